@@ -12,9 +12,10 @@ import pytest
 import tiny_models
 import torch
 
+import warpfit.ops
 from warpfit import _native, _runtime
 from warpfit._cli import main
-from warpfit._deploy.listener import Line
+from warpfit._deploy.listener import Line, listening
 from warpfit._deploy.ranges import Shape, stretched
 from warpfit._errors import FrozenError
 
@@ -160,6 +161,13 @@ def test_a_model_trains_and_generates_frozen_from_its_config_alone(here, family)
     assert stats["compiles"] == 0
     assert stats["disk_hits"] >= 10
     assert "running stock PyTorch" not in served.stderr
+
+
+def test_a_step_that_is_tuned_for_a_graph_can_be_listened_to():
+    """Only a GPU's decoding step is, and without this its kernels would miss from the bundle."""
+    with listening() as heard, _runtime.tuned_at_once():
+        warpfit.ops.silu(torch.empty(8))
+    assert {line.template for line in heard} == {"activation"}
 
 
 def test_each_dimension_is_stretched_by_what_it_follows():

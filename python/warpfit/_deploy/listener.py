@@ -47,6 +47,9 @@ class _Runtime:
     def obstacle(self, on_gpu: bool, index: int) -> None:
         """No back end is needed."""
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     return left.new_empty(len(left), right.shape[1])
