@@ -1,11 +1,15 @@
 """Ops that take positions from a tensor, and scans."""
 
+import threading
+
 import pytest
 import torch
 from fusion_checks import check, on_gpu_configurations, watching
 from torch.nn import functional as F
 
 import warpfit
+from warpfit._fusion import compiling
+from warpfit._fusion.sources import Source
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +32,31 @@ def test_a_loss_stores_no_log_probabilities(device):
     logits, labels = torch.randn(9, 40, device=device), torch.randint(40, (9,), device=device)
     programs = check(F.cross_entropy, logits, labels)
     assert max(each.extent for launch in programs.launches for each in launch.writes) == 9
+
+
+def test_compiling_side_by_side_leaves_the_checks_of_indices_off(device, monkeypatch):
+    """A kernel's scratch results must not become another's indices, which would end CUDA."""
+    monkeypatch.setattr(compiling, "DEVICE_TYPES", (device.type,))
+    monkeypatch.setattr(compiling, "_MOST_THREADS", 1)
+    has_read_zeros, stock = [], Source.open
+
+    def spy(source):
+        kernel = stock(source)
+
+        def launch(*values):
+            inputs = [x for x, p in zip(values, kernel.parameters(), strict=True) if p[1] == 0]
+            has_read_zeros.append(not any(x.any() for x in inputs))
+            kernel(*values)
+
+        return kernel if threading.current_thread() is threading.main_thread() else launch
+
+    def function(x, keys):
+        return F.cross_entropy(x.exp().sum(0), keys)
+
+    monkeypatch.setattr(Source, "open", spy)
+    check(function, torch.randn(7, 9, 40, device=device), torch.randint(40, (9,), device=device))
+    assert len(has_read_zeros) > 1
+    assert all(has_read_zeros)
 
 
 def test_the_gradients_of_a_loss_and_of_a_maximum(device):

@@ -1,7 +1,7 @@
 """Compiles a program's templates side by side, where its first run would take them in turn."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,20 +10,33 @@ import torch
 from warpfit import _runtime
 from warpfit._capture import capturing
 from warpfit._errors import Error
+from warpfit._fusion.scripts import Launch
 from warpfit._fusion.sizes import hint
-from warpfit._fusion.sources import MOST_NARROW_INDEX, Source
+from warpfit._fusion.sources import MOST_NARROW_INDEX
+from warpfit._fusion.tensors import Buffer
+from warpfit._timing import wait_for
 
 _MOST_THREADS = 16
+# On a CPU the scratch runs would take longer than the compilations.
+DEVICE_TYPES = ("cuda",)
 
 
-def compile_together(sources: Sequence[Source], device: torch.device) -> None:
-    """By running each once, on zeros."""
-    distinct = list({each.text: each for each in sources}.values())
-    if len(distinct) < 2 or device.type != "cuda" or capturing(device):
+def compile_together(launches: Sequence[Launch], device: torch.device) -> None:
+    """By running each once, on zeros. With those, no kernel checks its indices."""
+    distinct = list({each.source.text: each for each in launches}.values())
+    if len(distinct) < 2 or device.type not in DEVICE_TYPES or capturing(device):
         return
 
-    def run(source: Source) -> None:
-        args: list[Any] = [zeros[: each.bytes].view(each.dtype) for each in source.buffers]
+    def block(buffers: Iterable[Buffer]) -> torch.Tensor:
+        largest = max((each.bytes for each in buffers), default=0)
+        return torch.zeros(largest, dtype=torch.uint8, device=device)
+
+    def run(launch: Launch) -> None:
+        source = launch.source
+        args: list[Any] = [
+            (written if each in launch.writes else read)[: each.bytes].view(each.dtype)
+            for each in source.buffers
+        ]
         args += [each.hint for each in source.lengths]
         if source.extents:
             args.append(max(map(hint, source.extents)) >= MOST_NARROW_INDEX)
@@ -31,11 +44,11 @@ def compile_together(sources: Sequence[Source], device: torch.device) -> None:
 
     # The first run will meet any error again, and report it.
     with contextlib.suppress(Error, torch.OutOfMemoryError), _runtime.untuned():
-        largest = max(buffer.bytes for each in distinct for buffer in each.buffers)
-        zeros = torch.zeros(largest, dtype=torch.uint8, device=device)
-        torch.cuda.synchronize(device)
+        read = block(buffer for each in distinct for buffer in each.reads)
+        written = block(buffer for each in distinct for buffer in each.writes)
+        wait_for(device)
         try:
             with ThreadPoolExecutor(_MOST_THREADS) as pool:
                 list(pool.map(run, distinct))
         finally:
-            torch.cuda.synchronize(device)
+            wait_for(device)

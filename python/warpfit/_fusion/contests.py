@@ -46,9 +46,7 @@ class Match:
         self.by_library: Side = [contest.call]
         if contest.epilogue is not None:
             self.by_library.append(Launch(kernels.write(contest.epilogue.nest), contest.writes))
-        self.sources = [
-            step.source for step in (ours, *self.by_library) if isinstance(step, Launch)
-        ]
+        self._name = ours.source.name
         self._is_timed = device.type in TIMED_DEVICE_TYPES and _runtime.mode() != "default"
         facts = _device_name(device), torch.__version__, running.allows_tf32("conv"), is_alone
         self._file = f"{ours.source.stem}_{files.digest(str(facts))[:8]}.winner"
@@ -61,6 +59,10 @@ class Match:
         if self._is_timed and _runtime.mode() != "frozen" and not capturing(self._device):
             return None
         return self.by_template if self._is_small else self.by_library
+
+    def candidates(self) -> Side:
+        """The steps that may yet run."""
+        return self.known_winner() or [*self.by_template, *self.by_library]
 
     def winner(self, unknowns: Iterable[Unknown]) -> Side:
         if (known := self.known_winner()) is not None:
@@ -86,10 +88,10 @@ class Match:
                 samples = [[*map(_sample, run())] for run in (ours, theirs)]
                 first, limit = self._seconds(ours), self._seconds(theirs)
         except Error as error:
-            _ledger.warn_once(f"{self.sources[0].name} is left to the library: {error}")
+            _ledger.warn_once(f"{self._name} is left to the library: {error}")
             return False
         if not all(map(_agree, *samples)):
-            _ledger.warn_once(f"{self.sources[0].name} disagrees with the library, and is not used")
+            _ledger.warn_once(f"{self._name} disagrees with the library, and is not used")
             return False
         # A search is worth its time only if it could change the outcome.
         if not 0.6 * limit < first < 1.5 * limit:

@@ -94,12 +94,13 @@ class Program:
         return self._run(inputs)
 
     def _load(self) -> Run:
-        lowering, sources = self.lowering, []
-        for step in self._plan:
-            side = step.known_winner() if isinstance(step, Match) else [step]
-            sources += [each.source for each in side or () if isinstance(each, Launch)]
-            sources += step.sources if isinstance(step, Match) and side is None else []
-        compile_together(sources, lowering.device)
+        lowering = self.lowering
+        candidates = (
+            each
+            for step in self._plan
+            for each in (step.candidates() if isinstance(step, Match) else [step])
+        )
+        compile_together([each for each in candidates if isinstance(each, Launch)], lowering.device)
         unknowns = lowering.unknowns.all.values()
         steps = [
             each
