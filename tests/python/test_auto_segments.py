@@ -43,7 +43,8 @@ def heads(device):
 
 def test_a_layer_has_few_nodes(device):
     def count(depth):
-        model = tiny_models.model("qwen3-4b", device, num_hidden_layers=depth).model
+        # In float32 a GPU has no fused attention for grouped heads.
+        model = tiny_models.model("qwen3-4b", device, num_hidden_layers=depth).model.bfloat16()
         return nodes_behind(model(tiny_models.tokens(device=device)).last_hidden_state)
 
     per_layer = count(3) - count(2)

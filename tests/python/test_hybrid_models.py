@@ -179,6 +179,7 @@ def test_packed_samples_do_not_leak(family, by, checkpointing, device):
     exact = exactly(model, samples)
     if checkpointing:
         model.gradient_checkpointing_enable(checkpointing)
+    step(model, ids, **arguments)  # A first call also compiles ahead, on scratch tensors.
     with launching() as calls:
         assert_near(step(model, ids, **arguments), exact, 1e-4)
     assert_kernels_ran(calls)
