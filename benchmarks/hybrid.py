@@ -118,6 +118,7 @@ def _by_kernel(work: Callable[[], object]) -> dict[str, int]:
 
 def _measure(harness: Harness, stack: str) -> Iterator[Row]:
     inputs, functions = Inputs(harness.is_tiny), _implementations(stack)
+    has_refused = False
     for op, shape, operands in _cases(inputs, stack):
         if op not in functions or not harness.cases_among([op]):
             continue
@@ -132,11 +133,11 @@ def _measure(harness: Harness, stack: str) -> Iterator[Row]:
         row: Row = {"part": "hybrid", "op": op, "shape": shape, "stack": stack}
         row["us"] = [cold_microseconds(forward)]
         try:
-            row["us"].append(cold_microseconds(both))
+            row["us"] += [] if has_refused else [cold_microseconds(both)]
         except RuntimeError as error:
             if stack != "fla":  # It refuses some versions of Triton on Hopper.
                 raise
-            row["refusal"] = str(error)[:200]
+            row["refusal"], has_refused = str(error)[:200], True
         if op == "delta_rule":
             row["error"] = _error(output, operands)
         if stack == "warpfit":
