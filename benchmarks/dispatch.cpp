@@ -1,5 +1,5 @@
 // What warpfit costs the host from C++: a first call, a warm call and a region's replay.
-// Prints one JSON object for each.
+// Prints one JSON object for each. With the argument `warm`, it measures only the warm call.
 
 #include <cuda.h>
 #include <dlfcn.h>
@@ -12,6 +12,7 @@
 #include <filesystem>
 #include <functional>
 #include <stdexcept>
+#include <string_view>
 #include <vector>
 
 #include "warpfit/warpfit.hpp"
@@ -185,8 +186,12 @@ class Benchmark {
 
 }  // namespace
 
-int main() try {
+int main(int count, char** arguments) try {
   Benchmark benchmark;
+  if (count > 1 && std::string_view(arguments[1]) == "warm") {
+    benchmark.warm_call();
+    return 0;
+  }
   benchmark.first_calls("cold");
   benchmark.first_calls("warm");
   benchmark.warm_call();

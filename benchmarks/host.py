@@ -19,6 +19,8 @@ from benchmarks.rows import Row
 # Few enough that the GPU's queue never fills, which would make the host wait.
 _CALLS = 200
 _ROUNDS = 100
+# What wf_call adds is a small difference of two times, which varies from process to process.
+_PROCESSES = 5
 
 
 def _microseconds(call: Callable[[], object]) -> float:
@@ -46,10 +48,9 @@ def _measure_python() -> Iterator[Row]:
 
 
 def _measure_native(build: Path) -> Iterator[Row]:
-    output = subprocess.run(
-        [build / "bin" / "benchmark_dispatch"], stdout=subprocess.PIPE, check=True
-    )
-    return map(json.loads, output.stdout.splitlines())
+    program = build / "bin" / "benchmark_dispatch"
+    for arguments in [[], *[["warm"]] * (_PROCESSES - 1)]:
+        yield from map(json.loads, subprocess.check_output([program, *arguments]).splitlines())
 
 
 def run(harness: Harness) -> None:

@@ -78,7 +78,8 @@ def _ops(saved: _Saved) -> Iterator[Target]:
         return float(max(row["ms"] for row in saved.every("first call", cache=cache)))
 
     def added() -> float:
-        return float(times("c++ call")["wf_call"] - times("c++ call")["cuLaunchKernel"])
+        each = (row["us"] for row in saved.every("c++ call"))
+        return float(statistics.median(us["wf_call"] - us["cuLaunchKernel"] for us in each))
 
     python = partial(ratio, "python call", "warpfit.ops.rms_norm", "F.silu")
     loss = partial(ratio, "step ops", "warpfit, owning the logits", "copy", op="cross_entropy")
