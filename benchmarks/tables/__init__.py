@@ -16,7 +16,7 @@ _MACHINE |= {"fla-core": "fla"}
 
 
 def _machine(rows: list[Row]) -> Table:
-    machines = of("machine", rows)
+    machines = {(row["file"], row["gpu"]): row for row in of("machine", rows)}.values()
     names = [name for name in _MACHINE if any(row.get(name) for row in machines)]
     lines = {tuple(row.get(name) or "-" for name in names) for row in machines}
     return [_MACHINE[name] for name in names], [*sorted(lines)]

@@ -12,9 +12,9 @@ Tables = dict[str, Callable[[list[Row]], Table]]
 
 
 def by_stack(rows: Iterable[Row], *names: str) -> dict[tuple[object, ...], dict[str, Row]]:
-    """Where a stack has two rows, the later one."""
+    """In the order of warpfit's rows. Where a stack has two rows, the later one."""
     groups: dict[tuple[object, ...], dict[str, Row]] = {}
-    for row in rows:
+    for row in sorted(rows, key=lambda row: row["stack"] != "warpfit"):
         groups.setdefault(tuple(row[name] for name in names), {})[row["stack"]] = row
     return {key: group for key, group in groups.items() if "warpfit" in group}
 

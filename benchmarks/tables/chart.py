@@ -19,7 +19,7 @@ _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "warpfit", "font.size": 9
 
 
 def _gains(rows: list[Row], **case: object) -> dict[str, dict[str, float]]:
-    """By model and stack, for the models that stock was timed on."""
+    """By model and stack, for the models that stock and another peer were timed on."""
     chosen = (
         row
         for row in rows
@@ -30,8 +30,14 @@ def _gains(rows: list[Row], **case: object) -> dict[str, dict[str, float]]:
             stack: group["stock"]["ms"] / group[stack]["ms"] for stack in STACKS if stack in group
         }
         for (model,), group in by_stack(chosen, "model").items()
-        if "stock" in group
+        if "stock" in group and len(group) > 2
     }
+
+
+def _cards(rows: list[Row], part: str) -> str:
+    files = {row["file"] for row in of(part, rows)}
+    cards = {row["gpu"] or "CPU" for row in of("machine", rows) if row["file"] in files}
+    return " and ".join(sorted(cards))
 
 
 def _draw(axes: Axes, title: str, gains: dict[str, dict[str, float]], digits: int) -> None:
@@ -49,16 +55,15 @@ def _draw(axes: Axes, title: str, gains: dict[str, dict[str, float]], digits: in
 
 def svg(rows: list[Row]) -> str:
     steps, tokens = _gains(of("step", rows), tokens=4096), _gains(of("decode", rows), batch=1)
-    cards = sorted({row["gpu"] for row in of("machine", rows) if row["gpu"]})
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(9, 3), layout="constrained")
-        left, right = figure.subplots(ncols=2, width_ratios=[1 + len(steps), len(tokens)])
-        _draw(left, "Training, 4096 tokens", steps, 2)
-        _draw(right, "generate(), batch 1", tokens, 1)
-        bars, names = left.get_legend_handles_labels()
+        figure = Figure(figsize=(9, 5), layout="constrained")
+        upper, lower = figure.subplots(nrows=2)
+        _draw(upper, f"Training, 4096 tokens, {_cards(rows, 'step')}", steps, 2)
+        _draw(lower, f"generate(), batch 1, {_cards(rows, 'decode')}", tokens, 1)
+        bars, names = upper.get_legend_handles_labels()
         legend = dict(zip(names, bars, strict=True))
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
-        figure.suptitle(f"Speed over stock's, in bf16 on an {' and an '.join(cards)}")
+        figure.suptitle("Speed over stock's, in bf16")
         figure.savefig(
             text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None}
         )

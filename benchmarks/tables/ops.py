@@ -1,6 +1,8 @@
 """Single ops, on the GPU and on the host."""
 
 import operator
+import statistics
+from collections import defaultdict
 
 from benchmarks.rows import Row, of
 from benchmarks.tables.cells import STACKS, Table, Tables, pair
@@ -38,11 +40,13 @@ def _host(rows: list[Row]) -> Table:
         "python call": "One call from Python",
         "region": "100 ops from C++",
     }
+    times = defaultdict(list)
+    for part, subject in subjects.items():
+        for row in of(part, rows):
+            for way, us in row["us"].items():
+                times[subject, way].append(us)
     return ["Work", "Through", "Microseconds"], [
-        [subject, way, f"{us:.2f}"]
-        for part, subject in subjects.items()
-        for row in of(part, rows)
-        for way, us in row["us"].items()
+        [*work, f"{statistics.median(each):.2f}"] for work, each in times.items()
     ]
 
 

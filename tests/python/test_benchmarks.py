@@ -53,6 +53,15 @@ def test_a_target_needs_all_of_its_peers_in_one_run():
     assert verdict(step("compile", 140)) == ("1.4", "MISSED")
 
 
+def test_what_a_call_adds_is_the_median_over_processes():
+    saved = [
+        {"part": "c++ call", "us": {"wf_call": bare + added, "cuLaunchKernel": bare}}
+        for bare, added in ((4, 0.5), (5, 0.75), (3, 0.25))
+    ]
+    assert targets(saved)["Microseconds that wf_call adds"] == ("0.5", "MISSED")
+    assert tables.markdown("host", saved).count("| wf_call | 4.50 |\n") == 1
+
+
 def rehearse(folder, options):
     return shell(snippet("benchmarks.md", "-m benchmarks"), folder, f"--tiny --out out {options}")
 
