@@ -19,7 +19,7 @@ from benchmarks.rows import Row
 # Few enough that the GPU's queue never fills, which would make the host wait.
 _CALLS = 200
 _ROUNDS = 100
-# What wf_call adds is a small difference of two times, which varies from process to process.
+# What wf_call adds is a small difference of two times, too small to trust one process with.
 _PROCESSES = 5
 
 
