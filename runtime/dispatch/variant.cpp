@@ -58,8 +58,9 @@ const Plan& Variant::choose_unsettled(const Call& call, std::span<const wf_arg> 
   const std::scoped_lock lock(mutex_);
   if (current_ == nullptr) start(call);
   if (settled_ == nullptr && tuning != Tuning::kNever) {
-    const bool is_due = tuning != Tuning::kWithinBudget ||
-                        runtime_.budget().admits(account_, call.bytes(), current()->was_compiled());
+    const bool is_new = current()->was_compiled() || runtime_.services().counters.disk_hits == 0;
+    const bool is_due =
+        tuning != Tuning::kWithinBudget || runtime_.budget().admits(account_, call.bytes(), is_new);
     if (is_due && !has_empty_dimension(blueprint_.declaration, call.scope) &&
         !backend().is_capturing(stream)) {
       tune(call, args, stream, tuning == Tuning::kInFull || runtime_.budget().is_unlimited());
@@ -73,9 +74,8 @@ void Variant::start(const Call& call) {
   const std::vector<Configuration> all = space();
   runtime_.recorder().note(blueprint_.declaration, call);
   try {
-    if (services.mode != WF_MODE_DEFAULT && adopt(services.store.find_winner(winner_key_), all)) {
-      return runtime_.budget().note_cached_winner();
-    }
+    if (services.mode != WF_MODE_DEFAULT && adopt(services.store.find_winner(winner_key_), all))
+      return;
     current_ = &plan_for(all.front());
   } catch (const Error& error) {
     if (error.status() != WF_ERROR_FROZEN) throw;

@@ -16,8 +16,8 @@ Budget::Budget(std::optional<double> allowance) : allowance_(allowance) {}
 bool Budget::is_unlimited() const { return allowance_ && std::isinf(*allowance_); }
 
 bool Budget::admits(Account& account, int64_t bytes, bool is_new) {
-  const bool has_allowance = allowance_ || is_new || !cache_is_warm_;
-  if (has_allowance && spent_ < allowance_.value_or(kDefaultAllowance)) return true;
+  // What an earlier process has left untuned must not hold up every later start.
+  if ((allowance_ || is_new) && spent_ < allowance_.value_or(kDefaultAllowance)) return true;
 
   // Races between threads can only lose a little of an estimate.
   if (const uint64_t round = round_; account.round.exchange(round) != round) account.bytes = 0;

@@ -28,7 +28,7 @@ class Budget {
   [[nodiscard]] bool is_unlimited() const;
 
   /// Books one call of a waiting variant, and says whether it should be tuned now. `is_new` is
-  /// whether its default had to be compiled. Cheap enough for every call.
+  /// whether no earlier process can have met it. Cheap enough for every call.
   [[nodiscard]] bool admits(Account& account, int64_t bytes, bool is_new);
 
   /// Keeps searches apart, since each would upset the other's timing.
@@ -36,10 +36,6 @@ class Budget {
   void spend(double seconds);
   /// Compiling a default holds a first step up as much as a search does.
   void spend_on_default(double seconds) { spent_ += seconds; }
-
-  /// A winner came from the cache. So an earlier process has had the allowance for the variants
-  /// that it met, and this one should start quickly.
-  void note_cached_winner() { cache_is_warm_ = true; }
 
  private:
   const std::optional<double> allowance_;
@@ -49,7 +45,6 @@ class Budget {
   std::atomic<double> last_search_;  ///< The age at which it ended.
   std::atomic<uint64_t> round_;
   std::atomic<int64_t> leading_bytes_;
-  std::atomic<bool> cache_is_warm_;
 };
 
 }  // namespace warpfit::core

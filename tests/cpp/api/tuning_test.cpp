@@ -187,6 +187,20 @@ TEST_F(Tuning, ACallCanDeclineToStartASearch) {
   EXPECT_EQ(y.read(), iota(100, 4));
 }
 
+TEST_F(Tuning, WhatAnEarlierProcessLeftUntunedDoesNotHoldUpALaterOne) {
+  const auto tunes = [&](double seconds) {
+    wf_runtime_options settings = options(WF_MODE_TUNE);
+    settings.tune_seconds = seconds;
+    const Runtime runtime(settings);
+    const Array y(runtime, iota(100));
+    runtime.parse("axpy.cu", kAxpy)(y, y);
+    return runtime.stats().tunes;
+  };
+  ASSERT_EQ(tunes(1e-9), 0);  // So the cache has a kernel, and no winner.
+  EXPECT_EQ(tunes(0), 0);
+  EXPECT_EQ(tunes(60), 1);
+}
+
 TEST_F(Tuning, ACallCanSearchPastTheBudget) {
   wf_runtime_options thrifty = options(WF_MODE_TUNE);
   thrifty.tune_seconds = 1e-9;  // Compiling the default spends it.
