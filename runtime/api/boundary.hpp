@@ -61,6 +61,8 @@ size_t known_size(const Struct& given) {
 /// The caller's options, with zero for every field that its release did not have.
 template <typename Options>
 Options read_options(const Options* given) {
+  if (given != nullptr && given->size == sizeof(Options)) [[likely]]
+    return *given;
   Options options{};
   if (given == nullptr) return options;
   const size_t known = known_size(*given);

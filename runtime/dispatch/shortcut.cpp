@@ -13,7 +13,28 @@ namespace {
 
 constexpr int kSlotBits = 7;
 /// The most words that one argument takes.
-constexpr size_t kArgumentWords = 3 + 2 * WF_MAX_RANK;
+constexpr size_t kArgumentWords = 2 + 2 * WF_MAX_RANK;
+/// In an argument's first word, where no other kind has a bit.
+constexpr int64_t kDenseTensor = int64_t{1} << 48;
+constexpr int64_t kStridedTensor = int64_t{1} << 49;
+
+/// Plain data, so that it can still be read by destructors that run after the thread's own.
+thread_local Shortcut* own_slots = nullptr;
+
+/// Null once the thread has begun to end.
+[[gnu::noinline]] Shortcut* make_slots() {
+  thread_local bool has_ended = false;
+  struct Owner {
+    ~Owner() {
+      has_ended = true;
+      own_slots = nullptr;
+    }
+    std::vector<Shortcut> slots{size_t{1} << kSlotBits};
+  };
+  if (has_ended) return nullptr;
+  thread_local Owner owner;
+  return own_slots = owner.slots.data();
+}
 
 }  // namespace
 
@@ -22,39 +43,36 @@ CallSignature::CallSignature(uint64_t owner, std::span<const wf_arg> args) {
   *next++ = static_cast<int64_t>(owner);
   for (const wf_arg& arg : args) {
     if (next + kArgumentWords > words_.data() + words_.size() || arg.kind == WF_ARG_LIST) return;
-    *next++ = arg.kind;
-    if (arg.kind == WF_ARG_INT) *next++ = arg.value.integer;
-    if (arg.kind == WF_ARG_FLOAT) *next++ = std::bit_cast<int64_t>(arg.value.real);
-    if (arg.kind != WF_ARG_TENSOR) continue;
+    if (arg.kind != WF_ARG_TENSOR) {
+      *next++ = static_cast<uint32_t>(arg.kind);
+      if (arg.kind == WF_ARG_INT) *next++ = arg.value.integer;
+      if (arg.kind == WF_ARG_FLOAT) *next++ = std::bit_cast<int64_t>(arg.value.real);
+      continue;
+    }
 
     const wf_tensor* tensor = arg.value.tensor;
     if (tensor == nullptr || tensor->data == nullptr) return;
     const int64_t rank = tensor->ndim;
     if (rank < 0 || rank > WF_MAX_RANK || (rank > 0 && tensor->shape == nullptr)) return;
-    const bool has_strides = tensor->strides != nullptr;
+    const int64_t* shape = tensor->shape;
+    const int64_t* strides = tensor->strides;
     const int64_t misalignment =
         reinterpret_cast<intptr_t>(address_of(*tensor)) & (kWidestAccess - 1);
-    *next++ = std::bit_cast<int64_t>(tensor->device);
     *next++ = std::bit_cast<uint32_t>(tensor->dtype) | rank << 32 | misalignment << 40 |
-              int64_t{has_strides} << 48;
+              (strides != nullptr ? kStridedTensor : kDenseTensor);
+    *next++ = std::bit_cast<int64_t>(tensor->device);
     for (int axis = 0; axis < rank; ++axis) {
-      *next++ = tensor->shape[axis];
-      if (has_strides) *next++ = tensor->strides[axis];
+      *next++ = shape[axis];
+      if (strides != nullptr) *next++ = strides[axis];
     }
   }
   size_ = next - words_.data();
 }
 
 Shortcut* Shortcut::slot_for(const CallSignature& signature) {
-  // Plain data, so that it can still be read by destructors that run after the thread's own.
-  thread_local bool has_ended = false;
-  struct Slots {
-    ~Slots() { has_ended = true; }
-    std::vector<Shortcut> all{size_t{1} << kSlotBits};
-  };
-  if (has_ended || signature.words().empty()) return nullptr;
-  thread_local Slots slots;
-  Shortcut& slot = slots.all[hash_of(signature.words(), kSlotBits)];
+  Shortcut* slots = own_slots != nullptr ? own_slots : make_slots();
+  if (slots == nullptr || signature.words().empty()) return nullptr;
+  Shortcut& slot = slots[hash_of(signature.words(), kSlotBits)];
   return slot.in_use_ ? nullptr : &slot;
 }
 
@@ -73,11 +91,8 @@ void Shortcut::run(std::span<const wf_arg> args, Queue& queue) {
     workspace = reinterpret_cast<uintptr_t>(queue.workspace(workspace_bytes_));
   }
   const uintptr_t moved = workspace - std::exchange(workspace_, workspace);
-  for (Step& step : steps_) {
-    const auto words = std::span(words_).subspan(step.first_word, step.launch.params.size());
-    step.launch.params = words;
-    step.launch.pointers =
-        std::span(pointers_).subspan(step.first_pointer, step.launch.pointers.size());
+  for (const Step& step : steps_) {
+    uint64_t* words = words_.data() + step.first_word;
     for (const Pointer& pointer : step.launch.pointers) {
       words[pointer.word] =
           pointer.argument < 0
@@ -115,6 +130,10 @@ void Shortcut::Learner::submit(const Launch& launch) {
 }
 
 void Shortcut::Learner::finish(const CallSignature& signature) {
+  for (auto& [launch, first_word, first_pointer] : shortcut_.steps_) {
+    launch.params = std::span(shortcut_.words_).subspan(first_word, launch.params.size());
+    launch.pointers = std::span(shortcut_.pointers_).subspan(first_pointer, launch.pointers.size());
+  }
   shortcut_.signature_.assign(signature.words().begin(), signature.words().end());
 }
 

@@ -56,7 +56,7 @@ class Shortcut {
 
  private:
   struct Step {
-    Launch launch;  ///< Its spans have the right sizes, but lie in the vectors below.
+    Launch launch;  ///< Its spans lie in the vectors below, from these places on.
     size_t first_word;
     size_t first_pointer;
   };

@@ -5,7 +5,6 @@
 #include "runtime/support/error.hpp"
 
 namespace warpfit::core::cuda {
-namespace {
 
 Driver load_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -36,13 +35,6 @@ Driver load_driver() {
          cause != nullptr ? cause : "unknown error");
   }
   loaded.DriverGetVersion(&loaded.version);
-  return loaded;
-}
-
-}  // namespace
-
-const Driver& driver() {
-  static const Driver loaded = load_driver();
   return loaded;
 }
 

@@ -65,8 +65,13 @@ struct Driver {
   int version;  ///< 13000 for CUDA 13.0.
 };
 
+Driver load_driver();
+
 /// Loads and initialises the driver at first use. Throws WF_ERROR_UNAVAILABLE.
-const Driver& driver();
+inline const Driver& driver() {
+  static const Driver loaded = load_driver();
+  return loaded;
+}
 
 [[noreturn]] void fail_with(CUresult result, std::string_view action);
 
