@@ -30,6 +30,7 @@ CONVOLUTIONS = {
     "1d": (lambda: nn.Conv1d(6, 4, 4, padding=3, groups=2), (2, 6, 19)),
     "3d": (lambda: nn.Conv3d(2, 3, (2, 3, 3), padding=(1, 0, 1)), (2, 2, 3, 5, 1)),
     "transposed": (lambda: nn.ConvTranspose2d(3, 6, 3, 2, 1, 1), (2, 3, 4, 6)),
+    "transposed, many taps": (lambda: nn.ConvTranspose3d(9, 3, 5, 2, 2), (1, 9, 2, 2, 3)),
     "transposed 3d": (
         lambda: nn.ConvTranspose3d(4, 6, (2, 3, 4), (1, 2, 3), (0, 2, 1), (0, 1, 2), 2, True, 2),
         (1, 4, 2, 3, 5),
@@ -67,13 +68,21 @@ def _with_large_tiles(monkeypatch):
 
 def test_every_tile_and_method_has_the_accuracy_of_f32(device, monkeypatch):
     _with_large_tiles(monkeypatch)
-    x = torch.randn(70, 40, device=device)
+    x = torch.randn(70, 136, device=device)
     x[3, 5] = torch.inf
     with on_gpu_configurations(every=True, arch="sm_90") as ran:
-        check(Then(nn.Linear(40, 132), lambda y: y * 0.5 + y).to(device), x)
+        check(Then(nn.Linear(136, 132), lambda y: y * 0.5 + y).to(device), x)
     assert {each.split(" ", 1)[1].rsplit(" ", 1)[0] for each in ran} == {
-        f"TILE={tile} METHOD={method}" for tile in (64, 128) for method in (0, 1)
+        f"TILE={tile} METHOD={method}" for tile in (64, 128) for method in (0, 3)
     }
+
+
+def test_warpgroups_take_operands_of_any_layout(device, monkeypatch):
+    _with_large_tiles(monkeypatch)
+    shapes = (67, 35), (35, 41), (67, 41)
+    with on_gpu_configurations(arch="sm_90") as ran:
+        check(_products, *(torch.randn(shape, device=device) for shape in shapes))
+    assert ["TILE=64 METHOD=3" in each for each in ran] == [True] * 3
 
 
 @pytest.mark.parametrize("allowed", [False, True])
@@ -101,12 +110,30 @@ def test_products_of_halves_with_gradients(device):
 
 def test_wide_convolutions_are_fed_channels_last(device, monkeypatch):
     monkeypatch.setattr("warpfit._fusion.products.allows_tf32", lambda _: True)
-    layers = nn.Conv2d(24, 32, 3), nn.ReLU(), nn.Conv2d(32, 40, 3), nn.Tanh()
-    x = torch.randn(2, 24, 10, 9, device=device)
+    layers = nn.Conv2d(16, 64, 3), nn.ReLU(), nn.Conv2d(64, 40, 3), nn.Tanh()
+    x = torch.randn(2, 16, 10, 9, device=device)
     with on_gpu_configurations():
         programs = check(nn.Sequential(*layers).to(device), x)
     tiled = ["for_tiles" in each.source.text for each in programs.launches]
-    assert (tiled, programs.calls) == ([True, False, True], ["aten.convolution"] * 2)
+    assert tiled == [True, True, False, True, True]  # Images, weights, ReLU, weights, tanh.
+    assert programs.calls == ["aten.convolution"] * 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "epilogue", "call"),
+    [
+        (torch.float32, lambda y: y.t().chunk(2)[0].relu(), "aten.mm"),
+        (torch.float32, lambda y: y.t(), "aten.addmm"),
+        (torch.float32, lambda y: (y.relu(), y), "aten.addmm"),
+        (torch.bfloat16, F.relu, "aten.addmm"),
+    ],
+)
+def test_a_bias_leaves_the_library_only_if_that_costs_no_pass_and_no_rounding(
+    dtype, epilogue, call, device, monkeypatch
+):
+    monkeypatch.setattr(products, "matmul", lambda *_: None)
+    x = torch.randn(4, 8, device=device, dtype=dtype)
+    assert check(Then(nn.Linear(8, 12), epilogue).to(x), x).calls == [call]
 
 
 @pytest.mark.parametrize("faster", ["template", "library"])
@@ -119,7 +146,7 @@ def test_the_faster_side_is_kept_and_remembered(faster, device, monkeypatch, tmp
     model, x = Then(nn.Linear(8, 12), F.relu).to(device), torch.randn(4, 8, device=device)
     for _ in range(2):  # A second timing would find the iterator empty.
         programs = check(model, x)
-        assert programs.calls == ([] if faster == "template" else ["aten.addmm"])
+        assert programs.calls == ([] if faster == "template" else ["aten.mm"])
         assert len(programs.launches) == 1
 
 

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from warpfit._fusion import products, tensors
 from warpfit._fusion.products import Product
-from warpfit._fusion.rules import CHECKED, RULES, VIEWS, Result
+from warpfit._fusion.rules import CHECKED, VIEWS, Result, rule_for
 from warpfit._fusion.scalars import C_TYPES
 from warpfit._fusion.sizes import Shape, Unknowns, dense_strides, tidy
 from warpfit._fusion.tensors import CHECKS, Buffer, Reference, Tensor, Uncovered, next_serial
@@ -195,9 +195,7 @@ class Lowering:
             raise Uncovered(
                 "" if getattr(target, "namespace", "") == "warpfit" else "it is no ATen op"
             )
-        name = target.overloadpacket.__name__
-        full_name = name if target.namespace == "aten" else f"prims.{name}"
-        rule = RULES.get(f"{full_name}.{target._overloadname}") or RULES.get(full_name)
+        name, rule = target.overloadpacket.__name__, rule_for(target)
         if calls(node, aten.convolution.default, *_MATMULS):
             return self._product(node)
         if rule is None:
@@ -285,38 +283,43 @@ class Lowering:
             raise Uncovered("")
         if calls(node, aten.convolution.default):
             return self._convolution(node, *args)
-        result: Tensor = self._call(node, "")
-        call = self.calls[-1]
         has_bias = calls(node, aten.addmm.default)
-        if not has_bias or args[3:] == [1, 1]:
-            bias = call.args[0] if has_bias else None
-            call.product = products.matmul(
-                result, call.args[has_bias], call.args[has_bias + 1], bias
-            )
+        if has_bias and args[3:] != [1, 1]:
+            raise Uncovered("")
+        # In f32, cuBLAS has faster kernels for a product without a bias, and the sum is the same.
+        if has_bias and traced.dtype == torch.float32 and _only_kernels_read(node):
+            result = self._matmul(node, aten.mm.default, *args[1:3])
+            return _with_bias(result, self._values[args[0]])
+        return self._matmul(node, node.target, *args[: 2 + has_bias])
+
+    def _matmul(self, node: Node, target: Any, *operands: Node) -> Tensor:
+        result, args = self._existing(node.meta["val"]), self._operands(operands)
+        *bias, a, b = args
+        product = products.matmul(result, a, b, *bias)
+        self.calls.append(Call(target, args, {}, result.buffer, product=product))
         return result
 
     def _convolution(self, node: Node, x: Node, weight: Node, bias: Any, *settings: Any) -> Tensor:
         """The bias is left to the next kernel: PyTorch would add it in a pass of its own."""
-        result, weights = self._existing(node.meta["val"]), self._reference(weight)
-        source, filters = self._values[x], products.Filters(weights.shape, *settings)
+        result, operands = self._existing(node.meta["val"]), [self._values[x], self._values[weight]]
+        filters = products.Filters(operands[1].shape, *settings)
         assert result.buffer is not None
-        if self._is_inference and filters.prefers_channels_last(source):
+        if self._is_inference and filters.prefers_channels_last(operands[0]):
             order = [0, *range(2, len(result.shape)), 1]
-            images = Reference.to(self._stored(source, dense_strides(source.shape, order)))
-            result.buffer.strides = dense_strides(result.shape, order)
+            images, weights = (
+                Reference.to(self._stored(each, dense_strides(each.shape, order)))
+                for each in operands
+            )
+            result.buffer.strides, product = dense_strides(result.shape, order), None
         else:
-            images = self._reference(x)
-        product = products.convolution(result, images, weights, filters)
+            images, weights = self._reference(x), self._reference(weight)
+            product = products.convolution(result, images, weights, filters)
         args = images, weights, None, *settings
         self.calls.append(Call(node.target, args, {}, result.buffer, product=product))
         if bias is None:
             return result
-        biases = tensors.reshape(
-            self._values[bias], [result.shape[1], *[1] * (len(result.shape) - 2)]
-        )
-        total = tensors.pointwise(operator.add, result, biases, dtype=result.dtype)
-        total.origin = "bias"
-        return total
+        by_channel = [result.shape[1], *[1] * (len(result.shape) - 2)]
+        return _with_bias(result, tensors.reshape(self._values[bias], by_channel))
 
     # ---- Calls ----
 
@@ -378,6 +381,22 @@ class Lowering:
             tensor.buffer = Buffer(tensor.shape, tensor.dtype, strides)
             self.demanded.append(tensor)
         return tensor.buffer
+
+
+def _with_bias(product: Tensor, bias: Tensor) -> Tensor:
+    total = tensors.pointwise(operator.add, product, bias, dtype=product.dtype)
+    total.origin = "bias"
+    return total
+
+
+def _only_kernels_read(node: Node) -> bool:
+    """Whether every op that uses it, or a view of it, has a rule."""
+    for user in node.users:
+        rule = rule_for(user.target)
+        is_view = rule in VIEWS or calls(user, operator.getitem)
+        if not (_only_kernels_read(user) if is_view else rule):
+            return False
+    return True
 
 
 def _is_empty(traced: Any) -> bool:

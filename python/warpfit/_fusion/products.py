@@ -27,6 +27,8 @@ _MOST_TUNED_WORK = 2**34
 _FEWEST_TILES = 120
 # Past these, a convolution is better off on tensor cores. Transposed ones waste much of those.
 _MOST_INPUTS, _MOST_TRANSPOSED_INPUTS, _MOST_WEIGHTS, _MOST_SPAN = 16, 32, 1024, 64
+# A block keeps no more in shared memory.
+_MOST_SHARED_WEIGHTS = 2**14
 
 
 class Product(NamedTuple):
@@ -64,7 +66,9 @@ def _pointer(draft: Draft, operand: Reference) -> str:
 # ---- Matrix products ----
 
 
-def matmul(result: Tensor, a: Reference, b: Reference, bias: Reference | None) -> Product | None:
+def matmul(
+    result: Tensor, a: Reference, b: Reference, bias: Reference | None = None
+) -> Product | None:
     terms, outputs = hint(a.shape[-1]), hint(result.numel)
     # Which side wins depends on the sizes, and a wrong choice can cost a factor of ten.
     if unknowns_in(result.numel * a.shape[-1]):
@@ -106,7 +110,8 @@ def _write_matmul(nest: Nest, a: Reference, b: Reference, is_exact: bool) -> Sou
     ]
     work = hint(product([batch, rows, terms, columns]))
     sides: Sequence[int | str] = [*fitting, 32][:2]
-    methods: list[int | str] = ["SM >= 80 ? 1 : 0", 0] if is_exact else ["SM >= 80 ? 2 : 0"]
+    three_tf32 = "SM == 90 && TILE >= 64 ? 3 : SM >= 80 ? 1 : 0"
+    methods: list[int | str] = [three_tf32, 0] if is_exact else ["SM >= 80 ? 2 : 0"]
     if work > _MOST_TUNED_WORK:
         sides, methods = [f"SM >= 80 ? {sides[0]} : {min(int(sides[0]), 64)}"], methods[:1]
     elif work > _MOST_PLAIN_WORK:
@@ -118,7 +123,7 @@ def _write_matmul(nest: Nest, a: Reference, b: Reference, is_exact: bool) -> Sou
     draft.tune("THREADS", ["TILE == 128 ? 256 : 128"], on_cpu=1)
     draft.declare("let", "DEPTH = TILE == 128 ? 16 : 32")
     grid = f"{size(batch)} * ceil_div({size(rows)}, TILE) * ceil_div({size(columns)}, TILE)"
-    shared = "4 * TILE * max(4 * (DEPTH == 16 ? 20 : 48), TILE + 8)"
+    shared = "4 * TILE * max(METHOD == 3 || DEPTH == 32 ? 192 : 80, TILE + 8)"
     for name, operand, axes in (("a", a, (-2, -1)), ("b", b, (-1, -2))):
         (length, _), (step, term_step) = ([each[axis] for axis in axes] for each in operand[1:3])
         batch_step = operand.strides[0] if len(operand.shape) == 3 else 0
@@ -133,7 +138,8 @@ def _write_matmul(nest: Nest, a: Reference, b: Reference, is_exact: bool) -> Sou
         )
         layout = f"{C_TYPES[operand.buffer.dtype]}, {vec}, {str(by_rows).lower()}, Index"
         draft.code.line(f"const Operand<{layout}> {name}{{{fields}}};")
-    draft.declare("launch", f"grid({grid}) block(THREADS) shared({shared})")
+    occupancy = "METHOD == 3 && TILE == 64 ? 3 : 1"
+    draft.declare("launch", f"grid({grid}) block(THREADS) shared({shared}) occupancy({occupancy})")
     opening = f"Matmul<Method(METHOD), TILE, DEPTH, THREADS, VEC, Index>::run(a, b, {size(terms)},"
     _finish(draft, nest, opening, counters)
     return draft.finish("matmul")
@@ -174,15 +180,19 @@ class Filters(NamedTuple):
         if not all(isinstance(size, int) for size in self.shape):
             return False
         inputs, (taps, stride, _, dilation) = self.channels[0], self.axes[-1]
+        # An output of a transposed filter meets only one tap in each stride.
+        skipped = math.prod(each[1] for each in self.axes) if self.is_transposed else 1
         return (
             inputs <= (_MOST_TRANSPOSED_INPUTS if self.is_transposed else _MOST_INPUTS)
-            and inputs * math.prod(self.shape[2:]) <= _MOST_WEIGHTS
+            and inputs * math.prod(self.shape[2:]) <= _MOST_WEIGHTS * min(skipped, 4)
             and (taps - 1) * dilation + 8 * stride <= _MOST_SPAN
         )
 
     def prefers_channels_last(self, x: Tensor) -> bool:
         """Tensor cores want it, so cuDNN would transpose both ways, and ours can be fused."""
-        if self.suits_template or self.groups != 1 or len(self.shape) < 4:
+        inputs, outputs = self.channels
+        fills_tiles = inputs >= 16 and outputs >= 64 and not self.is_transposed
+        if (self.suits_template and not fills_tiles) or self.groups != 1 or len(self.shape) < 4:
             return False
         if x.dtype == torch.float32 and not allows_tf32("conv"):
             return False
@@ -220,6 +230,7 @@ def _write_convolution(
     # A transposed filter's taps repeat with its stride, which a thread's pixels must line up with.
     pixels = math.lcm(4, filters.axes[-1][1] if filters.is_transposed else 1)
     most = min(ceil_pow2(outputs), 16 if pixels == 4 else 4)
+    most = min(most, _MOST_SHARED_WEIGHTS // ceil_pow2(inputs * taps))
     is_plenty = hint(result.numel) >= 2**16 * most * pixels
     channels = [most, most // 2] if is_plenty else [most // 2, most, most // 4]
     draft.tune("CHANNELS", [max(each, 1) for each in channels])

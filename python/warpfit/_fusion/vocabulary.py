@@ -23,10 +23,12 @@ class Header(NamedTuple):
 @functools.cache
 def header(topic: str) -> Header:
     """One file, with all that it includes."""
-    text = _joined(topic)
+    text = _joined(topic, set())
     return Header(f"fused_{topic}_{digest(text)[:12]}.cuh", text)
 
 
-def _joined(topic: str) -> str:
+def _joined(topic: str, seen: set[str]) -> str:
+    seen.add(topic)
     text = (_HEADERS / f"{topic}.cuh").read_text(encoding="utf-8")
-    return "".join(f"{_joined(each)}\n" for each in _INCLUDE.findall(text)) + _INCLUDE.sub("", text)
+    included = (_joined(each, seen) for each in _INCLUDE.findall(text) if each not in seen)
+    return "".join(f"{each}\n" for each in included) + _INCLUDE.sub("", text)

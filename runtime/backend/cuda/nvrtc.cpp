@@ -42,6 +42,9 @@ std::vector<fs::path> candidates(std::vector<fs::path> folders, int driver_major
   return files;
 }
 
+/// Code for sm_90a runs on the same GPUs as code for sm_90, and may use wgmma.
+std::string instruction_set(const std::string& arch) { return arch == "sm_90" ? "sm_90a" : arch; }
+
 std::vector<const char*> c_strings(const auto& items, auto projection) {
   std::vector<const char*> strings;
   strings.reserve(items.size());
@@ -151,7 +154,8 @@ std::string Nvrtc::compile(const Source& source, std::vector<std::string> option
 
 NvrtcCompiler::NvrtcCompiler(Nvrtc& nvrtc, const std::string& arch, int driver_major)
     : nvrtc_(nvrtc),
-      options_{"--gpu-architecture=" + arch, "--std=c++20", "--device-as-default-execution-space"},
+      options_{"--gpu-architecture=" + instruction_set(arch), "--std=c++20",
+               "--device-as-default-execution-space"},
       driver_major_(driver_major) {}
 
 std::string NvrtcCompiler::identity() const {

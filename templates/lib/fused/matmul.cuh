@@ -1,119 +1,17 @@
-// A tiled matrix product with f32 sums. While a block multiplies one slice of its operands from
-// shared memory, the next is on its way through registers to a second buffer.
+// A tiled matrix product with f32 sums. A block leaves its tile in shared memory, so that the
+// epilogue is one short loop over whole rows.
 #pragma once
 
-#include "totals.cuh"
+#include "warp_tile.cuh"
+#include "warpgroup_tile.cuh"
 
-enum Method {
-  kFma,        // f32 on the ordinary cores.
-  kThreeTf32,  // f32's accuracy on tensor cores: each operand is the sum of two TF32 numbers.
-  kTf32,       // Operands rounded to 11 bits, which loses nothing of an f16 or a bf16.
-};
-
-__forceinline__ f32 nearest_tf32(f32 x) {
-  return __uint_as_float(__float_as_uint(x) + 0x1000 & 0xffffe000);
-}
-
-// One mma.m16n8k8. Lane 4 * g + t gives two columns of rows g and g + 8 of A, and the same two of
-// row g of B. It gets (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1) of A times B's
-// transpose.
-__forceinline__ void multiply_tf32(f32 (&sums)[4], const f32* upper, const f32* lower,
-                                   const f32* b) {
-#if WF_SM >= 80
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(__float_as_uint(upper[0])), "r"(__float_as_uint(lower[0])),
-        "r"(__float_as_uint(upper[1])), "r"(__float_as_uint(lower[1])), "r"(__float_as_uint(b[0])),
-        "r"(__float_as_uint(b[1])));
-#else
-  const auto from = [](const f32* own, int lane) {
-    unsigned long long pair;
-    memcpy(&pair, own, sizeof(pair));
-    pair = __shfl_sync(~0u, pair, lane) & 0xffffe000ffffe000;
-    return make_float2(__uint_as_float(pair), __uint_as_float(pair >> 32));
-  };
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int part = 0; part < 4; ++part) {
-    const float2 as[] = {from(upper, 4 * g + part), from(lower, 4 * g + part)};
-    const float2 bs[] = {from(b, 8 * t + part), from(b, 8 * t + 4 + part)};
-    for (int i = 0; i < 4; ++i) sums[i] += as[i / 2].x * bs[i % 2].x + as[i / 2].y * bs[i % 2].y;
-  }
-#endif
-}
-
-// A, or the transpose of B: `rows` rows of the sum's length. It is read VEC elements at a time,
-// along a row if BY_ROWS and else down a column.
-template <typename T, int VEC, bool BY_ROWS, typename Index>
-struct Operand {
-  static constexpr int kVec = VEC;
-  static constexpr bool kByRows = BY_ROWS;
-
-  const T* data;
-  Index rows, batch_stride, row_stride, term_stride;
-
-  __forceinline__ const T* at(Index batch, Index row, Index term) const {
-    return data + (batch * batch_stride + row * row_stride + term * term_stride);
-  }
-};
-
-// A block computes TILE x TILE results, from slices of DEPTH terms.
 template <Method METHOD, int TILE, int DEPTH, int THREADS, int VEC, typename Index>
 class Matmul {
-  // These pitches keep the banks apart for each method's loads.
-  static constexpr int kPitch = METHOD == kFma ? DEPTH + 4 : DEPTH | 16;
-  static constexpr int kResultPitch = TILE + 8;
-  // Warps lie 2 down and kWarpsAcross across, each on kDown x kAcross fragments of 16 x 8.
-  static constexpr int kWarpsAcross = THREADS == 1 ? 1 : THREADS / 64;
-  static constexpr int kDown = TILE / 32, kAcross = TILE / kWarpsAcross / 8;
+  using Tile = Select<METHOD == kWarpgroups, WarpgroupTile<TILE, Index>,
+                      WarpTile<METHOD, TILE, DEPTH, THREADS, Index>>;
+  static constexpr bool kSplits = METHOD == kThreeTf32 || METHOD == kWarpgroups;
   // Blocks that run together share this many tiles of A, which then stay in the L2.
   static constexpr int kBand = 8;
-
-  struct alignas(16) Four {
-    f32 of[4];
-  };
-  using Sums = f32[kDown][kAcross][4];
-
-  // A thread's share of one operand's slice.
-  template <typename Source>
-  struct Slice {
-    static constexpr int kVec = Source::kVec, kPacks = TILE * DEPTH / kVec / THREADS;
-    static constexpr int kPerRow = Source::kByRows ? DEPTH / kVec : DEPTH;
-    static_assert(kPacks > 0);
-    Lanes<f32, kVec> packs[kPacks];
-
-    static __forceinline__ int row_of(int i) {
-      return (i * THREADS + int(threadIdx.x)) / kPerRow * (Source::kByRows ? 1 : kVec);
-    }
-    static __forceinline__ int term_of(int i) {
-      return (i * THREADS + int(threadIdx.x)) % kPerRow * (Source::kByRows ? kVec : 1);
-    }
-
-    // Rows past the end repeat the last, and their results are dropped.
-    __forceinline__ void fetch(const Source& source, Index batch, Index row, Index term,
-                               Index terms) {
-      WF_UNROLL
-      for (int i = 0; i < kPacks; ++i) {
-        const Index own_row = min(row + row_of(i), source.rows - (Source::kByRows ? 1 : kVec));
-        packs[i] = 0.f;
-        if (terms % DEPTH == 0 || term + term_of(i) < terms) {
-          packs[i] = read<kVec>(source.at(batch, own_row, term + term_of(i)));
-        }
-      }
-    }
-
-    __forceinline__ void put(f32* shared) const {
-      WF_UNROLL
-      for (int i = 0; i < kPacks; ++i) {
-        f32* to = shared + row_of(i) * kPitch + term_of(i);
-        if constexpr (Source::kByRows) {
-          write<kVec>(to, packs[i]);
-        } else {
-          scatter<kVec>(to, packs[i], [](int lane) { return lane * kPitch; });
-        }
-      }
-    }
-  };
 
  public:
   // `finish(batch, row, column, sums)` takes VEC neighbouring results.
@@ -127,17 +25,15 @@ class Matmul {
     const Index row = (band + within % height) * TILE, column = within / height * TILE;
 
     f32* shared = dynamic_shared<f32>();
-    if constexpr (THREADS > 1) {
-      multiply_tile(a, b, batch, row, column, terms, shared);
-    }
+    if constexpr (THREADS > 1) Tile::multiply(a, b, batch, row, column, terms, shared);
     for (int i = threadIdx.x * VEC; i < TILE * TILE; i += THREADS * VEC) {
       const Index own_row = row + i / TILE, own_column = column + i % TILE;
       if (own_row >= a.rows || own_column >= b.rows) continue;
-      auto sums = read_shared<VEC>(shared + i / TILE * kResultPitch + i % TILE);
+      auto sums = read_shared<VEC>(shared + i / TILE * kResultPitch<TILE> + i % TILE);
       WF_UNROLL
       for (int lane = 0; lane < VEC; ++lane) {
         // The host's one thread has no use for tiles, and an infinity cannot be split in two.
-        if (THREADS == 1 || (METHOD == kThreeTf32 && !(fabsf(sums.of[lane]) < WF_INFINITY))) {
+        if (THREADS == 1 || (kSplits && !(fabsf(sums.of[lane]) < WF_INFINITY))) {
           sums.of[lane] = dot(a, b, batch, own_row, own_column + lane, terms);
         }
       }
@@ -157,115 +53,5 @@ class Matmul {
       sum += read(a.at(batch, row, term)) * read(b.at(batch, column, term));
     }
     return sum;
-  }
-
-  // Leaves the results in `shared`, so that the epilogue is one short loop over whole rows.
-  template <typename A, typename B>
-  static __forceinline__ void multiply_tile(const A& a, const B& b, Index batch, Index row,
-                                            Index column, Index terms, f32* shared) {
-    const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const int warp_row = warp / kWarpsAcross * kDown * 16;
-    const int warp_column = warp % kWarpsAcross * kAcross * 8;
-    Slice<A> next_a;
-    Slice<B> next_b;
-    next_a.fetch(a, batch, row, 0, terms);
-    next_b.fetch(b, batch, column, 0, terms);
-    Sums sums = {};
-#if WF_SM
-#pragma unroll 1
-#endif
-    for (Index term = 0; term < terms; term += DEPTH) {
-      f32* as = shared + term / DEPTH % 2 * (2 * TILE * kPitch);
-      f32* bs = as + TILE * kPitch;
-      next_a.put(as);
-      next_b.put(bs);
-      __syncthreads();
-      if (term + DEPTH < terms) {
-        next_a.fetch(a, batch, row, term + DEPTH, terms);
-        next_b.fetch(b, batch, column, term + DEPTH, terms);
-      }
-      as += (warp_row + g) * kPitch;
-      WF_UNROLL
-      for (int at = 0; at < DEPTH; at += METHOD == kFma ? 4 : 16) {
-        if constexpr (METHOD == kFma) {
-          add_by_fma(sums, as + at, bs + (warp_column + 2 * t) * kPitch + at);
-        } else {
-          add_by_tensor_cores(sums, as + at + 4 * t, bs + (warp_column + g) * kPitch + at + 4 * t);
-        }
-      }
-    }
-
-    __syncthreads();
-    f32* results = shared + (warp_row + g) * kResultPitch + warp_column + 2 * t;
-    WF_UNROLL
-    for (int i = 0; i < 2 * kDown; ++i) {
-      WF_UNROLL
-      for (int j = 0; j < kAcross; ++j) {
-        write<2>(results + 8 * i * kResultPitch + 8 * j,
-                 by_lane<2>([&](int lane) { return sums[i / 2][j][i % 2 * 2 + lane]; }));
-      }
-    }
-    __syncthreads();
-  }
-
-  static __forceinline__ Four four(const f32* rows, int row) {
-    return __builtin_bit_cast(Four, *reinterpret_cast<const float4*>(rows + row * kPitch));
-  }
-
-  static __forceinline__ void add_by_fma(Sums& sums, const f32* as, const f32* bs) {
-    Four b[2 * kAcross];
-    WF_UNROLL
-    for (int j = 0; j < 2 * kAcross; ++j) b[j] = four(bs, j / 2 * 8 + j % 2);
-    WF_UNROLL
-    for (int i = 0; i < 2 * kDown; ++i) {
-      const Four a = four(as, 8 * i);
-      WF_UNROLL
-      for (int term = 0; term < 4; ++term) {
-        WF_UNROLL
-        for (int j = 0; j < 2 * kAcross; ++j) {
-          sums[i / 2][j / 2][i % 2 * 2 + j % 2] += a.of[term] * b[j].of[term];
-        }
-      }
-    }
-  }
-
-  struct Parts {
-    f32 high[4], low[4];
-
-    Parts() = default;
-    __forceinline__ Parts(const Four& whole) {
-      WF_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const f32 x = whole.of[i];
-        high[i] = METHOD == kTf32 && x != x ? x : nearest_tf32(x);
-        low[i] = x - high[i];
-      }
-    }
-  };
-
-  // A lane takes four neighbouring terms, which is one load. The instruction expects others, but
-  // a sum does not care in which order its terms come, as long as A and B agree.
-  static __forceinline__ void add_by_tensor_cores(Sums& sums, const f32* as, const f32* bs) {
-    Parts b[kAcross];
-    WF_UNROLL
-    for (int j = 0; j < kAcross; ++j) b[j] = four(bs, 8 * j);
-    WF_UNROLL
-    for (int i = 0; i < kDown; ++i) {
-      const Parts upper = four(as, 16 * i), lower = four(as, 16 * i + 8);
-      // Tensor cores round their sums towards zero, which would build up over a long one.
-      f32 recent[kAcross][4] = {};
-      WF_UNROLL
-      for (int step = METHOD == kThreeTf32 ? 0 : 4; step < 6; ++step) {
-        const int at = step % 2 * 2;
-        const bool low_a = step / 2 == 0, low_b = step / 2 == 1;
-        WF_UNROLL
-        for (int j = 0; j < kAcross; ++j) {
-          multiply_tf32(recent[j], (low_a ? upper.low : upper.high) + at,
-                        (low_a ? lower.low : lower.high) + at, (low_b ? b[j].low : b[j].high) + at);
-        }
-      }
-      WF_UNROLL
-      for (int j = 0; j < 4 * kAcross; ++j) sums[i][j / 4][j % 4] += recent[j / 4][j % 4];
-    }
   }
 };

@@ -1,11 +1,10 @@
 """How each covered ATen op is written as formulas. Importing a module registers its rules."""
 
 from warpfit._fusion.rules import elementwise, indexing, movement, pooling, reductions
-from warpfit._fusion.rules.table import CHECKED, RULES, VIEWS, Result
+from warpfit._fusion.rules.table import CHECKED, VIEWS, Result, rule_for
 
 __all__ = [
     "CHECKED",
-    "RULES",
     "VIEWS",
     "Result",
     "elementwise",
@@ -13,4 +12,5 @@ __all__ = [
     "movement",
     "pooling",
     "reductions",
+    "rule_for",
 ]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
+from torch._ops import OpOverload
 
 from warpfit._fusion.sizes import Shape
 from warpfit._fusion.tensors import Tensor
@@ -39,3 +40,10 @@ def rule(*names: str, is_view: bool = False, is_checked: bool = False) -> Callab
         return function
 
     return register
+
+
+def rule_for(target: object) -> Rule | None:
+    if not isinstance(target, OpOverload):
+        return None
+    name = str(target.overloadpacket).removeprefix("aten.")
+    return RULES.get(f"{name}.{target._overloadname}") or RULES.get(name)
