@@ -79,6 +79,23 @@ def test_results_outlive_later_calls_and_state_changes_once_for_each(device, rep
         torch.testing.assert_close([*map(compiled, inputs)], [*map(stock, inputs)])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_last_kernel_writes_the_results_so_that_none_is_copied(
+    dynamic, device, replays, monkeypatch
+):
+    monkeypatch.setattr(replay, "_copies", None)
+    model = _model(device).eval()
+    inputs = [torch.randn(6, 8, device=device) for _ in range(9)]
+
+    def function(x):
+        return (model(x) + x[:, :4]).t()
+
+    with watching(), torch.no_grad():
+        results = [*map(torch.compile(function, backend="warpfit", dynamic=dynamic), inputs)]
+        torch.testing.assert_close(results, [*map(function, inputs)])
+    assert replays() == 4
+
+
 def test_both_passes_of_training_are_replayed_at_each_length(device, replays):
     model = _model(device)
     twins = twins_of(model)

@@ -1,13 +1,15 @@
 """Replays a program as a CUDA Graph, for the shapes at which that turns out to be faster.
 
 Only calls that the caller makes anyway are timed, so a program that changes its inputs or draws
-random numbers still runs once for each. Results are copied out of the graph's memory.
+random numbers still runs once for each. No result lies in the graph's memory: it is copied out, or
+made by the program's `finish`, which is launched after the graph.
 """
 
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,8 +25,8 @@ DEVICE_TYPES = ("cuda",)
 _MOST_SHAPES, _MOST_GRAPHS = 1024, 32
 _MOST_COPIED_BYTES = 2**29
 _TIMED_CALLS = 2
-# The host's share of a call, below which the device is what takes the time.
-_LEAST_HOST_SHARE = 0.5
+# The host's share of a call, below which even the gaps between launches are not worth a graph.
+_LEAST_HOST_SHARE = 0.15
 
 _address = Tensor.data_ptr
 
@@ -44,7 +46,10 @@ class _Graph:
         for place in sorted(moving):
             groups[inputs[place].dtype].append(place)
         self._copies = [([own[place] for place in places], places) for places in groups.values()]
-        self._replay, results = recorder.record(lambda: run(own.copy()))
+        script: Any = run
+        self._finish = (script.__kwdefaults__ or {}).get("finish")
+        start = partial(script, finish=lambda *operands: operands) if self._finish else run
+        self._replay, results = recorder.record(lambda: start(own.copy()))
 
         # Each result is a view of an input, or of a copy of some storage that the graph writes.
         bases = {own[place].untyped_storage().data_ptr(): place for place in tensors}
@@ -73,14 +78,18 @@ class _Graph:
         self._replay()
         _runtime.count_graph_replay()
         for group in self._written:
-            is_many = len(group) > 1 and group[0].is_floating_point()
-            inputs += torch._foreach_mul(group, 1) if is_many else map(Tensor.clone, group)
+            inputs += group if self._finish else _copies(group)
         results = [
             rest if base is None else view(inputs[base], *rest) if rest else inputs[base]
             for base, rest in self._results
         ]
         inputs.clear()
-        return results
+        return self._finish(*results) if self._finish else results
+
+
+def _copies(group: list[Tensor]) -> Iterable[Tensor]:
+    is_many = len(group) > 1 and group[0].is_floating_point()
+    return torch._foreach_mul(group, 1) if is_many else map(Tensor.clone, group)
 
 
 def _require_small(results: Sequence[Any], inputs: list[Any], moving: set[int]) -> None:

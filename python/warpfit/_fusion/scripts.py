@@ -41,7 +41,11 @@ class Launch(NamedTuple):
 
 
 class Script:
-    """`text` defines `run(inputs)`, which empties that list in order to free what it has read."""
+    """`text` defines `run(inputs)`, which empties that list in order to free what it has read.
+
+    If the last of several steps is a kernel that makes all the results, `run` leaves it to
+    `finish`, a keyword argument. So a graph can stop short of it, and has nothing to copy out.
+    """
 
     def __init__(
         self,
@@ -78,7 +82,14 @@ class Script:
         spent: list[list[Buffer]] = [[] for _ in steps]
         for buffer, place in last_use.items():
             spent[place] += [buffer] * (buffer not in kept and place < len(steps) - 1)
+        last = steps[-1] if len(steps) > 1 else None
+        is_apart = isinstance(last, Launch) and {each.buffer for each in returned} <= {*last.writes}
+        opening: list[str] = []
         for step, buffers in zip(steps, spent, strict=True):
+            if is_apart and step is last:
+                read = sorted(self._names[each] for each in step.reads - set(constants or ()))
+                passed = ", ".join([*read, *(line.partition(" = ")[0] for line in preamble)])
+                opening, self._lines = [*self._lines, f"return finish({passed})"], []
             self._names |= {each: f"t{len(self._names) + i}" for i, each in enumerate(step.writes)}
             self._launch(step) if isinstance(step, Launch) else self._call(step)
             if buffers:
@@ -86,7 +97,10 @@ class Script:
                     f"del {', '.join(sorted(self._names[each] for each in buffers))}"
                 )
         self._lines.append(f"return {self._text(tuple(outputs))}")
-        self.text = "\n    ".join(["def run(inputs):", *self._lines]) + "\n"
+        self.text = _function("run(inputs)", self._lines)
+        if is_apart:
+            finish = _function(f"finish({passed})", self._lines)
+            self.text = f"{finish}\n\n{_function('run(inputs, *, finish=finish)', opening)}"
 
     def load(self, device: torch.device) -> Any:
         """The function, with its templates opened."""
@@ -162,6 +176,10 @@ class Script:
         name = f"constant{len(self.constants)}"
         self.constants[name] = value.value if isinstance(value, Constant) else value
         return name
+
+
+def _function(signature: str, lines: Sequence[str]) -> str:
+    return "\n    ".join([f"def {signature}:", *lines]) + "\n"
 
 
 def _is_whole(reference: Reference) -> bool:
