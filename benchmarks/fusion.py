@@ -51,6 +51,12 @@ def _prepared(stack: str, model: nn.Module, x: Tensor) -> tuple[Callable[[Tensor
     return run, round(time.perf_counter() - start, 2)
 
 
+def _dynamo_alone(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """With a back end that does no work, which no other can beat."""
+    results = (model(x),)
+    return torch.compile(_with_own_code(model), backend=lambda *_: lambda *_: results)
+
+
 def _microseconds(run: Callable[[Tensor], Tensor], x: Tensor) -> float:
     """For each of many calls in a row: the host's time or the GPU's, whichever is longer."""
     for _ in range(_WARM_UP_CALLS if HAS_GPU else 1):
@@ -85,6 +91,8 @@ def _measure(
             run, first_call = ready[stack]
             row: Row = {"part": f"fusion {part}", "case": name, "stack": stack}
             row |= {"us": _microseconds(run, x), "first_call_s": first_call}
+            if (part, stack) == ("examples", "warpfit"):
+                row["dynamo_us"] = _microseconds(_dynamo_alone(model, x), x)
             before = warpfit.stats()["fallbacks"]
             row["error"] = float(f"{(run(x) - exact).abs().max():.2g}")
             rows.append(row | {"fallbacks": warpfit.stats()["fallbacks"] - before})

@@ -190,31 +190,37 @@ def _deployment(saved: _Saved) -> Iterator[Target]:
 
 
 def _fusion(saved: _Saved) -> Iterator[Target]:
-    def example(case: str) -> Row:
-        return saved.ours("fusion examples", case=case)
+    def example(case: str, stack: str = "warpfit") -> Row:
+        return saved.every("fusion examples", case=case, stack=stack)[-1]
 
-    def gain(case: str, *stacks: str) -> float:
-        return saved.gain(example(case), "us", stacks, "case")
+    def gain(case: str, *stacks: str, of: str = "warpfit") -> float:
+        return saved.gain(example(case, of), "us", stacks, "case")
 
     def kernels(case: str) -> float:
-        return (
-            len(saved.every("fusion examples", case=case, stack="warpfit")[-1].get("kernels", ()))
-            or math.nan
-        )
+        return len(example(case).get("kernels", ())) or math.nan
 
     def error(case: str) -> float:
         return float(example(case)["error"])
 
-    def gains(figure: str, *stacks: str) -> list[float]:
+    def programs() -> list[Row]:
         ours = saved.every("fusion programs", _PROGRAMS, stack="warpfit")
-        ours += saved.every("fusion models", _MODELS, stack="warpfit")
-        return [saved.gain(row, figure, stacks, "case") for row in ours]
+        return ours + saved.every("fusion models", _MODELS, stack="warpfit")
+
+    def gains(figure: str, *stacks: str) -> list[float]:
+        return [saved.gain(row, figure, stacks, "case") for row in programs()]
+
+    def relative_error(ours: Row) -> float:
+        """The layout decides whether cuDNN takes TF32, so either peer may be the yardstick."""
+        peers = saved.beside(ours, ["stock", "compile"], "case")
+        return float(ours["error"] / max(row["error"] for row in peers))
 
     def mean(figure: str, *stacks: str) -> float:
         return statistics.geometric_mean(gains(figure, *stacks))
 
     for bound, case in (3.8, "conv, small"), (5, "linear, small"):
         yield _at_least(bound, f"{case}, over torch.compile", partial(gain, case, "compile"))
+        delivered = partial(gain, case, "compile", of="optimised")
+        yield _at_least(bound, f"{case}, the same without Dynamo", delivered)
         yield _at_least(1, f"{case}, over reduce-overhead", partial(gain, case, "reduce-overhead"))
         yield _at_most(1, f"{case}, kernels", partial(kernels, case))
         yield _at_most(1e-5, f"{case}, error", partial(error, case))
@@ -222,6 +228,9 @@ def _fusion(saved: _Saved) -> Iterator[Target]:
         yield _at_least(
             1, f"{case}, over the best peer", partial(gain, case, "stock", *fusion.PEERS)
         )
+    yield _at_most(
+        2, "Programs, worst error over the peers'", lambda: max(map(relative_error, programs()))
+    )
     yield _at_least(1, "Programs, least gain over stock", lambda: min(gains("us", "stock")))
     yield _at_least(1.1, "Programs, over torch.compile's best", partial(mean, "us", *fusion.PEERS))
     yield _at_least(
