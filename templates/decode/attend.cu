@@ -61,8 +61,6 @@
 #include "lib/stream.cuh"
 
 constexpr int kWarp = THREADS < 32 ? THREADS : 32, kTeams = THREADS / LANES;
-// Not minus infinity: keys out of sight have that, and the difference of two would be NaN.
-constexpr float kLowest = -3.40282347e38f;
 
 // Attention over some of the keys: `total` sums e^(score - peak), and `sums` the values so
 // weighted.
@@ -191,7 +189,7 @@ __forceinline__ void scan(const Stretch& stretch, const Elem* keys, const Elem* 
       scores = sum_in_warp<LANES>(scores);
       WF_UNROLL
       for (int i = 0; i < DEPTH; ++i) {
-        if (round + i * kTeams + team >= stretch.end) scores[i] = __uint_as_float(0xff800000);
+        if (round + i * kTeams + team >= stretch.end) scores[i] = minus_infinity();
       }
       const float peak = fmaxf(peaks[head], largest(scores));
       const float kept = exp_for<Elem>(peaks[head] - peak);

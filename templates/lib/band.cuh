@@ -1,7 +1,7 @@
 // The keys that one query sees in causal attention: itself, and those within reach before it.
 #pragma once
 
-#include "lib/pack.cuh"
+#include "lib/math.cuh"
 
 class Band {
  public:
@@ -21,7 +21,7 @@ class Band {
     Floats<N> values = load<N>(scores + col) * scale;
     WF_UNROLL
     for (int i = 0; i < N; ++i) {
-      if (!touches<1>(col + i)) values[i] = __uint_as_float(0xff800000);
+      if (!touches<1>(col + i)) values[i] = minus_infinity();
     }
     return values;
   }

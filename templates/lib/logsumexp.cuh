@@ -7,9 +7,6 @@
 // The sum of e^x over the values seen so far is `scaled` * e^`peak`.
 template <typename T>
 struct ExpSum {
-  // Not minus infinity: masked values have that, and the difference of two would be NaN.
-  static constexpr float kLowest = -3.40282347e38f;
-
   float peak = kLowest;
   float scaled = 0;
 

@@ -49,3 +49,7 @@ __forceinline__ Floats<N> exp_for(const Floats<N>& x) {
 }
 
 inline float not_a_number() { return __uint_as_float(0x7fffffff); }
+inline float minus_infinity() { return __uint_as_float(0xff800000); }
+
+// Where a running maximum starts. Masked values are minus infinity, and that less itself is NaN.
+constexpr float kLowest = -3.40282347e38f;

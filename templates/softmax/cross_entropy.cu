@@ -96,8 +96,7 @@ __global__ void cross_entropy(Strided<const Elem, 2> logits, const Label* labels
     return CAPPED ? result * (1 - tanh * tanh) : result;
   };
   Row::each([&](Place at) { store(dlogits.row(row) + at.col, gradient(zs[at], 0)); });
-  asm volatile(
-      "" ::
-          : "memory");  // To the compiler, a pack and an element of it are unrelated types.
+  // To the compiler, a pack and an element of it are unrelated types.
+  asm volatile("" ::: "memory");
   if (has_label) store(dlogits.row(row) + label, gradient(labelled, on_label));
 }

@@ -9,6 +9,7 @@ from torch import fx
 from torch.fx import Node
 
 from warpfit import _reference
+from warpfit._ops.activation import GELU, SILU
 from warpfit._ops.causal_conv import ACTIVATED
 from warpfit._pipeline import codegen
 from warpfit._pipeline.canonical import canonicalise, simplify
@@ -33,7 +34,6 @@ from warpfit._tensors import KERNEL_DTYPES
 
 _FUSED = ("project", "attend", "conv_step", "delta_step")
 _MOST_WEIGHTS = 3
-_GELUS = {"none": 1, "tanh": 2}  # The templates' option FUNCTION.
 
 
 def translate(graph: fx.Graph) -> tuple[tuple[list[str], list[str]], str]:
@@ -269,7 +269,7 @@ def _gated(node: Node) -> None:
         for part in parts
     ):
         approximate: Any = node.kwargs.get("approximate", "none")
-        gate = 0 if calls(node, _reference.swiglu) else _GELUS[approximate]
+        gate = SILU if calls(node, _reference.swiglu) else GELU[approximate]
         replace(node, _project(node, parts, value(node), gate=gate))
 
 

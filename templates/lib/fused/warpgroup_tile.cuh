@@ -77,11 +77,8 @@ __forceinline__ void wait_for(Sums& sums, bool is_last) {
   for (auto& four : sums) pin(four);
 }
 
-// Tensor cores do not see ordinary stores to shared memory without the fence.
-__forceinline__ void share_stores() {
-  WF_ORDER("fence.proxy.async.shared::cta;");
-  __syncthreads();
-}
+// Tensor cores see a thread's stores to shared memory only after this, and then a barrier.
+__forceinline__ void fence_stores() { WF_ORDER("fence.proxy.async.shared::cta;"); }
 
 #undef WF_ORDER
 
@@ -110,7 +107,8 @@ class WarpgroupTile {
     template <typename Source>
     __forceinline__ void fetch(const Source& source, Index batch, Index row, Index term,
                                Index terms) {
-      if (term >= terms) return;
+      // So do slices past the end: under a condition, the loads would be issued much later.
+      term = min(term, (terms - 1) / kDepth * kDepth);
       WF_UNROLL
       for (int i = 0; i < 4; ++i) {
         const Index own = min(row + own_row() + i / 2 * 8, source.rows - 1);
@@ -166,6 +164,12 @@ class WarpgroupTile {
     warpgroup::close_batch();
   }
 
+  static __forceinline__ void add_strip(Sums& sums, Sums& recent, bool is_last) {
+    warpgroup::wait_for(recent, is_last);
+    WF_UNROLL
+    for (int i = 0; i < 32; ++i) sums[i / 4][i % 4] += recent[i / 4][i % 4];
+  }
+
  public:
   template <typename A, typename B>
   static __forceinline__ void multiply(const A& a, const B& b, Index batch, Index row, Index column,
@@ -175,7 +179,8 @@ class WarpgroupTile {
     next_a.fetch(a, batch, row, 0, terms);
     next_b.put(shared);
     next_b.fetch(b, batch, column, kDepth, terms);
-    warpgroup::share_stores();
+    warpgroup::fence_stores();
+    __syncthreads();
 
     Sums sums[kStrips] = {}, recent[kStrips] = {};
     const auto buffer = [&](Index term) {
@@ -191,14 +196,11 @@ class WarpgroupTile {
       next_b.put(buffer(term + kDepth));
       next_b.fetch(b, batch, column, term + 2 * kDepth, terms);
       start_strip(recent[0], parts, buffer(term));
-      warpgroup::share_stores();  // Here, the tensor cores have work while it waits.
+      warpgroup::fence_stores();
+      __syncthreads();
       if constexpr (kStrips > 1) start_strip(recent[1], parts, buffer(term) + 64 * kDepth);
-      WF_UNROLL
-      for (int strip = 0; strip < kStrips; ++strip) {
-        warpgroup::wait_for(recent[strip], strip == kStrips - 1);
-        WF_UNROLL
-        for (int i = 0; i < 32; ++i) sums[strip][i / 4][i % 4] += recent[strip][i / 4][i % 4];
-      }
+      add_strip(sums[0], recent[0], kStrips == 1);
+      if constexpr (kStrips > 1) add_strip(sums[1], recent[1], true);
     }
 
     __syncthreads();
