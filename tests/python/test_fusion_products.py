@@ -82,7 +82,7 @@ def test_warpgroups_take_operands_of_any_layout(device, monkeypatch):
     shapes = (67, 35), (35, 41), (67, 41)
     with on_gpu_configurations(arch="sm_90") as ran:
         check(_products, *(torch.randn(shape, device=device) for shape in shapes))
-    assert ["TILE=64 METHOD=3" in each for each in ran] == [True] * 3
+    assert {each.split(" ", 1)[1] for each in ran} == {"TILE=64 METHOD=3 THREADS=128"}
 
 
 @pytest.mark.parametrize("allowed", [False, True])
