@@ -1,9 +1,11 @@
 """Generated kernels."""
 
+import statistics
+from collections.abc import Sequence
 from functools import partial
 
 from benchmarks.rows import Row, of
-from benchmarks.tables.cells import Table, Tables, by_stack, speedup
+from benchmarks.tables.cells import Table, Tables, by_stack, gain, speedup
 
 PEERS = ("compile", "reduce-overhead")
 
@@ -25,15 +27,32 @@ def _times(part: str, rows: list[Row]) -> Table:
             *cells(group, "first_call_s", "compile", "warpfit"),
             *cells(group, "error", "stock", "warpfit"),
         ]
-        for (case,), group in by_stack(of(part, rows), "case").items()
+        for (case,), group in sorted(
+            by_stack(of(part, rows), "case").items(), key=lambda each: str(each[0])
+        )
     ]
 
 
 def _dynamo(rows: list[Row]) -> Table:
     ours = (row for row in of("fusion examples", rows) if "dynamo_us" in row)
-    return ["Program", "Microseconds"], [[row["case"], row["dynamo_us"]] for row in ours]
+    return ["Program", "Microseconds"], sorted([row["case"], row["dynamo_us"]] for row in ours)
+
+
+def _summary(rows: list[Row]) -> Table:
+    groups = by_stack(of("fusion models", rows) + of("fusion programs", rows), "case").values()
+    lines: list[Sequence[object]] = []
+    for text, figure, peers in (
+        ("A call, over stock", "us", ("stock",)),
+        ("A call, over the best torch.compile", "us", PEERS),
+        ("The first call, over torch.compile's", "first_call_s", ("compile",)),
+    ):
+        complete = (group for group in groups if group.keys() >= {*peers})
+        if gains := [gain(group, figure, peers) for group in complete]:
+            figures = min(gains), statistics.geometric_mean(gains), max(gains)
+            lines.append([text, *(f"{each:.2f}x" for each in figures)])
+    return ["Gain", "Least", "Geometric mean", "Most"], lines
 
 
 TABLES: Tables = {
     part: partial(_times, part) for part in ("fusion examples", "fusion models", "fusion programs")
-} | {"dynamo alone": _dynamo}
+} | {"dynamo alone": _dynamo, "fusion summary": _summary}
