@@ -35,7 +35,7 @@ def _times(part: str, rows: list[Row]) -> Table:
 
 def _dynamo(rows: list[Row]) -> Table:
     ours = (row for row in of("fusion examples", rows) if "dynamo_us" in row)
-    return ["Program", "Microseconds"], sorted([row["case"], row["dynamo_us"]] for row in ours)
+    return ["Program", "Microseconds"], [*sorted((row["case"], row["dynamo_us"]) for row in ours)]
 
 
 def _summary(rows: list[Row]) -> Table:
