@@ -6,7 +6,7 @@ from fusion_checks import check, on_gpu_configurations
 from torch import nn
 from torch.nn import functional as F
 
-from warpfit._fusion import contests, files, products
+from warpfit._fusion import contests, files, products, sources
 
 
 class Then(nn.Module):
@@ -66,14 +66,22 @@ def _with_large_tiles(monkeypatch):
     monkeypatch.setattr(products, "_MOST_PLAIN_WORK", 0)
 
 
-def test_every_tile_and_method_has_the_accuracy_of_f32(device, monkeypatch):
+@pytest.mark.parametrize(("arch", "on_tensor_cores"), [("sm_90", 3), ("sm_80", 1)])
+def test_every_tile_and_method_has_the_accuracy_of_f32(arch, on_tensor_cores, device, monkeypatch):
     _with_large_tiles(monkeypatch)
+    # Emulation is of sm_90, which would never take the method of the other architectures.
+    declare, is_hopper = sources.Draft.declare, str(int(arch == "sm_90"))
+    monkeypatch.setattr(
+        sources.Draft,
+        "declare",
+        lambda draft, keyword, text: declare(draft, keyword, text.replace("SM == 90", is_hopper)),
+    )
     x = torch.randn(70, 136, device=device)
     x[3, 5] = torch.inf
-    with on_gpu_configurations(every=True, arch="sm_90") as ran:
+    with on_gpu_configurations(every=True, arch=arch) as ran:
         check(Then(nn.Linear(136, 132), lambda y: y * 0.5 + y).to(device), x)
     assert {each.split(" ", 1)[1].rsplit(" ", 1)[0] for each in ran} == {
-        f"TILE={tile} METHOD={method}" for tile in (64, 128) for method in (0, 3)
+        f"TILE={tile} METHOD={method}" for tile in (64, 128) for method in (0, on_tensor_cores)
     }
 
 
