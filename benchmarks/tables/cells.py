@@ -23,14 +23,14 @@ def cells_of(group: dict[str, Row], text: Callable[[Row], str]) -> list[str]:
     return [text(group[stack]) if stack in group else "-" for stack in STACKS]
 
 
-def gain(group: dict[str, Row], figure: str, peers: Iterable[str]) -> float:
-    """warpfit's over the best of these, where less of the figure is better."""
-    return float(min(group[stack][figure] for stack in peers) / group["warpfit"][figure])
+def gain(ours: Row, figure: str, peers: Iterable[Row]) -> float:
+    """Over the best of the peers, where less of the figure is better."""
+    return float(min(row[figure] for row in peers) / ours[figure])
 
 
 def speedup(group: dict[str, Row], figure: str, peers: Iterable[str] = PEERS) -> str:
-    measured = [stack for stack in peers if stack in group]
-    return f"{gain(group, figure, measured):.2f}x" if measured else "-"
+    measured = [group[stack] for stack in peers if stack in group]
+    return f"{gain(group['warpfit'], figure, measured):.2f}x" if measured else "-"
 
 
 def pair(values: Iterable[float] | None, digits: int = 1) -> str:

@@ -47,7 +47,8 @@ def _summary(rows: list[Row]) -> Table:
         ("The first call, over torch.compile's", "first_call_s", ("compile",)),
     ):
         complete = (group for group in groups if group.keys() >= {*peers})
-        if gains := [gain(group, figure, peers) for group in complete]:
+        gains = [gain(group["warpfit"], figure, [group[x] for x in peers]) for group in complete]
+        if gains:
             figures = min(gains), statistics.geometric_mean(gains), max(gains)
             lines.append([text, *(f"{each:.2f}x" for each in figures)])
     return ["Gain", "Least", "Geometric mean", "Most"], lines

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.rows import Row, of
-from benchmarks.tables import fusion
+from benchmarks.tables import cells, fusion
 from benchmarks.tables.cells import PEERS, Table, Tables
 
 _MAIN = "qwen3-4b"
@@ -56,8 +56,7 @@ class _Saved:
         return [self.every(ours["part"], stack=stack, **case)[-1] for stack in stacks]
 
     def gain(self, ours: Row, figure: str, stacks: Iterable[str], *same: str) -> float:
-        """Over the best of these stacks, where less of the figure is better."""
-        return float(min(row[figure] for row in self.beside(ours, stacks, *same)) / ours[figure])
+        return cells.gain(ours, figure, self.beside(ours, stacks, *same))
 
 
 def _ops(saved: _Saved) -> Iterator[Target]:
