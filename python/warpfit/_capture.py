@@ -1,7 +1,7 @@
 """What host code may know about a tensor's elements while a CUDA Graph is being captured."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 
 import torch
@@ -17,6 +17,12 @@ _current: ContextVar[tuple[Sequence[Tensor], dict[Question, bool]]] = ContextVar
 
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def thread_modes(device: torch.device) -> Hashable:
+    """Those that a graph fixes."""
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
 
 
 def is_step_graphed() -> bool:

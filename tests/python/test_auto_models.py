@@ -169,6 +169,30 @@ def test_lora_trains_and_can_be_switched_off(device):
             assert_whole_layers(compare(lambda: [model(tokens).logits]), model)
 
 
+def test_hidden_states_come_from_whole_layers_and_so_do_later_steps(device):
+    model, tokens = tiny_models.model(LLAMA, device), tiny_models.tokens(device=device)
+    seen = compare(lambda: model(tokens, output_hidden_states=True).hidden_states)
+    assert_whole_layers(seen, model)
+    assert_whole_layers(compare(training_step(model, tokens)), model)
+
+
+@pytest.mark.parametrize("asked", ["hidden_states", "attentions"])
+def test_a_checkpointed_layer_recomputes_as_it_ran_when_outputs_were_collected(asked, device):
+    model = tiny_models.model(LLAMA, device, attention="eager").train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = tiny_models.tokens(device=device)
+
+    def step():
+        twin = copy.deepcopy(model)  # The first request installs the hooks.
+        earlier = twin(tokens, labels=tokens).loss if asked == "hidden_states" else 0
+        outputs = twin(tokens, labels=tokens, **{f"output_{asked}": True})
+        assert len(outputs[asked]) >= len(twin.model.layers)
+        (earlier + outputs.loss).backward()
+        return [*outputs[asked], *gradients(twin)]
+
+    assert compare(step).launches
+
+
 def test_a_late_hook_fires_and_narrows_only_its_own_layer(device):
     model = tiny_models.model(LLAMA, device)
     step = training_step(model, tiny_models.tokens(device=device))

@@ -1,6 +1,7 @@
 """generate() through the decoding step, beside stock's."""
 
 import contextlib
+import functools
 import gc
 import weakref
 
@@ -9,11 +10,11 @@ import tiny_models
 import torch
 import transformers
 from kernel_spy import spying
-from steps import TWO_KINDS_OF_LAYER, Rows
+from steps import TWO_KINDS_OF_LAYER, Rows, assert_near
 
 import warpfit
 import warpfit.auto
-from warpfit._decode import session
+from warpfit._decode import keeping, session
 from warpfit._errors import Error
 
 SUBJECT = "generate()"
@@ -165,7 +166,7 @@ def test_a_step_that_started_early_leaves_no_trace_at_the_end(cache, device):
     steps = []
 
     def stop_at_11(ids, scores):
-        steps.append(session._kept[model].rings if model in session._kept else None)
+        steps.append(keeping.of(model).rings if model in session._kept else None)
         return torch.full((1,), ids.shape[1] == 11, device=device)
 
     class Streamer:
@@ -253,6 +254,56 @@ def test_inference_mode_may_come_and_go(device):
             beside_stock(model, prompt(device))
 
 
+@pytest.mark.parametrize("family", ["qwen3-4b", "gemma-4-e4b"])
+def test_the_hooks_that_transformers_leaves_behind_are_no_obstacle(family, device):
+    model = tiny(device, family, **TWO_KINDS_OF_LAYER if "gemma" in family else {})
+    model.gradient_checkpointing_enable()
+    model(**prompt(device), output_hidden_states=True)
+    assert model.model.embed_tokens._forward_hooks
+    assert model.model.layers[0].self_attn._forward_hooks
+    beside_stock(model, prompt(device))
+
+
+def under_accelerate(model, monkeypatch):
+    """As a Trainer with bf16=True leaves it."""
+    accelerate = pytest.importorskip("accelerate")
+    monkeypatch.setattr(accelerate.state.AcceleratorState, "_shared_state", {})
+    return accelerate.Accelerator(mixed_precision="bf16").prepare(model)
+
+
+@pytest.mark.parametrize("by_accelerate", [False, True])
+def test_autocast_is_served_unless_it_casts_weights(by_accelerate, device, monkeypatch):
+    model, inputs = tiny(device, dtype=torch.bfloat16), prompt(device)
+    plain, rows = generate(model, inputs), Rows()
+    if by_accelerate:
+        model = under_accelerate(model, monkeypatch)
+        assert "forward" in vars(model)
+    with torch.autocast(device.type, torch.bfloat16, enabled=not by_accelerate):
+        ours = generate(model, inputs)
+        assert rows.replaced(SUBJECT)
+        assert not rows.left(SUBJECT)
+        assert_near(torch.stack(ours.logits[:2]), torch.stack(plain.logits[:2]), 0.03)
+        generate(model.float(), inputs)
+    assert list(rows.left(SUBJECT)) == ["autocast would cast its weights"]
+
+
+def test_any_other_forward_of_its_own_is_called_for_each_token(device, monkeypatch):
+    model, calls = tiny(device), []
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def counted(*args, **kwargs):
+        calls.append(1)
+        return forward(*args, **kwargs)
+
+    model.forward = counted
+    beside_stock(model, prompt(device), "the model has hooks")
+    rows = Rows()
+    generate(under_accelerate(model, monkeypatch), prompt(device))
+    assert list(rows.left(SUBJECT)) == ["the model has hooks"]
+    assert len(calls) == 3 * 7
+
+
 def test_what_cannot_be_served_runs_as_stock_with_its_reason(device):
     model, inputs = tiny(device), prompt(device)
     beside_stock(model, inputs, "beam search", num_beams=2)
@@ -305,6 +356,17 @@ def test_a_model_s_end_frees_its_step(device):
     del model
     gc.collect()
     assert rings() is None
+
+
+def test_training_gets_the_memory_of_the_step_back(device):
+    model, inputs = tiny(device), prompt(device)
+    beside_stock(model, inputs)
+    rings = weakref.ref(keeping.of(model).rings)
+    model(**inputs)
+    assert rings() is not None
+    model.train()(**inputs)
+    assert rings() is None
+    beside_stock(model.eval(), inputs)
 
 
 @pytest.mark.gpu

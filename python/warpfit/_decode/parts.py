@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as module_globals
 
+from warpfit import _hooks
 from warpfit._decode import ops
 from warpfit._decode.ops import NotServed
+from warpfit._ops.linears import as_autocast
 from warpfit._pipeline.guards import STOCKS
 from warpfit._pipeline.program import STOCK
 from warpfit._pipeline.region import Region
@@ -38,6 +40,7 @@ def _region(forward: Any) -> Region:
 
 
 def _layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    _require_no_casts(layer)
     forward = type(layer).forward
     result = _region(STOCKS.get(forward, forward)).run((layer, *args), kwargs)
     if result is STOCK:
@@ -46,7 +49,18 @@ def _layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _linear(linear: nn.Linear, x: Tensor) -> Tensor:
-    return ops.project(x, [linear.weight], [linear.bias])
+    _require_no_casts(linear)
+    x, weight, bias = as_autocast(x, linear.weight, linear.bias)
+    return ops.project(x, [weight], [bias])
+
+
+def _require_no_casts(module: nn.Module) -> None:
+    """A graph would go on reading autocast's copy of a weight, or make it anew for each token."""
+    for weight in module.parameters():
+        kind = weight.device.type
+        is_cast = torch.is_autocast_enabled(kind) and weight.dtype != torch.get_autocast_dtype(kind)
+        if is_cast and weight.dim() > 1:
+            raise NotServed("autocast would cast its weights")
 
 
 def branches_on_positions(module: nn.Module) -> bool:
@@ -90,10 +104,12 @@ class Tables:
 
 def forwards(model: nn.Module, tables: Tables) -> dict[nn.Module, Forward]:
     """Everything else in the model runs as it always does, and its kernels join the graph."""
-    if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
+    if _hooks.are_on_all_modules():
         raise NotServed("there are hooks on all modules")
     for name, module in model.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        is_wrapped = "forward" in vars(module) and (name or not _hooks.is_only_autocast(model))
+        hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+        if is_wrapped or not all(map(_hooks.is_transformers_own, hooks)):
             raise NotServed(f"{name or 'the model'} has hooks")
     return dict(_forwards(model, tables))
 

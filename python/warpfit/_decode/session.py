@@ -1,10 +1,7 @@
 """One call of generate(). The loop stays Transformers' own, and this is the model that it calls."""
 
 import contextlib
-import threading
-import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +9,8 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from warpfit import _ledger, _runtime
-from warpfit._decode import caches
+from warpfit._capture import thread_modes
+from warpfit._decode import caches, keeping
 from warpfit._decode.ops import ROOM, NotServed
 from warpfit._decode.snapshot import snapshot
 from warpfit._decode.step import Step, signature
@@ -22,24 +20,10 @@ from warpfit._patch.generation import SUBJECT
 _SERVED = "_warpfit_outputs"
 
 
-@dataclass
-class _Kept:
-    """What a model keeps from one call to the next."""
-
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    key: list[Any] | None = None
-    rings: caches.Rings | None = None
-    step: Step | None = None
-    failure: str | None = None
-
-
-_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
-
-
 class Session:
     def __init__(self, model: Any, max_length: int | None) -> None:
         self._model, self._max_length = model, max_length
-        self._kept = _kept.setdefault(model, _Kept())
+        self._kept = keeping.of(model)
         self._is_serving = self._has_lock = self._kept.lock.acquire(blocking=False)
         self._lender: Any = None  # The caller's cache, while the rings are ahead of it.
         self._entry: _ledger.Entry | None = None
@@ -151,8 +135,6 @@ class Session:
     def _borrow(self, cache: Any, mask: Any, input_ids: Tensor) -> None:
         if (obstacle := _runtime.unavailable(input_ids.device)) is not None:
             raise NotServed(obstacle)
-        if torch.is_autocast_enabled(input_ids.device.type):
-            raise NotServed("autocast is on")
         if cache is None:
             raise NotServed("it keeps no KV cache")
         length = int(cache.get_seq_length())
@@ -162,7 +144,7 @@ class Session:
         starts = _left_padding(mask, length)
 
         kept = self._kept
-        key = [caches.layout(layers), torch.is_inference_mode_enabled(), snapshot(self._model)]
+        key = [caches.layout(layers), thread_modes(input_ids.device), snapshot(self._model)]
         if key != kept.key:
             kept.key, kept.rings, kept.step, kept.failure = key, None, None, None
         if kept.failure is not None:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as module_globals
 from transformers import PretrainedConfig
 
+from warpfit import _hooks
 from warpfit._decode.parts import branches_on_positions
 
 _PLAIN = frozenset((bool, int, float, str, type(None)))
@@ -14,8 +14,7 @@ _DEEPEST = 6  # Containers may hold themselves.
 
 def snapshot(model: nn.Module) -> list[Any]:
     """Classes, settings, hooks and where each tensor is. It keeps no part of the model alive."""
-    facts: list[Any] = [*module_globals._global_forward_hooks]
-    facts += module_globals._global_forward_pre_hooks
+    facts: list[Any] = [_hooks.are_on_all_modules()]
     configurations: set[int] = set()
 
     def note(value: Any, depth: int) -> None:

@@ -93,7 +93,12 @@ class _Runner:
             self._recorders[device] = Recorder(device)
         questions = self._questions.get(arguments.key, ())
         answers = {question: _capture.answer(question, arguments.tensors) for question in questions}
-        key = arguments.key, frozenset(answers.items()), self._state.mode(), _thread_modes(device)
+        key = (
+            arguments.key,
+            frozenset(answers.items()),
+            self._state.mode(),
+            _capture.thread_modes(device),
+        )
         if key in self._obstacles:
             raise NotCapturable(self._obstacles[key])
         if key not in self._graphs:
@@ -207,11 +212,6 @@ class _Runner:
         _runtime.count_graph_replay()
         _ledger.replaced(self._subject, "a CUDA Graph").calls += 1
         return values.copied(graph.results)
-
-
-def _thread_modes(device: torch.device) -> Hashable:
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
 
 
 def _reason(error: Exception) -> str:

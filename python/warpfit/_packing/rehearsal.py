@@ -23,8 +23,6 @@ from warpfit._packing.locality import TOKENS, Mixes, NoPointers, Unknowable, Wat
 from warpfit._patch import masks
 from warpfit._pipeline.guards import STOCKS
 
-# Hooks that treat all tokens alike, whatever the shape of the batch.
-_BLIND_HOOKS = ("torch.distributed.fsdp.", "transformers.utils.output_capturing")
 _MOST_VERDICTS = 16
 
 
@@ -234,17 +232,15 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    own = vars(module)
     if is_compiled(module):
         return "is compiled"
-    hooks = (hook for kind in _hooks.REGISTRIES for hook in own[kind].values())
-    return "has hooks" if "forward" in own or not all(map(_is_blind, hooks)) else None
+    is_hooked = "forward" in vars(module) or not all(map(_is_blind, _hooks.of(module)))
+    return "has hooks" if is_hooked else None
 
 
 def _is_blind(hook: Any) -> bool:
-    hook = getattr(hook, "func", hook)
-    home, name = (getattr(hook, each, None) or "" for each in ("__module__", "__name__"))
-    return home.startswith(_BLIND_HOOKS) or name.startswith("make_inputs_require_grad")
+    """Whether it treats all tokens alike, whatever the shape of the batch."""
+    return _hooks.is_fsdp2s(hook) or _hooks.is_transformers_own(hook)
 
 
 def _has_convolution(body: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from warpfit import _boundaries, _capture, _hooks, _ledger
 from warpfit._boundaries import Boundaries
+from warpfit._decode import keeping
 from warpfit._errors import Error
 from warpfit._packing import rehearsal, samples
 from warpfit._packing.batch import Batch
@@ -78,6 +79,8 @@ class _Call:
     def run(self) -> Any:
         """The body's output, or None if the call is stock's."""
         batch, positions = self._batch, self._batch.text_positions
+        if self._trains:
+            keeping.free_memory()
         if (given := _boundaries.among(self._arguments)) is not None:  # One body holds another.
             with self._cut_at(given, batch.shape[0]):
                 return self._stock(self._body, **self._arguments)

@@ -99,7 +99,7 @@ def _obstacle(model: Any, head: nn.Module) -> str | None:
         return "the model has another loss function"
     if type(head) is not nn.Linear:
         return f"it is a {type(head).__qualname__}, not a plain Linear"
-    if any(getattr(head, hooks) for hooks in _hooks.REGISTRIES) or "forward" in vars(head):
+    if any(_hooks.of(head)) or "forward" in vars(head):
         return "it has hooks"
     if _hooks.are_on_all_modules():
         return "there are hooks on all modules"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warpfit import _ledger
+from warpfit import _hooks, _ledger
 from warpfit._adapters.cache import update_cache
 from warpfit._adapters.linear_attention import held_state
 from warpfit._decode import ops as decoding
@@ -150,6 +150,7 @@ _NAMES = {
     "devices": _Devices(),
     "linear": torch.nn.functional.linear,
     "getattr_static": inspect.getattr_static,
+    "any_is_busy": _hooks.any_is_busy,
     "is_grad_enabled": torch.is_grad_enabled,
     "is_autocast_enabled": torch.is_autocast_enabled,
     "get_autocast_dtype": torch.get_autocast_dtype,

@@ -283,8 +283,9 @@ class _Reader:
 
     def call_module(self, *args: Any, **kwargs: Any) -> Any:
         own, variable = vars(self.real), self._own()
-        is_hooked = "forward" in own or any(own[hooks] for hooks in _hooks.REGISTRIES)
-        hooks = " or ".join(f"{variable}[{hooks!r}]" for hooks in _hooks.REGISTRIES)
+        is_hooked = "forward" in own or any(_hooks.any_is_busy(own[x]) for x in _hooks.REGISTRIES)
+        registries = (f"{variable}[{name!r}]" for name in _hooks.REGISTRIES)
+        hooks = " or ".join(f"({each} and any_is_busy({each}))" for each in registries)
         if self.tracer.guards.outcome(f"{hooks} or 'forward' in {variable}", is_hooked):
             self.tracer.refuse(f"{self.source.label} has hooks")
         return self.member("forward")(*args, **kwargs)
