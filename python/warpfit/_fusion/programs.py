@@ -102,21 +102,21 @@ class Program:
         )
         compile_together([each for each in candidates if isinstance(each, Launch)], lowering.device)
         unknowns = lowering.unknowns.all.values()
-        steps = [
+        self.steps = [
             each
             for step in self._plan
             for each in (step.winner(unknowns) if isinstance(step, Match) else [step])
         ]
         self.script = Script(
-            steps,
+            self.steps,
             lowering.inputs,
             lowering.outputs,
             preamble=[*self._lengths, *(f"{each.name} = {each.python}" for each in unknowns)],
             constants=lowering.constants,
             trusts_inputs=self._role != "backward",
+            is_replayable=self.is_replayable,
         )
         run: Run = self.script.load(lowering.device)
-        self.steps = steps
         return run
 
     @property

@@ -2,14 +2,13 @@
 
 Only calls that the caller makes anyway are timed, so a program that changes its inputs or draws
 random numbers still runs once for each. No result lies in the graph's memory: it is copied out, or
-made by the program's `finish`, which is launched after the graph.
+made by the last kernel of a `Staged` program, which is launched after the graph.
 """
 
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor
 from warpfit import _runtime
 from warpfit._capture import capturing
 from warpfit._errors import FrozenError
-from warpfit._fusion.running import Run, allows_tf32, view
+from warpfit._fusion.running import Run, Staged, allows_tf32, view
 from warpfit._graphs.recorder import NotCapturable, Recorder
 
 DEVICE_TYPES = ("cuda",)
@@ -46,9 +45,7 @@ class _Graph:
         for place in sorted(moving):
             groups[inputs[place].dtype].append(place)
         self._copies = [([own[place] for place in places], places) for places in groups.values()]
-        script: Any = run
-        self._finish = (script.__kwdefaults__ or {}).get("finish")
-        start = partial(script, finish=lambda *operands: operands) if self._finish else run
+        start, self._finish = run if isinstance(run, Staged) else (run, None)
         self._replay, results = recorder.record(lambda: start(own.copy()))
 
         # Each result is a view of an input, or of a copy of some storage that the graph writes.

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,19 @@ _guards: Any = torch._C._dynamo.guards
 
 # As `as_strided` with an offset from the tensor's own, in a third of the time.
 view: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = _guards._reinterpret_tensor
+
+
+class Staged(NamedTuple):
+    """A program whose last kernel makes all its results, from what `start` returns.
+
+    A graph can stop short of that kernel, and then has nothing to copy out.
+    """
+
+    start: Run
+    finish: Callable[..., Sequence[Any]]
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        return self.finish(*self.start(inputs))
 
 
 def allocator(

@@ -41,11 +41,7 @@ class Launch(NamedTuple):
 
 
 class Script:
-    """`text` defines `run(inputs)`, which empties that list in order to free what it has read.
-
-    If the last of several steps is a kernel that makes all the results, `run` leaves it to
-    `finish`, a keyword argument. So a graph can stop short of it, and has nothing to copy out.
-    """
+    """`text` defines `run(inputs)`, which empties that list in order to free what it has read."""
 
     def __init__(
         self,
@@ -56,59 +52,52 @@ class Script:
         preamble: Sequence[str] = (),
         constants: dict[Buffer, Constant] | None = None,
         trusts_inputs: bool = True,
+        is_replayable: bool = False,
     ) -> None:
         """The preamble defines the lengths from the inputs, which are named a0, a1 and so on."""
         self.templates: dict[str, Source] = {}
         self.constants: dict[str, Any] = {}
         self._names = {each: f"a{place}" for place, each in enumerate(inputs) if each is not None}
         self._names |= {buffer: self._text(held) for buffer, held in (constants or {}).items()}
-        returned = list(references_in(outputs))
-        self._addressed = {each.buffer for each in returned if not _is_whole(each)}
-        for step in steps:
-            if isinstance(step, Launch):
-                self._addressed |= step.reads
-            else:
-                parts = (each for each in step.references if not _is_whole(each))
-                self._addressed |= {each.buffer for each in parts}
-                self._addressed |= step.reads if step.target is aten.as_strided.default else set()
-
+        self._addressed = _addressed(steps, outputs)
         self._lines = [f"[{', '.join(f'a{i}' for i in range(len(inputs)))}] = inputs"]
         self._lines += ["inputs.clear()", *preamble]
         self._require_layouts([] if trusts_inputs else filter(None, inputs))
-        last_use = {
-            each: place for place, step in enumerate(steps) for each in (*step.writes, *step.reads)
-        }
-        kept = {each.buffer for each in returned} | set(constants or ())
-        spent: list[list[Buffer]] = [[] for _ in steps]
-        for buffer, place in last_use.items():
-            spent[place] += [buffer] * (buffer not in kept and place < len(steps) - 1)
-        last = steps[-1] if len(steps) > 1 else None
-        is_apart = isinstance(last, Launch) and {each.buffer for each in returned} <= {*last.writes}
-        opening: list[str] = []
-        for step, buffers in zip(steps, spent, strict=True):
-            if is_apart and step is last:
-                read = sorted(self._names[each] for each in step.reads - set(constants or ()))
-                passed = ", ".join([*read, *(line.partition(" = ")[0] for line in preamble)])
-                opening, self._lines = [*self._lines, f"return finish({passed})"], []
-            self._names |= {each: f"t{len(self._names) + i}" for i, each in enumerate(step.writes)}
-            self._launch(step) if isinstance(step, Launch) else self._call(step)
-            if buffers:
-                self._lines.append(
-                    f"del {', '.join(sorted(self._names[each] for each in buffers))}"
-                )
-        self._lines.append(f"return {self._text(tuple(outputs))}")
-        self.text = _function("run(inputs)", self._lines)
-        if is_apart:
-            finish = _function(f"finish({passed})", self._lines)
-            self.text = f"{finish}\n\n{_function('run(inputs, *, finish=finish)', opening)}"
+
+        returned, held = {each.buffer for each in references_in(outputs)}, set(constants or ())
+        work = list(zip(steps, _spent(steps, returned | held), strict=True))
+        if is_replayable and isinstance(last := steps[-1], Launch) and returned <= {*last.writes}:
+            self._write(work[:-1])
+            operands = sorted(self._names[each] for each in last.reads - held)
+            operands += [line.partition(" = ")[0] for line in preamble]
+            start = self._function("start(inputs)", f"[{', '.join(operands)}]")
+            self._write(work[-1:])
+            finish = self._function(f"finish({', '.join(operands)})", self._text(tuple(outputs)))
+            self.text = f"{start}\n\n{finish}\n\nrun = Staged(start, finish)\n"
+        else:
+            self._write(work)
+            self.text = self._function("run(inputs)", self._text(tuple(outputs)))
 
     def load(self, device: torch.device) -> Any:
         """The function, with its templates opened."""
         names: dict[str, Any] = {"torch": torch, "math": math, "view": running.view}
-        names |= {"laid": running.laid, "empty": running.allocator(device), **self.constants}
+        names |= {"laid": running.laid, "Staged": running.Staged, **self.constants}
+        names |= {"empty": running.allocator(device)}
         names |= {name: source.open() for name, source in self.templates.items()}
         exec(compile(self.text, "<warpfit program>", "exec"), names)
         return names["run"]
+
+    def _write(self, work: Iterable[tuple[Call | Launch, list[Buffer]]]) -> None:
+        for step, spent in work:
+            self._names |= {each: f"t{len(self._names) + i}" for i, each in enumerate(step.writes)}
+            self._launch(step) if isinstance(step, Launch) else self._call(step)
+            if spent:
+                self._lines.append(f"del {', '.join(sorted(self._names[each] for each in spent))}")
+
+    def _function(self, signature: str, result: str) -> str:
+        """Takes the lines that have been written so far."""
+        lines, self._lines = self._lines, []
+        return "\n    ".join([f"def {signature}:", *lines, f"return {result}"]) + "\n"
 
     def _launch(self, launch: Launch) -> None:
         source = launch.source
@@ -178,8 +167,27 @@ class Script:
         return name
 
 
-def _function(signature: str, lines: Sequence[str]) -> str:
-    return "\n    ".join([f"def {signature}:", *lines]) + "\n"
+def _addressed(steps: Sequence[Call | Launch], outputs: Any) -> set[Buffer]:
+    """The buffers that must have the trace's strides."""
+    found = {each.buffer for each in references_in(outputs) if not _is_whole(each)}
+    for step in steps:
+        if isinstance(step, Launch) or step.target is aten.as_strided.default:
+            found |= step.reads
+        else:
+            found |= {each.buffer for each in step.references if not _is_whole(each)}
+    return found
+
+
+def _spent(steps: Sequence[Call | Launch], kept: set[Buffer]) -> list[list[Buffer]]:
+    """What can be freed after each step. After the last, the return does that."""
+    last_use = {
+        each: place for place, step in enumerate(steps) for each in (*step.writes, *step.reads)
+    }
+    spent: list[list[Buffer]] = [[] for _ in steps]
+    for buffer, place in last_use.items():
+        if buffer not in kept and place < len(steps) - 1:
+            spent[place].append(buffer)
+    return spent
 
 
 def _is_whole(reference: Reference) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from warpfit._fusion.delivered import allocator, drop_in, laid, open_template, view
+from warpfit._fusion.delivered import Staged, allocator, drop_in, laid, open_template, view
 
 HERE = Path(__file__).parent
 DEVICE = torch.device("cpu")
