@@ -48,7 +48,7 @@ def watching():
         yield made
 
 
-def _outcome(function, inputs, backward):
+def outcome(function, inputs, backward):
     leaves = [x.detach().clone().requires_grad_(backward and x.is_floating_point()) for x in inputs]
     with torch.set_grad_enabled(backward):
         results = pytree.tree_leaves(function(*leaves))
@@ -89,9 +89,9 @@ def compare(function, compiled, inputs, backward=False, twins=None):
     """`twins` are the module's copies for stock and float64, where it has state."""
     stock, exact = twins or (function, function)
     wide = [x.double() if x.is_floating_point() else x for x in inputs]
-    expected = _outcome(stock, inputs, backward)
-    actual = _outcome(compiled, inputs, backward)
-    assert_accurate(actual, expected, _outcome(exact, wide, backward))
+    expected = outcome(stock, inputs, backward)
+    actual = outcome(compiled, inputs, backward)
+    assert_accurate(actual, expected, outcome(exact, wide, backward))
 
 
 def twins_of(function):

@@ -4,10 +4,13 @@ import math
 
 import pytest
 import torch
-from fusion_checks import check, on_gpu_configurations, watching
+from fusion_checks import check, on_gpu_configurations, outcome, watching
 from random_graphs import random_graph
 from torch import nn
 from torch.nn import functional as F
+
+# One gradient of this graph is 0, from terms that cancel. In a single draw, stock may hit that.
+_CANCELLING_SEED = 33
 
 
 def randn(*shape, device, dtype=torch.float32):
@@ -193,7 +196,23 @@ def test_random_graphs(seed, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6, 200))
+def test_a_random_graph_whose_gradient_cancels_is_as_close_as_stocks_over_many_draws(device):
+    function, inputs, _ = random_graph(_CANCELLING_SEED)
+    generator, errors = torch.Generator().manual_seed(0), []
+    with watching(), on_gpu_configurations():
+        compiled = torch.compile(function, backend="warpfit")
+        for _ in range(100):
+            inputs = [torch.randn(x.shape, generator=generator).to(device) for x in inputs]
+            *ours, cancelled = outcome(compiled, inputs, backward=True)
+            *stock, stocks = outcome(function, inputs, backward=True)
+            torch.testing.assert_close(ours, stock)
+            errors.append([cancelled.abs().item(), stocks.abs().item()])
+    own, allowed = torch.tensor(errors).mean(0)
+    assert own <= 2 * allowed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", sorted({*range(6, 200)} - {_CANCELLING_SEED}))
 def test_many_random_graphs(seed, device):
     _check_random_graph(seed, device)
 
