@@ -61,10 +61,10 @@ size_t known_size(const Struct& given) {
 /// The caller's options, with zero for every field that its release did not have.
 template <typename Options>
 Options read_options(const Options* given) {
-  if (given != nullptr && given->size == sizeof(Options)) [[likely]]
+  if (given == nullptr) return {};
+  if (given->size == sizeof(Options)) [[likely]]
     return *given;
   Options options{};
-  if (given == nullptr) return options;
   const size_t known = known_size(*given);
   const auto* bytes = reinterpret_cast<const char*>(given);
   if (std::any_of(bytes + known, bytes + given->size, std::identity())) refuse_unknown_option();

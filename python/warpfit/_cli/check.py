@@ -12,6 +12,7 @@ from typing import Any
 
 from warpfit._check import registry, supervisor
 from warpfit._errors import ArgumentError, Error
+from warpfit._report import counted
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -61,7 +62,7 @@ def _execute(arguments: argparse.Namespace) -> int:
     def show(stage: supervisor.Stage) -> None:
         skipped = f" ({stage.skipped} more were not taken)" if stage.skipped else ""
         if not arguments.json:
-            print(f"ok    {stage.name:16}{stage.passed:4} cases{skipped}", flush=True)
+            print(f"ok    {stage.name:16}{counted(stage.passed, 'case')}{skipped}", flush=True)
 
     paths = arguments.template, arguments.against
     if missing := next((path for path in paths if not path.is_file()), None):

@@ -1,7 +1,14 @@
-// The operands of a matrix product, in memory and as tensor cores take them.
+// The operands of a matrix product, in memory and as each method takes them.
 #pragma once
 
 #include "totals.cuh"
+
+enum Method {
+  kFma,         // f32 on the ordinary cores.
+  kThreeTf32,   // f32's accuracy on tensor cores: each operand is the sum of two TF32 numbers.
+  kTf32,        // Operands rounded to 11 bits, which loses nothing of an f16 or a bf16.
+  kWarpgroups,  // As kThreeTf32, by WarpgroupTile.
+};
 
 // A, or the transpose of B: `rows` rows of the sum's length. It is read VEC elements at a time,
 // along a row if BY_ROWS and else down a column.

@@ -5,13 +5,6 @@
 
 #include "operands.cuh"
 
-enum Method {
-  kFma,         // f32 on the ordinary cores.
-  kThreeTf32,   // f32's accuracy on tensor cores: each operand is the sum of two TF32 numbers.
-  kTf32,        // Operands rounded to 11 bits, which loses nothing of an f16 or a bf16.
-  kWarpgroups,  // As kThreeTf32, by WarpgroupTile.
-};
-
 // One mma.m16n8k8. Lane 4 * g + t gives two columns of rows g and g + 8 of A, and the same two of
 // row g of B. It gets (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1) of A times B's
 // transpose.
