@@ -90,6 +90,8 @@ std::optional<Request> parse(int argc, char** argv) {
   }
   if (request.options.workload == nullptr) throw UsageError("it needs a workload file");
   if (request.options.bundle == nullptr) throw UsageError("it needs -o BUNDLE");
+  if (request.options.archs != nullptr && request.options.device.type != 0)
+    throw UsageError("--arch builds without a device, so it cannot go with --device");
   return request;
 }
 

@@ -1,4 +1,6 @@
 // Each row's loss, its gradient times `dloss`, or both. `dlogits` may be `logits` itself.
+// `label_smoothing` needs SMOOTHED, `scale` SCALED and `softcap` CAPPED, which compile their steps
+// in. A number without its option makes the results NaN, as a label outside the row does.
 //
 // A vocabulary is too wide for one block's registers, and the rows in flight are too many for the
 // L2. So a cluster holds the row, and the gradient costs no second reading.
@@ -8,9 +10,9 @@
 #pragma warpfit out     dlogits[rows, COLS]: Elem strided optional
 #pragma warpfit in      dloss[rows?, 1]: f32 strided optional
 #pragma warpfit scalar  ignore_index: i64 = -100
-#pragma warpfit scalar  smoothing: f32 = 0
+#pragma warpfit scalar  label_smoothing: f32 = 0
 #pragma warpfit scalar  scale: f32 = 1
-#pragma warpfit scalar  softcap: f32 = 1
+#pragma warpfit scalar  softcap: f32 = 0
 #pragma warpfit option  SMOOTHED = 0
 #pragma warpfit option  SCALED = 0
 #pragma warpfit option  CAPPED = 0
@@ -50,12 +52,14 @@ __forceinline__ Pack<Elem, N> shaped(Pack<Elem, N> logits, float scale, float so
 
 __global__ void cross_entropy(Strided<const Elem, 2> logits, const Label* labels, float* losses,
                               Strided<Elem, 2> dlogits, Strided<const float, 2> dloss,
-                              i64 ignore_index, float smoothing, float scale, float softcap,
+                              i64 ignore_index, float label_smoothing, float scale, float softcap,
                               i64 rows) {
   const i64 row = blockIdx.x / CLUSTER;
   const auto raw = Row::read(logits.row(row));
   const i64 label = labels[row];
-  if (label == ignore_index || label < 0 || label >= COLS) {
+  const bool lacks_option =
+      (label_smoothing != 0 && !SMOOTHED) || (scale != 1 && !SCALED) || (softcap != 0 && !CAPPED);
+  if (label == ignore_index || label < 0 || label >= COLS || lacks_option) {
     const float result = label == ignore_index ? 0 : not_a_number();
     if (HAS_LOSSES && Row::first_col() == 0) losses[row] = result;
     if (HAS_DLOGITS)
@@ -80,9 +84,9 @@ __global__ void cross_entropy(Strided<const Elem, 2> logits, const Label* labels
   if (AHEAD > 0 && row + AHEAD < rows) Row::fetch_ahead(logits.row(row + AHEAD));
   const float mean = total.merge<LANES, CLUSTER>(plain_total) * (1.f / COLS);
 
-  const float on_label = SMOOTHED ? 1 - smoothing : 1;
+  const float on_label = SMOOTHED ? 1 - label_smoothing : 1;
   if (HAS_LOSSES && has_label) {
-    const float spread = SMOOTHED ? smoothing * (total.peak - mean) : 0;
+    const float spread = SMOOTHED ? label_smoothing * (total.peak - mean) : 0;
     losses[row] = on_label * (total.peak - labelled[0]) + spread + logf(total.scaled);
   }
   if (!HAS_DLOGITS) return;
@@ -90,7 +94,7 @@ __global__ void cross_entropy(Strided<const Elem, 2> logits, const Label* labels
   const float share = upstream / total.scaled;
   const auto gradient = [&](const auto& z, float target) {
     auto result = exp_for<Elem>(z - total.peak) * share;
-    if (SMOOTHED) target += smoothing * (1.f / COLS);
+    if (SMOOTHED) target += label_smoothing * (1.f / COLS);
     if (SMOOTHED || target != 0) result -= upstream * target;
     const auto tanh = z * (1 / softcap);
     return CAPPED ? result * (1 - tanh * tanh) : result;

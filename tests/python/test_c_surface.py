@@ -127,6 +127,7 @@ def test_the_flags_of_warpfit_prewarm(tmp_path):
         ("work.toml more.toml -o a", "'more.toml' is a second"),
         ("work.toml -o a --dev cpu", "there is no option --dev"),
         ("work.toml -o a --device gpu", "'gpu', not cpu, cuda or cuda:N"),
+        ("work.toml -o a --device cpu --arch sm_90", "cannot go with --device"),
     ],
 )
 def test_warpfit_prewarm_names_a_wrong_use(arguments, cause):
@@ -154,4 +155,5 @@ def test_the_built_ins_take_what_the_manual_promises():
     """A row may only grow at its end, by arguments that can be left out."""
     page = (ROOT / "docs" / "reference" / "builtins.md").read_text()
     promised = dict(re.findall(r"^\| \[`(\w+)`\]\S+ \| `(.+)` \|$", page, re.MULTILINE))
-    assert promised == {name: signature_of(name) for name in _native.builtin_names()}
+    public = (name for name in _native.builtin_names() if not name.startswith("_"))
+    assert promised == {name: signature_of(name) for name in public}

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import warpfit
-from warpfit import _reference, ops
+from warpfit import _reference, _runtime, ops
 from warpfit._ops.linears import linear_add, linears
 
 ONE_OF_EACH = list({case.op: case for case in reversed(CASES)}.values())
@@ -114,6 +114,19 @@ def test_a_label_outside_the_vocabulary_is_nan(label, make):
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "options"),
+    [((0.3, 1, 0), (1, 0, 0)), ((0, 2, 0), (0, 1, 0)), ((0, 1, 3), (0, 0, 1))],
+)
+def test_the_template_does_not_ignore_a_number_whose_option_is_off(numbers, options, make):
+    logits, losses = make.fixed(3, 11), make.fixed(3)
+    call = logits, torch.arange(3, device=logits.device), losses, None, None, -100, *numbers
+    _runtime.builtin("cross_entropy")(*call)
+    assert losses.isnan().all()
+    _runtime.builtin("cross_entropy")(*call, *options)
+    assert losses.isfinite().all()
 
 
 def test_masked_and_huge_logits(make):

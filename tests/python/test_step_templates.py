@@ -60,8 +60,8 @@ def band_softmax(like):
     weights, again, dscores = like.new_empty((3, rows, cols))
     log_sums = scores.new_empty(rows)
 
-    _runtime.builtin("band_softmax")(scores, weights, log_sums, *band)
-    _runtime.builtin("band_softmax_backward")(scores, dweights, log_sums, again, dscores, *band)
+    _runtime.builtin("_band_softmax")(scores, weights, log_sums, *band)
+    _runtime.builtin("_band_softmax_backward")(scores, dweights, log_sums, again, dscores, *band)
 
     queries = offset + torch.arange(rows, device=device) // heads % tokens
     distance = queries[:, None] - torch.arange(cols, device=device)

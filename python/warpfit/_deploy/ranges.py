@@ -9,7 +9,7 @@ from warpfit._decode.ops import LARGEST_BATCH, ROOM
 from warpfit._deploy.listener import Line
 
 # The last piece can have any size, however long the sequence is.
-_RUN_IN_PIECES = frozenset(("cross_entropy", "band_softmax", "band_softmax_backward"))
+_RUN_IN_PIECES = frozenset(("cross_entropy", "_band_softmax", "_band_softmax_backward"))
 _SHORT = 32
 
 

@@ -90,7 +90,7 @@ class _BlockedAttention(Op):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        softmax = _runtime.builtin("band_softmax")
+        softmax = _runtime.builtin("_band_softmax")
         batch, heads, length, _ = query.shape
         key_heads = key.shape[1]
         q, k, v = (_fold(x, key_heads) for x in (query, key, value))
@@ -109,7 +109,7 @@ class _BlockedAttention(Op):
 
     @staticmethod
     def gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        softmax_backward = _runtime.builtin("band_softmax_backward")
+        softmax_backward = _runtime.builtin("_band_softmax_backward")
         query, key, value, log_sums = ctx.saved_tensors
         key_heads = key.shape[1]
         q, k, v, dy = (

@@ -128,7 +128,8 @@ WF_API wf_status wf_synchronize(wf_runtime* runtime, wf_device device, void* str
 
 typedef struct wf_template wf_template;
 
-/* The name of a built-in template, or NULL past the last. */
+/* The name of a built-in template, or NULL past the last. One that starts with an underscore serves
+ * the Python package, and its arguments may change in any release. */
 WF_API const char* wf_builtin_name(size_t index);
 WF_API wf_status wf_template_builtin(wf_runtime* runtime, const char* name, wf_template** result);
 WF_API wf_status wf_template_open(wf_runtime* runtime, const char* path, wf_template** result);

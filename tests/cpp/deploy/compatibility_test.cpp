@@ -1,5 +1,7 @@
 // What the first release wrote must stay readable. Change the code, never the files in version-1/.
 
+#include <set>
+
 #include "cache/maintenance.hpp"
 #include "runtime/deploy/entry.hpp"
 #include "runtime/plan/blueprint.hpp"
@@ -57,6 +59,16 @@ TEST_F(Version1, ItsWorkloadStillAsksForItsWinner) {
   const auto calls = calls_of(declaration, core::read_workload(kFiles / "work.toml").at(0), {});
   ASSERT_EQ(calls.size(), 1);
   EXPECT_EQ(describe_variant(declaration, calls[0]->call().scope), "n~1024");
+}
+
+TEST_F(Version1, ItsLinesForTheBuiltInsStillAskForOneCallEach) {
+  std::set<std::string> names;
+  for (const core::Entry& entry : core::read_workload(kFiles / "builtins.toml")) {
+    const auto blueprint = core::Blueprint::builtin(entry.name);
+    EXPECT_EQ(calls_of(blueprint.declaration, entry, {}).size(), 1) << entry.place;
+    names.insert(entry.name);
+  }
+  EXPECT_EQ(names.size(), 31);
 }
 
 }  // namespace

@@ -113,7 +113,7 @@ bool read_lines(std::string_view bytes) {
 std::vector<std::string> workload_seeds() {
   std::vector<std::string> seeds{
       "# größe\n[softmax.wide]\nrows = [1, 9]\ncols = [5, 1_000]\nElem = 'f16'\nx-alignment = 2\n"};
-  for (const char* name : {"adamw", "band_softmax", "cross_entropy", "embed", "glu", "rope"}) {
+  for (const char* name : {"adamw", "_band_softmax", "cross_entropy", "embed", "glu", "rope"}) {
     const Blueprint& blueprint = builtins().at(name);
     const auto calls = calls_of(blueprint.declaration, some_entry(blueprint.declaration), {});
     seeds.push_back(entry_of(blueprint.declaration, calls.front()->call()).line());
