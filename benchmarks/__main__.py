@@ -28,7 +28,7 @@ _RUNS = {
     "fusion-models": ("fusion:run_models", 240),
     "fusion-programs": ("fusion:run_programs", 240),
 }
-_STACKS = ("stock", "liger", "fla", "compile", "reduce-overhead", "warpfit", "optimised")
+_STACKS = ("stock", "liger", "fla", "compile", "reduce-overhead", "warpfit", "optimized")
 _GPU_ONLY = ("liger", "fla")
 
 

@@ -18,12 +18,12 @@ from benchmarks.harness import Harness, processes, without_compiler_pool
 from benchmarks.kernel_time import kernels_of
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
-from warpfit._fusion.export import optimise
+from warpfit._fusion.export import optimize
 from warpfit._timing import seconds_per_call
 
 _PEERS = ("compile", "reduce-overhead")
-# "optimised" is the module that `warpfit optimize` delivers, which is called without Dynamo.
-_STACKS = ("stock", *_PEERS, "warpfit", "optimised")
+# "optimized" is the module that `warpfit optimize` delivers, which is called without Dynamo.
+_STACKS = ("stock", *_PEERS, "warpfit", "optimized")
 
 _WARM_UP_CALLS, _TIMED_SECONDS = 12, 0.05
 
@@ -40,8 +40,8 @@ def _prepared(stack: str, model: nn.Module, x: Tensor) -> tuple[Callable[[Tensor
     """The stack's form of the model, and the seconds to the end of its first call."""
     run: Any = _with_own_code(model)
     start = time.perf_counter()
-    if stack == "optimised":
-        run = optimise(run, [x])
+    if stack == "optimized":
+        run = optimize(run, [x])
     elif stack == "warpfit":
         run = torch.compile(run, backend="warpfit")
     elif stack in _PEERS:

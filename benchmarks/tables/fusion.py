@@ -10,7 +10,7 @@ from benchmarks.tables.cells import Table, Tables, by_stack, gain, speedup
 PEERS = ("compile", "reduce-overhead")
 
 _STACKS = {"stock": "Stock", "compile": "torch.compile", "reduce-overhead": "With reduce-overhead"}
-_STACKS |= {"warpfit": "warpfit", "optimised": "Without Dynamo"}
+_STACKS |= {"warpfit": "warpfit", "optimized": "Without Dynamo"}
 
 
 def _times(part: str, rows: list[Row]) -> Table:

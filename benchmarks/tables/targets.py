@@ -218,7 +218,7 @@ def _fusion(saved: _Saved) -> Iterator[Target]:
 
     for bound, case in (3.8, "conv, small"), (5, "linear, small"):
         yield _at_least(bound, f"{case}, over torch.compile", partial(gain, case, "compile"))
-        delivered = partial(gain, case, "compile", of="optimised")
+        delivered = partial(gain, case, "compile", of="optimized")
         yield _at_least(bound, f"{case}, the same without Dynamo", delivered)
         yield _at_least(1, f"{case}, over reduce-overhead", partial(gain, case, "reduce-overhead"))
         yield _at_most(1, f"{case}, kernels", partial(kernels, case))

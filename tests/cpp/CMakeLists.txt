@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-# Tests spend their time in the library, and GoogleTest's templates are slow to optimise.
+# Tests spend their time in the library, and GoogleTest's templates are slow to optimize.
 add_compile_options(-O0)
 
 # The tests of a label are built by the target <label>_tests. CI runs `core` under AddressSanitizer

@@ -1,5 +1,6 @@
 """`warpfit check`, and templates that it has registered."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -218,6 +219,19 @@ class TestRegistered:
             assert_near(forward_and_backward(compiled, x)(), expected, 1e-5)
             calls = rows.replaced("the reference of mish")["the registered template"]
             assert calls == 2 - works_in_place
+
+    def test_its_contract_is_that_of_the_first_release(self, folder):
+        """Registered folders outlive a release. Another layout needs a version and a migration."""
+        contract = json.loads((folder / "contract.json").read_text())
+        assert ["float32", [2, 67]] in [x for x, _ in contract.pop("signatures")]
+        assert DEVICE in contract.pop("devices")
+        files = {"reference.py": "mish.py", "template/mish.cu": "mish.cu"}
+        texts = [(place, (EXAMPLES / name).read_bytes()) for place, name in files.items()]
+        assert contract == {
+            **{"version": 1, "template": "mish.cu", "pairs": {"x": "x", "scale": "scale"}},
+            **{"inputs": ["x"], "results": ["y"], "numbers": {"scale": 1.0}},
+            "digest": hashlib.sha256(repr(texts).encode()).hexdigest(),
+        }
 
     def test_an_edited_copy_does_not_count(self, folder):
         source = folder / "template" / "mish.cu"

@@ -120,6 +120,13 @@ def test_a_flag_cannot_be_abbreviated(command):
         main(command.split())
 
 
+@pytest.mark.parametrize("value", ["x", "0", "nan"])
+def test_seconds_that_are_none(value, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["optimize", "model.py", "--seconds", value])
+    assert f"'{value}' is not a positive number of seconds" in capsys.readouterr().err
+
+
 def test_run_is_python_with_the_import(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     (tmp_path / "helper.py").write_text(HELPER)
@@ -148,6 +155,8 @@ def test_run_names_a_missing_module(capsys, monkeypatch):
 def test_run_names_a_missing_script(capsys):
     assert main(["run", "--", "env", "job.py"]) == 1
     assert "name the .py file, not a program" in capsys.readouterr().err
+    assert main(["run", str(DEMO.parent)]) == 1
+    assert "is a folder without a __main__.py" in capsys.readouterr().err
     assert main(["run", "absent.py"]) == 1
     assert "there is no script 'absent.py'" in capsys.readouterr().err
 

@@ -32,13 +32,13 @@ class Counting(nn.Module):
 @pytest.fixture
 def exported(device, tmp_path):
     x = torch.randn(2, 3, 5, 5, device=device)
-    optimised = export.optimise(Counting().to(device), [x], {"shift": 0.5})
-    assert optimised.model.norm.num_batches_tracked == 0
-    script, *others = delivery.write(optimised, tmp_path / "made", "fused")
-    sources = {region.source for region in optimised.regions()} - {None}
+    optimized = export.optimize(Counting().to(device), [x], {"shift": 0.5})
+    assert optimized.model.norm.num_batches_tracked == 0
+    script, *others = delivery.write(optimized, tmp_path / "made", "fused")
+    sources = {region.source for region in optimized.regions()} - {None}
     assert {path.read_text() for path in others if path.suffix == ".cu"} == sources
     moved = script.parent.rename(tmp_path / "it's moved") / script.name
-    return runpy.run_path(str(moved))["optimised"](Counting().to(device)), Counting().to(device), x
+    return runpy.run_path(str(moved))["optimized"](Counting().to(device)), Counting().to(device), x
 
 
 def test_an_exported_module_is_a_drop_in(exported, launches):
@@ -65,7 +65,7 @@ def test_an_exported_module_is_a_drop_in(exported, launches):
     with torch.no_grad():
         assert not agree(x)
     reasons = {each.detail for each in _ledger.entries() if each.subject == "Counting"}
-    assert "it was optimised without gradients" in reasons
+    assert "it was optimized without gradients" in reasons
 
 
 def test_a_module_that_cannot_be_traced_says_why():
@@ -74,9 +74,9 @@ def test_a_module_that_cannot_be_traced_says_why():
             return x if x.sum() > 0 else -x
 
     with pytest.raises(Error, match="what Branching does depends on the values in a tensor"):
-        export.optimise(Branching(), [torch.ones(2)])
+        export.optimize(Branching(), [torch.ones(2)])
     with pytest.raises(Error, match="takes a list, which is no plain tensor"):
-        export.optimise(Branching(), [[1]])
+        export.optimize(Branching(), [[1]])
 
 
 @pytest.mark.parametrize(
@@ -96,9 +96,9 @@ def test_a_recurrent_layer_stays_one_call(layer, device, request):
 
     model, x = Recurrent(layer()).to(device), torch.randn(9, 9, 3, device=device)
     with torch.no_grad():
-        optimised = export.optimise(model, [x])
-        torch.testing.assert_close(optimised(x), model(x))
-    left = [(each.name, each.reason) for each in optimised.regions() if each.source is None]
+        optimized = export.optimize(model, [x])
+        torch.testing.assert_close(optimized(x), model(x))
+    left = [(each.name, each.reason) for each in optimized.regions() if each.source is None]
     assert left == [(f"aten.{request.node.callspec.id}", "")]
 
 
@@ -114,28 +114,28 @@ class Cell(nn.Module):
         return {"y": (self.hidden.sort(0).values * gain).t()}
 
 
-def _assert_steps_as_stock(optimised, launches):
+def _assert_steps_as_stock(optimized, launches):
     stock, x = Cell(), torch.arange(6.0).view(2, 3).t()
     for turn in range(1, 4):
-        torch.testing.assert_close(optimised(x, gain=2), stock(x, gain=2))
-        torch.testing.assert_close(optimised.model.hidden, stock.hidden)
-        assert optimised.model.calls == turn
+        torch.testing.assert_close(optimized(x, gain=2), stock(x, gain=2))
+        torch.testing.assert_close(optimized.model.hidden, stock.hidden)
+        assert optimized.model.calls == turn
     assert launches() >= 3
 
 
 def test_a_tensor_that_the_model_replaces_is_replaced(launches):
-    optimised = export.optimise(Cell(), [torch.ones(2, 3).t()], {"gain": 2})
+    optimized = export.optimize(Cell(), [torch.ones(2, 3).t()], {"gain": 2})
     before = launches()
-    _assert_steps_as_stock(optimised, lambda: launches() - before)
+    _assert_steps_as_stock(optimized, lambda: launches() - before)
 
 
 def test_a_module_from_the_first_release_still_runs(launches):
-    _assert_steps_as_stock(runpy.run_path(str(FIRST_DELIVERY))["optimised"](Cell()), launches)
+    _assert_steps_as_stock(runpy.run_path(str(FIRST_DELIVERY))["optimized"](Cell()), launches)
 
 
 def test_a_delivery_needs_no_more_of_warpfit_than_the_first_did(tmp_path):
-    optimised = export.optimise(Cell(), [torch.ones(2, 3).t()], {"gain": 2})
-    script, *others = delivery.write(optimised, tmp_path, "fused")
+    optimized = export.optimize(Cell(), [torch.ones(2, 3).t()], {"gain": 2})
+    script, *others = delivery.write(optimized, tmp_path, "fused")
     imports = (re.findall(".*import .*", path.read_text()) for path in (script, FIRST_DELIVERY))
     assert next(imports) == next(imports)
     facts = (runpy.run_path(str(path))["MADE_FOR"] for path in (script, FIRST_DELIVERY))
@@ -154,7 +154,7 @@ def test_a_model_that_keeps_other_state_is_refused_and_left_as_it_was(change):
     model = Keeping()
     model.turn, model.seen, model.last = 1, [], None
     with pytest.raises(Error, match=f"Keeping changes its attribute {change[5:9]}"):
-        export.optimise(model, [torch.ones(2)])
+        export.optimize(model, [torch.ones(2)])
     assert (model.turn, model.seen, model.last) == (1, [], None)
 
 
@@ -171,5 +171,5 @@ def test_the_first_run_changes_a_copy_with_the_same_gaps(monkeypatch):
 
     monkeypatch.setattr(export.Program, "__call__", spy)
     x = torch.ones(40)[::10]
-    assert export.optimise(Doubling(), [x])(x) == 8
+    assert export.optimize(Doubling(), [x])(x) == 8
     assert strides == [(10,), (10,)]

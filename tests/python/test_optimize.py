@@ -49,7 +49,7 @@ sys.path.append("..")
 model = __import__("my model").Model(6).to(fused_my_model.DEVICE)
 x = torch.randn(4, 3, 8, 8, device=fused_my_model.DEVICE)
 with torch.no_grad():
-    torch.testing.assert_close(fused_my_model.optimised(model)(x), model(x), atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(fused_my_model.optimized(model)(x), model(x), atol=1e-2, rtol=1e-2)
 assert warpfit.stats()["launches"] and not warpfit.stats()["compiles"]
 """
 
@@ -89,14 +89,16 @@ def test_from_a_file_to_a_module_that_compiles_nothing(optimize, tmp_path, capsy
     assert not re.search(r"https?:|src=|href=|<script", page)
     chart = ElementTree.fromstring(re.search("<svg.*?</svg>", page)[0])
     stock, ours = (float(bar.get("width")) for bar in chart.iter("rect"))
-    assert stock / ours == pytest.approx(report["speedup"], rel=0.05)
+    shorter, longer = sorted((stock, ours))
+    ratio = report["speedup"] if stock < ours else 1 / report["speedup"]
+    assert shorter == pytest.approx(max(longer * ratio, 1), abs=0.1)  # No bar is under a pixel.
 
     kernels = {step["name"] for step in report["steps"] if step["is_generated"]}
     assert kernels
     assert kernels == {path.stem for path in tmp_path.glob("out/*.cu")}
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     monkeypatch.setenv("WARPFIT_CACHE", str(tmp_path / "empty"))
-    monkeypatch.setenv("WARPFIT_BUNDLES", str(moved / "fused_my_model.bundle"))
+    monkeypatch.setenv("WARPFIT_BUNDLES", str(moved / "fused_my_model.wfb"))
     monkeypatch.setenv("WARPFIT_MODE", "frozen")
     subprocess.run([sys.executable, "-c", USER], cwd=moved, check=True, timeout=300)
 
@@ -104,7 +106,7 @@ def test_from_a_file_to_a_module_that_compiles_nothing(optimize, tmp_path, capsy
 @pytest.mark.slow
 def test_a_transformers_folder(optimize, tmp_path):
     tiny_models.model("qwen3-4b").save_pretrained(tmp_path / "qwen")
-    report = optimize(tmp_path / "qwen", "--tokens", "9", "-o", "out")
+    report = optimize(tmp_path / "qwen" / "config.json", "--tokens", "9", "-o", "out")
     assert report["inputs"] == "int64[1, 9]"
     calls = {each["module"]: each["calls"] for each in report["regions"]}
     assert calls["model.layers.*.mlp.up_proj (Linear)"] == 2
@@ -126,13 +128,13 @@ def test_a_peer_that_cannot_run_is_named(optimize, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["result", "buffer"])
 def test_a_wrong_model_is_neither_measured_nor_delivered(fault, optimize, monkeypatch, tmp_path):
-    right = export.Optimised.__call__
+    right = export.Optimized.__call__
 
-    def wrong(optimised, x):
-        optimised.model.norm.running_mean.add_(fault == "buffer")
-        return right(optimised, x) * (1.01 if fault == "result" else 1)
+    def wrong(optimized, x):
+        optimized.model.norm.running_mean.add_(fault == "buffer")
+        return right(optimized, x) * (1.01 if fault == "result" else 1)
 
-    monkeypatch.setattr(export.Optimised, "__call__", wrong)
+    monkeypatch.setattr(export.Optimized, "__call__", wrong)
     report = optimize(SMALL, "-o", "out", status=1)
     assert "failed validation" in report["verdict"]
     assert report["speedup"] is None

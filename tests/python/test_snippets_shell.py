@@ -35,6 +35,29 @@ def get_init_inputs():
     return []
 """
 
+# Scripts read these, so a later release may add to them but must keep them.
+CHECK_FIELDS = {
+    "": "passed stages notes failure speed places",
+    "stages": "name passed skipped",
+    "speed": "case configuration seconds reference_seconds bytes",
+}
+REPORT_FIELDS = {
+    "": (
+        "verdict speedup source device inputs versions regions steps refusal validation "
+        "measurements delivered notes mode"
+    ),
+    "versions": "warpfit PyTorch",
+    "regions": "module ops calls seconds share",
+    "steps": "name ops is_generated reason",
+    "validation": "passed against error allowed cause",
+    "measurements": "stack seconds first_call_seconds peak_bytes watts joules failure",
+}
+
+
+def fields_of(data):
+    firsts = {key: x[0] if x and isinstance(x, list) else x for key, x in data.items()}
+    return {key: " ".join(x) for key, x in {"": data, **firsts}.items() if isinstance(x, dict)}
+
 
 def templates_in(bundle):
     return {record["template"] for record in _native.inspect_cache(bytes(bundle))}
@@ -89,18 +112,23 @@ def test_the_native_decoder(tmp_path, nvrtc):
     assert len(output.split()) == 48
 
 
-def test_optimising_a_file_and_a_folder(tmp_path):
+def test_optimizing_a_file_and_a_folder(tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     config = tiny_models.config("qwen3-4b", num_hidden_layers=1)
     config.save_pretrained(tmp_path / "path/to/transformers/folder")
     shell(snippet("optimize.md", "warpfit optimize"), tmp_path, "--no-compile --seconds 0.01")
     assert list(tmp_path.glob("fused/*softmax*.cu"))
     assert len(list(tmp_path.glob("**/*.report.html"))) == 2
+    assert (
+        fields_of(json.loads((tmp_path / "fused/model.report.json").read_text())) == REPORT_FIELDS
+    )
 
 
 def test_checking_a_template(tmp_path):
     output = shell(snippet("optimize.md", "warpfit check"), tmp_path, "--json")
-    assert json.loads(output[output.index("{") :])["passed"]
+    outcome = json.loads(output[output.index("{") :])
+    assert outcome["passed"]
+    assert fields_of(outcome) == CHECK_FIELDS
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from warpfit import _runtime
 from warpfit._errors import ArgumentError, Error
 
 REFERENCE, _CONTRACT, _SOURCES = "reference.py", "contract.json", "template"
+_VERSION = 1
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
 
 
@@ -47,7 +48,7 @@ def add(name: str, files: dict[str, bytes], contract: dict[str, Any]) -> Path:
     if len(contract["results"]) != 1 or contract["results"][0] in contract["inputs"]:
         raise ArgumentError("only a template with one `out` and no `inout` can be registered")
     template = next(iter(files)).removeprefix(f"{_SOURCES}/")
-    contract = contract | {"template": template, "digest": _digest(files)}
+    contract = contract | {"version": _VERSION, "template": template, "digest": _digest(files)}
     folder = _home() / name
     try:
         for parent in reversed(folder.parents[:2]):
@@ -88,7 +89,7 @@ def _read(folder: Path) -> Entry | None:
         )
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    return entry if is_intact else None
+    return entry if is_intact and entry.contract.get("version") == _VERSION else None
 
 
 def _digest(files: dict[str, bytes]) -> str:

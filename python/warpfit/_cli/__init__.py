@@ -1,4 +1,4 @@
-"""The `warpfit` command. Each module here adds one subcommand."""
+"""The `warpfit` command. Each subcommand has a module here."""
 
 import argparse
 import functools

@@ -4,13 +4,13 @@ import argparse
 import dataclasses
 import json
 import math
-import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from warpfit._check import registry, supervisor
+from warpfit._cli import values
 from warpfit._errors import ArgumentError, Error
 from warpfit._report import counted
 
@@ -29,23 +29,15 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         metavar="NAME=N",
         help="a dimension's usual size, or the value of a scalar or an option; repeatable",
     )
-    add("--device", type=device, help="cpu, cuda or cuda:N (default: the first GPU, or the CPU)")
-    add("--timeout", type=seconds, default=120, metavar="SECONDS", help="for each case")
+    add(
+        "--device",
+        type=values.device,
+        help="cpu, cuda or cuda:N (default: the first GPU, or the CPU)",
+    )
+    add("--timeout", type=values.seconds, default=120, metavar="SECONDS", help="for each case")
     add("--register", action="store_true", help="if it passes, use it in place of the reference")
     add("--json", action="store_true", help="print the outcome as JSON")
     parser.set_defaults(execute=_execute)
-
-
-def device(text: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,2})?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
-    return text
-
-
-def seconds(text: str) -> float:
-    if not 0 < float(text) < 1e6:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
-    return float(text)
 
 
 def _setting(text: str) -> tuple[str, float]:
@@ -66,7 +58,8 @@ def _execute(arguments: argparse.Namespace) -> int:
 
     paths = arguments.template, arguments.against
     if missing := next((path for path in paths if not path.is_file()), None):
-        raise ArgumentError(f"there is no file {str(missing)!r}")
+        hint = ": that is a folder" if missing.is_dir() else ""
+        raise ArgumentError(f"there is no file {str(missing)!r}{hint}")
     files = registry.files_of(*paths)
     outcome = supervisor.check(
         *paths, dict(arguments.set), arguments.device, arguments.timeout, show

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from warpfit import _runtime
+from warpfit._cli import values
 from warpfit._errors import ArgumentError, Error
 
 _CPU, _CUDA = 1, 2
@@ -38,9 +39,8 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def _device(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
-    return _CPU if text == "cpu" else _CUDA, int(match[1] or 0)
+    kind, _, index = values.device(text).partition(":")
+    return _CPU if kind == "cpu" else _CUDA, int(index or 0)
 
 
 def _range(text: str) -> tuple[int, int]:

@@ -9,6 +9,7 @@ import runpy
 import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import warpfit
 
@@ -41,6 +42,8 @@ def _execute(arguments: argparse.Namespace) -> int:
     if not is_module and not os.path.exists(target):
         hint = ": name the .py file, not a program that runs it" if shutil.which(target) else ""
         raise warpfit.Error(f"there is no script {target!r}{hint}")
+    if not is_module and os.path.isdir(target) and not Path(target, "__main__.py").exists():
+        raise warpfit.Error(f"{target!r} is a folder without a __main__.py: name the script")
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
 

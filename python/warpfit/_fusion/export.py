@@ -23,7 +23,7 @@ class Region(NamedTuple):
     reason: str  # why PyTorch does; "" for a library's product, attention, or the last copies
 
 
-class Optimised(Specialised):
+class Optimized(Specialised):
     program: Program
 
     def regions(self) -> list[Region]:
@@ -35,9 +35,9 @@ class Optimised(Specialised):
         ]
 
 
-def optimise(
+def optimize(
     model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any] | None = None
-) -> Optimised:
+) -> Optimized:
     """Compiles, tunes and runs it once, on copies of what it changes. Raises Error if it cannot."""
     kwargs = kwargs or {}
     state = {name: holder[key] for name, holder, key in state_of(model)}
@@ -64,6 +64,6 @@ def optimise(
         training=tuple(each.training for each in model.modules()),
         uses_tf32=allows_tf32("matmul"),
     )
-    optimised = Optimised(model, program.__call__, signature, traced.results)
-    optimised.program = program
-    return optimised
+    optimized = Optimized(model, program.__call__, signature, traced.results)
+    optimized.program = program
+    return optimized

@@ -105,9 +105,9 @@ def _fast_call(
     def obstacle(inputs: list[Any]) -> str | None:
         nonlocal is_known
         if tuple(map(described, inputs)) != signature.inputs:
-            return "it was optimised for other arguments"
+            return "it was optimized for other arguments"
         if torch._C._is_any_autocast_enabled():
-            return "it was optimised without autocast"
+            return "it was optimized without autocast"
         if all_tensors:
             is_known = _TensorGuards(
                 *inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None
@@ -118,13 +118,13 @@ def _fast_call(
         inputs = [holder.get(key) for holder, key in slots]
         inputs += (*args, *kwargs.values()) if kwargs else args
         if len(inputs) != count or tuple(kwargs) != signature.keywords:
-            reason = "it was optimised for other arguments"
+            reason = "it was optimized for other arguments"
         elif [each.training for each in modules] != training or (
             signature.uses_tf32 and not allows_tf32("matmul")
         ):
-            reason = "it was optimised in another mode"
+            reason = "it was optimized in another mode"
         elif _is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs):
-            reason = "it was optimised without gradients"
+            reason = "it was optimized without gradients"
         elif not _switch.enabled():
             return model(*args, **kwargs)
         elif is_known(*inputs) or (reason := obstacle(inputs)) is None:  # type: ignore[assignment]

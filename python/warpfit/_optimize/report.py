@@ -1,4 +1,4 @@
-"""What an optimisation found, as plain data and as the tables that every format shows."""
+"""What an optimization found, as plain data and as the tables that every format shows."""
 
 import dataclasses
 import json
@@ -63,7 +63,7 @@ class Report:
     @property
     def verdict(self) -> str:
         if self.validation is not None and not self.validation.passed:
-            return f"The optimised model failed validation: {self.validation.cause}."
+            return f"The optimized model failed validation: {self.validation.cause}."
         if self.speedup is None:
             return f"Nothing got faster: {self.refusal}."
         if self.speedup < _LEAST_GAIN:

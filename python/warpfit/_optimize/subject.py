@@ -1,4 +1,4 @@
-"""The model that is to be optimised, and a way to draw its inputs."""
+"""The model that is to be optimized, and a way to draw its inputs."""
 
 import contextlib
 import sys

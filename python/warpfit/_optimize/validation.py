@@ -1,4 +1,4 @@
-"""Holds an optimised model to the original: its results, and what it changes in place."""
+"""Holds an optimized model to the original: its results, and what it changes in place."""
 
 import copy
 from collections.abc import Callable
@@ -44,25 +44,25 @@ def is_random(subject: Subject, inputs: Inputs) -> bool:
     return not all(map(torch.equal, before, generators()))
 
 
-def validate(subject: Subject, optimised: Callable[..., Any], ops: set[str]) -> Validation:
-    """`optimised` works on the subject's own model, and `ops` are those that stock runs."""
+def validate(subject: Subject, optimized: Callable[..., Any], ops: set[str]) -> Validation:
+    """`optimized` works on the subject's own model, and `ops` are those that stock runs."""
     found = []
     for seed in _SEEDS:
-        found.append(_validated(subject, optimised, ops, subject.inputs(seed)))
+        found.append(_validated(subject, optimized, ops, subject.inputs(seed)))
         if not found[-1].passed:
             return found[-1]
     return max(found, key=lambda each: each.error)
 
 
 def _validated(
-    subject: Subject, optimised: Callable[..., Any], ops: set[str], inputs: Inputs
+    subject: Subject, optimized: Callable[..., Any], ops: set[str], inputs: Inputs
 ) -> Validation:
     model, passed_over = subject.model, _calls_left_to(subject.model)
     with _switch.disabled():
         # In float64 it would draw other numbers.
         exact = None if is_random(subject, inputs) else _in_float64(model, inputs)
         stock = _observed(model, model, inputs)
-    ours = _observed(optimised, model, inputs)
+    ours = _observed(optimized, model, inputs)
     against = "float64" if exact else "stock"
     if _calls_left_to(model) > passed_over:
         cause = "get_inputs() gives other shapes or other Python numbers each time"
@@ -141,7 +141,7 @@ def _may_use_tf32(device: torch.device, ops: set[str]) -> bool:
 
 def _calls_left_to(model: nn.Module) -> int:
     rows = (row for row in _ledger.entries() if row.subject == type(model).__name__)
-    return sum(row.calls for row in rows if row.detail.startswith("it was optimised"))
+    return sum(row.calls for row in rows if row.detail.startswith("it was optimized"))
 
 
 def _kind(result: Any) -> Any:

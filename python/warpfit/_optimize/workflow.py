@@ -35,7 +35,7 @@ class Settings:
     folder: Path | None
 
 
-def optimise(settings: Settings, on_stage: Callable[[str], None]) -> Report:
+def optimize(settings: Settings, on_stage: Callable[[str], None]) -> Report:
     device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if obstacle := _runtime.unavailable(device):
         raise ArgumentError(obstacle)
@@ -115,40 +115,40 @@ class _Workflow:
         with _own_runtime(self._scratch / "cache", tune_seconds=_TUNE_SECONDS):
             try:
                 meter.first_call(
-                    lambda: made.append(export.optimise(self._subject.model, *self._inputs))
+                    lambda: made.append(export.optimize(self._subject.model, *self._inputs))
                 )
             except Error as error:
                 report.refusal = str(error)
                 return []
-            (optimised,) = made
+            (optimized,) = made
             report.steps = [
                 Step(each.name, list(each.ops), each.source is not None, each.reason)
-                for each in optimised.regions()
+                for each in optimized.regions()
             ]
             self._say("validating and measuring")
-            report.validation = validation.validate(self._subject, optimised, ops)
+            report.validation = validation.validate(self._subject, optimized, ops)
             if not report.is_valid:
                 return []
-            measurement = meter.steady(self._work(optimised), self._settings.seconds)
+            measurement = meter.steady(self._work(optimized), self._settings.seconds)
         if self._settings.folder is not None:
             self._say("delivering")
             try:
-                report.delivered = [*map(str, self._deliver(optimised, self._settings.folder, ops))]
+                report.delivered = [*map(str, self._deliver(optimized, self._settings.folder, ops))]
             except Error as error:
                 report.notes.append(f"It could not be delivered: {error}.")
         return [measurement]
 
-    def _deliver(self, optimised: export.Optimised, folder: Path, ops: set[str]) -> list[Path]:
+    def _deliver(self, optimized: export.Optimized, folder: Path, ops: set[str]) -> list[Path]:
         """The delivered module must pass the same validation, with nothing but its bundle."""
         stem = re.sub(r"\W", "_", self._settings.source.resolve().stem, flags=re.ASCII)
         name = f"fused_{stem}"
-        paths = [*delivery.write(optimised, folder, name), folder / f"{name}.bundle"]
+        paths = [*delivery.write(optimized, folder, name), folder / f"{name}.wfb"]
         (self._scratch / "cache").mkdir(exist_ok=True)
         _native.merge_caches([os.fsencode(self._scratch / "cache")], os.fsencode(paths[-1]))
         # Through a link, since a list of bundles cannot hold a path with a colon.
         (link := self._scratch / "bundle").symlink_to(paths[-1].resolve())
         with _own_runtime(self._scratch / "empty", bundles=os.fsencode(link), mode=_FROZEN):
-            module = runpy.run_path(str(paths[0]))["optimised"](self._subject.model)
+            module = runpy.run_path(str(paths[0]))["optimized"](self._subject.model)
             found = validation.validate(self._subject, module, ops)
         if not found.passed:
             raise Error(f"{paths[0]} fails validation and must not be used: {found.cause}")

@@ -53,5 +53,5 @@ def run(inputs):
     return (view(t7, (2, 3), (1, 2), 0), t4)
 
 
-def optimised(model):
+def optimized(model):
     return drop_in(model, run, DEVICE, **MADE_FOR)
