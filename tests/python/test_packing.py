@@ -4,7 +4,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from steps import Rows, assert_like_stock, assert_near, loss_and_backward
+from steps import Rows, assert_like_stock, assert_near, beside_stock, loss_and_backward
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
@@ -265,8 +265,112 @@ class TestPadded:
         model, calls = qwen(device), []
         model.model.norm = Applies(lambda x: calls.append(x.is_meta) or x)
         for padding in (RIGHT, RIGHT[:2], RIGHT[1:]):
+            model.enable_input_require_grads()  # One more hook, as after each of TRL's rollouts.
             model(**padded(device, *padding))
         assert sum(calls) == 1
+
+    def test_router_logits_keep_the_padding_at_every_step(self, device):
+        model, rows = other("mixtral", device, num_local_experts=4), Rows()
+        step = loss_and_backward(**padded(device, *RIGHT), output_router_logits=True)
+        assert_like_stock(model, lambda twin: [step(twin), step(twin)])
+        assert rows.left(PADDING) == {"it returns more than a state for each token": 2}
+
+    @pytest.mark.parametrize("owner", ["config", "attention"])
+    def test_a_model_that_stops_being_causal(self, owner, device):
+        step = loss_and_backward(**padded(device, *RIGHT))
+
+        def run(model):
+            first = step(model)
+            for each in [model.config] if owner == "config" else model.modules():
+                each.is_causal = False
+            return first, step(model)
+
+        assert_like_stock(qwen(device), run)
+
+    @pytest.mark.parametrize("family", ["qwen3-4b", "gpt2"])
+    @pytest.mark.parametrize("task", ["QuestionAnswering", "TokenClassification"])
+    def test_a_loss_that_is_no_language_models_reads_padding(self, task, family, device):
+        config = tiny_models.config(family) if family != "gpt2" else other("gpt2", device).config
+        model = getattr(transformers, f"AutoModelFor{task}").from_config(config).to(device).train()
+        inputs = padded(device, slice(12, None), slice(12, None))
+        inputs["labels"] = inputs["input_ids"] % 2
+        if task == "QuestionAnswering":
+            places = inputs.pop("labels")[:, 0]
+            inputs |= {"start_positions": places, "end_positions": places + 2}
+
+        def run(model):
+            torch.manual_seed(0)
+            return loss_and_backward(**inputs)(model), model.get_input_embeddings().weight.grad
+
+        (ours, _), (stock, _) = beside_stock(model, run)
+        assert_near(ours, stock, 1e-4)
+
+    @pytest.mark.parametrize("given", ["its pad token", "another token", "embeddings"])
+    def test_a_classifier_that_would_pool_padding_keeps_it(self, given, device):
+        config = tiny_models.config("qwen3-4b", pad_token_id=0)
+        model = transformers.AutoModelForSequenceClassification.from_config(config).to(device)
+        inputs, rows = padded(device, *RIGHT), Rows()
+        mask = inputs["attention_mask"]
+        ids = inputs["input_ids"].masked_fill(mask == 0, int(given == "another token"))
+
+        def run(model):
+            tokens = {"input_ids": ids}
+            if given == "embeddings":
+                tokens = {"inputs_embeds": model.get_input_embeddings()(ids)}
+            logits = model.train()(**tokens, attention_mask=mask).logits
+            logits.square().sum().backward()
+            return logits
+
+        assert_like_stock(model, run)
+        assert rows.replaced(PADDING) == (DROPPED if given == "its pad token" else {})
+
+    @pytest.mark.parametrize("is_training", [True, False])
+    def test_a_loss_that_does_not_shift_its_labels(self, is_training, device):
+        class Unshifted(transformers.Qwen3ForCausalLM):
+            def forward(self, input_ids, attention_mask, labels=None):
+                logits = super().forward(input_ids, attention_mask).logits
+                loss = functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+                return transformers.modeling_outputs.CausalLMOutput(loss=loss)
+
+        model = Unshifted(tiny_models.config("qwen3-4b")).to(device).train(is_training)
+        inputs = padded(device, slice(12, None), slice(12, None))
+        assert_like_stock(model, loss_and_backward(**inputs | {"labels": inputs["input_ids"]}))
+
+    def test_a_plain_module_may_share_a_models_forward(self):
+        class Scores(nn.Module):
+            def forward(self, x, labels=None):
+                return functional.mse_loss(x, labels)
+
+        class Model(Scores, transformers.PreTrainedModel):
+            pass
+
+        Model(transformers.PretrainedConfig()).part = nn.Identity()
+        assert hasattr(Scores.forward, "_warpfit")
+        assert Scores()(torch.ones(2), torch.zeros(2)) == 1
+
+    def test_an_output_that_a_call_in_between_leaves_behind(self, device):
+        step, rows = loss_and_backward(**padded(device, *RIGHT)), Rows()
+
+        def run(model):
+            first = step(model)
+            model.model.rope_deltas = torch.zeros(3, 1, dtype=torch.long, device=device)
+            return first, step(model)
+
+        assert_like_stock(tiny_models.vision_model(device), run)
+        assert rows.left(PADDING) == {"it returns more than a state for each token": 1}
+        # At the second step, by the language model within.
+        assert rows.replaced(PADDING) == {"dropped before the layers": 2}
+
+    def test_the_states_of_padding_can_be_normalised_before_they_are_masked(self, device):
+        inputs, rows = padded(device, *RIGHT), Rows()
+        mask = inputs["attention_mask"]
+
+        def run(model):
+            states = model.model(inputs["input_ids"], mask).last_hidden_state
+            (states / states.std(-1, keepdim=True) * mask[..., None])[..., 0].sum().backward()
+
+        assert_like_stock(qwen(device), run)
+        assert rows.replaced(PADDING) == DROPPED
 
     def test_the_default_cache_says_why_it_is_empty(self, device):
         cache = qwen(device)(**padded(device, *RIGHT)).past_key_values

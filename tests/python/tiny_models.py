@@ -87,3 +87,26 @@ def _in_version_4_terms(settings):
     elif rope["rope_type"] != "default":
         settings["rope_scaling"] = rope
     return settings
+
+
+def vision_model(device):
+    """A Qwen2-VL, whose token 250 stands for a patch of an image."""
+    text = _SMALL | {
+        "initializer_range": 0.1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]},
+    }
+    settings = transformers.Qwen2VLConfig(
+        text_config=text,
+        vision_config={
+            "depth": 1,
+            "embed_dim": 32,
+            "hidden_size": 64,
+            "patch_size": 4,
+            "num_heads": 2,
+        },
+        image_token_id=250,
+        video_token_id=251,
+        vision_start_token_id=253,
+    )
+    torch.manual_seed(0)
+    return transformers.Qwen2VLForConditionalGeneration(settings).to(device).train()

@@ -80,8 +80,8 @@ class Batch:
         return self.arranged(lambda x: x.flatten(0, 1).index_select(0, kept.to(x.device))[None])
 
     def restored(self, row: Tensor, kept: Tensor) -> Tensor:
-        """Undoes `only`, with zeros for the other tokens."""
-        whole = row.new_zeros(self.shape.numel(), *row.shape[2:])
+        """Undoes `only`. The other tokens get a real one's values, since zeros have no norm."""
+        whole = row[0, :1].detach().expand(self.shape.numel(), *row.shape[2:])
         return whole.index_copy(0, kept.to(row.device), row[0]).view(*self.shape, *row.shape[2:])
 
     def _is_by_token(self, value: Any) -> bool:

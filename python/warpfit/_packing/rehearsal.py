@@ -10,6 +10,7 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,8 @@ _verdicts: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]]" = (
 def verdict(body: nn.Module, forward: Callable[..., Any], arguments: dict[str, Any]) -> Verdict:
     """`arguments` are a call's, with meta tensors that hold one row of `TOKENS`."""
     known = _verdicts.setdefault(body, {})
-    key = tuple(map(_traits, body.modules())), tuple(map(_sketch, arguments.items()))
+    configs = _switches(body.config), _switches(body.config.get_text_config())
+    key = configs, tuple(map(_traits, body.modules())), tuple(map(_sketch, arguments.items()))
     if key not in known:
         if len(known) >= _MOST_VERDICTS:
             known.clear()
@@ -65,15 +67,13 @@ def verdict(body: nn.Module, forward: Callable[..., Any], arguments: dict[str, A
 
 
 def _traits(module: nn.Module) -> tuple[object, ...]:
-    own, forward = vars(module), type(module).forward
-    return (
-        type(module),
-        STOCKS.get(forward, forward),
-        "forward" in own,
-        own.get("_compiled_call_impl") is None,
-        own["training"],
-        *(number for hooks in _hooks.REGISTRIES for number in own[hooks]),
-    )
+    forward = type(module).forward
+    return type(module), STOCKS.get(forward, forward), _obstacle(module), _switches(module)
+
+
+def _switches(owner: object) -> tuple[tuple[str, bool | None], ...]:
+    """Numbers are left out: one that counts calls would make each a rehearsal."""
+    return tuple([item for item in vars(owner).items() if type(item[1]) in (bool, NoneType)])
 
 
 def _sketch(item: tuple[str, Any]) -> tuple[str, object]:
@@ -177,6 +177,7 @@ class _Rehearsal:
         own.update({key: self._copied(value) for key, value in vars(module).items()})
         own.update({hooks: OrderedDict() for hooks in _hooks.REGISTRIES}, _compiled_call_impl=None)
         own.pop("forward", None)
+        own.pop("_output_capturing_hooks_installed", None)  # So that the copy gets its own.
         if own.get("gradient_checkpointing"):
             own["gradient_checkpointing"] = False
         for key, part in module._modules.items():

@@ -69,7 +69,7 @@ def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
             window, boundaries = None, None
         else:
             if attention_mask is not None:
-                _ledger.left(SUBJECT, "its mask is not only causal or a window").calls += 1
+                _ledger.left(SUBJECT, "its mask has padding or another pattern").calls += 1
             return as_stock()
 
         if (reason := obstacle()) is not None:

@@ -36,7 +36,7 @@ def _patch_model_class(cls: type[nn.Module]) -> None:
     for owner, forward, code in model_classes.unpatched_forwards(cls):
         names = code.co_varnames[1 : code.co_argcount]
         takes_keywords = code.co_flags & inspect.CO_VARKEYWORDS
-        if takes_keywords and _NEEDED.issubset(names) and "labels" not in names:
+        if takes_keywords and _NEEDED.issubset(names) and paddings.TARGETS.isdisjoint(names):
             owner.forward = _with_boundaries(forward, names)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import unserializable_hook
 
 from warpfit import _hooks, _ledger, _runtime
 from warpfit._fallback import attempt
@@ -41,8 +42,8 @@ def _patch_model_class(cls: type[nn.Module]) -> None:
     _patch_loss_function()
     for owner, forward, code in model_classes.unpatched_forwards(cls):
         parameters = code.co_varnames[1 : code.co_argcount]
-        if "loss_function" in code.co_names and "labels" in parameters:
-            owner.forward = _with_lazy_head(forward, parameters.index("labels"))
+        if not paddings.TARGETS.isdisjoint(parameters):
+            owner.forward = _scored(forward, parameters, "loss_function" in code.co_names)
 
 
 @functools.cache
@@ -64,29 +65,40 @@ def _before_optimizer_step(*_: Any) -> None:
         settle_all()
 
 
+@unserializable_hook
 def _after_backward(_: Tensor) -> None:
     """Serves those who update weights by hand, through `.data`, which no version counter sees."""
     torch.autograd.Variable._execution_engine.queue_callback(settle_all)
 
 
-def _with_lazy_head(stock: Callable[..., Any], labels_index: int) -> Callable[..., Any]:
+def _scored(
+    stock: Callable[..., Any], parameters: tuple[str, ...], calls_loss_function: bool
+) -> Callable[..., Any]:
     @functools.wraps(stock)
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_on():
             return stock(model, *args, **kwargs)
-        labels = args[labels_index] if labels_index < len(args) else kwargs.get("labels")
-        if labels is None:
-            return stock(model, *args, **kwargs)
-        with paddings.scored_by(labels, kwargs.get("shift_labels")), _lazy_head(model):
-            return stock(model, *args, **kwargs)
+        given = dict(zip(parameters, args, strict=False)) | kwargs
+        head = _head_of(model)
+        with paddings.as_read_by(model, parameters, given, has_head=head is not None):
+            if given.get("labels") is None or head is None or not calls_loss_function:
+                return stock(model, *args, **kwargs)
+            with _lazy_head(model, head):
+                return stock(model, *args, **kwargs)
 
     forward._warpfit = True  # type: ignore[attr-defined]
     return forward
 
 
-def _lazy_head(model: Any) -> contextlib.AbstractContextManager[None]:
-    head = model.get_output_embeddings()
-    if head is None or isinstance(vars(head).get("forward"), _LazyHead):
+def _head_of(model: Any) -> Any:
+    try:
+        return model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):  # A base class may serve plain modules too.
+        return None
+
+
+def _lazy_head(model: Any, head: nn.Module) -> contextlib.AbstractContextManager[None]:
+    if isinstance(vars(head).get("forward"), _LazyHead):
         return contextlib.nullcontext()
     if (obstacle := _obstacle(model, head)) is not None:
         _ledger.left(_HEAD, obstacle).calls += 1

@@ -4,14 +4,18 @@ No real token sees padding that comes after it, so only the outputs at padded po
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from warpfit import _capture
+
+# A `forward` with one of these parameters has a loss of its own.
+TARGETS = frozenset(("labels", "start_positions"))
 
 _IGNORED = -100
 
@@ -45,12 +49,43 @@ def read_everywhere() -> contextlib.AbstractContextManager[None]:
     return scored_by(None, None)
 
 
+def as_read_by(
+    model: Any, parameters: Sequence[str], given: Mapping[str, Any], *, has_head: bool
+) -> contextlib.AbstractContextManager[None]:
+    """For a `forward` with a loss. Only a language model's labels tell which positions it reads."""
+    labels = given.get("labels")
+    if has_head and labels is not None:
+        return scored_by(labels, given.get("shift_labels"))
+    if has_head or not torch.is_grad_enabled():
+        return contextlib.nullcontext()
+    only_pools = labels is None and "start_positions" not in parameters
+    return (
+        contextlib.nullcontext()
+        if only_pools and _sees_padding(model, given)
+        else read_everywhere()
+    )
+
+
+def _sees_padding(model: Any, given: Mapping[str, Any]) -> bool:
+    """A classifier pools the last token that is not its pad token, whatever the mask says."""
+    ids, mask = given.get("input_ids"), given.get("attention_mask")
+    if not (isinstance(ids, Tensor) and isinstance(mask, Tensor) and ids.shape == mask.shape):
+        return False
+    pad = getattr(getattr(model, "config", None), "pad_token_id", None)
+    if pad is None or ids.is_meta or _capture.is_step_graphed() or _capture.capturing(ids.device):
+        return False
+    return bool(((ids == pad) | (mask.to(ids.device) != 0)).all())
+
+
 def scoring() -> Scoring | None:
     return _scoring.get()
 
 
 def is_unscored(is_real: Tensor) -> bool:
-    """Whether the running model's loss predicts nothing from the padding of this host mask."""
+    """Whether the running model's loss predicts nothing from the padding of this host mask.
+
+    A label counts for the position before it and, since not every loss shifts, for its own.
+    """
     if (scored := scoring()) is None:
         return False
     is_shifted = scored.shift_labels is not None
@@ -58,7 +93,9 @@ def is_unscored(is_real: Tensor) -> bool:
     if not isinstance(labels, Tensor) or labels.shape != is_real.shape:
         return False
     counts = labels.cpu() != _IGNORED
-    return not (counts & ~is_real if is_shifted else counts[:, 1:] & ~is_real[:, :-1]).any()
+    if not is_shifted:
+        counts[:, :-1] |= counts[:, 1:].clone()
+    return not (counts & ~is_real).any()
 
 
 def note_conversion(given: Tensor, converted: Tensor) -> None:
@@ -96,12 +133,8 @@ def _is_full(mask: Tensor) -> bool:
 
 
 def _is_trailing(mask: Tensor) -> bool:
-    return not _follows_padding(mask, mask != 0)
+    return not bool(((mask[:, :-1] == 0) & (mask[:, 1:] != 0)).any())
 
 
 def _is_trailing_and_unscored(mask: Tensor, labels: Tensor) -> bool:
-    return not _follows_padding(mask, (mask != 0) | (labels != _IGNORED))
-
-
-def _follows_padding(mask: Tensor, matters: Tensor) -> bool:
-    return bool(((mask[:, :-1] == 0) & matters[:, 1:]).any())
+    return _is_trailing(mask) and not bool(((mask == 0) & (labels != _IGNORED)).any())
