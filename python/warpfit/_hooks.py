@@ -2,12 +2,22 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as _all_modules
 
 REGISTRIES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+# These add autocast, or an argument that generate() does not give. Each has what it wraps under
+# this name.
+_WRAPPERS: dict[tuple[str | None, str], str] = {
+    ("accelerate.utils.operations", "forward"): "model_forward",
+    ("torch.amp.autocast_mode", "decorate_autocast"): "func",
+    ("trl.trainer.utils", "_fused_forward"): "original_forward",
+}
 
 _were_busy: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -41,12 +51,24 @@ def any_is_busy(registry: Mapping[int, Any]) -> bool:
     return not all(map(_is_idle, registry.values()))
 
 
-def is_only_autocast(model: nn.Module) -> bool:
-    """Whether its own `forward` is its class's, as Accelerate wraps it for mixed precision."""
-    own = vars(model)
-    inner = getattr(own.get("_original_forward"), "__func__", None)
-    wrapper = type(getattr(own["forward"], "__wrapped__", None))
-    return inner is type(model).forward and wrapper.__name__ == "ConvertOutputsToFp32"
+def is_only_passed_on(model: nn.Module) -> bool:
+    """Whether a `forward` of its own is its class's, in no wrappers but those of trainers."""
+    forward, of_class = vars(model)["forward"], [type(model).forward]
+    while hasattr(of_class[-1], "__wrapped__"):  # Accelerate's unwrapping strips decorators too.
+        of_class.append(of_class[-1].__wrapped__)
+    while getattr(forward, "__self__", model) is model:
+        function = getattr(forward, "__func__", forward)
+        if function in of_class or not isinstance(function, FunctionType):
+            return function in of_class
+        place = function.__globals__.get("__name__"), function.__code__.co_name
+        inner = _closed_over(function, _WRAPPERS.get(place))
+        forward = getattr(inner, "model_forward", inner)  # Accelerate has an object in between.
+    return False
+
+
+def _closed_over(function: Any, name: str | None) -> Any:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return cells[name].cell_contents if name in cells else None
 
 
 def _is_collector(hook: Any) -> bool:
@@ -56,12 +78,11 @@ def _is_collector(hook: Any) -> bool:
 def _is_idle(hook: Any) -> bool:
     if not _is_collector(hook) or hook in _were_busy:
         return False
-    try:
-        kind = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
-        is_wanted = kind in (hook.__globals__["_active_collector"].get() or ())
-    except (AttributeError, KeyError, TypeError, ValueError):  # Another release's.
+    collector = getattr(hook, "__globals__", {}).get("_active_collector")
+    if collector is None or (kind := _closed_over(hook, "key")) is None:  # Another release's.
         return False
-    if is_wanted:
+    is_wanted = kind in (collector.get() or ())
+    if is_wanted and torch.is_grad_enabled():
         # A checkpointed layer is recomputed after the request has ended, and must run as it did.
         _were_busy.add(hook)
     return not is_wanted

@@ -193,6 +193,22 @@ def test_a_checkpointed_layer_recomputes_as_it_ran_when_outputs_were_collected(a
     assert compare(step).launches
 
 
+def test_a_look_at_the_attentions_changes_no_pass_with_gradients(device):
+    model = tiny_models.model(LLAMA, device, attention="eager").train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = tiny_models.tokens(device=device)
+
+    def step():
+        model.zero_grad()
+        loss = model(tokens, labels=tokens).loss
+        with torch.no_grad():
+            attentions = model(tokens, output_attentions=True).attentions
+        loss.backward()
+        return [*attentions, *gradients(model)]
+
+    assert compare(step).launches
+
+
 def test_a_late_hook_fires_and_narrows_only_its_own_layer(device):
     model = tiny_models.model(LLAMA, device)
     step = training_step(model, tiny_models.tokens(device=device))

@@ -166,7 +166,7 @@ def test_a_step_that_started_early_leaves_no_trace_at_the_end(cache, device):
     steps = []
 
     def stop_at_11(ids, scores):
-        steps.append(keeping.of(model).rings if model in session._kept else None)
+        steps.append(keeping.of(model).rings)
         return torch.full((1,), ids.shape[1] == 11, device=device)
 
     class Streamer:
@@ -191,9 +191,9 @@ def test_a_sequence_outgrows_its_room_and_a_shorter_one_reuses_it(device, monkey
     monkeypatch.setattr(session, "ROOM", 4)
     model = tiny(device)
     beside_stock(model, prompt(device), max_new_tokens=20)
-    step = session._kept[model].step
+    step = keeping.of(model).step
     beside_stock(model, prompt(device, length=3))
-    assert session._kept[model].step is step
+    assert keeping.of(model).step is step
 
 
 def test_a_batch_too_large_for_the_kernels_is_served_with_gemms(device):
@@ -227,11 +227,11 @@ def test_changes_to_the_model_between_calls_take_effect(device):
         (lambda: setattr(layer.mlp.up_proj.weight, "data", layer.mlp.up_proj.weight * 2), False),
         (lambda: setattr(layer.self_attn, "scaling", 1.0), False),
     ):
-        step = session._kept[model].step
+        step = keeping.of(model).step
         change()
         after, _ = beside_stock(model, inputs)
         assert not torch.allclose(after.logits[-1], before.logits[-1])
-        assert (session._kept[model].step is step) == keeps_the_step
+        assert (keeping.of(model).step is step) == keeps_the_step
         before = after
 
 
@@ -245,6 +245,19 @@ def test_lora_is_served_on_and_off(device):
     with model.disable_adapter():
         plain, _ = beside_stock(model, inputs)
     assert not torch.allclose(adapted.logits[-1], plain.logits[-1])
+
+
+def test_a_prompt_with_an_image(device):
+    model = tiny_models.vision_model(device).eval()
+    ids = torch.tensor([[7, 253, *[250] * 4, 9, 8]], device=device)
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "mm_token_type_ids": (ids == 250).long(),
+        "pixel_values": torch.randn(16, 96, device=device),
+        "image_grid_thw": torch.tensor([[1, 4, 4]], device=device),
+    }
+    beside_stock(model, inputs, min_new_tokens=7)
 
 
 def test_inference_mode_may_come_and_go(device):
@@ -285,6 +298,25 @@ def test_autocast_is_served_unless_it_casts_weights(by_accelerate, device, monke
         assert_near(torch.stack(ours.logits[:2]), torch.stack(plain.logits[:2]), 0.03)
         generate(model.float(), inputs)
     assert list(rows.left(SUBJECT)) == ["autocast would cast its weights"]
+
+
+def test_the_wrappers_of_trl_and_accelerate_may_come_and_go(device, monkeypatch):
+    trainers = pytest.importorskip("trl.trainer.utils")
+    from accelerate.utils import extract_model_from_parallel
+
+    model, inputs, rows = tiny(device, dtype=torch.bfloat16), prompt(device), Rows()
+    trainers.add_fused_lm_head(model)
+    generate(model, inputs)
+    generate(under_accelerate(model, monkeypatch), inputs)
+    generate(extract_model_from_parallel(model, keep_fp32_wrapper=False), inputs)
+    assert sum(rows.replaced(SUBJECT).values()) == 3
+    assert not rows.left(SUBJECT)
+
+
+def test_a_checkpointed_model_in_training_mode_is_told_why_it_is_left(device):
+    model = tiny(device).train()
+    model.gradient_checkpointing_enable()
+    beside_stock(model, prompt(device, batch=1), "before model.eval()")
 
 
 def test_any_other_forward_of_its_own_is_called_for_each_token(device, monkeypatch):
@@ -352,7 +384,7 @@ def test_a_call_within_a_call_runs_as_stock(device):
 def test_a_model_s_end_frees_its_step(device):
     model = tiny(device, "phi-4-mini")
     beside_stock(model, prompt(device))
-    rings = weakref.ref(session._kept[model].rings)
+    rings = weakref.ref(keeping.of(model).rings)
     del model
     gc.collect()
     assert rings() is None

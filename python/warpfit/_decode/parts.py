@@ -107,7 +107,7 @@ def forwards(model: nn.Module, tables: Tables) -> dict[nn.Module, Forward]:
     if _hooks.are_on_all_modules():
         raise NotServed("there are hooks on all modules")
     for name, module in model.named_modules():
-        is_wrapped = "forward" in vars(module) and (name or not _hooks.is_only_autocast(model))
+        is_wrapped = "forward" in vars(module) and (name or not _hooks.is_only_passed_on(model))
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
         if is_wrapped or not all(map(_hooks.is_transformers_own, hooks)):
             raise NotServed(f"{name or 'the model'} has hooks")

@@ -115,8 +115,7 @@ class Session:
         )
         if inputs.pop("past_key_values", None) is not kept.rings:
             raise NotServed("the model drops its cache at this length")
-        inputs.pop("attention_mask", None)
-        inputs.pop("tokenizer", None)  # It is for `stop_strings`, but Transformers hands it on.
+        inputs = _for_a_step(inputs)
         if kept.step is None or (is_first and kept.step.signature != signature(inputs)):
             kept.step = Step(kept.rings, inputs)
         try:
@@ -138,7 +137,8 @@ class Session:
         if cache is None:
             raise NotServed("it keeps no KV cache")
         length = int(cache.get_seq_length())
-        layers = caches.contents(cache, length)
+        if not (layers := caches.contents(cache, length)):
+            raise NotServed("its cache stays empty, as with checkpointing before model.eval()")
         if {each[0].device for each in layers.values()} != {input_ids.device}:
             raise NotServed("its cache is not all on the tokens' device")
         starts = _left_padding(mask, length)
@@ -179,6 +179,15 @@ def _reason(error: Exception) -> str:
     if isinstance(error, NotServed):
         return summary(error)
     return f"its step raised {type(error).__name__}: {summary(error)}"
+
+
+def _for_a_step(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The rings stand for the mask, and the tokenizer is only for `stop_strings`."""
+    unread = ["attention_mask", "tokenizer"]
+    if all(x is None for name, x in inputs.items() if name.startswith("pixel_values")):
+        # The places and sizes of the prompt's images are handed on after the images have left.
+        unread += ["mm_token_type_ids", "image_grid_thw", "video_grid_thw"]
+    return {name: x for name, x in inputs.items() if name not in unread}
 
 
 def _is_prefill(kwargs: dict[str, Any]) -> bool:
