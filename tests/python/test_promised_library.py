@@ -1,4 +1,4 @@
-"""The part of lib/ that docs/templates.md promises. These sources must compile unchanged for good."""
+"""The part of lib/ that docs/templates.md promises. These sources must always compile unchanged."""
 
 import pytest
 import torch
