@@ -45,7 +45,8 @@ class _Graph:
         for place in sorted(moving):
             groups[inputs[place].dtype].append(place)
         self._copies = [([own[place] for place in places], places) for places in groups.values()]
-        start, self._finish = run if isinstance(run, Staged) else (run, None)
+        start = run.start if isinstance(run, Staged) else run
+        self._finish = run.finish if isinstance(run, Staged) else None
         self._replay, results = recorder.record(lambda: start(own.copy()))
 
         # Each result is a view of an input, or of a copy of some storage that the graph writes.

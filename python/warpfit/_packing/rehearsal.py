@@ -53,7 +53,7 @@ _verdicts: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]]" = (
 )
 
 
-def verdict(body: nn.Module, forward: Callable[..., Any], arguments: dict[str, Any]) -> Verdict:
+def verdict(body: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Verdict:
     """`arguments` are a call's, with meta tensors that hold one row of `TOKENS`."""
     known = _verdicts.setdefault(body, {})
     configs = _switches(body.config), _switches(body.config.get_text_config())

@@ -65,7 +65,7 @@ def _before_optimizer_step(*_: Any) -> None:
         settle_all()
 
 
-@unserializable_hook
+@unserializable_hook  # type: ignore[untyped-decorator]
 def _after_backward(_: Tensor) -> None:
     """Serves those who update weights by hand, through `.data`, which no version counter sees."""
     torch.autograd.Variable._execution_engine.queue_callback(settle_all)
@@ -97,7 +97,7 @@ def _head_of(model: Any) -> Any:
         return None
 
 
-def _lazy_head(model: Any, head: nn.Module) -> contextlib.AbstractContextManager[None]:
+def _lazy_head(model: Any, head: Any) -> contextlib.AbstractContextManager[None]:
     if isinstance(vars(head).get("forward"), _LazyHead):
         return contextlib.nullcontext()
     if (obstacle := _obstacle(model, head)) is not None:
