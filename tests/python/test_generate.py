@@ -247,17 +247,23 @@ def test_lora_is_served_on_and_off(device):
     assert not torch.allclose(adapted.logits[-1], plain.logits[-1])
 
 
-def test_a_prompt_with_an_image(device):
-    model = tiny_models.vision_model(device).eval()
-    ids = torch.tensor([[7, 253, *[250] * 4, 9, 8]], device=device)
-    inputs = {
-        "input_ids": ids,
-        "attention_mask": torch.ones_like(ids),
-        "mm_token_type_ids": (ids == 250).long(),
-        "pixel_values": torch.randn(16, 96, device=device),
-        "image_grid_thw": torch.tensor([[1, 4, 4]], device=device),
-    }
-    beside_stock(model, inputs, min_new_tokens=7)
+@pytest.mark.parametrize("family", ["qwen", "gemma"])
+def test_prompts_with_an_image_share_a_step(family, device):
+    if family == "qwen":
+        model = tiny_models.qwen_with_vision(device)
+        image = {"pixel_values": torch.randn(16, 96), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    else:
+        model, side = tiny_models.gemma_with_vision(device), torch.arange(4)
+        places = torch.cartesian_prod(side, side)[None]
+        image = {"pixel_values": torch.rand(1, 16, 48), "image_position_ids": places}
+    steps = []
+    for words in ([9, 8], [6]):
+        ids = torch.tensor([[7, 253, *[250] * 4, *words]])
+        text = {"input_ids": ids, "attention_mask": ids > 0, "mm_token_type_ids": ids == 250}
+        inputs = {name: x.long() for name, x in text.items()} | image
+        beside_stock(model.eval(), {name: x.to(device) for name, x in inputs.items()})
+        steps.append(keeping.of(model).step)
+    assert steps[0] is steps[1]
 
 
 def test_inference_mode_may_come_and_go(device):
@@ -298,6 +304,17 @@ def test_autocast_is_served_unless_it_casts_weights(by_accelerate, device, monke
         assert_near(torch.stack(ours.logits[:2]), torch.stack(plain.logits[:2]), 0.03)
         generate(model.float(), inputs)
     assert list(rows.left(SUBJECT)) == ["autocast would cast its weights"]
+
+
+def test_float32_norms_under_autocast_are_left_without_a_warning(device):
+    model = tiny(device, dtype=torch.bfloat16)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.float()
+        layer.self_attn.k_norm.float()
+    rows = Rows()
+    with torch.autocast(device.type, torch.bfloat16):
+        generate(model, prompt(device))
+    assert rows.left(SUBJECT) == {"its queries, keys and values differ in dtype": 1}
 
 
 def test_the_wrappers_of_trl_and_accelerate_may_come_and_go(device, monkeypatch):

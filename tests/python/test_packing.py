@@ -142,6 +142,20 @@ class TestPacked:
         assert_like_apart(model, ids, LENGTHS, position_ids=restarting(LENGTHS, device))
         assert rows.replaced(PACKING) == BOUNDED
 
+    def test_a_body_that_is_given_the_labels_and_has_no_loss(self, device):
+        vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        config = transformers.Ovis2Config(
+            text_config=other("qwen2", device).config,
+            vision_config=vision | {"vocab_size": 32},
+            vocab_size=tiny_models.VOCABULARY,
+            hidden_size=32,
+        )
+        model, rows = transformers.Ovis2ForConditionalGeneration(config).to(device).train(), Rows()
+        ids, positions = tiny_models.tokens(1, 20, device), restarting(LENGTHS, device)
+        assert_like_apart(model, ids, LENGTHS, position_ids=positions, use_cache=False)
+        assert_like_stock(model, loss_and_backward(**padded(device, *RIGHT)))
+        assert rows.replaced(PADDING) == DROPPED
+
     def test_a_model_with_an_unknown_mixer_runs_once_for_each_sample(self, device):
         model, rows = other("lfm2", device, layer_types=["conv", "full_attention"]), Rows()
         ids = tiny_models.tokens(1, 20, device)
@@ -356,7 +370,7 @@ class TestPadded:
             model.model.rope_deltas = torch.zeros(3, 1, dtype=torch.long, device=device)
             return first, step(model)
 
-        assert_like_stock(tiny_models.vision_model(device), run)
+        assert_like_stock(tiny_models.qwen_with_vision(device), run)
         assert rows.left(PADDING) == {"it returns more than a state for each token": 1}
         # At the second step, by the language model within.
         assert rows.replaced(PADDING) == {"dropped before the layers": 2}

@@ -89,7 +89,7 @@ def _in_version_4_terms(settings):
     return settings
 
 
-def vision_model(device):
+def qwen_with_vision(device):
     """A Qwen2-VL, whose token 250 stands for a patch of an image."""
     text = _SMALL | {
         "initializer_range": 0.1,
@@ -110,3 +110,20 @@ def vision_model(device):
     )
     torch.manual_seed(0)
     return transformers.Qwen2VLForConditionalGeneration(settings).to(device).train()
+
+
+def gemma_with_vision(device):
+    """Its token 250 stands for four patches of an image."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    vision = {
+        **{"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16},
+        **{"num_attention_heads": 2, "num_key_value_heads": 2},
+        **{"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 16},
+    }
+    settings = transformers.Gemma4Config(
+        text_config=config("gemma-4-e4b", num_kv_shared_layers=0, **layers),
+        vision_config=vision,
+        image_token_id=250,
+    )
+    torch.manual_seed(0)
+    return transformers.Gemma4ForConditionalGeneration(settings).to(device).train()

@@ -92,6 +92,8 @@ def attend(
     """
     if not isinstance(sight, Sight):
         raise NotServed("the model makes or changes its attention mask itself")
+    if any(each is not None and each.dtype != q.dtype for each in (k, v, keys, values)):
+        raise NotServed("its queries, keys and values differ in dtype")
     heads = [None if each is None else each.flatten(1, 2) for each in (q, k, v)]
     y = q.new_empty(q.flatten(1, 2).shape)
     builtin("attend")(

@@ -18,6 +18,11 @@ from warpfit._errors import FrozenError, summary
 from warpfit._patch.generation import SUBJECT
 
 _SERVED = "_warpfit_outputs"
+# The places and sizes of the prompt's images, which are handed on after the images have left.
+_IMAGE_LAYOUT = (
+    "mm_token_type_ids",
+    *("image_grid_thw", "image_position_ids", "video_grid_thw", "video_position_ids"),
+)
 
 
 class Session:
@@ -185,8 +190,7 @@ def _for_a_step(inputs: dict[str, Any]) -> dict[str, Any]:
     """The rings stand for the mask, and the tokenizer is only for `stop_strings`."""
     unread = ["attention_mask", "tokenizer"]
     if all(x is None for name, x in inputs.items() if name.startswith("pixel_values")):
-        # The places and sizes of the prompt's images are handed on after the images have left.
-        unread += ["mm_token_type_ids", "image_grid_thw", "video_grid_thw"]
+        unread += _IMAGE_LAYOUT
     return {name: x for name, x in inputs.items() if name not in unread}
 
 

@@ -8,6 +8,9 @@ from transformers import PretrainedConfig
 from warpfit import _hooks
 from warpfit._decode.parts import branches_on_positions
 
+# Multimodal models set this at each prompt. A step is given its positions, and only echoes it.
+ECHOED = "rope_deltas"
+
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 _DEEPEST = 6  # Containers may hold themselves.
 
@@ -44,5 +47,6 @@ def snapshot(model: nn.Module) -> list[Any]:
     for module in model.modules():
         facts.append(type(module))
         if not branches_on_positions(module):
-            note(vars(module), 0)
+            own = vars(module)
+            note(own | {ECHOED: None} if ECHOED in own else own, 0)
     return facts

@@ -10,6 +10,7 @@ from warpfit import _runtime
 from warpfit._decode import parts
 from warpfit._decode.caches import Rings
 from warpfit._decode.ops import NotServed
+from warpfit._decode.snapshot import ECHOED
 from warpfit._graphs.recorder import Recorder
 from warpfit._patch import masks
 from warpfit._pipeline.guards import is_literal
@@ -17,8 +18,7 @@ from warpfit._pipeline.guards import is_literal
 # Enough for the five kernels of a Llama layer, and short enough to sit through.
 _TUNING_SECONDS = 5.0
 
-# Multimodal models echo an attribute as the last. The loop does not read it.
-_KNOWN_OUTPUTS = {"logits", "past_key_values", "rope_deltas"}
+_KNOWN_OUTPUTS = {"logits", "past_key_values", ECHOED}  # The loop does not read the last.
 
 
 def signature(inputs: dict[str, Any]) -> dict[str, Any]:

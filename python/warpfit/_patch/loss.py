@@ -42,7 +42,9 @@ def _patch_model_class(cls: type[nn.Module]) -> None:
     _patch_loss_function()
     for owner, forward, code in model_classes.unpatched_forwards(cls):
         parameters = code.co_varnames[1 : code.co_argcount]
-        if not paddings.TARGETS.isdisjoint(parameters):
+        # Some bodies of multimodal models take the labels too, and leave the loss to their owner.
+        has_loss = any("loss" in name.lower() for name in (*code.co_varnames, *code.co_names))
+        if has_loss and not paddings.TARGETS.isdisjoint(parameters):
             owner.forward = _scored(forward, parameters, "loss_function" in code.co_names)
 
 

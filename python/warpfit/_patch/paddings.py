@@ -14,7 +14,7 @@ from torch import Tensor
 
 from warpfit import _capture
 
-# A `forward` with one of these parameters has a loss of its own.
+# The parameters through which a `forward` gets the targets of its loss.
 TARGETS = frozenset(("labels", "start_positions"))
 
 _IGNORED = -100
