@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import transformers
 
+from tools.coverage.special import with_special_settings
+
 Step = tuple[torch.Tensor, dict[str, torch.Tensor]]  # A loss, and the parameters' gradients.
 
 _MOST_PARAMETERS = 60_000_000
@@ -81,7 +83,7 @@ def _attempts(model_type: str) -> Iterator[dict[str, Any]]:
             if change.keys() <= settings.keys():
                 for derived in ("qk_head_dim", "per_layer_config"):
                     settings.pop(derived, None)
-                yield settings | change
+                yield with_special_settings(model_type, settings | change)
 
 
 def _without_noise(settings: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from warpfit import _ledger
 Result = dict[str, Any]
 
 TOLERANCE = 1e-4  # In float32. A lost epsilon or offset is far above it.
+_MOST_SENSITIVE = 0.05  # Beyond it, a wrong result could pass as stock's own change.
 
 
 def difference(expected: Any, actual: Any) -> float:
@@ -80,6 +81,8 @@ def compare(model_type: str) -> Result:
     reason = next((left[name] for name in sorted(layers) if name in left), "")
     with warpfit.disabled():
         sensitivity = _sensitivity(twin, batches) if max(errors) > TOLERANCE else 0.0
+    if sensitivity > _MOST_SENSITIVE:
+        return {"verdict": "not built", "reason": f"stock's own results move by {sensitivity:.0%}"}
     if max(errors) > max(TOLERANCE, 2 * sensitivity):
         verdict = "wrong"
     elif not ops or not warpfit.stats()["launches"]:
