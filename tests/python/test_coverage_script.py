@@ -8,3 +8,9 @@ def test_a_model_that_does_not_repeat_itself_counts_as_untested(monkeypatch):
     result = training.compare("reformer")
     assert result["verdict"] == "not built"
     assert "stock's own results move by" in result["reason"]
+
+
+def test_an_error_beyond_even_a_large_sensitivity_is_wrong(monkeypatch):
+    monkeypatch.setattr(training, "difference", lambda *_: 1.0)
+    monkeypatch.setattr(training, "_sensitivity", lambda *_: 0.1)
+    assert training.compare("llama")["verdict"] == "wrong"

@@ -81,10 +81,10 @@ def compare(model_type: str) -> Result:
     reason = next((left[name] for name in sorted(layers) if name in left), "")
     with warpfit.disabled():
         sensitivity = _sensitivity(twin, batches) if max(errors) > TOLERANCE else 0.0
-    if sensitivity > _MOST_SENSITIVE:
-        return {"verdict": "not built", "reason": f"stock's own results move by {sensitivity:.0%}"}
     if max(errors) > max(TOLERANCE, 2 * sensitivity):
         verdict = "wrong"
+    elif sensitivity > _MOST_SENSITIVE:
+        return {"verdict": "not built", "reason": f"stock's own results move by {sensitivity:.0%}"}
     elif not ops or not warpfit.stats()["launches"]:
         verdict = "stock"
     else:
