@@ -2,7 +2,6 @@
 
 from typing import Any
 
-_ABSENT = object()  # For what a configuration writes, but refuses to read back.
 _HYBRID = ["linear_attention", "full_attention"] * 2
 # Tying the shared block takes two layers that use it.
 _ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "use_mamba_kernels": False}
@@ -17,7 +16,7 @@ _INDEXER = {
 }
 
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "bamba": {"mamba_d_head": 32, "attn_layer_indices": [1, 3]},
+    "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {
         "use_cache": False,
         "encoder_hash_byte_group_vocab": 64,
@@ -34,12 +33,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
             }
         }
     },
-    "dbrx": {
-        "attn_config": {"clip_qkv": 8.0, "rope_theta": 10000.0},
-        "ffn_config": {"_name_or_path": _ABSENT, "output_attentions": _ABSENT},
-    },
+    "dbrx": {"attn_config": {"clip_qkv": 8.0, "rope_theta": 10000.0}},
     "dots1": {"n_shared_experts": 1},
-    "granitemoehybrid": {"mamba_d_head": 32, "layer_types": _HYBRID},
+    "granitemoehybrid": {"layer_types": _HYBRID},
     "kimi_linear": {
         "layer_types": _HYBRID,
         "num_experts_per_token": 2,
@@ -65,11 +61,10 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def _merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = settings | {
+    return settings | {
         name: _merged(settings.get(name, {}), value) if isinstance(value, dict) else value
         for name, value in changes.items()
     }
-    return {name: value for name, value in merged.items() if value is not _ABSENT}
 
 
 def with_special_settings(model_type: str, settings: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,7 @@ _SIZES = {name: size for size, names in _SMALL.items() for name in names.split()
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers")
 _DEPTH = 4
 _OFTEN_UNSET = ("num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
+_BOOKKEEPING = ("_name_or_path", "output_attentions")  # Some configurations refuse them back.
 
 
 def _shrunk(settings: dict[str, Any], keep: tuple[str, ...]) -> dict[str, Any]:
@@ -44,6 +45,8 @@ def _shrunk(settings: dict[str, Any], keep: tuple[str, ...]) -> dict[str, Any]:
     depth = next((settings[name] for name in _DEPTHS if settings.get(name)), None)
     small: dict[str, Any] = {}
     for name, value in settings.items():
+        if name in _BOOKKEEPING:
+            continue
         if name in keep:
             pass
         elif isinstance(value, dict) and "model_type" in value:
