@@ -200,7 +200,7 @@ def test_version_4_of_transformers():
     path = os.pathsep.join([str(TRANSFORMERS_4), *filter(None, [os.environ.get("PYTHONPATH")])])
     tests = [f"{__file__}::{name}" for name in ("test_trainer", "test_trainer_with_lora")]
     tests.append(f"{HERE}/test_attention.py::test_a_window_needs_no_mask")
-    tests.append(f"{HERE}/test_packing.py::TestPadded::test_outputs_have_the_batchs_shape")
+    tests.append(f"{HERE}/test_padding.py::TestPadded::test_outputs_have_the_batchs_shape")
     output = succeeds(
         "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", *tests, PYTHONPATH=path
     )
