@@ -11,6 +11,7 @@ import tiny_models
 import torch
 import transformers
 from against_stock import TOLERANCES, compare, gradients, training_step, watching
+from batches import other
 
 import warpfit
 from warpfit._pipeline import build, compile_ahead
@@ -321,3 +322,16 @@ def test_distributed_weights_are_left_with_a_reason(device, mesh):
     seen = compare(lambda: [mlp(x).full_tensor()])
     assert seen.left["LlamaMLP"] == "x is a DTensor"
     assert not seen.launches
+
+
+@pytest.mark.parametrize("experts", ["grouped_mm", "eager", "batched_mm"])
+def test_the_report_names_experts_that_cannot_be_traced(experts, device):
+    sizes = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+    model = other("qwen3_moe", device, experts_implementation=experts, **sizes)
+    seen = compare(training_step(model, tiny_models.tokens(2, 8, device)))
+    assert seen.launches
+    if experts == "batched_mm":
+        assert_whole_layers(seen, model)
+    else:
+        for part in ("Qwen3MoeDecoderLayer", "Qwen3MoeExperts"):
+            assert seen.left[part].startswith("its experts cannot be traced")

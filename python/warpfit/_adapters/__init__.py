@@ -1,5 +1,6 @@
 """Stand-ins for what a trace cannot see into. The program calls the live object instead."""
 
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ Adapter = Callable[["Tracer", Any, "Source"], Any]
 # A layer's place in the cache. While it is only passed on, all layers can share one trace.
 PASSED_ATTRIBUTES = frozenset({"layer_idx"})
 
+_HOME_OF_EXPERTS = "transformers.integrations.moe"
+
 # By name, so that Transformers need not be imported.
 _ADAPTERS: dict[str, Adapter] = {
     "transformers.cache_utils.Cache": cache.adapt,
@@ -27,3 +30,9 @@ _ADAPTERS: dict[str, Adapter] = {
 def find(cls: type) -> Adapter | None:
     names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
     return next((_ADAPTERS[name] for name in names if name in _ADAPTERS), None)
+
+
+def is_among_experts() -> bool:
+    """Whether the caller runs inside Transformers' experts, whichever implementation they have."""
+    homes = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return _HOME_OF_EXPERTS in homes

@@ -19,6 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.overrides import TorchFunctionMode
 
+from warpfit import _adapters
 from warpfit._errors import summary
 from warpfit._pipeline.fakes import RememberingMode
 from warpfit._pipeline.guards import Guards, Source, is_literal, literal
@@ -131,6 +132,8 @@ class Tracer:
         return Trace(self.guards, graph)
 
     def refuse(self, reason: str) -> NoReturn:
+        if _adapters.is_among_experts():  # The cause alone would name a detail deep inside them.
+            reason = f"its experts cannot be traced ({reason})"
         self._refusal = self._refusal or reason
         raise Refused(reason)
 
