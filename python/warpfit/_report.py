@@ -39,7 +39,7 @@ def report() -> None:
         console.width = max(console.width, 120)
     if table.rows:
         console.print(table)
-    elif _switch.IS_OFF_BY_ENVIRONMENT:
+    elif _switch.is_off_by_environment():
         console.print("No module has been replaced, because WARPFIT_DISABLE is set.")
     else:
         console.print("No module has been replaced or passed over.")

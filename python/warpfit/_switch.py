@@ -1,6 +1,7 @@
 """Whether warpfit may replace a model's ops at this moment."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -17,13 +18,14 @@ def _is_off_by_environment() -> bool:
     return value.strip().lower() in _YES
 
 
-IS_OFF_BY_ENVIRONMENT = _is_off_by_environment()
+# Not read on import, where the command could not turn a bad value into a message.
+is_off_by_environment = functools.cache(_is_off_by_environment)
 _lock = threading.Lock()
 _open_contexts = 0
 
 
 def enabled() -> bool:
-    return not (_open_contexts or IS_OFF_BY_ENVIRONMENT)
+    return not (_open_contexts or is_off_by_environment())
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Importing this module makes PyTorch models run on warpfit's kernels."""
 
+from warpfit import _switch
 from warpfit._patch import attention as _attention
 from warpfit._patch import bodies as _bodies
 from warpfit._patch import discovery as _discovery
@@ -9,6 +10,7 @@ from warpfit._patch import loss as _loss
 from warpfit._patch import modules as _modules
 from warpfit._patch import optimizer as _optimizer
 
+_switch.is_off_by_environment()  # Refuses a bad value before a job has loaded its model.
 _discovery.install()
 _modules.install()
 _attention.install()

@@ -74,6 +74,12 @@ def test_doctor_names_a_bad_setting():
     )
 
 
+def test_a_bad_warpfit_disable_gives_no_traceback():
+    done = python("-m", "warpfit", "doctor", WARPFIT_DISABLE="maybe")
+    assert done.returncode == 1
+    assert done.stderr.strip() == "warpfit: WARPFIT_DISABLE is 'maybe', but must be 1 or 0"
+
+
 def test_doctor_passes_a_frozen_replica_and_shows_its_settings():
     done = python("-m", "warpfit", "doctor", WARPFIT_MODE="frozen", WARPFIT_BUNDLE="a.wfb")
     assert done.returncode == 0

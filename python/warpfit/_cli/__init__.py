@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import warpfit
+from warpfit import _switch
 from warpfit._cli import cache, check, doctor, optimize, prewarm, run
 
 _SUBCOMMANDS = (doctor, run, prewarm, cache, check, optimize)
@@ -17,6 +18,7 @@ _ENDED_BY_SIGNAL = 128  # Plus its number, as a shell reports it.
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
+        _switch.is_off_by_environment()  # Refuses a bad value.
         status = int(arguments.execute(arguments))
         _flush()
     except KeyboardInterrupt:
