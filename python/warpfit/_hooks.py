@@ -1,7 +1,7 @@
 """The hooks that expect to see each call of a module, and those that libraries leave behind."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
@@ -31,8 +31,9 @@ def are_on_all_modules() -> bool:
     )
 
 
-def of(module: nn.Module) -> Iterator[Any]:
-    return (hook for registry in REGISTRIES for hook in vars(module)[registry].values())
+def of(module: nn.Module) -> list[Any]:
+    own = vars(module)
+    return [hook for registry in REGISTRIES if own[registry] for hook in own[registry].values()]
 
 
 def is_fsdp2s(hook: Any) -> bool:

@@ -10,7 +10,6 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +72,8 @@ def _traits(module: nn.Module) -> tuple[object, ...]:
 
 def _switches(owner: object) -> tuple[tuple[str, bool | None], ...]:
     """Numbers are left out: one that counts calls would make each a rehearsal."""
-    return tuple([item for item in vars(owner).items() if type(item[1]) in (bool, NoneType)])
+    items = vars(owner).items()
+    return tuple([(name, x) for name, x in items if x is None or x is True or x is False])
 
 
 def _sketch(item: tuple[str, Any]) -> tuple[str, object]:
