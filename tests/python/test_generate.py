@@ -14,8 +14,9 @@ from steps import TWO_KINDS_OF_LAYER, Rows, assert_near
 
 import warpfit
 import warpfit.auto
-from warpfit._decode import keeping, session
+from warpfit._decode import fusion, keeping, session
 from warpfit._errors import Error
+from warpfit._pipeline import compile_ahead
 
 SUBJECT = "generate()"
 ALL_OUTPUTS = {"return_dict_in_generate": True, "output_logits": True}
@@ -91,6 +92,32 @@ def test_a_layer_is_four_products_and_its_attention(device):
         generate(model, prompt(device), max_new_tokens=2)
     layer = ["matvec", "attend", "matvec", "matvec", "matvec"]
     assert names[-12:] == [*layer, *layer, "rms_norm", "matvec"]
+
+
+def test_a_layer_s_products_are_compiled_before_it_runs(device, monkeypatch):
+    monkeypatch.setattr(compile_ahead, "DEVICE_TYPES", (device.type,))
+    ahead, later = set(), set()
+    lines = later
+
+    def marked(*args):
+        nonlocal lines
+        lines = ahead
+        compile_ahead.compile_ahead(*args)
+        lines = later
+
+    def note(name, kernel, values):
+        if name == "matvec":
+            lines.add(kernel.workload_line(values))
+        kernel(*values)
+
+    monkeypatch.setattr(fusion, "compile_ahead", marked)
+    model = tiny(device, hidden_size=88, intermediate_size=104)  # No other test traces these.
+    with spying(note):
+        beside_stock(model, prompt(device))
+    (head,) = later - ahead
+    assert f"ROWS = {model.config.vocab_size}" in head
+    assert len(ahead) == 4
+    assert ahead < later
 
 
 def test_bfloat16_logits_are_as_close_to_float32_as_stock_s(device):

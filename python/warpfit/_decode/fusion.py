@@ -1,7 +1,9 @@
 """Rewrites a layer's trace for one token, into calls of `ops.py`."""
 
 import inspect
+import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,10 +11,12 @@ from torch import fx
 from torch.fx import Node
 
 from warpfit import _reference
+from warpfit._decode import ops
 from warpfit._ops.activation import GELU, SILU
 from warpfit._ops.causal_conv import ACTIVATED
 from warpfit._pipeline import codegen
 from warpfit._pipeline.canonical import canonicalise, simplify
+from warpfit._pipeline.compile_ahead import Call, as_called, compile_ahead
 from warpfit._pipeline.graphs import (
     Value,
     aten,
@@ -50,9 +54,17 @@ def translate(graph: fx.Graph) -> tuple[tuple[list[str], list[str]], str]:
     if any(map(_touches_states, graph.nodes)):
         raise Refused("it updates its states in an unknown way")
     rewrite(graph)
+    compile_ahead(graph, _products(graph))
     simplify(graph)
     fused = dict.fromkeys(n.target for n in graph.nodes if n.target in _FUSED)
     return codegen.write(graph), ", ".join([*fused, *codegen.ops_in(graph)])
+
+
+def _products(graph: fx.Graph) -> Iterator[Call]:
+    for node in graph.find_nodes(op="call_method", target="project"):
+        call = Call(ops.project, as_called(node.args[1:]), as_called(node.kwargs))
+        if math.prod(call.operands[0].shape[:-1]) <= ops.LARGEST_BATCH:
+            yield call
 
 
 def _call(before: Node, op: str, *args: Any, like: Value, **kwargs: Any) -> Node:

@@ -4,13 +4,14 @@ Each op runs once on scratch tensors of the call's own sizes, and so meets the c
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.fx import Node
+from torch.utils._pytree import tree_map_only
 
 from warpfit import _boundaries, _runtime
 from warpfit._errors import Error
@@ -26,18 +27,45 @@ _MOST_THREADS = 8
 DEVICE_TYPES = ("cuda",)
 
 
-class _Job(NamedTuple):
+class _Passes(NamedTuple):
+    """An op's forward pass, and its backward pass if a gradient is needed."""
+
     op: type[Op]
     operands: tuple[Any, ...]
     needs_gradient: tuple[bool, ...]
     skips_forward: bool = False
 
+    def run(self) -> None:
+        frame, operands = Frame(), _scratch(self.operands)
+        frame.needs_input_grad = self.needs_gradient
+        results: Any = None, None
+        if self.skips_forward:
+            frame.save_for_backward(*operands[:-1])
+        else:
+            results = self.op.forward(frame, *operands)
+        if any(self.needs_gradient):
+            self.op.gradients(frame, *(results if isinstance(results, tuple) else (results,)))
+
+
+class Call(NamedTuple):
+    """A plain function that launches kernels. Its operands and options come from `as_called`."""
+
+    function: Callable[..., object]
+    operands: tuple[Any, ...]
+    options: Mapping[str, Any]
+
+    def run(self) -> None:
+        self.function(*_scratch(self.operands), **_scratch(self.options))
+
+
+_Job = _Passes | Call
 
 _done: set[_Job] = set()
 
 
-def compile_ahead(graph: fx.Graph) -> None:
-    jobs = {job for node in graph.nodes for job in _jobs(node)} - _done
+def compile_ahead(graph: fx.Graph, calls: Iterable[Call] = ()) -> None:
+    every: list[_Job] = [*calls, *(job for node in graph.nodes for job in _passes(node))]
+    jobs = {job for job in every if job.operands[0].device.type in DEVICE_TYPES} - _done
     if len(jobs) < 2 or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return
     _done.update(jobs)
@@ -45,19 +73,27 @@ def compile_ahead(graph: fx.Graph) -> None:
         list(pool.map(_run, jobs))
 
 
-def _jobs(node: Node) -> Iterator[_Job]:
+def as_called(arguments: Any) -> Any:
+    """A node's arguments, with each tensor as its description at the traced call's sizes."""
+
+    def described(node: Node) -> Any:
+        traced = value(node)
+        sizes = (size.traced if isinstance(size, Symbolic) else size for size in traced.shape)
+        return traced._replace(shape=tuple(sizes))
+
+    return fx.map_arg(arguments, described)
+
+
+def _passes(node: Node) -> Iterator[_Passes]:
     if (call := adjoints.kernel_call(node)) is not None:
         op, args = kernels.NODES[call[0]], call[1]
     elif (mixing := _mixing_call(node)) is not None:
         op, args = mixing
     else:
         return
-    if value(args[0]).device.type not in DEVICE_TYPES:
-        return
-    operands = tuple(_as_called(value(each)) if isinstance(each, Node) else each for each in args)
     with_gradients = torch.is_grad_enabled()
     needs = (with_gradients and isinstance(x, Node) and not x.meta.get("is_frozen") for x in args)
-    job = _Job(op, operands, tuple(needs))
+    job = _Passes(op, as_called(tuple(args)), tuple(needs))
     if op is DeltaRule and with_gradients:  # Each of its passes takes seconds to compile.
         yield job._replace(needs_gradient=(False,) * len(args))
         job = job._replace(skips_forward=True)
@@ -83,28 +119,14 @@ def _mixing_call(node: Node) -> tuple[type[Op], tuple[Any, ...]] | None:
     return CausalConv, (x, weight, bias, offsets, None, ACTIVATED.get(activation, False), False)
 
 
-def _as_called(traced: Value) -> Value:
-    shape = tuple(size.traced if isinstance(size, Symbolic) else size for size in traced.shape)
-    return traced._replace(shape=shape)
-
-
 def _run(job: _Job) -> None:
-    op, frame = job.op, Frame()
-    frame.needs_input_grad = job.needs_gradient
     # The call itself will meet any error again, and report it.
     with torch.no_grad(), contextlib.suppress(Error, torch.OutOfMemoryError):
-        operands = tuple(map(_scratch, job.operands))
-        results: Any = None, None
-        if job.skips_forward:
-            frame.save_for_backward(*operands[:-1])
-        else:
-            results = op.forward(frame, *operands)
-        if any(job.needs_gradient):
-            op.gradients(frame, *(results if isinstance(results, tuple) else (results,)))
+        job.run()
 
 
-def _scratch(operand: Any) -> Any:
-    if not isinstance(operand, Value):
-        return operand
-    shape: Any = operand.shape
-    return torch.empty(shape, dtype=operand.dtype, device=operand.device)
+def _scratch(arguments: Any) -> Any:
+    def tensor(each: Any) -> Tensor:
+        return torch.empty(each.shape, dtype=each.dtype, device=each.device)
+
+    return tree_map_only(Value, tensor, arguments, is_leaf=lambda each: isinstance(each, Value))
