@@ -335,3 +335,23 @@ def test_the_report_names_experts_that_cannot_be_traced(experts, device):
     else:
         for part in ("Qwen3MoeDecoderLayer", "Qwen3MoeExperts"):
             assert seen.left[part].startswith("its experts cannot be traced")
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [(lambda x: x.numpy(), "tracing raised"), (lambda x: bool(x.any()), "depend on the data")],
+)
+def test_an_error_among_experts_is_reported_as_theirs(step, cause, device, monkeypatch):
+    functions = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS
+    batched = functions["batched_mm"]
+
+    def experts(module, hidden, chosen, weights):
+        step(chosen.cpu())
+        return batched(module, hidden, chosen, weights)
+
+    monkeypatch.setitem(functions, "batched_mm", experts)
+    sizes = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+    model = other("qwen3_moe", device, experts_implementation="batched_mm", **sizes)
+    reason = compare(training_step(model, tiny_models.tokens(2, 8, device))).left["Qwen3MoeExperts"]
+    assert reason.startswith("its experts cannot be traced")
+    assert cause in reason

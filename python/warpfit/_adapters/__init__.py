@@ -32,7 +32,7 @@ def find(cls: type) -> Adapter | None:
     return next((_ADAPTERS[name] for name in names if name in _ADAPTERS), None)
 
 
-def is_among_experts() -> bool:
-    """Whether the caller runs inside Transformers' experts, whichever implementation they have."""
-    homes = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return _HOME_OF_EXPERTS in homes
+def is_among_experts(error: Exception | None) -> bool:
+    """Whether the error arose, or else the caller runs, inside any of Transformers' experts."""
+    frames = traceback.walk_tb(error.__traceback__) if error else traceback.walk_stack(None)
+    return any(frame.f_globals.get("__name__") == _HOME_OF_EXPERTS for frame, _ in frames)

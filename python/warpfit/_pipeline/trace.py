@@ -116,12 +116,11 @@ class Tracer:
                     self.refuse(f"it changes {label}")
         except Refused:
             pass
-        except _DATA_DEPENDENT:
-            self._refusal = self._refusal or "its steps depend on the data"
+        except _DATA_DEPENDENT as error:
+            self._note_refusal("its steps depend on the data", error)
         except Exception as error:
             is_lasting = bool(self._refusal)
-            reason = f"tracing raised {type(error).__name__}: {summary(error)}"
-            self._refusal = self._refusal or reason
+            self._note_refusal(f"tracing raised {type(error).__name__}: {summary(error)}", error)
         for _, _, source, _ in self._unread.values():
             self.guards.require(f"isinstance({source.variable}, Tensor)")
         if self._refusal != _UNROLLED:  # That holds for any length.
@@ -132,10 +131,13 @@ class Tracer:
         return Trace(self.guards, graph)
 
     def refuse(self, reason: str) -> NoReturn:
-        if _adapters.is_among_experts():  # The cause alone would name a detail deep inside them.
+        self._note_refusal(reason)
+        raise Refused(reason)
+
+    def _note_refusal(self, reason: str, error: Exception | None = None) -> None:
+        if _adapters.is_among_experts(error):  # The cause alone names a detail deep inside them.
             reason = f"its experts cannot be traced ({reason})"
         self._refusal = self._refusal or reason
-        raise Refused(reason)
 
     def count_turn(self) -> None:
         """A step that comes again by the very same calls is in a loop."""
