@@ -82,4 +82,6 @@ def _subject() -> str:
         for code in codes
         if "torch/_dynamo" not in code.co_filename
     )
-    return f"{next(names, 'a graph').rpartition('<locals>.')[2]} (torch.compile)"
+    name = next(names, "a graph").rpartition("<locals>.")[2]
+    # Dynamo runs a Sequential's forward itself, so its loop is the first code that it records.
+    return f"{name.removesuffix('.__iter__')} (torch.compile)"

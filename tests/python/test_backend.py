@@ -136,6 +136,13 @@ def test_uncovered_ops_run_in_pytorch_and_are_counted(device, capsys):
     assert "aten.exp stock kernels do not take float64" in report
 
 
+def test_the_report_names_a_sequential_by_its_class(device, capsys):
+    model = nn.Sequential(nn.Tanh(), nn.Softmax(1))
+    torch.compile(model, backend="warpfit")(torch.randn(3, 5, device=device))
+    warpfit.report()
+    assert "Sequential (torch.compile)" in capsys.readouterr().out
+
+
 def test_dropout_draws_what_stock_draws(device):
     def function(x):
         return F.dropout(x.relu(), 0.5) + torch.rand_like(x)
