@@ -108,6 +108,13 @@ def test_a_recorded_job_runs_frozen_and_a_miss_gives_its_line(here):
     run(*job, "70", **replica(bundle))
 
 
+def test_a_wrong_path_to_nvrtc_is_named_with_its_variable(here):
+    workload = VERSION_1 / "work.toml"
+    prewarm = *COMMAND, "prewarm", workload, "--template", here / "scale.cu", "--arch", "sm_90"
+    done = run(*prewarm, "-o", here / "kernels.wfb", status=1, WARPFIT_NVRTC="/nonexistent")
+    assert "WARPFIT_NVRTC names no NVRTC that can be used: /nonexistent" in done.stderr
+
+
 def test_a_bundle_for_another_gpu_is_a_miss_that_names_this_device(here, device, cache):
     (here / "work.toml").write_text('activation.a = { n = [1, 5000], Elem = "f32" }')
     archs = ["sm_75", "sm_120"]

@@ -120,6 +120,9 @@ const Nvrtc::Library& Nvrtc::library(int driver_major) {
     if (library->major <= driver_major) return *loaded_.emplace_back(std::move(library));
     tried.back() += " (newer than the driver)";
   }
+  if (environment("WARPFIT_NVRTC")) {
+    fail(WF_ERROR_UNAVAILABLE, "WARPFIT_NVRTC names no NVRTC that can be used: {}", tried.front());
+  }
   fail(WF_ERROR_UNAVAILABLE,
        "NVRTC was not found. Set CUDA_HOME to a toolkit, or WARPFIT_NVRTC to the library. Tried {}",
        fmt::join(tried, ", "));

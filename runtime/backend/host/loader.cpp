@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "runtime/support/error.hpp"
 
@@ -38,8 +39,10 @@ int open_flags() {
 }
 
 const PluginTable& open_plugin() {
+  std::vector<fs::path> folders{kOwnFolder};
+  if (kOwnFolder.filename() != "lib") folders.push_back(kOwnFolder.parent_path() / "lib");
   std::string attempts;
-  for (const fs::path& folder : {kOwnFolder, kOwnFolder.parent_path() / "lib"}) {
+  for (const fs::path& folder : folders) {
     const fs::path path = folder / kPluginName;
     if (void* library = dlopen(path.c_str(), open_flags())) {
       if (const void* table = dlsym(library, PluginTable::kSymbol)) {
