@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import warpfit
+from warpfit._ops.weight_gradients import postpone
 
 WIDTH = 32
 
@@ -128,3 +129,37 @@ def test_a_layers_last_gemm_is_left_where_checkpointing_can_skip_it(device):
     model = tiny_models.model("llama-3.1-8b", device, num_hidden_layers=1).model
     last = model(tiny_models.tokens(device=device)).last_hidden_state
     assert nodes_behind(last)["AddmmBackward0"] == 1
+
+
+def postponed_products(module, run):
+    """Runs beside stock with every parameter postponed. Returns how many products each one had."""
+    postponed = {name: postpone(each) for name, each in module.named_parameters()}
+    counts = Counter()
+
+    def completed():
+        module.zero_grad()
+        run().square().sum().backward()
+        for name, parameter in module.named_parameters():
+            while postponed[name]:
+                product = torch.mm(*postponed[name].pop())
+                parameter.grad = product if parameter.grad is None else parameter.grad + product
+                counts[name] += 1
+        return gradients(module)
+
+    compare(completed)
+    return counts
+
+
+@pytest.mark.parametrize(("family", "projections"), [("qwen3-4b", 7), ("phi-4-mini", 4)])
+def test_the_gradient_of_each_projection_of_a_layer_can_be_postponed(family, projections, device):
+    model = tiny_models.model(family, device, num_hidden_layers=1).model
+    ids = tiny_models.tokens(device=device)
+    weights = torch.randn(model.config.hidden_size, device=device)
+    counts = postponed_products(model, lambda: model(ids).last_hidden_state * weights)
+    assert list(counts.values()) == [1] * projections
+
+
+def test_a_weight_that_is_used_twice_postpones_two_products(heads):
+    module, x = heads
+    counts = postponed_products(module, lambda: torch.mul(*module(x)))
+    assert counts == {"gate.weight": 1, "up.weight": 2}

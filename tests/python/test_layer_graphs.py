@@ -7,6 +7,7 @@ from steps import assert_like_stock
 
 import warpfit
 import warpfit.auto
+from warpfit._graphs import layers
 
 pytestmark = pytest.mark.gpu
 
@@ -44,6 +45,25 @@ def test_training_replays_and_follows_the_weights(family):
         return losses
 
     assert replays_after_warm_up(steps, family) == 3 * 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("trained", "products", "copies"), [("", 7, 5), ("mlp.", 3, 1), ("input_layernorm", 0, 2)]
+)
+def test_the_projections_gradients_are_not_copied(trained, products, copies):
+    captured = []
+
+    def run(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(trained in name)
+        for seed in range(5):
+            loss_of(model, seed).backward()
+        captured.append(layers._layers.get(model.model.layers[1]))
+
+    assert_like_stock(tiny_models.model("qwen3-4b", "cuda"), run)
+    graphs = captured[0].graphs
+    assert len(graphs.products) == products
+    assert sum(each is not None for each in graphs.gradients) == copies
 
 
 def test_a_second_forward_leaves_the_first_ones_activations():

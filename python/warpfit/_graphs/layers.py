@@ -2,6 +2,7 @@
 
 Nothing that the caller can hold lies in a graph's memory: inputs are copied in, and the output and
 the gradients are copied out. That costs the GPU a little, so only a starved one is given graphs.
+The projections' gradients are too large to copy, so their products are launched after the graph.
 """
 
 import functools
@@ -17,6 +18,7 @@ from warpfit import _ledger, _runtime
 from warpfit._errors import FrozenError
 from warpfit._graphs.recorder import Recorder
 from warpfit._ops.routing import Op
+from warpfit._ops.weight_gradients import postpone
 from warpfit._tensors import PLAIN_TYPES
 
 Body = Callable[..., Tensor]
@@ -28,7 +30,7 @@ _FIRST_STREAK, _BACKOFF = 2, 4
 _LEAST_FREE_MEMORY = 0.25
 
 _capture_stream = functools.cache(torch.cuda.Stream)
-# A backward graph leaves nothing behind that is not copied out at once, so they can share memory.
+# A backward graph leaves nothing behind that is not read at once, so they can share memory.
 _backward_recorders: "weakref.WeakValueDictionary[torch.device, Recorder]" = (
     weakref.WeakValueDictionary()
 )
@@ -63,12 +65,26 @@ class _Graphs:
         stream = _capture_stream(device)
         self._recorder = _backward_recorders.setdefault(device, Recorder(device, stream))
         leaves = self.leaves(values)
+        postponed = {i: postpone(leaves[i]) for i in self.addresses if leaves[i].requires_grad}
         self.forward, output = Recorder(device, stream).record(lambda: body(*leaves))
         self.output, self.upstream = output.detach(), torch.empty_like(output)
         self.backward, gradients = self._recorder.record(
             lambda: _gradients(output, leaves, self.upstream)
         )
         self.gradients = [None if each is None else _unowned(each) for each in gradients]
+        self.products = [
+            (index, _unowned(left), _unowned(right))
+            for index, factors in postponed.items()
+            for left, right in factors
+        ]
+
+    def take_gradients(self) -> list[Tensor | None]:
+        """Of the backward graph's last replay, in memory of their own."""
+        taken = [None if each is None else each.clone() for each in self.gradients]
+        for index, left, right in self.products:
+            rest = taken[index]
+            taken[index] = left.mm(right) if rest is None else rest.addmm_(left, right)
+        return taken
 
     def leaves(self, values: Sequence[Any]) -> list[Any]:
         """The values as the graphs see them, cut off from the caller's autograd."""
@@ -100,7 +116,7 @@ class _Replay(Op):
         graphs.upstream.copy_(upstream)
         graphs.backward()
         _runtime.count_graph_replay()
-        return None, *(None if each is None else each.clone() for each in graphs.gradients)
+        return None, *graphs.take_gradients()
 
 
 def _recompute(ctx: Any, parameters: list[Tensor], upstream: Tensor) -> list[Tensor | None]:

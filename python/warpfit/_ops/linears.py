@@ -1,6 +1,7 @@
 """Projections whose neighbouring adds are done inside cuBLAS's GEMMs."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpfit._ops.routing import RECORDED, route
+from warpfit._ops.weight_gradients import is_postponed, weight_gradient
 
 
 def as_autocast(x: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
@@ -43,7 +45,7 @@ class _Linears(torch.autograd.Function):
             if wanted[0]:
                 dx = dy.mm(weight) if dx is None else dx.addmm_(dy, weight)
             if wanted[1 + 2 * i] and rows is not None:
-                dparameters[2 * i] = dy.t().mm(rows)
+                dparameters[2 * i] = weight_gradient(weight, dy, rows)
             if wanted[2 + 2 * i]:
                 dparameters[2 * i + 1] = dy.sum(0)
         return None if dx is None else dx.view(ctx.shape), *dparameters
@@ -75,4 +77,15 @@ def linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor)
     if not foldable:
         return residual + functional.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
-    return torch.addmm(residual.reshape(-1, len(weight)), rows, weight.t()).view(residual.shape)
+    return add_projection(residual.reshape(-1, len(weight)), rows, weight).view(residual.shape)
+
+
+def add_projection(residual: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """`linear_add` of matrices, in one GEMM."""
+    if is_postponed(weight):
+        rows, weight = as_autocast(rows, weight)  # If that is a copy, it is not postponed.
+    if not (is_postponed(weight) and rows.requires_grad):
+        return residual.addmm(rows, weight.t())
+    total = residual.addmm(rows, weight.detach().t())
+    total.register_hook(partial(weight_gradient, weight, rows=rows))
+    return total

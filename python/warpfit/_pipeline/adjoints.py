@@ -127,7 +127,7 @@ def _gemms(segment: "Segment", node: Node) -> None:
         segment.forward.append(f"{segment.text(result)} = {product}")
         rows, matrix = segment.save(operands[0], when=weight), segment.save(operands[1], when=x)
         segment.give_product(x, dy, matrix, dtype)
-        segment.give(weight, f"{dy}.t().mm({rows})", dtype=dtype, source=dy)
+        segment.give_optional(weight, f"weight_gradient({matrix}, {dy}, {rows})", dtype)
         segment.give(bias, f"{dy}.sum(0)", dtype=dtype, source=dy)
 
 

@@ -15,7 +15,9 @@ from warpfit._adapters.linear_attention import held_state
 from warpfit._decode import ops as decoding
 from warpfit._errors import Error, FrozenError
 from warpfit._graphs import layers
+from warpfit._ops.linears import add_projection
 from warpfit._ops.routing import Op
+from warpfit._ops.weight_gradients import weight_gradient
 from warpfit._pipeline import kernels
 from warpfit._pipeline.guards import STOCKS, fingerprint
 
@@ -149,6 +151,8 @@ _NAMES = {
     "stock_of": STOCKS.get,
     "devices": _Devices(),
     "linear": torch.nn.functional.linear,
+    "add_projection": add_projection,
+    "weight_gradient": weight_gradient,
     "getattr_static": inspect.getattr_static,
     "any_is_busy": _hooks.any_is_busy,
     "is_grad_enabled": torch.is_grad_enabled,

@@ -170,6 +170,12 @@ class Segment:
         self._accumulate(node, gradient, f"{self.grad(node)}.add({gradient})", source)
         self._is_owned[node] = False
 
+    def give_optional(self, node: Node, gradient: str, dtype: torch.dtype) -> None:
+        """As `give`, for an expression that may come to None."""
+        self.step_back(f"found = {gradient} if {_wanted(self._sources[node])} else None")
+        self.give(node, "found", dtype, source="found")
+        self.step_back("del found")
+
     def give_product(self, node: Node, left: str, right: str, dtype: torch.dtype) -> None:
         if dtype != value(node).dtype:
             self.give(node, f"{left}.mm({right})", dtype, left)

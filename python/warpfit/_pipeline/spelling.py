@@ -84,7 +84,7 @@ def _call(node: Node, names: dict[Node, str], function: str | None) -> str:
     if target is aten.to.dtype and not keywords and not any(node.args[2:]):
         return f"{args[0]}.to(dtype={args[1]})"
     if target is kernels.linear_add and node.args[2] is None and len(value(node).shape) == 2:
-        return f"{args[3]}.addmm({args[0]}, {args[1]}.t())"
+        return f"add_projection({args[3]}, {args[0]}, {args[1]})"
     if target in _METHODS and isinstance(node.args[0], Node):
         return f"{args[0]}.{target.overloadpacket.__name__}({rest})"
     return f"{_FUNCTIONS.get(target, f'torch.ops.{target}')}({everything})"
