@@ -18,13 +18,16 @@ _COLOURS = {"stock": "#b4b8bf", "liger": "#e0a458", "compile": "#7d8fb3", "warpf
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "warpfit", "font.size": 9}
 
 
-def _gains(rows: list[Row], **case: object) -> dict[str, dict[str, float]]:
-    """By model and stack, for the models that stock and another peer were timed on."""
-    chosen = (
+def _chosen(rows: list[Row], part: str, **case: object) -> list[Row]:
+    return [
         row
-        for row in rows
+        for row in of(part, rows)
         if case.items() <= row.items() and (row["stack"], row["cache"]) != ("warpfit", "warm")
-    )
+    ]
+
+
+def _gains(chosen: list[Row]) -> dict[str, dict[str, float]]:
+    """By model and stack, for the models that stock and another peer were timed on."""
     return {
         str(model): {
             stack: group["stock"]["ms"] / group[stack]["ms"] for stack in STACKS if stack in group
@@ -34,8 +37,8 @@ def _gains(rows: list[Row], **case: object) -> dict[str, dict[str, float]]:
     }
 
 
-def _cards(rows: list[Row], part: str) -> str:
-    files = {row["file"] for row in of(part, rows)}
+def _cards(rows: list[Row], chosen: list[Row]) -> str:
+    files = {row["file"] for row in chosen}
     cards = {row["gpu"] or "CPU" for row in of("machine", rows) if row["file"] in files}
     return " and ".join(sorted(cards))
 
@@ -54,12 +57,12 @@ def _draw(axes: Axes, title: str, gains: dict[str, dict[str, float]], digits: in
 
 
 def svg(rows: list[Row]) -> str:
-    steps, tokens = _gains(of("step", rows), tokens=4096), _gains(of("decode", rows), batch=1)
+    steps, tokens = _chosen(rows, "step", tokens=4096), _chosen(rows, "decode", batch=1)
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 5), layout="constrained")
         upper, lower = figure.subplots(nrows=2)
-        _draw(upper, f"Training, 4096 tokens, {_cards(rows, 'step')}", steps, 2)
-        _draw(lower, f"generate(), batch 1, {_cards(rows, 'decode')}", tokens, 1)
+        _draw(upper, f"Training, 4096 tokens, {_cards(rows, steps)}", _gains(steps), 2)
+        _draw(lower, f"generate(), batch 1, {_cards(rows, tokens)}", _gains(tokens), 1)
         bars, names = upper.get_legend_handles_labels()
         legend = dict(zip(names, bars, strict=True))
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)

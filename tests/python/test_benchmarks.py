@@ -32,6 +32,14 @@ def test_the_chart_shows_the_saved_rows():
     assert labels(chart.svg(PUBLISHED)) == labels(chart.FILE.read_text())
 
 
+def test_the_chart_names_only_the_cards_of_the_rows_that_it_draws():
+    chart = pytest.importorskip("benchmarks.tables.chart")
+    moved = [row | {"gpu": f"card of {row['file']}"} for row in PUBLISHED]
+    drawn = chart.svg(moved)
+    assert "card of training" in drawn
+    assert "card of short" not in drawn
+
+
 def test_the_readmes_figures_are_on_the_page():
     speed = (ROOT / "README.md").read_text().partition("## Speed")[2].partition("##")[0]
     figures = re.findall(r"(?<![\w.-])(\d+\.\d\dx?|\d+%)", speed)
