@@ -17,28 +17,34 @@ _COLOURS = {"stock": "#b4b8bf", "liger": "#e0a458", "compile": "#7d8fb3", "warpf
 # Text stays text, and nothing in the file depends on when it was drawn.
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "warpfit", "font.size": 9}
 
+_Models = dict[str, dict[str, Row]]  # Each model's rows, by stack.
 
-def _chosen(rows: list[Row], part: str, **case: object) -> list[Row]:
-    return [
+
+def _compared(rows: list[Row], part: str, **case: object) -> _Models:
+    """The models that stock and another peer were timed on."""
+    chosen = (
         row
         for row in of(part, rows)
         if case.items() <= row.items() and (row["stack"], row["cache"]) != ("warpfit", "warm")
-    ]
-
-
-def _gains(chosen: list[Row]) -> dict[str, dict[str, float]]:
-    """By model and stack, for the models that stock and another peer were timed on."""
+    )
     return {
-        str(model): {
-            stack: group["stock"]["ms"] / group[stack]["ms"] for stack in STACKS if stack in group
-        }
+        str(model): group
         for (model,), group in by_stack(chosen, "model").items()
         if "stock" in group and len(group) > 2
     }
 
 
-def _cards(rows: list[Row], chosen: list[Row]) -> str:
-    files = {row["file"] for row in chosen}
+def _gains(models: _Models) -> dict[str, dict[str, float]]:
+    return {
+        model: {
+            stack: group["stock"]["ms"] / group[stack]["ms"] for stack in STACKS if stack in group
+        }
+        for model, group in models.items()
+    }
+
+
+def _cards(rows: list[Row], models: _Models) -> str:
+    files = {row["file"] for group in models.values() for row in group.values()}
     cards = {row["gpu"] or "CPU" for row in of("machine", rows) if row["file"] in files}
     return " and ".join(sorted(cards))
 
@@ -57,7 +63,7 @@ def _draw(axes: Axes, title: str, gains: dict[str, dict[str, float]], digits: in
 
 
 def svg(rows: list[Row]) -> str:
-    steps, tokens = _chosen(rows, "step", tokens=4096), _chosen(rows, "decode", batch=1)
+    steps, tokens = _compared(rows, "step", tokens=4096), _compared(rows, "decode", batch=1)
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 5), layout="constrained")
         upper, lower = figure.subplots(nrows=2)

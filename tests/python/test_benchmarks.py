@@ -38,6 +38,7 @@ def test_the_chart_names_only_the_cards_of_the_rows_that_it_draws():
     drawn = chart.svg(moved)
     assert "card of training" in drawn
     assert "card of short" not in drawn
+    assert "card of hybrid" not in drawn
 
 
 def test_the_readmes_figures_are_on_the_page():
