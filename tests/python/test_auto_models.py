@@ -324,10 +324,14 @@ def test_distributed_weights_are_left_with_a_reason(device, mesh):
     assert not seen.launches
 
 
+def with_experts(implementation, device):
+    sizes = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+    return other("qwen3_moe", device, experts_implementation=implementation, **sizes)
+
+
 @pytest.mark.parametrize("experts", ["grouped_mm", "eager", "batched_mm"])
 def test_the_report_names_experts_that_cannot_be_traced(experts, device):
-    sizes = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
-    model = other("qwen3_moe", device, experts_implementation=experts, **sizes)
+    model = with_experts(experts, device)
     seen = compare(training_step(model, tiny_models.tokens(2, 8, device)))
     assert seen.launches
     if experts == "batched_mm":
@@ -350,8 +354,7 @@ def test_an_error_among_experts_is_reported_as_theirs(step, cause, device, monke
         return batched(module, hidden, chosen, weights)
 
     monkeypatch.setitem(functions, "batched_mm", experts)
-    sizes = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
-    model = other("qwen3_moe", device, experts_implementation="batched_mm", **sizes)
+    model = with_experts("batched_mm", device)
     reason = compare(training_step(model, tiny_models.tokens(2, 8, device))).left["Qwen3MoeExperts"]
     assert reason.startswith("its experts cannot be traced")
     assert cause in reason
