@@ -1,6 +1,6 @@
 """What the tables share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from benchmarks.rows import Row
 
@@ -28,9 +28,11 @@ def gain(ours: Row, figure: str, peers: Iterable[Row]) -> float:
     return float(min(row[figure] for row in peers) / ours[figure])
 
 
-def speedup(group: dict[str, Row], figure: str, peers: Iterable[str] = PEERS) -> str:
-    measured = [group[stack] for stack in peers if stack in group]
-    return f"{gain(group['warpfit'], figure, measured):.2f}x" if measured else "-"
+def speedup(group: dict[str, Row], figure: str, peers: Collection[str] = PEERS) -> str:
+    """Nothing unless every peer was measured, since a missing one may be the best."""
+    if any(stack not in group for stack in peers):
+        return "-"
+    return f"{gain(group['warpfit'], figure, (group[stack] for stack in peers)):.2f}x"
 
 
 def pair(values: Iterable[float] | None, digits: int = 1) -> str:

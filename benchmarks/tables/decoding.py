@@ -14,7 +14,7 @@ def _tokens(rows: list[Row]) -> Table:
         [
             *case,
             *(f"{group[stack]['ms']:.2f}" if stack in group else "-" for stack in _STACKS),
-            speedup(group, "ms"),
+            speedup(group, "ms", ["stock", "compile"]),
             f"{group['warpfit']['gb_per_s'] / limit:.0%}" if limit else "-",
         ]
         for case, group in by_stack(cold, "model", "batch").items()

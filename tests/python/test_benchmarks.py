@@ -62,6 +62,17 @@ def test_a_target_needs_all_of_its_peers_in_one_run():
     assert verdict(step("compile", 140)) == ("1.4", "MISSED")
 
 
+def test_the_page_names_no_best_peer_while_one_is_missing():
+    def gains(*stacks):
+        case = {"part": "step", "model": "m", "tokens": 1, "cache": "cold", "checkpointing": False}
+        times = {"stock": 400, "liger": 300, "compile": 200, "warpfit": 100}
+        saved = [case | {"stack": stack, "ms": times[stack], "peak_gib": 1} for stack in stacks]
+        return tables.markdown("steps", saved).splitlines()[-1].strip("| ").split(" | ")[-2:]
+
+    assert gains("warpfit", "stock", "liger") == ["4.00x", "-"]
+    assert gains("warpfit", "stock", "liger", "compile") == ["4.00x", "2.00x"]
+
+
 def test_what_a_call_adds_is_the_median_over_processes():
     saved = [
         {"part": "c++ call", "us": {"wf_call": bare + added, "cuLaunchKernel": bare}}
