@@ -20,7 +20,7 @@ struct RowOf {
   static constexpr int kPacks = (COLS + kStep - 1) / kStep;
 
   static __forceinline__ int first_col() {
-    return ((CLUSTER > 1 ? cluster_rank() * LANES : 0) + threadIdx.x) * VEC;
+    return (blockIdx.x % CLUSTER * LANES + threadIdx.x) * VEC;
   }
 
   template <typename Visit>
