@@ -73,11 +73,20 @@ struct RowOf {
     return Share<Produce>(produce);
   }
 
+  // Not a lambda, since a share of one could not be assigned.
+  template <bool PRESENT, typename T>
+  struct Reader {
+    const T* row;
+
+    __forceinline__ Pack<T, VEC> operator()(Place at) const {
+      return PRESENT ? load_pack<VEC>(row + at.col) : Pack<T, VEC>{};
+    }
+  };
+
   // An optional tensor that is not PRESENT reads as zeros.
   template <bool PRESENT = true, typename T>
   static __forceinline__ auto read(const T* row) {
-    return hold(
-        [row](Place at) { return PRESENT ? load_pack<VEC>(row + at.col) : Pack<T, VEC>{}; });
+    return hold(Reader<PRESENT, T>{row});
   }
 
   static __forceinline__ void fetch_ahead(const auto* row) {
