@@ -3,16 +3,14 @@
 
 #if WF_SM >= 90
 
-// Orders accesses to shared memory only. A plain arrival also waits for global memory's.
+inline int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
 inline void cluster_sync() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile(
-      "fence.release.sync_restrict::shared::cta.cluster;"
-      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-          : "memory");
-#else
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-#endif
 }
 
 // The same shared variable, in the block of another rank.
@@ -26,6 +24,7 @@ T* in_block(int rank, T* own) {
 #elif WF_SM
 
 // Here every cluster is one block.
+inline int cluster_rank() { return 0; }
 inline void cluster_sync() { __syncthreads(); }
 template <typename T>
 T* in_block(int, T* own) {
@@ -34,6 +33,7 @@ T* in_block(int, T* own) {
 
 #else
 
+inline int cluster_rank() { return wf_host_cluster_rank(); }
 inline void cluster_sync() { wf_host_cluster_sync(); }
 template <typename T>
 T* in_block(int rank, T* own) {

@@ -27,9 +27,9 @@ struct ExpSum {
     };
     const auto merged = reduce<LANES, CLUSTER>(
         state(peak, scaled, rider), state(kLowest, 0, 0), [&](const auto& a, const auto& b) {
-          const bool a_leads = a[0] > b[0];
-          const float shrunk = (a_leads ? b[1] : a[1]) * exp_for<T>(-fabsf(a[0] - b[0]));
-          return state(fmaxf(a[0], b[0]), shrunk + (a_leads ? a[1] : b[1]), a[2] + b[2]);
+          const float higher = fmaxf(a[0], b[0]);
+          return state(higher, a[1] * exp_for<T>(a[0] - higher) + b[1] * exp_for<T>(b[0] - higher),
+                       a[2] + b[2]);
         });
     peak = merged[0], scaled = merged[1];
     return merged[2];

@@ -20,7 +20,7 @@ struct RowOf {
   static constexpr int kPacks = (COLS + kStep - 1) / kStep;
 
   static __forceinline__ int first_col() {
-    return (blockIdx.x % CLUSTER * LANES + threadIdx.x) * VEC;
+    return ((CLUSTER > 1 ? cluster_rank() * LANES : 0) + threadIdx.x) * VEC;
   }
 
   template <typename Visit>
@@ -73,20 +73,11 @@ struct RowOf {
     return Share<Produce>(produce);
   }
 
-  // Not a lambda, since a share of one could not be assigned.
-  template <bool PRESENT, typename T>
-  struct Reader {
-    const T* row;
-
-    __forceinline__ Pack<T, VEC> operator()(Place at) const {
-      return PRESENT ? load_pack<VEC>(row + at.col) : Pack<T, VEC>{};
-    }
-  };
-
   // An optional tensor that is not PRESENT reads as zeros.
   template <bool PRESENT = true, typename T>
   static __forceinline__ auto read(const T* row) {
-    return hold(Reader<PRESENT, T>{row});
+    return hold(
+        [row](Place at) { return PRESENT ? load_pack<VEC>(row + at.col) : Pack<T, VEC>{}; });
   }
 
   static __forceinline__ void fetch_ahead(const auto* row) {

@@ -16,7 +16,7 @@
 #pragma warpfit tune    PACKS = 2, 1, 4
 #pragma warpfit tune    THREADS = 256, 384, 512
 #pragma warpfit tune    BLOCKS = 3, 2, 4, 1
-#pragma warpfit tune    AHEAD = 1, 2, 0
+#pragma warpfit tune    AHEAD = 1, 0
 #pragma warpfit cpu     VEC = 1, alignment(16, COLS)
 #pragma warpfit cpu     PACKS = COLS
 #pragma warpfit cpu     THREADS = 1
@@ -45,25 +45,10 @@ __global__ void rms_norm_backward(Strided<const Grad, 2> dy, Strided<const Elem,
                                   float offset, Strided<const Elem, 2> dbypass,
                                   float* __restrict__ partial, i64 rows) {
   ColumnSums<Row, ROWS, HAS_DWEIGHT> dweight(partial + i64{blockIdx.x} * COLS);
-  // With AHEAD = 2, one row is on its way to the registers and the next to the L2.
-  constexpr bool kEarly = AHEAD == 2;
-  const i64 first = TeamRow::of<ROWS>(blockIdx.x, rows).index;
-  auto early_xs = Row::read<kEarly>(x.row(first));
-  auto early_dys = Row::read<kEarly>(dy.row(first));
   for (i64 block = blockIdx.x; block * ROWS < rows; block += gridDim.x) {
     const TeamRow row = TeamRow::of<ROWS>(block, rows);
-    const auto read = [&](auto& early, const auto& from) {
-      if constexpr (kEarly) {
-        const auto now = early;
-        const i64 next = row.index + ROWS * gridDim.x;
-        if (next < rows) early = Row::read(from.row(next));
-        return now;
-      } else {
-        return Row::read(from.row(row.index));
-      }
-    };
-    const auto xs = read(early_xs, x);
-    const auto dys = read(early_dys, dy);
+    const auto xs = Row::read(x.row(row.index));
+    const auto dys = Row::read(dy.row(row.index));
     const auto bypasses = Row::read<HAS_DBYPASS>(dbypass.row(row.index));
     // Memory would otherwise idle while the block reduces.
     if (const i64 next = row.index + AHEAD * ROWS * gridDim.x; AHEAD > 0 && next < rows) {

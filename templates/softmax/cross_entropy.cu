@@ -32,7 +32,6 @@
 #pragma warpfit let     CLUSTER = SM >= 90 && HAS_DLOGITS ? min(ceil_pow2(ceil_div(WANTED, THREADS)), 16) : 1
 #pragma warpfit let     LANES = SM > 0 ? clamp(team(ceil_div(WANTED, CLUSTER)), 32, THREADS) : 1
 #pragma warpfit let     HELD = SM > 0 && CLUSTER * LANES >= WANTED && LANES * PACKS <= 10240
-#pragma warpfit let     KEPT = HELD && HAS_DLOGITS && !CAPPED && PACKS * VEC <= 40
 #pragma warpfit launch  grid(rows * CLUSTER) block(LANES) cluster(CLUSTER) \
                         occupancy(max((PACKS > 10 ? 512 : PACKS > 5 ? 768 : 1024) / max(LANES, 128), 1))
 
@@ -78,20 +77,9 @@ __global__ void cross_entropy(Strided<const Elem, 2> logits, const Label* labels
   ExpSum<Elem> total;
   float plain_total = 0;
   Row::each([&](Place at) {
-    if constexpr (KEPT) {
-      total.peak = fmaxf(total.peak, largest(zs[at]));
-    } else {
-      total.add(zs[at]);
-    }
+    total.add(zs[at]);
     if (SMOOTHED) plain_total += sum(zs[at]);
   });
-  // With KEPT, each exponential is taken once, from the thread's own peak, and stays in a register.
-  const float own_peak = total.peak;
-  const auto power = [&](const auto& z) {
-    return exp_for<Elem>(z - (KEPT ? own_peak : total.peak));
-  };
-  const auto kept = Row::hold([&](Place at) { return narrow<f32>(KEPT ? power(zs[at]) : 0); });
-  if (KEPT) Row::each([&](Place at) { total.scaled += sum(kept[at]); });
   // Memory would otherwise idle while the cluster reduces.
   if (AHEAD > 0 && row + AHEAD < rows) Row::fetch_ahead(logits.row(row + AHEAD));
   const float mean = total.merge<LANES, CLUSTER>(plain_total) * (1.f / COLS);
@@ -103,18 +91,16 @@ __global__ void cross_entropy(Strided<const Elem, 2> logits, const Label* labels
   }
   if (!HAS_DLOGITS) return;
 
-  const float share = (KEPT ? exp_for<Elem>(own_peak - total.peak) : 1) * upstream / total.scaled;
-  const auto gradient = [&](const auto& z, const auto& its_power, float target) {
-    auto result = its_power * share;
+  const float share = upstream / total.scaled;
+  const auto gradient = [&](const auto& z, float target) {
+    auto result = exp_for<Elem>(z - total.peak) * share;
     if (SMOOTHED) target += label_smoothing * (1.f / COLS);
     if (SMOOTHED || target != 0) result -= upstream * target;
     const auto tanh = z * (1 / softcap);
     return CAPPED ? result * (1 - tanh * tanh) : result;
   };
-  Row::each([&](Place at) {
-    store(dlogits.row(row) + at.col, gradient(zs[at], KEPT ? kept[at] : power(zs[at]), 0));
-  });
+  Row::each([&](Place at) { store(dlogits.row(row) + at.col, gradient(zs[at], 0)); });
   // To the compiler, a pack and an element of it are unrelated types.
   asm volatile("" ::: "memory");
-  if (has_label) store(dlogits.row(row) + label, gradient(labelled, power(labelled), on_label));
+  if (has_label) store(dlogits.row(row) + label, gradient(labelled, on_label));
 }
