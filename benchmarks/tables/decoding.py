@@ -3,7 +3,9 @@
 from benchmarks.rows import Row, of
 from benchmarks.tables.cells import STACKS, Table, Tables, by_stack, speedup
 
-_STACKS = ("stock", "compile", "warpfit")
+PEERS = ("stock", "compile")
+
+_STACKS = (*PEERS, "warpfit")
 
 
 def _tokens(rows: list[Row]) -> Table:
@@ -14,7 +16,7 @@ def _tokens(rows: list[Row]) -> Table:
         [
             *case,
             *(f"{group[stack]['ms']:.2f}" if stack in group else "-" for stack in _STACKS),
-            speedup(group, "ms", ["stock", "compile"]),
+            speedup(group, "ms", PEERS),
             f"{group['warpfit']['gb_per_s'] / limit:.0%}" if limit else "-",
         ]
         for case, group in by_stack(cold, "model", "batch").items()

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.rows import Row, of
-from benchmarks.tables import cells, fusion
+from benchmarks.tables import cells, decoding, fusion
 from benchmarks.tables.cells import PEERS, Table, Tables
 
 _MAIN = "qwen3-4b"
@@ -139,7 +139,7 @@ def _decoding(saved: _Saved) -> Iterator[Target]:
 
     def least_gain() -> float:
         cases = (token(model, batch) for model in everyone for batch in (1, 8))
-        return min(saved.gain(row, "ms", ["stock", "compile"], "model", "batch") for row in cases)
+        return min(saved.gain(row, "ms", decoding.PEERS, "model", "batch") for row in cases)
 
     def wait(model: str, cache: str) -> float:
         ours = token(model, cache=cache)
