@@ -12,16 +12,14 @@ struct Place {
 
 // With HELD, a thread keeps its packs in registers, and the row is read once. A row that is too
 // wide for that is read again on each pass, from the cache.
-template <int COLS, int VEC, int LANES, bool HELD, int CLUSTER = 1>
+template <int COLS, int VEC, int LANES, bool HELD>
 struct RowOf {
   static constexpr int kCols = COLS, kVec = VEC, kLanes = LANES;
   static constexpr bool kHeld = HELD;
-  static constexpr int kStep = CLUSTER * LANES * VEC;
+  static constexpr int kStep = LANES * VEC;
   static constexpr int kPacks = (COLS + kStep - 1) / kStep;
 
-  static __forceinline__ int first_col() {
-    return ((CLUSTER > 1 ? cluster_rank() * LANES : 0) + threadIdx.x) * VEC;
-  }
+  static __forceinline__ int first_col() { return threadIdx.x * VEC; }
 
   template <typename Visit>
   static __forceinline__ void each(Visit visit) {
@@ -41,7 +39,6 @@ struct RowOf {
 
   // Over the whole row, of the values that `term(place)` gives.
   static __forceinline__ float mean(auto term) {
-    static_assert(CLUSTER == 1);
     float total = 0;
     each([&](Place at) { total += sum(term(at)); });
     return team_sums<LANES>(total)[0] * (1.f / COLS);

@@ -2,8 +2,8 @@
 // `label_smoothing` needs SMOOTHED, `scale` SCALED and `softcap` CAPPED, which compile their steps
 // in. A number without its option makes the results NaN, as a label outside the row does.
 //
-// A vocabulary is too wide for one block's registers, and the rows in flight are too many for the
-// L2. So a cluster holds the row, and the gradient costs no second reading.
+// The rows in flight are too many for the L2. So a cluster holds its row in shared memory, and the
+// gradient costs no second reading. Three blocks fit a multiprocessor, and take turns at the memory.
 #pragma warpfit in      logits[rows, COLS]: Elem strided values(-8, 8)
 #pragma warpfit in      labels[rows]: Label values(0, COLS)
 #pragma warpfit out     losses[rows]: f32 optional
@@ -21,24 +21,22 @@
 #pragma warpfit require COLS > 0 && COLS <= 1073741824
 
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Elem), logits, dlogits)
-#pragma warpfit tune    THREADS = COLS / VEC > 20480 || !HAS_DLOGITS ? 256 : 512, 256, 512
-#pragma warpfit tune    PACKS = COLS / VEC > 20480 ? 10 : 5, 10, 5
-#pragma warpfit tune    AHEAD = HAS_DLOGITS * 16, HAS_DLOGITS * 24, HAS_DLOGITS * 32, 0
-#pragma warpfit cpu     AHEAD = 0
+#pragma warpfit tune    STAGED = HAS_DLOGITS, 0
+#pragma warpfit tune    THREADS = 256, 512
 #pragma warpfit cpu     VEC = alignment(16, COLS)
+#pragma warpfit cpu     STAGED = 0
 #pragma warpfit cpu     THREADS = 1
-#pragma warpfit cpu     PACKS = COLS
-#pragma warpfit let     WANTED = ceil_div(COLS, PACKS * VEC)
-#pragma warpfit let     CLUSTER = SM >= 90 && HAS_DLOGITS ? min(ceil_pow2(ceil_div(WANTED, THREADS)), 16) : 1
-#pragma warpfit let     LANES = SM > 0 ? clamp(team(ceil_div(WANTED, CLUSTER)), 32, THREADS) : 1
-#pragma warpfit let     HELD = SM > 0 && CLUSTER * LANES >= WANTED && LANES * PACKS <= 10240
+#pragma warpfit let     CLUSTER = SM >= 90 && STAGED ? min(ceil_pow2(ceil_div(COLS * sizeof(Elem), 76288)), 8) : 1
+#pragma warpfit let     SPAN = ceil_div(COLS, CLUSTER * VEC) * VEC
+#pragma warpfit let     LANES = SM > 0 ? clamp(team(ceil_div(SPAN, 4 * VEC)), 32, THREADS) : 1
+#pragma warpfit require !STAGED || SPAN * sizeof(Elem) + 1024 <= shared_limit
 #pragma warpfit launch  grid(rows * CLUSTER) block(LANES) cluster(CLUSTER) \
-                        occupancy(max((PACKS > 10 ? 512 : PACKS > 5 ? 768 : 1024) / max(LANES, 128), 1))
+                        shared(STAGED * SPAN * sizeof(Elem)) occupancy(1024 / max(LANES, 128))
 
 #include "lib/logsumexp.cuh"
-#include "lib/row.cuh"
+#include "lib/split_row.cuh"
 
-using Row = RowOf<COLS, VEC, LANES, HELD, CLUSTER>;
+using Row = SplitRow<COLS, SPAN, VEC, LANES, CLUSTER>;
 
 // Scales and caps logits, rounding after each step as a model's own ops do.
 template <int N>
@@ -55,33 +53,35 @@ __global__ void cross_entropy(Strided<const Elem, 2> logits, const Label* labels
                               i64 ignore_index, float label_smoothing, float scale, float softcap,
                               i64 rows) {
   const i64 row = blockIdx.x / CLUSTER;
-  const auto raw = Row::read(logits.row(row));
   const i64 label = labels[row];
   const bool lacks_option =
       (label_smoothing != 0 && !SMOOTHED) || (scale != 1 && !SCALED) || (softcap != 0 && !CAPPED);
   if (label == ignore_index || label < 0 || label >= COLS || lacks_option) {
     const float result = label == ignore_index ? 0 : not_a_number();
-    if (HAS_LOSSES && Row::first_col() == 0) losses[row] = result;
+    if (HAS_LOSSES && Row::owns(0)) losses[row] = result;
     if (HAS_DLOGITS)
-      Row::each([&](Place at) { store(dlogits.row(row) + at.col, Floats<VEC>(result)); });
+      Row::each([&](int col) { store(dlogits.row(row) + col, Floats<VEC>(result)); });
     return;
   }
 
   // The thread that has the label's column treats it apart, which spares all others a comparison.
-  const bool has_label = static_cast<int>(label) % Row::kStep / VEC * VEC == Row::first_col();
+  const bool has_label = Row::owns(label);
   const Floats<1> labelled =
       has_label ? widen(shaped(load_pack<1>(logits.row(row) + label), scale, softcap)) : 0;
   const float upstream = (HAS_DLOSS ? *dloss.row(row) : 1) * (SCALED ? scale : 1);
 
-  const auto zs = Row::hold([&](Place at) { return shaped(raw.pack(at), scale, softcap); });
+  if (STAGED) Row::stage(logits.row(row));
+  const auto read = [&](int col) {
+    return load_pack<VEC>(STAGED ? Row::staged<Elem>(col) : logits.row(row) + col);
+  };
   ExpSum<Elem> total;
   float plain_total = 0;
-  Row::each([&](Place at) {
-    total.add(zs[at]);
-    if (SMOOTHED) plain_total += sum(zs[at]);
+  Row::each([&](int col) {
+    const auto zs = shaped(read(col), scale, softcap);
+    if (STAGED && (SCALED || CAPPED)) store_pack(Row::staged<Elem>(col), zs);
+    total.add(widen(zs));
+    if (SMOOTHED) plain_total += sum(widen(zs));
   });
-  // Memory would otherwise idle while the cluster reduces.
-  if (AHEAD > 0 && row + AHEAD < rows) Row::fetch_ahead(logits.row(row + AHEAD));
   const float mean = total.merge<LANES, CLUSTER>(plain_total) * (1.f / COLS);
 
   const float on_label = SMOOTHED ? 1 - label_smoothing : 1;
@@ -99,7 +99,10 @@ __global__ void cross_entropy(Strided<const Elem, 2> logits, const Label* labels
     const auto tanh = z * (1 / softcap);
     return CAPPED ? result * (1 - tanh * tanh) : result;
   };
-  Row::each([&](Place at) { store(dlogits.row(row) + at.col, gradient(zs[at], 0)); });
+  Row::each([&](int col) {
+    const auto zs = STAGED ? read(col) : shaped(read(col), scale, softcap);
+    store(dlogits.row(row) + col, gradient(widen(zs), 0));
+  });
   // To the compiler, a pack and an element of it are unrelated types.
   asm volatile("" ::: "memory");
   if (has_label) store(dlogits.row(row) + label, gradient(labelled, on_label));

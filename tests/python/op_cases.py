@@ -137,6 +137,9 @@ CASES = [
     Case("softmax", "masked", masked_scores, {"dtype": F32}),
     Case("softmax", "middle_axis", lambda m: (m(3, 6, 5),), {"dim": 1}),
     Case("cross_entropy", "vocabulary", lambda m: (m(3, 50000, scale=3), m.labels(3, classes=50000)), sweep=True),
+    # Two unequal spans, with a label on each side of where they meet.
+    Case("cross_entropy", "odd_vocabulary", lambda m: (m(3, 50257, scale=3), torch.tensor([25128, 25129, 50256], device=m.device)), {"label_smoothing": 0.1, "softcap": 5.0}, sweep=True),
+    Case("cross_entropy", "past_shared_memory", lambda m: (m(1, 1_000_000, scale=3), m.labels(1, classes=1_000_000))),
     Case("cross_entropy", "small", lambda m: (m(7, 11), m.labels(7, classes=11)), {"reduction": "sum"}),
     Case("cross_entropy", "per_token", lambda m: (m(2, 4, 15), m.labels(2, 4, classes=15)), {"reduction": "none"}),
     Case("cross_entropy", "shaped", lambda m: (m(9, 1000, scale=20), m.labels(9, classes=1000)), {"label_smoothing": 0.1, "scale": 0.5, "softcap": 30.0}),
