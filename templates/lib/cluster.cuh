@@ -9,8 +9,15 @@ inline int cluster_rank() {
   return rank;
 }
 
+// Publishes what the block wrote to its own shared memory, and no more. A plain arrival also waits
+// for global memory, which costs cross_entropy up to 16%.
 inline void cluster_sync() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#else
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
 }
 
 // The same shared variable, in the block of another rank.

@@ -40,9 +40,10 @@ __forceinline__ Floats<N> reduce(Floats<N> value, const Floats<N>& identity, Com
     __shared__ Floats<N> of_block;
     if (threadIdx.x == 0) of_block = value;
     cluster_sync();
-    value = *in_block(threadIdx.x % CLUSTER, &of_block);
-    cluster_sync();  // A block's shared memory ends with it, so none may leave while it is read.
-    value = reduce_in_warp<CLUSTER>(value, combine);
+    value = reduce_in_warp<CLUSTER>(*in_block(threadIdx.x % CLUSTER, &of_block), combine);
+    // A block's shared memory ends with it, so none may leave while it is read. The barrier does
+    // not wait for a load, but the shuffles above have.
+    cluster_sync();
   }
   return value;
 }
