@@ -25,10 +25,15 @@ struct NormWeight {
 
   // Not yet rounded to Result.
   template <int N>
+  __forceinline__ Floats<N> apply(const Floats<N>& weights, const Floats<N>& normed) const {
+    if constexpr (!HAS_WEIGHT) return normed;
+    if constexpr (!ROUND_FIRST) return normed * (weights + offset);
+    return rounded<In>(normed) * (offset == 0 ? weights : rounded<Weight>(weights + offset));
+  }
+
+  template <int N>
   __forceinline__ Floats<N> apply(Place at, const Floats<N>& normed) const {
-    if constexpr (!HAS_WEIGHT || !ROUND_FIRST) return normed * factor<N>(at);
-    return rounded<In>(normed) *
-           (offset == 0 ? load<N>(weight + at.col) : rounded<Weight>(factor<N>(at)));
+    return HAS_WEIGHT ? apply(load<N>(weight + at.col), normed) : normed;
   }
 };
 

@@ -77,6 +77,16 @@ struct RowOf {
         [row](Place at) { return PRESENT ? load_pack<VEC>(row + at.col) : Pack<T, VEC>{}; });
   }
 
+  // As `read`, for a row that is not wanted again soon. It leaves the L2 to what the kernel writes.
+  template <bool PRESENT = true, typename T>
+  static __forceinline__ auto read_once(const T* row) {
+    if constexpr (PRESENT && HELD) {
+      return hold([row](Place at) { return load_pack_once<VEC>(row + at.col); });
+    } else {
+      return read<PRESENT>(row);
+    }
+  }
+
   static __forceinline__ void fetch_ahead(const auto* row) {
     each([&](Place at) { prefetch(row + at.col); });
   }

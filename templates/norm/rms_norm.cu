@@ -30,6 +30,9 @@
 #include "lib/rms.cuh"
 
 using Row = RowOf<COLS, VEC, LANES, (SM > 0 && COLS <= 16384)>;
+// A load after the reduction queues behind other warps' traffic, but to hold more than one pack
+// through it would cost occupancy.
+using WeightRow = RowOf<COLS, VEC, LANES, (Row::kHeld && Row::kPacks == 1)>;
 using Scale = NormWeight<Total, Weight, HAS_WEIGHT, ROUND_FIRST>;
 
 __global__ void rms_norm(Strided<const Elem, 2> x, const Weight* weight, Out* __restrict__ y,
@@ -45,13 +48,18 @@ __global__ void rms_norm(Strided<const Elem, 2> x, const Weight* weight, Out* __
     }
   });
   const auto residuals = Row::read<HAS_RESIDUAL>(residual.row(row.index));
+  const auto weights = WeightRow::read<HAS_WEIGHT>(weight);
   const float scale = inverse_rms<Row>(xs, eps);
-  if (!row.live) return;
+  // The compiler would move the load of held weights below this exit.
+  if (!WeightRow::kHeld && !row.live) return;
 
   Row::each([&](Place at) {
     const i64 index = row.index * COLS + at.col;
-    const auto result = Scale{weight, offset}.apply(at, xs[at] * scale);
+    const auto result = Scale{weight, offset}.apply(weights[at], xs[at] * scale);
+    const auto ys =
+        narrow<Out>(HAS_RESIDUAL ? rounded<Scale::Result>(result) + residuals[at] : result);
+    if (!row.live) return;
     if (HAS_TOTAL) store(total + index, xs[at]);
-    store(y + index, HAS_RESIDUAL ? rounded<Scale::Result>(result) + residuals[at] : result);
+    store_pack(y + index, ys);
   });
 }

@@ -47,9 +47,9 @@ __global__ void rms_norm_backward(Strided<const Grad, 2> dy, Strided<const Elem,
   ColumnSums<Row, ROWS, HAS_DWEIGHT> dweight(partial + i64{blockIdx.x} * COLS);
   for (i64 block = blockIdx.x; block * ROWS < rows; block += gridDim.x) {
     const TeamRow row = TeamRow::of<ROWS>(block, rows);
-    const auto xs = Row::read(x.row(row.index));
-    const auto dys = Row::read(dy.row(row.index));
-    const auto bypasses = Row::read<HAS_DBYPASS>(dbypass.row(row.index));
+    const auto xs = Row::read_once(x.row(row.index));
+    const auto dys = Row::read_once(dy.row(row.index));
+    const auto bypasses = Row::read_once<HAS_DBYPASS>(dbypass.row(row.index));
     // Memory would otherwise idle while the block reduces.
     if (const i64 next = row.index + AHEAD * ROWS * gridDim.x; AHEAD > 0 && next < rows) {
       Row::fetch_ahead(x.row(next));
