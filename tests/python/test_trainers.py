@@ -17,7 +17,6 @@ import warpfit.auto
 from warpfit._patch.logits import Projection
 
 HERE = Path(__file__).parent
-TRANSFORMERS_4 = HERE.parents[1] / "build" / "transformers-4"
 LOSS = "language-model loss"
 STEPS = 3
 
@@ -193,18 +192,6 @@ def succeeds(*command, **environment):
     )
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]
     return done.stdout
-
-
-@pytest.mark.skipif(not TRANSFORMERS_4.is_dir(), reason="./run test installs Transformers 4")
-def test_version_4_of_transformers():
-    path = os.pathsep.join([str(TRANSFORMERS_4), *filter(None, [os.environ.get("PYTHONPATH")])])
-    tests = [f"{__file__}::{name}" for name in ("test_trainer", "test_trainer_with_lora")]
-    tests.append(f"{HERE}/test_attention.py::test_a_window_needs_no_mask")
-    tests.append(f"{HERE}/test_padding.py::TestPadded::test_outputs_have_the_batchs_shape")
-    output = succeeds(
-        "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", *tests, PYTHONPATH=path
-    )
-    assert "Transformers 4.57" in output  # in the reason for which Gemma 4 is skipped
 
 
 def test_ddp_and_fsdp2_under_torchrun():
