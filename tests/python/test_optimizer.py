@@ -9,6 +9,7 @@ from torch.nn.utils import clip_grad_norm_
 import warpfit
 import warpfit.auto
 import warpfit.optim
+from warpfit._patch import optimizer as optimizer_patch
 
 SHAPES = [(5,), (), (0, 3), (2, 1, 100), (67, 1001), (32768,)]
 CLIPPING = "gradient clipping"
@@ -233,3 +234,145 @@ def test_a_parameter_past_two_billion_elements():
     warpfit.optim.AdamW([param], lr=0.5, weight_decay=0).step()
     assert param.grad[-5:].tolist() == [0, 1, 1, 1, 1]
     assert param[-5:].tolist() == [1, 0.5, 0.5, 0.5, 0.5]
+
+
+def own_beside_stock(job, **options):
+    """`job(make_optimizer)` with warpfit's AdamW, and with PyTorch's in its default form."""
+    ours = job(lambda params: warpfit.optim.AdamW(params, lr=0.1, **options))
+    with warpfit.disabled():
+        assert_near(ours, job(lambda params: torch.optim.AdamW(params, lr=0.1, **options)), 2e-5)
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_warpfits_adamw_resumes_in_channels_last(amsgrad, device):
+    def job(make_optimizer):
+        (param,), state = parameters(device, shapes=[(4, 3, 3, 3)]), None
+        for layout in (torch.contiguous_format, torch.channels_last):
+            param.data = param.data.contiguous(memory_format=layout)
+            optimizer = make_optimizer([param])
+            if state is not None:
+                optimizer.load_state_dict(copy.deepcopy(state))
+            weights, state = train(optimizer, 2, first=2)
+        return weights, weights[0].stride(), state["state"][0]["exp_avg"]
+
+    own_beside_stock(job, amsgrad=amsgrad)
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: [x[:, :3]],
+        lambda x: [x[::2], x[1::2]],
+        lambda x: [x.T],
+    ],
+    ids=["columns", "interleaved rows", "transposed"],
+)
+def test_warpfits_adamw_updates_a_view_and_nothing_around_it(cut, device):
+    def job(make_optimizer):
+        whole = parameters(device, shapes=[(6, 8)])[0].data
+        train(make_optimizer([nn.Parameter(part) for part in cut(whole)]))
+        return whole
+
+    own_beside_stock(job)
+
+
+def test_warpfits_adamw_takes_complex_parameters(device):
+    def job(make_optimizer):
+        weights, _ = train(make_optimizer(parameters(device, torch.complex64, [(5,)])))
+        return torch.view_as_real(weights[0])
+
+    own_beside_stock(job)
+
+
+def test_warpfits_adamw_resumes_an_unfused_state_under_a_loss_scaler(device):
+    def job(make_optimizer):
+        params = parameters(device, torch.float64, [(5,)])
+        optimizer = make_optimizer(params)
+        optimizer.load_state_dict(train(torch.optim.AdamW(params))[1])
+        scaler = torch.amp.GradScaler(device.type, init_scale=512.0)
+        scaler.scale(params[0].square().sum()).backward()
+        scaler.step(optimizer)
+        return params
+
+    own_beside_stock(job)
+
+
+def test_parameters_that_overlap_are_updated_in_turn(device):
+    def overlapping():
+        whole = parameters(device, shapes=[(9,)])[0].data
+        return [nn.Parameter(whole[:6]), nn.Parameter(whole[3:])]
+
+    rows = Rows()
+    assert_trains_like_stock(overlapping, 0, foreach=False)
+    assert rows.left("AdamW") == {"two tensors share memory": 2}
+
+
+def with_swapped_state(kind, params):
+    saved = kind(parameters(params[0].device, shapes=[p.shape for p in reversed(params)]))
+    optimizer = kind(params)
+    optimizer.load_state_dict(train(saved, 1)[1])
+    return optimizer
+
+
+def with_state_of_another_dtype(kind, params):
+    optimizer = kind(params)
+    train(optimizer, 1)
+    params[1].grad, params[1].data = None, params[1].data.bfloat16()
+    return optimizer
+
+
+def with_an_inference_tensor(kind, params):
+    with torch.inference_mode():
+        params[1] = params[1].clone()
+    return kind(params)
+
+
+@pytest.mark.parametrize(
+    "make", [with_swapped_state, with_state_of_another_dtype, with_an_inference_tensor]
+)
+def test_a_step_that_stock_refuses_is_refused_alike(make, device):
+    def refused():
+        params = parameters(device, shapes=[(4, 6), (6, 4)])
+        with warpfit.disabled():
+            optimizer = make(torch.optim.AdamW, params)
+        give_gradients(params)
+        with pytest.raises(RuntimeError) as refusal:
+            optimizer.step()
+        return str(refusal.value), params, optimizer.state_dict()
+
+    ours = refused()
+    with warpfit.disabled():
+        assert_near(ours, refused(), 0)
+
+
+def test_warpfits_adamw_refuses_state_of_another_shape_with_nothing_changed(device):
+    params = parameters(device, shapes=[(4, 6), (6, 4)])
+    optimizer = with_swapped_state(warpfit.optim.AdamW, params)
+    give_gradients(params)
+    before = copy.deepcopy((params, optimizer.state_dict()))
+    with pytest.raises(RuntimeError, match="differ in shape"):
+        optimizer.step()
+    assert_near((params, optimizer.state_dict()), before, 0)
+
+
+def test_a_capturable_step_on_the_cpu_is_refused():
+    with pytest.raises(AssertionError, match="capturable=True"):
+        train(torch.optim.AdamW(parameters("cpu"), capturable=True))
+
+
+def test_clipping_refuses_an_inference_tensor(device):
+    params = parameters(device)
+    with torch.inference_mode():
+        give_gradients(params)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        clip_grad_norm_(params, 1.0)
+
+
+def test_an_option_of_the_norm_that_we_do_not_know_reaches_stock(device):
+    def newer(tensors, norm_type, error_if_nonfinite, foreach=None, factor=None):
+        return torch.cat(tensors).norm() * factor
+
+    total_norm, rows = optimizer_patch._fast_norm(newer), Rows()
+    assert total_norm([torch.ones(4, device=device)], factor=3) == 6
+    assert total_norm([torch.ones(4, device=device)], 2, False, True, factor=None) == 2
+    assert rows.replaced(CLIPPING) == {"norm_of_all": 1}

@@ -1,6 +1,7 @@
 """AdamW's update of many tensors in one kernel, behind the interface of PyTorch's `adam`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +11,15 @@ from warpfit import _ledger, _runtime
 from warpfit._fallback import attempt
 from warpfit._ops import tensor_lists
 
-_SUBJECT = "AdamW"
+SUBJECT = "AdamW"
 # The keys of a parameter group that `adam` takes under the same name, and all of its options.
 GROUP_OPTIONS = (
     *("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize"),
     *("foreach", "fused", "capturable", "differentiable"),
 )
 OPTIONS = frozenset((*GROUP_OPTIONS, "beta1", "beta2", "has_complex", "grad_scale", "found_inf"))
+
+_form = attrgetter("shape", "dtype")
 
 
 class Tensors(NamedTuple):
@@ -32,21 +35,46 @@ class Tensors(NamedTuple):
             return self
         return Tensors(*([tensors[i] for i in indices] if tensors else [] for tensors in self))
 
+    def are_alike(self) -> bool:
+        """Whether each gradient and moment has its parameter's shape and dtype."""
+        forms = list(map(_form, self.params))
+        return all(list(map(_form, each)) == forms for each in self[1:-1] if each)
+
 
 def step(stock: Callable[..., None], tensors: Tensors, options: dict[str, Any]) -> None:
     """Does what `stock(*tensors, **options)` would, and calls that for what no kernel takes."""
     if not tensors.params:
         return
+    if (doubt := _doubt(tensors, options)) is not None:
+        _ledger.left(SUBJECT, doubt).calls += 1
+        stock(*tensors, **options)
+        return
     for indices in tensor_lists.groups(tensors.params):
         group = tensors.select(indices)
         if (obstacle := _obstacle(group, options)) is not None:
-            _ledger.left(_SUBJECT, obstacle).calls += 1
+            _ledger.left(SUBJECT, obstacle).calls += 1
             stock(*group, **options)
             continue
         for part, steps_taken in _by_count(group, options):
             device = part.params[0].device
-            if not attempt(_SUBJECT, "adamw", device, _update, part, steps_taken, options):
+            if not attempt(SUBJECT, "adamw", device, _update, part, steps_taken, options):
                 stock(*part, **options)
+
+
+def _doubt(tensors: Tensors, options: dict[str, Any]) -> str | None:
+    """Why stock may refuse this step. It is then given all of it, with nothing changed yet."""
+    if not tensors.are_alike():
+        return "a parameter's state has another shape or dtype"
+    if options["fused"]:
+        return None
+    if options["grad_scale"] is not None or options["found_inf"] is not None:
+        return "a loss scaler takes it for fused, and it is not"
+    if options["capturable"]:
+        is_on_gpu = all(x.is_cuda for x in (*tensors.params, *tensors.steps))
+        return None if is_on_gpu else "it is capturable, but not all on a GPU"
+    if options["foreach"] and isinstance(options["lr"], Tensor):
+        return "it has foreach=True and a tensor as its rate, but is not capturable"
+    return None
 
 
 def _obstacle(group: Tensors, options: dict[str, Any]) -> str | None:
@@ -104,3 +132,35 @@ def _scalar_on(device: torch.device, scalar: Tensor | None) -> Tensor | None:
     if scalar is None:
         return None
     return scalar.to(device, torch.float32, non_blocking=device.type == "cuda").reshape(())
+
+
+def in_any_layout(stock: Callable[..., None], *lists: list[Tensor], **options: Any) -> None:
+    """Calls PyTorch's `adam`, with results that do not depend on how the tensors lie in memory.
+
+    Its fused form walks memory as if all of a parameter's tensors were dense and laid out alike.
+    On the CPU it does not check that, nor their shapes.
+    """
+    tensors = Tensors(*lists)
+    if not options["fused"]:
+        stock(*tensors, **options)
+        return
+    copies: list[tuple[Tensor, Tensor]] = []
+    walked = [list(each) for each in tensors[:-1]]
+    present = [each for each in walked if each]
+    for index, own in enumerate(zip(*present, strict=True)):
+        if len(shapes := {tuple(x.shape) for x in own}) > 1:
+            raise RuntimeError(f"a parameter and its state differ in shape: {sorted(shapes)}")
+        if not _lie_alike(own):
+            for each, x in zip(present, own, strict=True):
+                each[index] = x.contiguous()
+                is_written = each is not walked[1] or options["grad_scale"] is not None
+                if is_written and each[index] is not x:
+                    copies.append((x, each[index]))
+    stock(*walked, tensors.steps, **options)
+    for original, updated in copies:
+        original.copy_(updated)
+
+
+def _lie_alike(tensors: Sequence[Tensor]) -> bool:
+    layouts = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(all(x.is_contiguous(memory_format=each) for x in tensors) for each in layouts)

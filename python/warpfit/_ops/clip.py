@@ -7,14 +7,14 @@ from warpfit import _ledger, _runtime
 from warpfit._fallback import attempt
 from warpfit._ops import tensor_lists
 
-_SUBJECT = "gradient clipping"
+SUBJECT = "gradient clipping"
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor | None:
     """The 2-norm of all elements, on the first tensor's device; None if stock has to run."""
     norms = []
     for group in _groups(tensors):
-        norm = attempt(_SUBJECT, "norm_of_all", group[0].device, _norm, group)
+        norm = attempt(SUBJECT, "norm_of_all", group[0].device, _norm, group)
         if norm is None:
             return None
         norms.append(norm.to(tensors[0].device))
@@ -31,7 +31,7 @@ def clip(tensors: list[Tensor], max_norm: float, norm: Tensor) -> bool:
     factor = torch.clamp(max_norm / (norm + 1e-6), max=1.0).reshape(())
     for group in groups:
         nearby = factor.to(group[0].device)
-        if not attempt(_SUBJECT, "scale_all", nearby.device, _scale, group, nearby):
+        if not attempt(SUBJECT, "scale_all", nearby.device, _scale, group, nearby):
             torch._foreach_mul_(group, nearby)
     return True
 
@@ -42,7 +42,7 @@ def _groups(tensors: list[Tensor]) -> list[list[Tensor]]:
         return []
     groups = [[tensors[i] for i in indices] for indices in tensor_lists.groups(tensors)]
     if obstacle := next(filter(None, map(tensor_lists.obstacle, groups)), None):
-        _ledger.left(_SUBJECT, obstacle).calls += 1
+        _ledger.left(SUBJECT, obstacle).calls += 1
         return []
     return groups
 

@@ -1,5 +1,6 @@
 """What the kernels that take lists of tensors ask of them."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from warpfit._ops.routing import REFERENCE, route
 from warpfit._tensors import KERNEL_DTYPES, PLAIN_TYPES
+
+_nbytes = operator.attrgetter("nbytes")
 
 
 def groups(tensors: list[Tensor]) -> list[list[int]]:
@@ -27,9 +30,18 @@ def obstacle(written: Sequence[Tensor], *others: Sequence[Tensor]) -> str | None
             return "a tensor is not contiguous"
     if route(first) == REFERENCE:
         return "PyTorch is tracing or transforming it"
-    if len(set(map(id, written))) < len(written):
-        return "a tensor is listed twice"
+    if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, written)):
+        return "a tensor was made in inference mode"
+    if _overlap(written):
+        return "two tensors share memory"
     return None
+
+
+def _overlap(dense: Sequence[Tensor]) -> bool:
+    """Whether two share an element, which stock would update twice and a kernel in a race."""
+    spans = zip(map(Tensor.data_ptr, dense), map(_nbytes, dense), strict=True)
+    starts, sizes = zip(*sorted(spans), strict=True)
+    return any(map(operator.gt, map(operator.add, starts, sizes), starts[1:]))
 
 
 def _are_dense(tensors: Sequence[Tensor]) -> bool:

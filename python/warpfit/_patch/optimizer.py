@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
+from warpfit import _ledger
 from warpfit._ops import adamw, clip
 from warpfit._patch.eager import is_on
 
@@ -22,7 +23,8 @@ _Tensors = Tensor | Iterable[Tensor]
 def install() -> None:
     module: Any = importlib.import_module("torch.optim.adam")
     module.adam = _fast_adam(module.adam)
-    if not hasattr(clip_grad, "_get_total_norm"):  # Before PyTorch 2.6, clipping was one piece.
+    if not all(hasattr(clip_grad, half) for half in ("_get_total_norm", "_clip_grads_with_norm_")):
+        _ledger.left(clip.SUBJECT, "this PyTorch clips gradients in an unknown way")
         return
     clip_grad._get_total_norm = _fast_norm(clip_grad._get_total_norm)
     clip_grad._clip_grads_with_norm_ = _fast_clip(clip_grad._clip_grads_with_norm_)
@@ -35,12 +37,20 @@ def _listed(tensors: _Tensors) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
+def _are_idle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether these, the arguments from `foreach` on, leave the result alone."""
+    others = *args[1:], *(given for name, given in kwargs.items() if name != "foreach")
+    return all(given is None for given in others)
+
+
 def _fast_adam(stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
     def adam(*args: Any, **options: Any) -> None:
         # Any other form of call is not the optimizer's, or has an option from a newer PyTorch.
         if is_on() and len(args) == len(adamw.Tensors._fields) and options.keys() == adamw.OPTIONS:
             return adamw.step(stock, adamw.Tensors(*args), options)
+        if is_on():
+            _ledger.left(adamw.SUBJECT, "it is called in an unknown way").calls += 1
         return stock(*args, **options)
 
     return adam
@@ -55,7 +65,7 @@ def _fast_norm(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        if is_on() and float(norm_type) == 2:
+        if is_on() and float(norm_type) == 2 and _are_idle(args, kwargs):
             tensors = _listed(tensors)
             norm = clip.total_norm(tensors)
             if norm is not None and (not error_if_nonfinite or norm.isfinite()):
@@ -70,7 +80,8 @@ def _fast_clip(stock: Callable[..., None]) -> Callable[..., None]:
     def clip_with_norm(
         parameters: _Tensors, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
     ) -> None:
-        if is_on() and type(total_norm) is Tensor:
+        is_scalar = type(total_norm) is Tensor and total_norm.dim() == 0
+        if is_on() and is_scalar and _are_idle(args, kwargs):
             parameters = _listed(parameters)
             grads = [grad for p in parameters if (grad := p.grad) is not None]
             with torch.no_grad():
