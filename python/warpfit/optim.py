@@ -14,7 +14,8 @@ __all__ = ["AdamW"]
 class AdamW(_torch.optim.AdamW):
     """`torch.optim.AdamW`, with the same arguments, results and `state_dict`.
 
-    `fused` defaults to True unless `foreach` or `differentiable` is given, or a parameter is complex.
+    `fused` defaults to True unless `foreach` or `differentiable` is given, or a parameter is
+    complex.
     """
 
     def __init__(self, params: _Any, *args: _Any, **kwargs: _Any) -> None:

@@ -1,15 +1,13 @@
 """On a GPU these tests capture real graphs. Without one, a tape of PyTorch's ops stands in."""
 
-import contextlib
 import copy
 
 import pytest
 import tiny_models
 import torch
 from steps import Rows, assert_near
+from tape import Tape
 from torch import nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpfit
 import warpfit.auto
@@ -17,51 +15,6 @@ import warpfit.optim
 from warpfit._graphs import step as graphs
 
 REPLAYED = "a CUDA Graph"
-
-
-class Tape(TorchDispatchMode):
-    """Like a graph, it replays the same ops on the same memory, and its capture changes nothing."""
-
-    def __init__(self, _device):
-        super().__init__()
-
-    own_stream = staticmethod(contextlib.nullcontext)
-
-    def record(self, work):
-        ops, undo = self._ops, self._undo = [], []
-        try:
-            with self:
-                result = work()
-        finally:
-            for tensor, before in reversed(undo):
-                tensor.copy_(before)
-            for *_, made in ops:
-                for tensor in made:
-                    if tensor.is_floating_point():
-                        tensor.fill_(torch.nan)
-
-        def replay():
-            for op, args, kwargs, made in ops:
-                for tensor, value in zip(
-                    made, pytree.tree_leaves(op(*args, **kwargs)), strict=False
-                ):
-                    tensor.copy_(value)
-
-        return replay, result
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.aten._local_scalar_dense.default:
-            raise RuntimeError("called a synchronizing CUDA operation")
-        result_is_new = not op.is_view and not op._schema.is_mutable
-        memory = pytree.tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs or {}))
-        if op._schema.is_mutable or op is torch.ops.aten.native_batch_norm.default:
-            tensors = [x for x in pytree.tree_leaves(memory) if isinstance(x, torch.Tensor)]
-            self._undo += [(x, x.clone()) for x in tensors]
-        result = op(*args, **kwargs or {})
-        if op.namespace == "aten" and not op.is_view:
-            made = [x.data for x in pytree.tree_leaves(result)] if result_is_new else []
-            self._ops.append((op, *memory, made))
-        return result
 
 
 @pytest.fixture(autouse=True)
@@ -225,7 +178,8 @@ def test_a_step_that_waits_says_where_and_still_runs_once(fault, device):
             step(x)
         return model[3].state_dict(), torch.rand(3, device=device)
 
-    with pytest.warns(RuntimeWarning, match=r"not captured, because .*test_graphed.py:\d+ failed"):
+    culprit = "test_graphed.py" if device.type == "cuda" else "tape.py"
+    with pytest.warns(RuntimeWarning, match=rf"not captured, because .*{culprit}:\d+ failed"):
         assert_same_when_graphed(job, replays=0)
     assert_same_when_graphed(training(device, [5] * 3, sgd), replays=1)
 

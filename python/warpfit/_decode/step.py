@@ -49,7 +49,8 @@ class Step:
         self._graph: tuple[Callable[[], None], Tensor] | None = None
         # On a stream of its own, a step does not hold up the caller's wait for the step before.
         device = rings.position.device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._recorder = Recorder(device) if device.type == "cuda" else None
+        self._stream = None if self._recorder is None else self._recorder.stream
 
     @property
     def can_start_early(self) -> bool:
@@ -84,9 +85,8 @@ class Step:
         self._rings.position.sub_(1)
 
     def _run_and_record(self, model: nn.Module) -> Tensor:
-        if self._stream is None:
+        if (recorder := self._recorder) is None:
             return self._run(model)
-        recorder = Recorder(self._stream.device, self._stream)
         with recorder.own_stream(), _runtime.tuned_at_once(_TUNING_SECONDS):
             logits = self._run(model)
         self._graph = recorder.record(lambda: self._run(model))

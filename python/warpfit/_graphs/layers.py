@@ -6,18 +6,21 @@ The projections' gradients are too large to copy, so their products are launched
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
 from warpfit import _ledger, _runtime
+from warpfit._capture import capturing
 from warpfit._errors import FrozenError
 from warpfit._graphs.recorder import Recorder
-from warpfit._ops.routing import Op
 from warpfit._ops.weight_gradients import postpone
 from warpfit._tensors import PLAIN_TYPES
 
@@ -29,7 +32,9 @@ _MOST_WORK = 1e11
 _FIRST_STREAK, _BACKOFF = 2, 4
 _LEAST_FREE_MEMORY = 0.25
 
-_capture_stream = functools.cache(torch.cuda.Stream)
+# All layers are captured on one stream, and so one at a time.
+_stream_owner = functools.cache(Recorder)
+_stream_lock = threading.Lock()
 # A backward graph leaves nothing behind that is not read at once, so they can share memory.
 _backward_recorders: "weakref.WeakValueDictionary[torch.device, Recorder]" = (
     weakref.WeakValueDictionary()
@@ -45,10 +50,14 @@ def _unowned(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(view, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _gradients(output: Tensor, values: Sequence[Any], upstream: Tensor) -> list[Tensor | None]:
+def _gradients(
+    output: Tensor, values: Sequence[Any], upstream: Tensor, again: bool = False
+) -> list[Tensor | None]:
     wanted = [x for x in values if isinstance(x, Tensor) and x.requires_grad]
-    with torch.autocast("cuda", enabled=False):
-        found = iter(torch.autograd.grad(output, wanted, upstream, allow_unused=True))
+    with torch.autocast(output.device.type, enabled=False):
+        found = iter(
+            torch.autograd.grad(output, wanted, upstream, create_graph=again, allow_unused=True)
+        )
     return [next(found) if isinstance(x, Tensor) and x.requires_grad else None for x in values]
 
 
@@ -57,12 +66,15 @@ class _Graphs:
         self.body = body
         self.inputs = {i: x.detach().clone() for i, x in enumerate(values) if type(x) is Tensor}
         self.addresses = {i: x.data_ptr() for i, x in enumerate(values) if type(x) is nn.Parameter}
-        self.autocast = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        # The caller's own tensors, which a backward pass may have to differentiate through.
+        self.saved = [*self.addresses, *(i for i in self.inputs if values[i].requires_grad)]
+        kind = device.type
+        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.parameters_moved = False
         # Autograd holds this for as long as it may still need the graph's activations.
         self.lease = torch.empty(0)
 
-        stream = _capture_stream(device)
+        stream = _stream_owner(device).stream
         self._recorder = _backward_recorders.setdefault(device, Recorder(device, stream))
         leaves = self.leaves(values)
         postponed = {i: postpone(leaves[i]) for i in self.addresses if leaves[i].requires_grad}
@@ -81,9 +93,10 @@ class _Graphs:
     def take_gradients(self) -> list[Tensor | None]:
         """Of the backward graph's last replay, in memory of their own."""
         taken = [None if each is None else each.clone() for each in self.gradients]
-        for index, left, right in self.products:
-            rest = taken[index]
-            taken[index] = left.mm(right) if rest is None else rest.addmm_(left, right)
+        with torch._C._DisableAutocast():
+            for index, left, right in self.products:
+                rest = taken[index]
+                taken[index] = left.mm(right) if rest is None else rest.addmm_(left, right)
         return taken
 
     def leaves(self, values: Sequence[Any]) -> list[Any]:
@@ -96,39 +109,65 @@ class _Graphs:
         ]
 
 
-class _Replay(Op):
+class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graphs: _Graphs, *values: Any) -> Tensor:
         for index, buffer in graphs.inputs.items():
             buffer.copy_(values[index])
         graphs.forward()
         _runtime.count_graph_replay()
-        ctx.save_for_backward(graphs.lease, *(values[index] for index in graphs.addresses))
+        ctx.save_for_backward(graphs.lease, *(values[index] for index in graphs.saved))
         ctx.graphs, ctx.others = graphs, [None if isinstance(x, Tensor) else x for x in values]
         return graphs.output.clone()
 
     @staticmethod
-    def gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         graphs: _Graphs = ctx.graphs
-        _, *parameters = ctx.saved_tensors
-        if [each.data_ptr() for each in parameters] != list(graphs.addresses.values()):
-            return None, *_recompute(ctx, parameters, upstream)
+        (upstream,), (_, *saved) = grads, ctx.saved_tensors
+        addresses = [each.data_ptr() for each in saved[: len(graphs.addresses)]]
+        # Sharded and offloaded parameters move after the forward pass.
+        have_moved = addresses != list(graphs.addresses.values())
+        graphs.parameters_moved |= have_moved
+        if have_moved or not _is_plain_backward(upstream):
+            return None, *_recompute(ctx, saved, upstream)
         graphs.upstream.copy_(upstream)
         graphs.backward()
         _runtime.count_graph_replay()
         return None, *graphs.take_gradients()
 
 
-def _recompute(ctx: Any, parameters: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
-    """For parameters that moved after the forward pass, as sharded and offloaded ones do."""
+# `apply` without its checks for functorch, under which no program runs.
+_replay: Callable[..., Tensor] = super(torch.autograd.Function, _Replay).apply  # type: ignore[misc]
+
+
+def _is_plain_backward(upstream: Tensor) -> bool:
+    """Whether it is neither recorded for another derivative, nor batched, watched or captured."""
+    return not (
+        torch.is_grad_enabled()
+        or type(upstream) not in PLAIN_TYPES
+        or torch._C._functorch.is_legacy_batchedtensor(upstream)
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or capturing(upstream.device)
+    )
+
+
+def _recompute(ctx: Any, saved: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
+    """Runs the layer again without graphs, as its forward pass ran, and differentiates that."""
     graphs: _Graphs = ctx.graphs
-    graphs.parameters_moved = True
-    values = list(ctx.others)
-    for index, x in (*graphs.inputs.items(), *zip(graphs.addresses, parameters, strict=True)):
-        values[index] = x.detach().requires_grad_(ctx.needs_input_grad[1 + index])
-    with torch.enable_grad(), torch.autocast("cuda", *graphs.autocast):
+    again, values = torch.is_grad_enabled(), list(ctx.others)
+    with (
+        _disable_current_modes(),
+        temporarily_clear_interpreter_stack(),
+        torch.enable_grad(),
+        torch.autocast(*graphs.autocast, cache_enabled=False),
+    ):
+        for index, buffer in graphs.inputs.items():
+            values[index] = buffer.clone()  # The next replay writes over the buffer.
+        for index, x in zip(graphs.saved, saved, strict=True):
+            values[index] = x.view_as(x)  # Its gradient stops here, short of the caller's hooks.
         output = graphs.body(*values)
-    return _gradients(output, values, upstream)
+    return _gradients(output, values, upstream, again)
 
 
 @dataclass
@@ -137,6 +176,7 @@ class _Layer:
     streak: int = 0
     streak_wanted: float = _FIRST_STREAK
     graphs: _Graphs | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 _layers: "weakref.WeakKeyDictionary[nn.Module, _Layer]" = weakref.WeakKeyDictionary()
@@ -181,8 +221,10 @@ def _is_suitable(values: Sequence[Any], hidden: Tensor) -> bool:
 def _capture(
     module: nn.Module, layer: _Layer, body: Body, values: Sequence[Any], device: torch.device
 ) -> None:
-    free, total = torch.cuda.mem_get_info(device)
+    if not _stream_lock.acquire(blocking=False):
+        return
     try:
+        free, total = torch.cuda.mem_get_info(device)
         if free < _LEAST_FREE_MEMORY * total:
             raise MemoryError("the GPU's memory is too full")
         layer.graphs = _Graphs(body, values, device)
@@ -192,11 +234,24 @@ def _capture(
     except Exception as error:  # The layer ran without graphs before, and can go on so.
         _ledger.left(f"CUDA Graphs for {type(module).__name__}", str(error)).calls += 1
         layer.streak_wanted = float("inf")
+    finally:
+        _stream_lock.release()
 
 
 def run(module: nn.Module, hidden: Tensor, body: Body, *values: Any) -> Tensor:
     """`body(*values)`, which has no effects and reads no tensor but these."""
     layer = _layers.get(module) or _layers.setdefault(module, _Layer())
+    if not layer.lock.acquire(blocking=False):  # Another thread is in this layer.
+        return body(*values)
+    try:
+        return _run(module, layer, hidden, body, values)
+    finally:
+        layer.lock.release()
+
+
+def _run(
+    module: nn.Module, layer: _Layer, hidden: Tensor, body: Body, values: Sequence[Any]
+) -> Tensor:
     if (signature := _signature(body, values)) != layer.signature:
         if layer.graphs is not None:
             layer.streak_wanted *= _BACKOFF
@@ -210,7 +265,7 @@ def run(module: nn.Module, hidden: Tensor, body: Body, *values: Any) -> Tensor:
         _capture(module, layer, body, values, hidden.device)
     if layer.graphs is not None:
         is_free = layer.graphs.lease._use_count() == 1  # type: ignore[attr-defined]
-        return _Replay.record(layer.graphs, *values) if is_free else body(*values)
+        return _replay(layer.graphs, *values) if is_free else body(*values)
 
     layer.streak += 1
     if layer.streak < layer.streak_wanted:

@@ -5,7 +5,9 @@ and the gradients that it would leave are put in place afterwards.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -16,11 +18,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from warpfit._graphs.recorder import NotCapturable, replaced
+from warpfit._graphs.recorder import NotCapturable
+from warpfit._graphs.threads import Spy
 
 Gradients = Sequence[Tensor | None]
 
 _training, _requires_grad, _grad = map(attrgetter, ("training", "requires_grad", "grad"))
+
+# A hook on all modules would keep every thread's layers from being fused.
+_module_calls = Spy(nn.Module, "__call__")
+_backward_calls = Spy(torch.autograd, "backward")
+_scheduler_steps = Spy(LRScheduler, "step")
+_on_optimizer: ContextVar[Callable[[Optimizer], None] | None] = ContextVar(
+    "warpfit_on_optimizer", default=None
+)
 
 
 @dataclass
@@ -44,25 +55,17 @@ class StepState:
         seen = Observation()
         rates = self._rates()
 
-        def on_optimizer(optimizer: Optimizer, *_: object) -> None:
+        def on_optimizer(optimizer: Optimizer) -> None:
             self._optimizers[id(optimizer)] = optimizer
 
-        stock_call = nn.Module.__call__
-
-        def call_outermost(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return stock_call(module, *args, **kwargs)
+        def on_module(module: nn.Module, *_: object) -> None:
             self._modules.update((id(part), part) for part in module.modules())
-            # Compiled code inside must meet the same function now as in the capture.
-            with replaced(nn.Module, "__call__", stock_call):
-                return stock_call(module, *args, **kwargs)
 
         with (
-            register_optimizer_step_pre_hook(on_optimizer),
-            # A global module hook would do, but hooks keep layers from being fused.
-            replaced(nn.Module, "__call__", call_outermost),
-            _spied(torch.autograd, "backward", lambda: setattr(seen, "ran_backward", True)),
-            _spied(LRScheduler, "step", lambda: setattr(seen, "changed_rates", True)),
+            _optimizer_steps(on_optimizer),
+            _module_calls.telling(on_module),
+            _backward_calls.telling(lambda *_: setattr(seen, "ran_backward", True)),
+            _scheduler_steps.telling(lambda *_: setattr(seen, "changed_rates", True)),
         ):
             yield seen
         seen.changed_rates |= rates != self._rates()[: len(rates)]
@@ -193,14 +196,22 @@ def _is_on(device: torch.device, value: object) -> bool:
     return isinstance(value, Tensor) and value.device == device
 
 
-def _spied(
-    owner: object, name: str, notify: Callable[[], None]
-) -> contextlib.AbstractContextManager[None]:
-    original = getattr(owner, name)
+@contextlib.contextmanager
+def _optimizer_steps(listener: Callable[[Optimizer], None]) -> Iterator[None]:
+    _hook_optimizers()
+    token = _on_optimizer.set(listener)
+    try:
+        yield
+    finally:
+        _on_optimizer.reset(token)
 
-    def spy(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            notify()
-        return original(*args, **kwargs)
 
-    return replaced(owner, name, spy)
+@functools.cache
+def _hook_optimizers() -> None:
+    """Adds a hook for good: to remove one would break another thread's loop over the hooks."""
+
+    def tell(optimizer: Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling() and (listener := _on_optimizer.get()) is not None:
+            listener(optimizer)
+
+    register_optimizer_step_pre_hook(tell)

@@ -1,6 +1,7 @@
 """Decides for each call of a step whether it warms up, is captured, is replayed or just runs."""
 
 import functools
+import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -71,14 +72,19 @@ class _Runner:
         self._warm: set[Hashable] = set()
         self._graphs: dict[Hashable, _Graph] = {}
         self._obstacles: dict[Hashable, str] = {}
+        self._lock = threading.Lock()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            run = self._prepare(values.Arguments(args, kwargs))
-        except NotCapturable as error:
-            obstacle = str(error)
-        else:
-            return run()
+        obstacle = "another call of it is under way"  # A graph's buffers serve one at a time.
+        if self._lock.acquire(blocking=False):
+            try:
+                run = self._prepare(values.Arguments(args, kwargs))
+            except NotCapturable as error:
+                obstacle = str(error)
+            else:
+                return run()
+            finally:
+                self._lock.release()
         _ledger.warn_once(f"{self._subject} is not captured, because {obstacle}")
         _ledger.left(self._subject, obstacle).calls += 1
         return self._step(*args, **kwargs)
@@ -193,7 +199,8 @@ class _Runner:
         torch.clear_autocast_cache()  # A cast from outside the graph would never be renewed.
         try:
             with rates.in_use(), _capture.answering(inputs, answers):
-                replay, (results, gradients_after) = self._recorders[device].record(work)
+                recorder = self._recorders[device]
+                replay, (results, gradients_after) = recorder.record(work, may_fork=True)
         finally:
             torch.clear_autocast_cache()
             state.set_gradients(gradients)  # No kernel has run.
@@ -218,6 +225,8 @@ def _reason(error: Exception) -> str:
     """Names the last line outside PyTorch and warpfit, which is the one to change."""
     if isinstance(error, NotCapturable):
         return str(error)
+    if "RNG op" in str(error) or "CUDA generator" in str(error):
+        return "it draws random numbers, and cannot have the default generator to itself"
     message = summary(error) or type(error).__name__
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if not any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARIES):

@@ -1,0 +1,111 @@
+"""Streams and graphs made by the CUDA driver itself, for what PyTorch shares between threads.
+
+PyTorch deals out 32 streams in turn, so another thread's work may be queued on one that is being
+captured. And before 2.13 its capture takes over the default generator, from which no other thread
+can then draw.
+"""
+
+import ctypes
+import functools
+import weakref
+from ctypes import byref, c_int, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+_NON_BLOCKING = 1
+# PyTorch's allocator may not know of the capture, and go on polling its events.
+_RELAXED = 2
+_AUTO_FREE_ON_LAUNCH = 1  # For the allocator on cudaMallocAsync.
+
+Pool = tuple[int, int]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(name: str, *args: Any) -> None:
+    if status := getattr(_library(), name)(*args):
+        raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+@functools.cache
+def _context(index: int) -> c_void_p:
+    device, context = c_int(), c_void_p()
+    _check("cuInit", 0)
+    _check("cuDeviceGet", byref(device), index)
+    _check("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+def _call(index: int, name: str, *args: Any) -> None:
+    """Makes the call in the context of that GPU, since a new thread has none."""
+    _check("cuCtxPushCurrent_v2", _context(index))
+    try:
+        _check(name, *args)
+    finally:
+        _check("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def new_stream(index: int) -> torch.cuda.Stream:
+    """Makes a stream that lasts as long as the process, as PyTorch's allocator expects."""
+    handle = c_void_p()
+    _call(index, "cuStreamCreate", byref(handle), _NON_BLOCKING)
+    return torch.cuda.ExternalStream(handle.value, index)  # type: ignore[no-untyped-call]
+
+
+def _current_stream(index: int) -> c_void_p:
+    return c_void_p(torch._C._cuda_getCurrentRawStream(index))
+
+
+class Graph:
+    """Captures the current stream of one GPU. A random draw in the capture raises."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._executable = c_void_p()
+
+    def begin(self, pool: Pool) -> None:
+        self.pool = pool
+        torch._C._cuda_beginAllocateCurrentStreamToPool(self._index, pool)
+        self._at_the_end(torch._C._cuda_releasePool, self._index, pool)
+        try:
+            _call(self._index, "cuStreamBeginCapture_v2", _current_stream(self._index), _RELAXED)
+        except RuntimeError:
+            torch._C._cuda_endAllocateToPool(self._index, pool)
+            raise
+
+    def end(self) -> None:
+        index, graph = self._index, c_void_p()
+        try:
+            _call(index, "cuStreamEndCapture", _current_stream(index), byref(graph))
+        finally:
+            torch._C._cuda_endAllocateToPool(index, self.pool)
+        try:
+            flags = c_uint64(_AUTO_FREE_ON_LAUNCH)
+            _call(index, "cuGraphInstantiateWithFlags", byref(self._executable), graph, flags)
+        finally:
+            _call(index, "cuGraphDestroy", graph)
+        self._at_the_end(_call, index, "cuGraphExecDestroy", self._executable)
+
+    abandon = end
+
+    def replay(self) -> None:
+        _call(self._index, "cuGraphLaunch", self._executable, _current_stream(self._index))
+
+    def misses_memory(self) -> bool:
+        """Whether the capture has spread to a stream whose tensors are not in the pool."""
+        own = torch._C._cuda_getCurrentRawStream(self._index)
+        segments = torch.cuda.memory_snapshot()
+        others = {each["stream"] for each in segments if each["device"] == self._index} - {0, own}
+        return self._capture_on(own) in map(self._capture_on, others)
+
+    def _capture_on(self, stream: int) -> int | None:
+        status, number = c_int(), c_uint64()
+        _call(self._index, "cuStreamGetCaptureInfo", c_void_p(stream), byref(status), byref(number))
+        return number.value if status.value else None
+
+    def _at_the_end(self, function: Any, *args: Any) -> None:
+        weakref.finalize(self, function, *args).atexit = False  # By then CUDA may be gone.

@@ -1,0 +1,54 @@
+"""What stands in for a recorder of CUDA Graphs where there is no GPU."""
+
+import contextlib
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Tape(TorchDispatchMode):
+    """Like a graph, it replays the same ops on the same memory, and its capture changes nothing."""
+
+    stream = None
+
+    def __init__(self, *_):
+        super().__init__()
+
+    own_stream = staticmethod(contextlib.nullcontext)
+
+    def record(self, work, may_fork=False):
+        ops, undo = self._ops, self._undo = [], []
+        try:
+            with self:
+                result = work()
+        finally:
+            for tensor, before in reversed(undo):
+                tensor.copy_(before)
+            for *_, made in ops:
+                for tensor in made:
+                    if tensor.is_floating_point():
+                        tensor.fill_(torch.nan)
+
+        def replay():
+            for op, args, kwargs, made in ops:
+                for tensor, value in zip(
+                    made, pytree.tree_leaves(op(*args, **kwargs)), strict=False
+                ):
+                    tensor.copy_(value)
+
+        return replay, result
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        result_is_new = not op.is_view and not op._schema.is_mutable
+        memory = pytree.tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs or {}))
+        if op._schema.is_mutable or op is torch.ops.aten.native_batch_norm.default:
+            tensors = [x for x in pytree.tree_leaves(memory) if isinstance(x, torch.Tensor)]
+            self._undo += [(x, x.clone()) for x in tensors]
+        result = op(*args, **kwargs or {})
+        if op.namespace == "aten" and not op.is_view:
+            made = [x.data for x in pytree.tree_leaves(result)] if result_is_new else []
+            self._ops.append((op, *memory, made))
+        return result
