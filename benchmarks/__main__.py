@@ -1,6 +1,7 @@
 """Measures warpfit beside its peers on the first GPU, and shows the tables and the targets.
 
-With no RUN it does all that have not been finished on this source, so it can be interrupted.
+With no RUN it does all that have not been finished on this commit, card and libraries, so it
+can be interrupted.
 """
 
 import argparse
@@ -18,6 +19,7 @@ _RUNS = {
     "ops": ("ops:run", 300),
     "training": ("training:run_families", 300),
     "short": ("training:run_short", 300),
+    "checkpointed": ("training:run_checkpointed", 300),
     "varying": ("training:run_varying", 300),
     "decoding": ("decoding:run", 600),
     "deployment": ("deployment:run", 180),
@@ -43,31 +45,30 @@ def _parse() -> argparse.Namespace:
     add("--timeout", type=float, metavar="SECONDS", help="for each process")
     add("--out", type=Path, metavar="DIR", help="default: build/measured, or build/rehearsed")
     add("--build", type=Path, default=Path("build"), metavar="DIR", help="the CMake build")
+    add("--commit", help="what the rows say was measured; default: the checkout's, from git")
     options = parser.parse_args()
     if unknown := [run for run in options.runs if run not in _RUNS]:
         parser.error(f"there is no run {unknown[0]!r}. They are: {', '.join(_RUNS)}")
     if not (machine.HAS_GPU or options.tiny or options.runs == ["fill"]):
         parser.error("there is no GPU. --tiny rehearses on the CPU.")
+    options.commit = options.commit or machine.checked_out_commit()
+    if not options.commit:
+        parser.error("git cannot say which commit this is. Name it with --commit.")
     options.out = options.out or Path("build", "rehearsed" if options.tiny else "measured")
     return options
 
 
-def _saved(file: Path) -> list[rows.Row]:
-    """Nothing if other code was measured."""
-    saved = rows.read(file) if file.exists() else []
-    return saved if saved and saved[0].get("source") == machine.source() else []
-
-
-def _measure(name: str, options: argparse.Namespace) -> bool:
+def _measure(name: str, origin: rows.Row, options: argparse.Namespace) -> bool:
     """A narrowed run adds to the rows that are there, and a whole one replaces them."""
     file, (function, timeout) = options.out / f"{name}.jsonl", _RUNS[name]
     is_whole = options.only == [""] and options.stacks == _STACKS
-    kept = 0 if is_whole else len(_saved(file))
+    kept = 0 if is_whole or not file.exists() else len(rows.read(file))
     if not kept:
         file.write_text("")
     with tempfile.TemporaryDirectory() as scratch:
         harness = Harness(
             results=file,
+            origin=origin,
             scratch=Path(scratch),
             timeout=options.timeout or timeout,
             build=options.build,
@@ -76,7 +77,6 @@ def _measure(name: str, options: argparse.Namespace) -> bool:
             is_tiny=options.tiny,
             kernels=options.kernels if machine.HAS_GPU else 0,
         )
-        harness.run("machine", machine.description)
         # Its imports and settings must not reach the next run.
         child = processes.Process(
             target=lambda: pkgutil.resolve_name(f"benchmarks.{function}")(harness)
@@ -92,9 +92,13 @@ def _measure(name: str, options: argparse.Namespace) -> bool:
 def main() -> int:
     options = _parse()
     options.out.mkdir(parents=True, exist_ok=True)
-    unfinished = [run for run in _RUNS if not rows.of("end", _saved(options.out / f"{run}.jsonl"))]
-    failed = [run for run in options.runs or unfinished if not _measure(run, options)]
-    tables.show(rows.read(options.out))
+    with processes.Pool(1) as child:  # No process could be forked from one that has the driver.
+        origin = child.apply(machine.origin, [options.commit])
+    ends = rows.of("end", rows.read(options.out))
+    finished = {row["file"] for row in ends if row["origin"] == origin}
+    runs = options.runs or [run for run in _RUNS if run not in finished]
+    failed = [run for run in runs if not _measure(run, origin, options)]
+    tables.show(rows.current(rows.read(options.out)))
     if failed:
         print(f"These runs failed: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0

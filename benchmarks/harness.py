@@ -22,6 +22,7 @@ class Harness:
     """Children are forked, which saves each the imports. So this process must never start CUDA."""
 
     results: Path
+    origin: Row
     scratch: Path
     timeout: float  # seconds for each child
     build: Path
@@ -57,10 +58,9 @@ class Harness:
             self._finish(label, child)
 
     def save(self, row: Row) -> None:
-        line = json.dumps(row)
         with self.results.open("a") as results:
-            results.write(line + "\n")
-        print(line, flush=True)
+            results.write(json.dumps(row | {"origin": self.origin}) + "\n")
+        print(json.dumps(row), flush=True)
 
     def _start(self, job: Job, environment: dict[str, str]) -> Any:
         def work() -> None:

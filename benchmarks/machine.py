@@ -1,9 +1,8 @@
 """The first GPU or, for a rehearsal, the CPU; and the software that runs on it."""
 
-import hashlib
 import math
 import os
-from collections.abc import Iterator
+import subprocess
 from importlib import metadata
 from pathlib import Path
 
@@ -19,24 +18,31 @@ DEVICE = "cuda" if HAS_GPU else "cpu"
 
 _ROOT = Path(__file__).resolve().parents[1]
 _PACKAGES = ("torch", "transformers", "triton", "liger-kernel", "fla-core")
-_SOURCE_SUFFIXES = (".py", ".h", ".hpp", ".cpp", ".cu", ".cuh")
 
 
-def description() -> Iterator[Row]:
-    installed = {found.name.replace("_", "-"): found.version for found in metadata.distributions()}
+def origin(commit: str) -> Row:
+    """Describes what a row is measured on. This starts the driver."""
     gpu = torch.cuda.get_device_name() if HAS_GPU else None
-    row = {"part": "machine", "source": source(), "gpu": gpu, "cuda": torch.version.cuda}
-    yield row | {name: installed.get(name) for name in _PACKAGES}
+    versions = {name: _version(name) for name in _PACKAGES}
+    return {"commit": commit, "gpu": gpu, "cuda": torch.version.cuda, **versions}
 
 
-def source() -> str:
-    """A hash of the product's code. Unlike a commit's, it is the same in a copy without git."""
-    digest = hashlib.sha256()
-    for folder in ("cache", "python", "runtime", "templates"):
-        for file in sorted((_ROOT / folder).rglob("*")):
-            if file.suffix in _SOURCE_SUFFIXES:
-                digest.update(file.read_bytes())
-    return digest.hexdigest()[:8]
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def checked_out_commit() -> str | None:
+    """Names the checkout's commit, with "-dirty" if files differ from it. None without git."""
+    if not (_ROOT / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    try:
+        return subprocess.check_output(command, cwd=_ROOT, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
 
 
 def wait() -> None:

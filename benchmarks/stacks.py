@@ -11,6 +11,8 @@ from benchmarks import models
 from benchmarks.rows import Row
 
 STACKS = ("stock", "liger", "compile", "warpfit")
+# The stacks that are torch.compile, and their modes.
+COMPILE_MODES = {"compile": "default", "reduce-overhead": "reduce-overhead"}
 
 # On a smaller card stock cannot train these without gradient checkpointing, so every stack gets it.
 _LARGE_MODELS = ("llama-3.1-8b", "mistral-7b", "gemma-4-e4b")
@@ -32,11 +34,14 @@ def build(stack: str, name: str, *, varying: bool = False, **overrides: Any) -> 
         model.gradient_checkpointing_enable()
     if stack == "liger":
         model.loss_function = _liger_loss
-    if stack == "compile":
+    if mode := COMPILE_MODES.get(stack):
         torch._dynamo.config.recompile_limit = 64
         for layer in model.model.layers:
-            layer.compile(dynamic=varying)
-        model.loss_function = torch.compile(model.loss_function, dynamic=varying)
+            layer.compile(mode=mode, dynamic=varying)
+        model.loss_function = torch.compile(model.loss_function, mode=mode, dynamic=varying)
+    if stack == "reduce-overhead":
+        # Each layer is a graph of its own, so none of them can tell where a step begins.
+        model.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())
     return model
 
 

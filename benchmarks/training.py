@@ -46,7 +46,7 @@ class _Job:
         return time.perf_counter() - start
 
 
-def _compile_peer(name: str, tokens: int, is_tiny: bool) -> Iterator[Row]:
+def _compile_peer(stack: str, name: str, tokens: int, is_tiny: bool) -> Iterator[Row]:
     """Fills Inductor's caches from a shallow model that has every kind of the full one's layers."""
     depth: Row = {"num_hidden_layers": 1}
     if "num_kv_shared_layers" in models.DIMENSIONS[name]:
@@ -56,22 +56,24 @@ def _compile_peer(name: str, tokens: int, is_tiny: bool) -> Iterator[Row]:
             "layer_types": ["sliding_attention", "full_attention"] * 3,
         }
     ids = torch.zeros(1, tokens, dtype=torch.long, device=DEVICE)
-    model = stacks.build("compile", name, is_tiny=is_tiny, **depth)
+    model = stacks.build(stack, name, is_tiny=is_tiny, **depth)
     model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     return iter(())
 
 
 def measure_steady(
-    harness: Harness, stack: str, name: str, tokens: int, cache: str
+    harness: Harness, stack: str, name: str, tokens: int, cache: str, *, checkpointed: bool = False
 ) -> Iterator[Row]:
     model = stacks.build(stack, name, is_tiny=harness.is_tiny)
+    if checkpointed:
+        model.gradient_checkpointing_enable()
     job = _Job(model)
     first, *_ = [job.step(tokens) for _ in range(_WARM_UP_STEPS)]
     machine.forget_peak()
     before = machine.millijoules()
     seconds = [job.step(tokens) for _ in range(20 if tokens == _SHORT else 7)]
     row = {
-        "part": "step",
+        "part": "checkpointed step" if checkpointed else "step",
         "model": name,
         "tokens": tokens,
         "stack": stack,
@@ -121,16 +123,23 @@ def _measure_varying(stack: str, name: str, is_tiny: bool) -> Iterator[Row]:
     }
 
 
-def _run_steady(harness: Harness, names: Sequence[str], tokens: int) -> None:
+def _run_steady(harness: Harness, names: Sequence[str], tokens: int, *others: str) -> None:
+    """Times the usual stacks, and `others` too."""
+    chosen = harness.stacks_among(*stacks.STACKS, *others)
     names = harness.cases_among(names)
     models.import_code_of(names)
     without_compiler_pool()
-    if "compile" in harness.stacks:  # Side by side, since a steady step leaves compiling out.
-        compiles = [partial(_compile_peer, name, tokens, harness.is_tiny) for name in names]
-        harness.run_together("torch.compile's compiles", compiles)
+    compiles = [
+        partial(_compile_peer, stack, name, tokens, harness.is_tiny)
+        for stack in chosen
+        if stack in stacks.COMPILE_MODES
+        for name in names
+    ]
+    # Side by side, since a steady step leaves compiling out.
+    harness.run_together("torch.compile's compiles", compiles)
     for name in names:
         cache = harness.new_folder()
-        for stack in harness.stacks_among(*stacks.STACKS):
+        for stack in chosen:
             states = ["cold"] if stack == "warpfit" else ["warm"]
             if (stack, name, tokens) == ("warpfit", models.MAIN, _LONG):
                 states.append("warm")
@@ -144,7 +153,16 @@ def run_families(harness: Harness) -> None:
 
 
 def run_short(harness: Harness) -> None:
-    _run_steady(harness, [models.MAIN], _SHORT)
+    # A short step waits for the host, which is where CUDA Graphs help the peer.
+    _run_steady(harness, [models.MAIN], _SHORT, "reduce-overhead")
+
+
+def run_checkpointed(harness: Harness) -> None:
+    models.import_code_of([models.MAIN])
+    without_compiler_pool()
+    for stack in harness.stacks_among(*stacks.STACKS):
+        job = partial(measure_steady, harness, stack, models.MAIN, _LONG, "cold", checkpointed=True)
+        harness.run(stack, job, WARPFIT_CACHE=harness.new_folder())
 
 
 def run_varying(harness: Harness) -> None:

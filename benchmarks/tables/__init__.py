@@ -3,23 +3,30 @@
 import re
 from pathlib import Path
 
-from benchmarks.rows import Row, of
+from benchmarks.rows import Row, figures, of
 from benchmarks.tables import decoding, deployment, fusion, hybrid, ops, packing, targets, training
 from benchmarks.tables.cells import Table, Tables
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 
 _NO_ROWS = "*Not measured.*\n"
-_MACHINE = {"file": "Run", "source": "Source", "gpu": "GPU", "cuda": "CUDA", "torch": "PyTorch"}
-_MACHINE |= {"transformers": "Transformers", "triton": "Triton", "liger-kernel": "Liger"}
-_MACHINE |= {"fla-core": "fla"}
+_ORIGIN = {"commit": "Commit", "gpu": "GPU", "cuda": "CUDA", "torch": "PyTorch"}
+_ORIGIN |= {"transformers": "Transformers", "triton": "Triton", "liger-kernel": "Liger"}
+_ORIGIN |= {"fla-core": "fla"}
 
 
-def _machine(rows: list[Row]) -> Table:
-    machines = {(row["file"], row["gpu"]): row for row in of("machine", rows)}.values()
-    names = [name for name in _MACHINE if any(row.get(name) for row in machines)]
-    lines = {tuple(row.get(name) or "-" for name in names) for row in machines}
-    return [_MACHINE[name] for name in names], [*sorted(lines)]
+def _origins(rows: list[Row]) -> Table:
+    """Gives a line to each origin of each run, and names its cases if the run has several."""
+    runs: dict[str, dict[tuple[str, ...], set[str]]] = {}
+    for row in figures(rows):
+        origin = tuple(row["origin"].get(name) or "-" for name in _ORIGIN)
+        subject = row.get("model") or row.get("case") or row.get("op") or row["part"]
+        runs.setdefault(row["file"], {}).setdefault(origin, set()).add(subject)
+    return ["Run", *_ORIGIN.values()], [
+        [f"{run}: {', '.join(sorted(subjects))}" if len(origins) > 1 else run, *origin]
+        for run, origins in sorted(runs.items())
+        for origin, subjects in origins.items()
+    ]
 
 
 def _failures(rows: list[Row]) -> Table:
@@ -28,7 +35,7 @@ def _failures(rows: list[Row]) -> Table:
     ]
 
 
-_TABLES: Tables = {"machine": _machine}
+_TABLES: Tables = {"origins": _origins}
 for _topic in (ops, training, decoding, deployment, hybrid, packing, fusion, targets):
     _TABLES |= _topic.TABLES
 _TABLES["failures"] = _failures

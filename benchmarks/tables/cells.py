@@ -6,6 +6,7 @@ from benchmarks.rows import Row
 
 PEERS = {"stock": "Stock", "liger": "Liger", "compile": "torch.compile"}
 STACKS = PEERS | {"warpfit": "warpfit"}
+GRAPHED_PEER = {"reduce-overhead": "With reduce-overhead"}
 
 Table = tuple[Sequence[str], list[Sequence[object]]]
 Tables = dict[str, Callable[[list[Row]], Table]]
@@ -19,8 +20,10 @@ def by_stack(rows: Iterable[Row], *names: str) -> dict[tuple[object, ...], dict[
     return {key: group for key, group in groups.items() if "warpfit" in group}
 
 
-def cells_of(group: dict[str, Row], text: Callable[[Row], str]) -> list[str]:
-    return [text(group[stack]) if stack in group else "-" for stack in STACKS]
+def cells_of(
+    group: dict[str, Row], text: Callable[[Row], str], stacks: Iterable[str] = STACKS
+) -> list[str]:
+    return [text(group[stack]) if stack in group else "-" for stack in stacks]
 
 
 def gain(ours: Row, figure: str, peers: Iterable[Row]) -> float:

@@ -43,9 +43,8 @@ def _gains(models: _Models) -> dict[str, dict[str, float]]:
     }
 
 
-def _cards(rows: list[Row], models: _Models) -> str:
-    files = {row["file"] for group in models.values() for row in group.values()}
-    cards = {row["gpu"] or "CPU" for row in of("machine", rows) if row["file"] in files}
+def _cards(models: _Models) -> str:
+    cards = {group["warpfit"]["origin"]["gpu"] or "CPU" for group in models.values()}
     return " and ".join(sorted(cards))
 
 
@@ -67,8 +66,8 @@ def svg(rows: list[Row]) -> str:
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 5), layout="constrained")
         upper, lower = figure.subplots(nrows=2)
-        _draw(upper, f"Training, 4096 tokens, {_cards(rows, steps)}", _gains(steps), 2)
-        _draw(lower, f"generate(), batch 1, {_cards(rows, tokens)}", _gains(tokens), 1)
+        _draw(upper, f"Training, 4096 tokens, {_cards(steps)}", _gains(steps), 2)
+        _draw(lower, f"generate(), batch 1, {_cards(tokens)}", _gains(tokens), 1)
         bars, names = upper.get_legend_handles_labels()
         legend = dict(zip(names, bars, strict=True))
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)

@@ -10,14 +10,19 @@ _STACKS = (*PEERS, "warpfit")
 
 def _tokens(rows: list[Row]) -> Table:
     cold = [row for row in of("decode", rows) if row["cache"] == "cold"]
-    limit = max((row["gb_per_s"] for row in of("bandwidth", rows)), default=None)
+    limits = {row["origin"]["gpu"]: row["gb_per_s"] for row in of("bandwidth", rows)}
+
+    def share(row: Row) -> str:
+        limit = limits.get(row["origin"]["gpu"])
+        return f"{row['gb_per_s'] / limit:.0%} of {limit}" if limit else "-"
+
     names = [STACKS[stack] for stack in _STACKS]
-    return ["Model", "Batch", *names, "Over the best peer", f"Of {limit} GB/s"], [
+    return ["Model", "Batch", *names, "Over the best peer", "Of the bandwidth, GB/s"], [
         [
             *case,
             *(f"{group[stack]['ms']:.2f}" if stack in group else "-" for stack in _STACKS),
             speedup(group, "ms", PEERS),
-            f"{group['warpfit']['gb_per_s'] / limit:.0%}" if limit else "-",
+            share(group["warpfit"]),
         ]
         for case, group in by_stack(cold, "model", "batch").items()
     ]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from benchmarks.rows import Row, of
-from benchmarks.tables.cells import Table, Tables, by_stack, gain, speedup
+from benchmarks.tables.cells import GRAPHED_PEER, Table, Tables, by_stack, gain, speedup
 
 PEERS = ("compile", "reduce-overhead")
 
-_STACKS = {"stock": "Stock", "compile": "torch.compile", "reduce-overhead": "With reduce-overhead"}
+_STACKS = {"stock": "Stock", "compile": "torch.compile", **GRAPHED_PEER}
 _STACKS |= {"warpfit": "warpfit", "optimized": "Without Dynamo"}
 
 

@@ -1,6 +1,6 @@
 """What warpfit must reach, beside what the saved rows show.
 
-A figure counts only if every peer that it names was measured, and in the same run.
+A figure counts only if every peer that it names was measured with the same origin.
 """
 
 import math
@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.rows import Row, of
-from benchmarks.tables import cells, decoding, fusion
+from benchmarks.tables import cells, decoding, fusion, training
 from benchmarks.tables.cells import PEERS, Table, Tables
 
 _MAIN = "qwen3-4b"
@@ -52,7 +52,7 @@ class _Saved:
         return self.every(part, stack="warpfit", **fields)[-1]
 
     def beside(self, ours: Row, stacks: Iterable[str], *same: str) -> list[Row]:
-        case = {name: ours[name] for name in ("file", *same)}
+        case = {name: ours[name] for name in ("origin", *same)}
         return [self.every(ours["part"], stack=stack, **case)[-1] for stack in stacks]
 
     def gain(self, ours: Row, figure: str, stacks: Iterable[str], *same: str) -> float:
@@ -107,6 +107,9 @@ def _training(saved: _Saved) -> Iterator[Target]:
         peers = saved.beside(step(model), PEERS, "model", "tokens")
         return float(step(model)["peak_gib"] / min(peers, key=lambda row: row["ms"])["peak_gib"])
 
+    def checkpointed_memory() -> float:
+        return 1 / saved.gain(saved.ours("checkpointed step"), "peak_gib", ["stock"], "model")
+
     def first_step(model: str, cache: str) -> float:
         ours = step(model, cache=cache)
         (stock,) = saved.beside(ours, ["stock"], "model", "tokens")
@@ -118,7 +121,9 @@ def _training(saved: _Saved) -> Iterator[Target]:
         yield _at_least(bound, f"{model} step, over the best peer", partial(gain, model))
     for model in _DENSE:
         yield _at_most(1.03, f"{model} memory, over that peer's", partial(memory, model))
-    yield _at_least(1.5, "512 tokens, over the best peer", partial(gain, _MAIN, 512))
+    yield _at_most(1, f"{_MAIN} memory with checkpointing, over stock's", checkpointed_memory)
+    short = partial(gain, _MAIN, 512, training.peers_at(512))
+    yield _at_least(1.5, "512 tokens, over the best peer", short)
     yield _at_least(
         1.25,
         "Varying lengths, over the best peer",
@@ -135,7 +140,9 @@ def _decoding(saved: _Saved) -> Iterator[Target]:
         return saved.ours("decode", model=model, batch=batch, cache=cache)
 
     def share(model: str) -> float:
-        return float(token(model)["gb_per_s"] / saved.every("bandwidth")[-1]["gb_per_s"])
+        ours = token(model)
+        limits = {row["origin"]["gpu"]: row["gb_per_s"] for row in saved.every("bandwidth")}
+        return float(ours["gb_per_s"] / limits.get(ours["origin"]["gpu"], math.nan))
 
     def least_gain() -> float:
         cases = (token(model, batch) for model in everyone for batch in (1, 8))
@@ -152,7 +159,8 @@ def _decoding(saved: _Saved) -> Iterator[Target]:
 
     def native() -> float:
         row = saved.every("decode native")[-1]
-        return float(token(row["model"])["ms"] / row["ms"])
+        case = {"model": row["model"], "batch": 1, "cache": "cold", "origin": row["origin"]}
+        return float(saved.ours("decode", **case)["ms"] / row["ms"])
 
     everyone = (*_FAMILIES, "qwen3-0.6b")
     for bound, model in (0.7, "llama-3.1-8b"), (0.6, _MAIN):
@@ -248,7 +256,7 @@ def _hybrid(saved: _Saved) -> Iterator[Target]:
 
     def step() -> float:
         yardstick = saved.ours("yardstick")
-        ours = saved.ours("step", model="qwen3.5-4b", file=yardstick["file"])
+        ours = saved.ours("step", model="qwen3.5-4b", origin=yardstick["origin"])
         return float(ours["ms"] / yardstick["ms"])
 
     def gain(batches: str, stacks: Iterable[str]) -> float:

@@ -2,21 +2,40 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from benchmarks.rows import Row, of
-from benchmarks.tables.cells import STACKS, Table, Tables, by_stack, cells_of, pair, speedup
+from benchmarks.tables.cells import (
+    GRAPHED_PEER,
+    PEERS,
+    STACKS,
+    Table,
+    Tables,
+    by_stack,
+    cells_of,
+    pair,
+    speedup,
+)
+
+_SHORT = 512
+_COLUMNS = PEERS | GRAPHED_PEER | STACKS
+
+
+def peers_at(tokens: int) -> list[str]:
+    """Lists the peers of a step. A short one waits for the host, so CUDA Graphs are among them."""
+    return [*PEERS, *GRAPHED_PEER] if tokens <= _SHORT else [*PEERS]
 
 
 def _step_table(
-    rows: list[Row], text: Callable[[Row], str]
+    rows: list[Row], text: Callable[[Row], str], part: str = "step"
 ) -> list[tuple[list[object], dict[str, Row]]]:
-    cold = [row for row in of("step", rows) if (row["stack"], row["cache"]) != ("warpfit", "warm")]
+    cold = [row for row in of(part, rows) if (row["stack"], row["cache"]) != ("warpfit", "warm")]
     return [
         (
             [
                 f"{model}{', checkpointed' * group['warpfit']['checkpointing']}",
                 tokens,
-                *cells_of(group, text),
+                *cells_of(group, text, _COLUMNS),
             ],
             group,
         )
@@ -24,12 +43,12 @@ def _step_table(
     ]
 
 
-def _steps(rows: list[Row]) -> Table:
-    table = _step_table(rows, lambda row: f"{row['ms']:.0f} ({row['peak_gib']:.1f})")
+def _steps(part: str, rows: list[Row]) -> Table:
+    table = _step_table(rows, lambda row: f"{row['ms']:.0f} ({row['peak_gib']:.1f})", part)
     return [
         "Model",
         "Tokens",
-        *STACKS.values(),
+        *_COLUMNS.values(),
         "Its GPU time",
         "Over stock",
         "Over the best peer",
@@ -38,7 +57,7 @@ def _steps(rows: list[Row]) -> Table:
             *cells,
             f"{group['warpfit'].get('gpu_ms', math.nan):.0f}",
             speedup(group, "ms", ["stock"]),
-            speedup(group, "ms"),
+            speedup(group, "ms", peers_at(group["warpfit"]["tokens"])),
         ]
         for cells, group in table
     ]
@@ -46,7 +65,7 @@ def _steps(rows: list[Row]) -> Table:
 
 def _figures(text: Callable[[Row], str]) -> Callable[[list[Row]], Table]:
     return lambda rows: (
-        ["Model", "Tokens", *STACKS.values()],
+        ["Model", "Tokens", *_COLUMNS.values()],
         [cells for cells, _ in _step_table(rows, text)],
     )
 
@@ -81,7 +100,8 @@ def _varying(rows: list[Row]) -> Table:
 
 
 TABLES: Tables = {
-    "steps": _steps,
+    "steps": partial(_steps, "step"),
+    "checkpointed steps": partial(_steps, "checkpointed step"),
     "losses": _figures(lambda row: pair(row["losses"], 3)),
     "energy": _figures(lambda row: f"{row['mj_per_token']:.1f}"),
     "first steps": _first_steps,

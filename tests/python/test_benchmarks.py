@@ -1,7 +1,8 @@
 """The published figures against the saved rows, and a rehearsal of the command that saves them."""
 
-import hashlib
 import re
+import shutil
+from importlib import metadata
 
 import pytest
 from manual import ROOT, shell, snippet
@@ -34,7 +35,7 @@ def test_the_chart_shows_the_saved_rows():
 
 def test_the_chart_names_only_the_cards_of_the_rows_that_it_draws():
     chart = pytest.importorskip("benchmarks.tables.chart")
-    moved = [row | {"gpu": f"card of {row['file']}"} for row in PUBLISHED]
+    moved = [row | {"origin": {"gpu": f"card of {row['file']}"}} for row in PUBLISHED]
     drawn = chart.svg(moved)
     assert "card of training" in drawn
     assert "card of short" not in drawn
@@ -48,23 +49,51 @@ def test_the_readmes_figures_are_on_the_page():
     assert [figure for figure in figures if figure not in tables.PAGE.read_text()] == []
 
 
-def test_a_target_needs_all_of_its_peers_in_one_run():
-    def step(stack, ms, file="training"):
+def test_a_target_needs_all_of_its_peers_with_one_origin():
+    def step(stack, ms, commit="new"):
         case = {"part": "step", "model": "qwen3-4b", "tokens": 512, "cache": "cold"}
-        return case | {"stack": stack, "ms": ms, "file": file}
+        return case | {"stack": stack, "ms": ms, "origin": {"commit": commit}}
 
     def verdict(*saved):
-        others = [step("stock", 400), step("liger", 300), step("warpfit", 100)]
-        return targets([*others, *saved])["512 tokens, over the best peer"]
+        others = [step("stock", 400), step("liger", 300), step("compile", 250)]
+        return targets([*others, step("warpfit", 100), *saved])["512 tokens, over the best peer"]
 
-    assert verdict() == verdict(step("compile", 200, "other")) == ("-", "not measured")
-    assert verdict(step("compile", 200)) == ("2", "met")
-    assert verdict(step("compile", 140)) == ("1.4", "MISSED")
+    assert verdict() == verdict(step("reduce-overhead", 200, "old")) == ("-", "not measured")
+    assert verdict(step("reduce-overhead", 200)) == ("2", "met")
+    assert verdict(step("reduce-overhead", 140)) == ("1.4", "MISSED")
+
+
+def test_a_case_that_is_measured_again_replaces_only_itself(tmp_path):
+    def is_the_case(row):
+        return (row["file"], row.get("model")) == ("decoding", "mistral-7b")
+
+    folder = shutil.copytree(rows.PUBLISHED, tmp_path / "results")
+    origin = {"commit": "abc1234", "gpu": "another card"}
+    measured = [
+        row | {"origin": origin, "gb_per_s": 100}
+        for row in PUBLISHED
+        if is_the_case(row) and row["stack"] == "warpfit"
+    ]
+    measured.append({"file": "decoding", "part": "bandwidth", "gb_per_s": 400, "origin": origin})
+    for _ in range(2):
+        rows.publish([*measured, {"file": "decoding", "part": "end", "origin": origin}], folder)
+
+    merged = rows.read(folder)
+    assert [row for row in merged if row["origin"] == origin] == measured
+    others = [row for row in merged if row["origin"] != origin]
+    assert others == [row for row in PUBLISHED if not is_the_case(row)]
+    before, after = (set(tables.markdown("tokens", x).splitlines()) for x in (PUBLISHED, merged))
+    assert len(after - before) == 2
+    for line in after - before:
+        assert re.fullmatch(r"\| mistral-7b \| \d \| - \| - \| \S+ \| - \| 25% of 400 \|", line)
+    origins = tables.markdown("origins", merged)
+    assert "| decoding: bandwidth, mistral-7b | abc1234 | another card |" in origins
 
 
 def test_the_page_names_no_best_peer_while_one_is_missing():
     def gains(*stacks):
-        case = {"part": "step", "model": "m", "tokens": 1, "cache": "cold", "checkpointing": False}
+        case = {"part": "step", "model": "m", "tokens": 4096, "cache": "cold"}
+        case |= {"checkpointing": False}
         times = {"stock": 400, "liger": 300, "compile": 200, "warpfit": 100}
         saved = [case | {"stack": stack, "ms": times[stack], "peak_gib": 1} for stack in stacks]
         return tables.markdown("steps", saved).splitlines()[-1].strip("| ").split(" | ")[-2:]
@@ -82,15 +111,17 @@ def test_what_a_call_adds_is_the_median_over_processes():
     assert tables.markdown("host", saved).count("| wf_call | 4.50 |\n") == 1
 
 
-def rehearse(folder, options):
-    return shell(snippet("benchmarks.md", "-m benchmarks"), folder, f"--tiny --out out {options}")
+def rehearse(folder, options, commit="abc1234"):
+    options = f"--tiny --out out --commit {commit} {options}"
+    return shell(snippet("benchmarks.md", "-m benchmarks"), folder, options)
 
 
 def test_a_run_is_saved_and_shown(tmp_path):
     output = rehearse(tmp_path, "fill")
     saved = rows.read(tmp_path / "out")
-    assert [row["part"] for row in saved] == ["machine", *["packing fill"] * 3, "end"]
-    assert not hashlib.sha256().hexdigest().startswith(saved[0]["source"]), "no code was hashed"
+    assert [row["part"] for row in saved] == [*["packing fill"] * 3, "end"]
+    origins = {(row["origin"]["commit"], row["origin"]["torch"]) for row in saved}
+    assert origins == {("abc1234", metadata.version("torch"))}
     assert re.search(r"Packed rows, filled .* met", output)
 
 
