@@ -230,6 +230,10 @@ void define_runtime(py::module_& module) {
       });
 }
 
+void check_nvrtc(const std::string& folders) {
+  check(without_gil([&] { return wf_nvrtc_check(folders.c_str()); }));
+}
+
 std::vector<std::string> builtin_names() {
   std::vector<std::string> names;
   while (const char* name = wf_builtin_name(names.size())) names.emplace_back(name);
@@ -245,6 +249,7 @@ PYBIND11_MODULE(_native, module) {
   python::define_runtime(module);
   python::define_cache(module);
   module.def("version", &wf_version);
+  module.def("check_nvrtc", &python::check_nvrtc);
   module.def("builtin_names", &python::builtin_names);
   module.def("suspend_tuning", [](int change) { python::untuned_depth += change; });
   module.def("hasten_tuning", &python::hasten_tuning);

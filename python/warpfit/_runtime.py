@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from warpfit import _native
+from warpfit._errors import Error
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +32,20 @@ def nvrtc_folders() -> bytes:
         Path(entry, "nvidia", part, "lib") for entry in sys.path for part in ("cu13", "cuda_nvrtc")
     )
     return b":".join(os.fsencode(place) for place in places if os.path.isdir(place))
+
+
+def outdated_nvrtc() -> str | None:
+    """Says what to install if NVRTC is too old, with no driver call and no thread.
+
+    None if it will do, if there is none (the cache may have every kernel), or in frozen mode.
+    """
+    if mode() == "frozen":
+        return None
+    try:
+        _native.check_nvrtc(nvrtc_folders())
+    except Error as error:
+        return str(error)
+    return None
 
 
 def runtime() -> _native.Runtime:

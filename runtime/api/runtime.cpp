@@ -1,4 +1,5 @@
 #include "runtime/api/boundary.hpp"
+#include "runtime/support/environment.hpp"
 
 using namespace warpfit::core;  // NOLINT(google-build-using-namespace)
 
@@ -44,7 +45,12 @@ wf_status wf_runtime_default_device(wf_runtime* runtime, wf_device* device) {
 }
 
 wf_status wf_runtime_open_device(wf_runtime* runtime, wf_device device) {
-  return guarded([&] { backend_of(runtime, device); });
+  return guarded([&] { runtime_of(runtime).prepare(device); });
+}
+
+wf_status wf_nvrtc_check(const char* nvrtc_dirs) {
+  return guarded(
+      [&] { cuda::Nvrtc(split_paths(nvrtc_dirs != nullptr ? nvrtc_dirs : "")).check({}); });
 }
 
 wf_status wf_runtime_diagnose(wf_runtime* runtime, const char** text) {

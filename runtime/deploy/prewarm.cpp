@@ -82,8 +82,9 @@ class Prewarmer {
  private:
   void find_destinations() {
     for (const std::string& arch : std::set(request_.archs.begin(), request_.archs.end())) {
-      destinations_.push_back({cuda::offline_target(arch),
-                               std::make_shared<cuda::NvrtcCompiler>(runtime_.nvrtc(), arch)});
+      const Target target = cuda::offline_target(arch);
+      destinations_.push_back(
+          {target, std::make_shared<cuda::NvrtcCompiler>(runtime_.nvrtc(), target)});
     }
     if (!destinations_.empty()) return;
     const Backend& backend = runtime_.device(request_.device).backend();

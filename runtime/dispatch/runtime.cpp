@@ -55,6 +55,14 @@ Device& Runtime::device(wf_device which) {
   return *device;
 }
 
+void Runtime::prepare(wf_device which) {
+  const bool needs_nvrtc = which.type == WF_CUDA && settings_.mode != WF_MODE_FROZEN;
+  // What is known without the driver comes first, so that a refusal costs no context.
+  if (needs_nvrtc) nvrtc_.check({});
+  const Target& target = device(which).backend().target();
+  if (needs_nvrtc) nvrtc_.check({cuda::driver_version() / 1000, target.sm});
+}
+
 wf_device Runtime::default_device() { return {count_gpus() > 0 ? WF_CUDA : WF_CPU, 0}; }
 
 std::string Runtime::diagnose() {
@@ -83,7 +91,7 @@ std::string Runtime::diagnose() {
     driver_major = cuda::driver_version() / 1000;
     return fmt::format("CUDA {}.{}", driver_major, cuda::driver_version() % 1000 / 10);
   });
-  row("nvrtc", [&] { return nvrtc_.describe(driver_major); });
+  row("nvrtc", [&] { return nvrtc_.describe({driver_major}); });
   for (int index = 0; index < count_gpus(); ++index) {
     row(device_name({WF_CUDA, index}), [&] {
       const Target& gpu = device({WF_CUDA, index}).backend().target();

@@ -21,6 +21,8 @@ class Runtime {
 
   /// Opens the device at first use. Throws WF_ERROR_UNAVAILABLE.
   [[nodiscard]] Device& device(wf_device which);
+  /// Opens the device, and also throws if the NVRTC that is installed cannot compile for it.
+  void prepare(wf_device which);
   [[nodiscard]] static wf_device default_device();
   /// The text of wf_runtime_diagnose.
   [[nodiscard]] std::string diagnose();

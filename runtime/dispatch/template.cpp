@@ -110,7 +110,7 @@ void Template::compile(Args args, const std::string& arch) {
   const Call call(blueprint_.declaration, args, Call::Purpose::kDescribe);
   obtain_image(runtime_->services(), blueprint_,
                search_space(blueprint_.declaration, call.scope, target).front(),
-               cuda::NvrtcCompiler(runtime_->nvrtc(), arch), target);
+               cuda::NvrtcCompiler(runtime_->nvrtc(), target), target);
 }
 
 }  // namespace warpfit::core

@@ -26,7 +26,7 @@ __forceinline__ void multiply_fragments(float* sums, const u32* a, const u32* b)
 #else
   const auto words_of = [](u32 low, u32 high, int lane) {
     const auto own = static_cast<unsigned long long>(high) << 32 | low;
-    return widen(__builtin_bit_cast(Pack<T, 4>, __shfl_sync(~0u, own, lane)));
+    return widen(wf_bit_cast<Pack<T, 4> >(__shfl_sync(~0u, own, lane)));
   };
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int part = 0; part < 4; ++part) {

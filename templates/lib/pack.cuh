@@ -19,6 +19,13 @@ struct Choice<false, Then, Else> {
 template <bool CONDITION, typename Then, typename Else>
 using Select = typename Choice<CONDITION, Then, Else>::Type;
 
+// Before 12.9, NVRTC's builtin takes a type that has not been instantiated yet for one of size 0.
+template <typename To, typename From>
+__forceinline__ To wf_bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return __builtin_bit_cast(To, from);
+}
+
 // The dtype that PyTorch gives to arithmetic on an A and a B.
 template <typename A, typename B>
 using Promoted = Select<kSame<A, B>, A, f32>;
@@ -101,7 +108,7 @@ struct Accesses {
 template <int N, typename T>
 __forceinline__ Pack<T, N> load_pack(const T* from) {
 #if WF_SM
-  return __builtin_bit_cast(Pack<T, N>, *reinterpret_cast<const Accesses<sizeof(T) * N>*>(from));
+  return wf_bit_cast<Pack<T, N>>(*reinterpret_cast<const Accesses<sizeof(T) * N>*>(from));
 #else
   Pack<T, N> pack;
   wf_host_check_alignment(from, alignof(Pack<T, N>));
@@ -120,7 +127,7 @@ __forceinline__ Pack<T, N> load_pack_once(const T* from) {
   for (int i = 0; i < sizeof(loaded) / sizeof(Access); ++i) {
     loaded.each[i] = __ldcs(reinterpret_cast<const Access*>(from) + i);
   }
-  return __builtin_bit_cast(Pack<T, N>, loaded);
+  return wf_bit_cast<Pack<T, N>>(loaded);
 #else
   return load_pack<N>(from);
 #endif
@@ -129,7 +136,7 @@ __forceinline__ Pack<T, N> load_pack_once(const T* from) {
 template <int N, typename T>
 __forceinline__ void store_pack(T* to, const Pack<T, N>& pack) {
 #if WF_SM
-  *reinterpret_cast<Accesses<sizeof(pack)>*>(to) = __builtin_bit_cast(Accesses<sizeof(pack)>, pack);
+  *reinterpret_cast<Accesses<sizeof(pack)>*>(to) = wf_bit_cast<Accesses<sizeof(pack)>>(pack);
 #else
   wf_host_check_alignment(to, alignof(Pack<T, N>));
   __builtin_memcpy(static_cast<void*>(to), &pack, sizeof(pack));

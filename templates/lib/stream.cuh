@@ -12,7 +12,7 @@ __forceinline__ Pack<T, 16 / sizeof(T)> stream_pack(const T* from) {
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                : "l"(__cvta_generic_to_global(from))
                : "memory");
-  return __builtin_bit_cast(Pack<T, 16 / sizeof(T)>, words);
+  return wf_bit_cast<Pack<T, 16 / sizeof(T)>>(words);
 #else
   return load_pack<16 / sizeof(T)>(from);
 #endif

@@ -85,7 +85,7 @@ class CudaBackend final : public Backend {
   CudaBackend(CUdevice device, Nvrtc& nvrtc)
       : device_(device),
         target_(query_target(device)),
-        compiler_(nvrtc, target_.arch, driver().version / 1000),
+        compiler_(nvrtc, target_, driver().version / 1000),
         context_(primary_context(device)) {}
 
   [[nodiscard]] const Target& target() const override { return target_; }

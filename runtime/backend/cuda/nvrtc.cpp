@@ -5,6 +5,7 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "runtime/support/environment.hpp"
 #include "runtime/support/error.hpp"
@@ -15,6 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kOldestMajor = 12;
+constexpr int kOldestMinor = 4;
 
 /// What support/source.hpp promises a template.
 constexpr std::string_view kPreamble = R"(#undef __global__
@@ -40,6 +42,13 @@ std::vector<fs::path> candidates(std::vector<fs::path> folders, int driver_major
       files.push_back(folder / fmt::format("libnvrtc.so.{}", major));
   }
   return files;
+}
+
+/// The advice for someone whose NVRTC will not do. NVIDIA's wheel of CUDA 12 has its own name.
+std::string how_to_install(int major) {
+  return fmt::format(
+      "Run `pip install --upgrade nvidia-cuda-nvrtc{}`, or set WARPFIT_NVRTC to another library",
+      major == kOldestMajor ? "-cu12" : "");
 }
 
 /// Code for sm_90a runs on the same GPUs as code for sm_90, and may use wgmma.
@@ -78,6 +87,33 @@ struct Nvrtc::Library {
       fail(WF_ERROR_UNAVAILABLE, "NVRTC failed: {}", GetErrorString(result));
   }
 
+  [[nodiscard]] bool is_at_least(int some_major, int some_minor) const {
+    return std::pair(major, minor) >= std::pair(some_major, some_minor);
+  }
+
+  [[nodiscard]] std::string describe() const {
+    return fmt::format("{}.{} at {}", major, minor, path.string());
+  }
+
+  /// Why it will not do, and what to do about that.
+  [[nodiscard]] std::optional<std::string> objection(Needs needs) const {
+    if (!is_at_least(kOldestMajor, kOldestMinor)) {
+      return fmt::format("NVRTC {} is too old: warpfit needs {}.{} or later. {}", describe(),
+                         kOldestMajor, kOldestMinor, how_to_install(kOldestMajor));
+    }
+    if (major > needs.driver_major) {
+      return fmt::format("NVRTC {} is newer than the driver, which is for CUDA {}. {}", describe(),
+                         needs.driver_major, how_to_install(needs.driver_major));
+    }
+    int count = 0;
+    check(GetNumSupportedArchs(&count));
+    std::vector<int> known(count);
+    check(GetSupportedArchs(known.data()));
+    if (needs.sm == 0 || std::ranges::count(known, needs.sm) != 0) return std::nullopt;
+    return fmt::format("NVRTC {} does not know sm_{}, but only sm_{}. {}", describe(), needs.sm,
+                       fmt::join(known, ", sm_"), how_to_install(needs.driver_major));
+  }
+
   std::string read(nvrtcProgram program, auto get_size, auto get) const {
     size_t size = 0;
     check(get_size(program, &size));
@@ -89,6 +125,8 @@ struct Nvrtc::Library {
   void* handle;  ///< Never closed: NVRTC's exit handlers must outlive every runtime.
   WARPFIT_FUNCTION(Version);
   WARPFIT_FUNCTION(GetErrorString);
+  WARPFIT_FUNCTION(GetNumSupportedArchs);
+  WARPFIT_FUNCTION(GetSupportedArchs);
   WARPFIT_FUNCTION(CreateProgram);
   WARPFIT_FUNCTION(DestroyProgram);
   WARPFIT_FUNCTION(CompileProgram);
@@ -106,38 +144,44 @@ struct Nvrtc::Library {
 Nvrtc::Nvrtc(std::vector<fs::path> folders) : folders_(std::move(folders)) {}
 Nvrtc::~Nvrtc() = default;
 
-const Nvrtc::Library& Nvrtc::library(int driver_major) {
+const Nvrtc::Library* Nvrtc::find(Needs needs) {
   const std::scoped_lock lock(mutex_);
-  for (const auto& library : loaded_) {
-    if (library->major <= driver_major) return *library;
+  std::optional<std::string> first_objection;
+  for (const fs::path& file : candidates(folders_, needs.driver_major)) {
+    std::unique_ptr<Library>& library = loaded_[file];
+    if (!library) {
+      void* handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+      if (handle == nullptr) continue;
+      library = std::make_unique<Library>(handle);
+    }
+    const auto objection = library->objection(needs);
+    if (!objection) return library.get();
+    if (!first_objection) first_objection = objection;
   }
+  if (first_objection) throw Error(WF_ERROR_UNAVAILABLE, *first_objection);
+  return nullptr;
+}
+
+const Nvrtc::Library& Nvrtc::library(Needs needs) {
+  if (const Library* found = find(needs)) return *found;
+  if (const auto chosen = environment("WARPFIT_NVRTC"))
+    fail(WF_ERROR_UNAVAILABLE, "WARPFIT_NVRTC names no NVRTC that can be used: {}", *chosen);
   std::vector<std::string> tried;
-  for (const fs::path& file : candidates(folders_, driver_major)) {
-    tried.push_back(file.string());
-    void* handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (handle == nullptr) continue;
-    auto library = std::make_unique<Library>(handle);
-    if (library->major <= driver_major) return *loaded_.emplace_back(std::move(library));
-    tried.back() += " (newer than the driver)";
-  }
-  if (environment("WARPFIT_NVRTC")) {
-    fail(WF_ERROR_UNAVAILABLE, "WARPFIT_NVRTC names no NVRTC that can be used: {}", tried.front());
-  }
+  for (const fs::path& file : candidates(folders_, needs.driver_major)) tried.push_back(file);
   fail(WF_ERROR_UNAVAILABLE,
-       "NVRTC was not found. Set CUDA_HOME to a toolkit, or WARPFIT_NVRTC to the library. Tried {}",
-       fmt::join(tried, ", "));
+       "NVRTC was not found. Set CUDA_HOME to a toolkit of CUDA {}.{} or later, or WARPFIT_NVRTC "
+       "to the library. Tried {}",
+       kOldestMajor, kOldestMinor, fmt::join(tried, ", "));
 }
 
-std::string Nvrtc::describe(int driver_major) {
-  const Library& nvrtc = library(driver_major);
-  return fmt::format("{}.{} at {}", nvrtc.major, nvrtc.minor, nvrtc.path.string());
-}
+void Nvrtc::check(Needs needs) { find(needs); }
 
-std::string Nvrtc::compile(const Source& source, std::vector<std::string> options,
-                           int driver_major) {
-  const Library& nvrtc = library(driver_major);
+std::string Nvrtc::describe(Needs needs) { return library(needs).describe(); }
+
+std::string Nvrtc::compile(const Source& source, std::vector<std::string> options, Needs needs) {
+  const Library& nvrtc = library(needs);
   // NVRTC's own cache would start the driver, which a process that forks later cannot afford.
-  if (std::pair(nvrtc.major, nvrtc.minor) >= std::pair(12, 9)) options.emplace_back("--no-cache");
+  if (nvrtc.is_at_least(12, 9)) options.emplace_back("--no-cache");
 
   nvrtcProgram program = nullptr;
   nvrtc.check(nvrtc.CreateProgram(&program, (std::string(kPreamble) + source.main.text).c_str(),
@@ -155,18 +199,18 @@ std::string Nvrtc::compile(const Source& source, std::vector<std::string> option
        nvrtc.GetErrorString(result), log.c_str());
 }
 
-NvrtcCompiler::NvrtcCompiler(Nvrtc& nvrtc, const std::string& arch, int driver_major)
+NvrtcCompiler::NvrtcCompiler(Nvrtc& nvrtc, const Target& target, int driver_major)
     : nvrtc_(nvrtc),
-      options_{"--gpu-architecture=" + instruction_set(arch), "--std=c++20",
+      options_{"--gpu-architecture=" + instruction_set(target.arch), "--std=c++20",
                "--device-as-default-execution-space"},
-      driver_major_(driver_major) {}
+      needs_{driver_major, target.sm} {}
 
 std::string NvrtcCompiler::identity() const {
   return fmt::format("nvrtc {}\n{}", fmt::join(options_, " "), kPreamble);
 }
 
 std::string NvrtcCompiler::compile(const Source& source) const {
-  return nvrtc_.compile(source, options_, driver_major_);
+  return nvrtc_.compile(source, options_, needs_);
 }
 
 }  // namespace warpfit::core::cuda

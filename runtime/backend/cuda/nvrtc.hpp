@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -13,31 +14,41 @@ namespace warpfit::core::cuda {
 /// The NVRTC library, found and loaded when it is first needed: a warm cache never needs it.
 class Nvrtc {
  public:
+  static constexpr int kNewestMajor = 13;
+
+  /// Where the cubins are to run. The defaults rule out no NVRTC that warpfit supports.
+  struct Needs {
+    int driver_major = kNewestMajor;
+    int sm = 0;
+  };
+
   /// `folders` are searched before the usual places.
   explicit Nvrtc(std::vector<std::filesystem::path> folders);
   ~Nvrtc();
 
-  /// A cubin that a driver of CUDA version `driver_major` can load.
   [[nodiscard]] std::string compile(const Source& source, std::vector<std::string> options,
-                                    int driver_major);
+                                    Needs needs);
   /// "13.0 at /usr/local/cuda/lib64/libnvrtc.so.13". Throws WF_ERROR_UNAVAILABLE.
-  [[nodiscard]] std::string describe(int driver_major);
-
-  static constexpr int kNewestMajor = 13;
+  [[nodiscard]] std::string describe(Needs needs);
+  /// Throws WF_ERROR_UNAVAILABLE if there are NVRTCs and none will do. To have none is no fault,
+  /// since the cache may hold every kernel.
+  void check(Needs needs);
 
  private:
   struct Library;
-  const Library& library(int driver_major);
+  /// Null if there is none at all. Throws as check() does.
+  const Library* find(Needs needs);
+  const Library& library(Needs needs);
 
   std::vector<std::filesystem::path> folders_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Library>> loaded_;
+  std::map<std::filesystem::path, std::unique_ptr<Library>> loaded_;
 };
 
-/// Compiles for one architecture, such as "sm_90".
+/// Compiles for one architecture.
 class NvrtcCompiler final : public Compiler {
  public:
-  NvrtcCompiler(Nvrtc& nvrtc, const std::string& arch, int driver_major = Nvrtc::kNewestMajor);
+  NvrtcCompiler(Nvrtc& nvrtc, const Target& target, int driver_major = Nvrtc::kNewestMajor);
 
   [[nodiscard]] std::string identity() const override;
   [[nodiscard]] std::string compile(const Source& source) const override;
@@ -45,7 +56,7 @@ class NvrtcCompiler final : public Compiler {
  private:
   Nvrtc& nvrtc_;
   std::vector<std::string> options_;
-  int driver_major_;
+  Nvrtc::Needs needs_;
 };
 
 }  // namespace warpfit::core::cuda

@@ -108,8 +108,12 @@ WF_API void wf_runtime_destroy(wf_runtime* runtime);
 WF_API wf_status wf_runtime_stats(const wf_runtime* runtime, wf_stats* stats);
 /* The first GPU if there is one, else the CPU. */
 WF_API wf_status wf_runtime_default_device(wf_runtime* runtime, wf_device* device);
-/* Opens a device ahead of the first call on it, or says why kernels cannot run there. */
+/* Opens a device ahead of the first call on it, or says why kernels cannot run there. Unless
+ * the mode is frozen, an NVRTC that is too old for warpfit or for the GPU is such a reason. */
 WF_API wf_status wf_runtime_open_device(wf_runtime* runtime, wf_device device);
+/* Fails if NVRTC is installed but too old. `nvrtc_dirs` is as in wf_runtime_options. Touches no
+ * driver and starts no thread. */
+WF_API wf_status wf_nvrtc_check(const char* nvrtc_dirs);
 /* One "subject<TAB>ok|missing<TAB>detail" line each for the cache, the driver, NVRTC, every GPU
  * and the host back end. Like all text that is returned through a pointer, it is valid until this
  * thread's next call into warpfit. */

@@ -99,6 +99,13 @@ __forceinline__ auto as(const From& value) {
 
 // ---- Memory ----
 
+// Before 12.9, NVRTC's builtin takes a type that has not been instantiated yet for one of size 0.
+template <typename To, typename From>
+__forceinline__ To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return __builtin_bit_cast(To, from);
+}
+
 // N elements as the fewest accesses.
 template <typename T, int N, int BYTES = sizeof(T) * N>
 struct Run {
@@ -121,7 +128,7 @@ __forceinline__ Lanes<Wide<T>, N> read(const T* from) {
   for (int i = 0; i < run.kAccesses; ++i) {
     run.accesses[i] = __ldg(reinterpret_cast<const typename Run<T, N>::Access*>(from) + i);
   }
-  const auto elements = __builtin_bit_cast(typename Run<T, N>::Elements, run);
+  const auto elements = bit_cast<typename Run<T, N>::Elements>(run);
   return by_lane<N>([&](int lane) { return Wide<T>(elements.of[lane]); });
 }
 
@@ -139,7 +146,7 @@ __forceinline__ Lanes<f32, N> read_shared(const f32* from) {
   wf_host_check_alignment(from, sizeof(Access));
 #endif
   const Access access = *reinterpret_cast<const Access*>(from);
-  const auto elements = __builtin_bit_cast(typename Run<f32, N>::Elements, access);
+  const auto elements = bit_cast<typename Run<f32, N>::Elements>(access);
   return by_lane<N>([&](int lane) { return elements.of[lane]; });
 }
 
@@ -153,7 +160,7 @@ __forceinline__ void write(T* to, const Values& values) {
   typename Run<T, N>::Elements elements;
   WF_UNROLL
   for (int lane = 0; lane < N; ++lane) elements.of[lane] = T(in_lane(values, lane));
-  const auto run = __builtin_bit_cast(Run<T, N>, elements);
+  const auto run = bit_cast<Run<T, N>>(elements);
   WF_UNROLL
   for (int i = 0; i < run.kAccesses; ++i) {
     auto* address = reinterpret_cast<typename Run<T, N>::Access*>(to) + i;

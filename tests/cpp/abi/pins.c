@@ -103,6 +103,7 @@ FUNCTION(wf_runtime_destroy, void, wf_runtime*);
 FUNCTION(wf_runtime_stats, wf_status, const wf_runtime*, wf_stats*);
 FUNCTION(wf_runtime_default_device, wf_status, wf_runtime*, wf_device*);
 FUNCTION(wf_runtime_open_device, wf_status, wf_runtime*, wf_device);
+FUNCTION(wf_nvrtc_check, wf_status, const char*);
 FUNCTION(wf_runtime_diagnose, wf_status, wf_runtime*, const char**);
 
 FUNCTION(wf_allocate, wf_status, wf_runtime*, wf_device, size_t, void**);
