@@ -5,12 +5,13 @@ import re
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 import warpfit
-from warpfit import _runtime
+from warpfit import _runtime, _supported
 from warpfit._cli import main, run
 
 PACKAGE = Path(warpfit.__file__).parents[1]
@@ -63,6 +64,33 @@ def test_doctor_runs_a_kernel(capsys, device, launches):
     assert main(["doctor"]) == 0
     assert re.search(rf"ok +run on {device.type}", capsys.readouterr().out)
     assert launches() > 0
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "verdict"),
+    [
+        ("torch", "2.7.1+cu126", r"-- +torch .* needs 2.8 and later. Run `pip install"),
+        ("torch", "2.8.0a0+git1234", r"ok +torch .*2.8 and later; tested up to [\d.]+\)\n"),
+        ("torch", "3.0.0", r"ok +torch .* What has changed in it runs as stock"),
+        ("transformers", "4.56.2", r"-- +transformers .* needs 4.57, and 5.17 and later"),
+        ("transformers", "4.57.6", r"ok +transformers +4.57.6"),
+        ("transformers", "5.3.0", r"-- +transformers .* is not supported"),
+        ("transformers", "5.100.0.dev0", r"ok +transformers .* What has changed"),
+    ],
+)
+def test_doctor_gives_a_verdict_on_a_release(package, version, verdict, capsys, monkeypatch):
+    real = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda x: version if x == package else real(x))
+    assert main(["doctor"]) == verdict.startswith("--")
+    assert re.search(verdict, capsys.readouterr().out)
+
+
+def test_the_supported_range_is_the_one_that_is_tested():
+    for support in _supported.TORCH, _supported.TRANSFORMERS:
+        oldest = [*support.older_series, support.since][0]
+        for name, version in ("oldest", oldest), ("newest", support.newest_tested):
+            pins = (Path(__file__).parents[1] / "stacks" / f"{name}.txt").read_text()
+            assert f"{support.package}=={version}" in pins
 
 
 def test_doctor_names_a_bad_setting():

@@ -4,10 +4,9 @@ import argparse
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from importlib import metadata
 
 import warpfit
-from warpfit import _runtime
+from warpfit import _runtime, _supported
 from warpfit._runtime import Finding
 
 
@@ -21,7 +20,8 @@ def _execute(_: argparse.Namespace) -> int:
     devices = [f.subject for f in findings if f.ok and f.subject.startswith(("cuda:", "cpu"))]
     excuse = _why_no_trial()
     trials = [] if excuse else list(_trials(devices))
-    rows = [*findings, _package("torch"), _package("transformers"), *trials]
+    packages = _supported.TORCH, _supported.TRANSFORMERS
+    rows = [*findings, *map(_verdict, packages), *trials]
     print(f"warpfit {warpfit.__version__}")
     for name, value in sorted(os.environ.items()):
         if name.startswith("WARPFIT_") and value:
@@ -32,20 +32,28 @@ def _execute(_: argparse.Namespace) -> int:
         print("Kernels cannot run here: that takes a GPU with NVRTC, or the host back end.")
     elif excuse:
         print(f"No kernel was tried, since {excuse}.")
-    return 0 if devices and all(trial.ok for trial in trials) else 1
+    is_supported = not any(package.objection() for package in packages)
+    return 0 if devices and is_supported and all(trial.ok for trial in trials) else 1
 
 
-def _package(name: str) -> Finding:
-    try:
-        return Finding(name, True, metadata.version(name))
-    except metadata.PackageNotFoundError:
-        return Finding(name, False, "not installed")
+def _verdict(support: _supported.Support) -> Finding:
+    version = support.installed()
+    if version is None:
+        return Finding(support.package, False, f"not installed (supported: {support})")
+    if objection := support.objection():
+        return Finding(support.package, False, objection)
+    detail = f"{version} (supported: {support}; tested up to {support.newest_tested})"
+    if support.is_untested(version):
+        detail += ". What has changed in it runs as stock, and warpfit.report() says so"
+    return Finding(support.package, True, detail)
 
 
 def _why_no_trial() -> str | None:
     if _runtime.mode() == "frozen":
         return "the mode is frozen"
-    return None if _package("torch").ok else "that takes PyTorch"
+    if _supported.TORCH.objection():
+        return "this PyTorch is not supported"
+    return None if _supported.TORCH.installed() else "that takes PyTorch"
 
 
 def _trials(devices: list[str]) -> Iterator[Finding]:
@@ -55,6 +63,9 @@ def _trials(devices: list[str]) -> Iterator[Finding]:
 
     for device in devices:
         subject = f"run on {device}"
+        if obstacle := _runtime.unavailable(torch.device(device)):
+            yield Finding(subject, False, obstacle)
+            continue
         try:
             x = torch.randn(4, 256, device=device)
             with _runtime.untuned():
