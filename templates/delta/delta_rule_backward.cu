@@ -47,15 +47,19 @@
 #pragma warpfit launch  delta_gradients grid(slots * GROUPS) block(256) \
                         shared(CHUNKED * GRADIENT_BYTES) when(CHUNKED)
 
+// Each warp has COLS columns, and its own terms in shared memory. It takes twice as many columns
+// where there would be more than 32 warps, or more terms than fit into sm_75's 64 KiB.
+#pragma warpfit let     TERM_BYTES = 4 * (2 * KEY + 2)
+#pragma warpfit let     CROWDED = VALUE > 256 || (SM == 75 && VALUE / 8 * TERM_BYTES > 64 * 1024)
 #pragma warpfit let     COLS = SM == 0 ? VALUE : \
-                               alignment(VALUE > 256 ? 16 : 8, VALUE, dfinal, initial, dinitial)
+                               alignment(CROWDED ? 16 : 8, VALUE, dfinal, initial, dinitial)
 #pragma warpfit let     workers = CHUNKED ? 0 : min(sequences, SM > 0 ? 4 : 1)
 #pragma warpfit workspace starts[!CHUNKED * slots, HEADS, KEY, VALUE]: f32
 #pragma warpfit workspace trail[workers * PIECE, HEADS, KEY, VALUE]: f32
 #pragma warpfit workspace terms[!CHUNKED * batch * length, HEADS, 2 * KEY + 2]: f32
 #pragma warpfit launch  delta_recur_backward grid(HEADS, workers) \
                         block(SM > 0 && !CHUNKED ? 32 * VALUE / COLS : 1) \
-                        shared(!CHUNKED * VALUE / COLS * (8 * KEY + 8)) when(!CHUNKED)
+                        shared(!CHUNKED * VALUE / COLS * TERM_BYTES) when(!CHUNKED)
 #pragma warpfit launch  delta_join_heads grid(batch * length * GROUPS) block(SM > 0 ? 32 : 1) \
                         when(!CHUNKED)
 

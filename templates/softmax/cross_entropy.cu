@@ -26,7 +26,11 @@
 #pragma warpfit cpu     VEC = alignment(16, COLS)
 #pragma warpfit cpu     STAGED = 0
 #pragma warpfit cpu     THREADS = 1
-#pragma warpfit let     CLUSTER = SM >= 90 && STAGED ? min(ceil_pow2(ceil_div(COLS * sizeof(Elem), 76288)), 8) : 1
+// The most of a row that a block can hold if three are to share a multiprocessor's 228 KiB. The
+// driver keeps 1 KiB of each block's third, and 512 bytes are left for the reductions.
+#pragma warpfit let     SPAN_BYTES = 228 * 1024 / 3 - 1024 - 512
+#pragma warpfit let     CLUSTER = SM >= 90 && STAGED ? \
+                                  min(ceil_pow2(ceil_div(COLS * sizeof(Elem), SPAN_BYTES)), 8) : 1
 #pragma warpfit let     SPAN = ceil_div(COLS, CLUSTER * VEC) * VEC
 #pragma warpfit let     LANES = SM > 0 ? clamp(team(ceil_div(SPAN, 4 * VEC)), 32, THREADS) : 1
 #pragma warpfit require !STAGED || SPAN * sizeof(Elem) + 1024 <= shared_limit

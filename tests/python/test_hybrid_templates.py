@@ -129,6 +129,14 @@ def test_the_delta_rule_is_accurate(dtype, settings, device, each_runtime):
     checker(DELTA, delta_inputs(Make(dtype, device), **settings))()
 
 
+def test_the_delta_rule_is_accurate_with_sixteen_columns_to_a_warp(device, gpu_runtime):
+    """A T4 takes this path at heads of 256, and any card at values wider than that."""
+    before = gpu_runtime.stats()["launches"]
+    with _runtime.replaced_by(gpu_runtime):
+        checker(DELTA, delta_inputs(Make(F16, device), 2, (1, 1), (256, 272), batch=1))()
+    assert gpu_runtime.stats()["launches"] == before + 3
+
+
 @pytest.mark.parametrize(
     "dims", [(128, 128), *(pytest.param(x, marks=SLOW) for x in [(96, 192), (64, 48), (128, 256)])]
 )

@@ -2,7 +2,7 @@ add_library(readers STATIC readers.cpp)
 target_link_libraries(readers PUBLIC warpfit_core headers::xxhash)
 
 warpfit_test(workload_test LABELS core LIBRARIES readers
-             SOURCES compatibility_test.cpp readers_test.cpp workload_test.cpp)
+             SOURCES cards_test.cpp compatibility_test.cpp readers_test.cpp workload_test.cpp)
 target_compile_definitions(workload_test PRIVATE VERSION_1="${CMAKE_CURRENT_SOURCE_DIR}/version-1")
 warpfit_test(prewarm_test LABELS core concurrent LIBRARIES api_fixture SOURCES prewarm_test.cpp)
 
