@@ -1,11 +1,9 @@
 """The hooks that expect to see each call of a module, and those that libraries leave behind."""
 
-import weakref
 from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.modules import module as _all_modules
 
@@ -18,8 +16,6 @@ _WRAPPERS: dict[tuple[str | None, str], str] = {
     ("torch.amp.autocast_mode", "decorate_autocast"): "func",
     ("trl.trainer.utils", "_fused_forward"): "original_forward",
 }
-
-_were_busy: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def are_on_all_modules() -> bool:
@@ -77,16 +73,12 @@ def _is_collector(hook: Any) -> bool:
 
 
 def _is_idle(hook: Any) -> bool:
-    if not _is_collector(hook) or hook in _were_busy:
+    if not _is_collector(hook):
         return False
     collector = getattr(hook, "__globals__", {}).get("_active_collector")
     if collector is None or (kind := _closed_over(hook, "key")) is None:  # Another release's.
         return False
-    is_wanted = kind in (collector.get() or ())
-    if is_wanted and torch.is_grad_enabled():
-        # A checkpointed layer is recomputed after the request has ended, and must run as it did.
-        _were_busy.add(hook)
-    return not is_wanted
+    return kind not in (collector.get() or ())
 
 
 def _described(hook: Any, attribute: str) -> str:

@@ -152,6 +152,17 @@ def cross_entropy(
     return loss.view(labels.shape) if reduction == "none" else loss
 
 
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+) -> Tensor:
+    length, groups = query.shape[2], query.shape[1] // key.shape[1]
+    key, value = (_widened(x).repeat_interleave(groups, 1) for x in (key, value))
+    sees = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
+    sees = sees if window is None else sees.triu(1 - window)
+    scores = (_widened(query) @ key.mT * scale).masked_fill(~sees, -torch.inf)
+    return (scores.softmax(-1) @ value).transpose(1, 2).to(query.dtype)
+
+
 def _each_sequence(
     rule: Callable[..., tuple[Tensor, Tensor]], offsets: Tensor, initial: Tensor | None, *xs: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from warpfit._patch import loss as _loss
 from warpfit._patch import modules as _modules
 from warpfit._patch import optimizer as _optimizer
 
-_switch.is_off_by_environment()  # Refuses a bad value before a job has loaded its model.
+_switch.is_off_by_environment()  # Warns of a bad value before a job has loaded its model.
 _discovery.install()
 _modules.install()
 _attention.install()

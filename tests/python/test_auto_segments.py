@@ -162,4 +162,4 @@ def test_the_gradient_of_each_projection_of_a_layer_can_be_postponed(family, pro
 def test_a_weight_that_is_used_twice_postpones_two_products(heads):
     module, x = heads
     counts = postponed_products(module, lambda: torch.mul(*module(x)))
-    assert counts == {"gate.weight": 1, "up.weight": 2}
+    assert counts == {"gate.weight": 1, "up.weight": 2, "side.weight": 1}

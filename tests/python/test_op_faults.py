@@ -194,12 +194,6 @@ def test_a_bad_argument_is_named(message, make):
         BAD_CALLS[message](make)
 
 
-def test_a_second_derivative_is_refused_and_not_wrong(make):
-    x = make(2, 8)
-    with pytest.raises(warpfit.Error, match="create_graph"):
-        torch.autograd.grad(ops.silu(x).sum(), x, create_graph=True)
-
-
 @pytest.mark.gpu
 def test_past_two_to_the_31_elements():
     gate, up = (

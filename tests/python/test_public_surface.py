@@ -167,7 +167,7 @@ def test_the_environment_variables_are_these_and_are_described():
 )
 def test_the_words_of_warpfit_disable(value, is_off, monkeypatch):
     monkeypatch.setenv("WARPFIT_DISABLE", value)
-    assert _switch._is_off_by_environment() == is_off
+    assert _switch.read_environment() == is_off
 
 
 def test_warpfit_disable_is_refused_or_reported(monkeypatch):

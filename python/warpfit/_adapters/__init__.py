@@ -15,6 +15,11 @@ Adapter = Callable[["Tracer", Any, "Source"], Any]
 # A layer's place in the cache. While it is only passed on, all layers can share one trace.
 PASSED_ATTRIBUTES = frozenset({"layer_idx"})
 
+# Its cached functions say which packages are installed. A guard asks them again.
+HOME_OF_QUESTIONS = "transformers.utils.import_utils"
+# Context variables that only choose among functions which the trace then follows.
+ROUTING_VARIABLES = frozenset({"_ACTIVE_KERNEL_FUNCS"})
+
 _HOME_OF_EXPERTS = "transformers.integrations.moe"
 
 # By name, so that Transformers need not be imported.

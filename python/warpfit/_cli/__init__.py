@@ -18,7 +18,7 @@ _ENDED_BY_SIGNAL = 128  # Plus its number, as a shell reports it.
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        _switch.is_off_by_environment()  # Refuses a bad value.
+        _switch.read_environment()  # Refuses a bad value.
         status = int(arguments.execute(arguments))
         _flush()
     except KeyboardInterrupt:

@@ -9,7 +9,7 @@ from warpfit import _reference
 from warpfit._errors import ArgumentError
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like, in_memory_order
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route
+from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route, vjp
 from warpfit._reference import Approximation
 from warpfit._runtime import builtin
 
@@ -24,6 +24,12 @@ def _activate(x: Tensor, function: int, dy: Tensor | None = None) -> Tensor:
     return y
 
 
+def _plain(x: Tensor, function: int) -> Tensor:
+    if function == SILU:
+        return _reference.silu(x)
+    return _reference.gelu(x, "tanh" if function == GELU["tanh"] else "none")
+
+
 class _Activation(Op):
     @staticmethod
     def forward(ctx: Any, x: Tensor, function: int) -> Tensor:
@@ -35,17 +41,17 @@ class _Activation(Op):
     def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         return _activate(ctx.saved_tensors[0], ctx.function, dy), None
 
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return vjp(_plain, (*ctx.saved_tensors, ctx.function), ctx.needs_input_grad, dy)
+
 
 def _activation(x: Tensor, function: int) -> Tensor:
     how = route(x)
     if how == ARRAYS:
         return on_arrays(_activation, x, function)
     if how == REFERENCE:
-        return (
-            _reference.silu(x)
-            if function == SILU
-            else _reference.gelu(x, "tanh" if function == GELU["tanh"] else "none")
-        )
+        return _plain(x, function)
     run = _activate if how == BARE else _Activation.record
     if x.is_contiguous():
         return run(x, function)
@@ -83,6 +89,14 @@ class Glu(Op):
         dup = None if up is None else torch.empty_like(dgate)
         builtin("glu_backward")(dy, *_halves(gate, up), *_halves(dgate, dup), ctx.function)
         return dgate, dup, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        def plain(*halves: Any) -> Tensor:
+            gate, up = _halves(*halves)
+            return _plain(gate, ctx.function) * up
+
+        return *vjp(plain, ctx.saved_tensors, ctx.needs_input_grad, dy), None
 
 
 def glu(gate: Tensor, up: Tensor | None, function: int) -> Tensor:

@@ -1,13 +1,12 @@
 """Causal attention with grouped heads and an optional window, on the kernel that suits the call."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit import _ledger
+from warpfit import _cards, _ledger
 from warpfit._boundaries import Boundaries
 from warpfit._fallback import attempt
 from warpfit._ops import attention_plans
@@ -35,7 +34,7 @@ def causal_attention(
     if not query.dtype == key.dtype == value.dtype:
         return _pytorch(query, key, value, scale, window)  # PyTorch words the error.
 
-    if _flash_serves(query, key, value):
+    if flash_serves(query, key, value):
         if window is None and attention_plans.deserves_plan(query):
             return _pytorch(query, key, value, scale, window)
         by = "flash attention" if window is None else "flash attention with a window"
@@ -60,7 +59,7 @@ def packed_attention(
     """`causal_attention` within each sample."""
     if _are_ordinary(query, key, value):
         query, key, value = as_autocast(query, key, value)
-        if query.dtype == key.dtype == value.dtype and _flash_serves(query, key, value):
+        if query.dtype == key.dtype == value.dtype and flash_serves(query, key, value):
             _ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
             return _flash(query, key, value, scale, window, boundaries)
 
@@ -93,7 +92,8 @@ def _pytorch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: in
     mask = None if window is None else band([query.shape[2]] * 2, window, query.device)
     # The kernels that take a mask, or unusual widths, do not take groups.
     is_usual = mask is None and key.shape[-1] == value.shape[-1] <= WIDEST_FUSED_HEAD
-    is_grouped = bool(heads_per_key > 1 and is_usual)
+    takes_groups = _cards.of(query.device).always_groups_heads or flash_serves(query, key, value)
+    is_grouped = bool(heads_per_key > 1 and is_usual and takes_groups)
     if heads_per_key > 1 and not is_grouped:
         key, value = (x.repeat_interleave(heads_per_key, 1) for x in (key, value))
     output = functional.scaled_dot_product_attention(
@@ -102,25 +102,18 @@ def _pytorch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: in
     return output.transpose(1, 2).contiguous()
 
 
-def _flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     return (
-        query.is_cuda
-        and query.dtype != torch.float32
+        _cards.of(query.device).has_flash
+        and query.dtype in (torch.float16, torch.bfloat16)
         and width == value.shape[-1]
         and width % 8 == 0
         # The widths in between have no backward kernel on some cards.
         and (width <= 192 or width == WIDEST_FUSED_HEAD)
         and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
         and torch.backends.cuda.flash_sdp_enabled()
-        and _has_flash(query.device)
     )
-
-
-@functools.cache
-def _has_flash(device: torch.device) -> bool:
-    is_built = torch.backends.cuda.is_flash_attention_available() and torch.version.hip is None
-    return is_built and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _flash(
@@ -131,24 +124,36 @@ def _flash(
     window: int | None,
     boundaries: Boundaries | None = None,
 ) -> Tensor:
-    """The flash kernel behind PyTorch's SDPA, which exposes neither its window nor its offsets."""
     batch, heads, length, width = query.shape
     operands = [x.transpose(1, 2) for x in (query, key, value)]
     offsets, longest = None, length
     if boundaries is not None:
         operands = [x.flatten(0, 1) for x in operands]
         offsets, longest = boundaries.offsets.to(query.device), boundaries.longest
+    output = flash_kernel(*operands, offsets, offsets, longest, longest, True, scale, window)
+    return output if boundaries is None else output.view(batch, length, heads, width)
+
+
+def flash_kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_offsets: Tensor | None,
+    key_offsets: Tensor | None,
+    most_queries: int,
+    most_keys: int,
+    is_causal: bool,
+    scale: float,
+    window: int | None = None,
+) -> Tensor:
+    """The flash kernel behind PyTorch's SDPA, which exposes neither its window nor its offsets."""
     output: Tensor = torch.ops.aten._flash_attention_forward.default(
-        *operands,
-        offsets,
-        offsets,
-        longest,
-        longest,
+        *(query, key, value, query_offsets, key_offsets, most_queries, most_keys),
         0.0,  # dropout
-        True,  # causal
+        is_causal,
         False,  # return a debug mask
         scale=scale,
         window_size_left=None if window is None else window - 1,
         window_size_right=None if window is None else 0,
-    )[0].contiguous()
-    return output if boundaries is None else output.view(batch, length, heads, width)
+    )[0]
+    return output.contiguous()

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit import _runtime
-from warpfit._ops.routing import Op
+from warpfit import _cards, _reference, _runtime
+from warpfit._ops.routing import Op, vjp
 
 # A larger block computes more scores that the band hides; a smaller one leaves processors idle.
 MOST_QUERIES = 1024
@@ -19,7 +19,6 @@ MOST_SCORES = 1 << 25
 _FEWEST_QUERIES = 64
 # cuBLAS has its fast kernels only for rows that are a multiple of 16 bytes.
 _ALIGNMENT = 8
-_CAN_WIDEN = hasattr(torch.ops.aten.bmm, "dtype")
 
 
 def blocked_attention(
@@ -80,7 +79,7 @@ def _unfold(folded: Tensor, like: Tensor) -> Tensor:
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
-    if left.is_cuda and left.dtype != torch.float32 and _CAN_WIDEN:
+    if left.dtype != torch.float32 and _cards.of(left.device).widens_products:
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
 
@@ -132,3 +131,8 @@ class _BlockedAttention(Op):
                 dv[:, block.keys].add_(_wide_product(weights.mT, dy_rows))
         pairs = ((dq, query), (dk, key), (dv, value))
         return *(_unfold(folded, like).transpose(1, 2) for folded, like in pairs), None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = *ctx.saved_tensors[:3], ctx.scale, ctx.window
+        return vjp(_reference.causal_attention, inputs, ctx.needs_input_grad, grad_output)

@@ -1,12 +1,13 @@
 """A depthwise causal convolution with SiLU, which keeps packed sequences apart."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from warpfit import _reference
 from warpfit._ops.layout import dense_like
-from warpfit._ops.routing import BARE, RECORDED, Op, route
+from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
 from warpfit._runtime import builtin
 
 # For the names that Transformers gives activations, whether it is SiLU or none.
@@ -50,6 +51,11 @@ class CausalConv(Op):
             *(dx, dweight, dbias, dinitial, int(ctx.activated)),
         )
         return dx, dweight, dbias, None, dinitial, None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        plain = partial(_reference.causal_conv, activated=ctx.activated)
+        return *vjp(plain, ctx.saved_tensors, ctx.needs_input_grad, *grads), None, None
 
 
 def causal_conv(

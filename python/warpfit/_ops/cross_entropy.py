@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from warpfit import _reference
-from warpfit._errors import ArgumentError
+from warpfit._errors import ArgumentError, Error
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route
+from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, is_graph_retained, route, vjp
 from warpfit._runtime import builtin
 
 Divisor = Tensor | float | None
@@ -61,6 +61,9 @@ class Criterion(NamedTuple):
         self.launch(logits, labels, losses, None, None)
         return losses
 
+    def plain_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return _reference.cross_entropy(logits, labels, reduction="none", **self._asdict())
+
     def consume(self, logits: Tensor, labels: Tensor, dloss: Tensor) -> Tensor:
         """The rows' losses. The logits become their own gradient, in the same pass."""
         losses = dense_like(labels, torch.float32)
@@ -89,6 +92,66 @@ class _RowLosses(Op):
         dlogits = dense_like(logits)
         ctx.criterion.launch(logits, labels, None, dlogits, dlosses)
         return dlogits, None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
+        plain = ctx.criterion.plain_losses
+        return *vjp(plain, ctx.saved_tensors, ctx.needs_input_grad, dlosses), None
+
+
+class _SummedLoss(Op):
+    """Finds the logits' gradient while it reads them for the loss, so that they may change."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, factor: Tensor, criterion: Criterion
+    ) -> Tensor:
+        losses, dlogits = dense_like(labels, torch.float32), dense_like(logits)
+        criterion.launch(logits, labels, losses, dlogits, factor)
+        ctx.save_for_backward(dlogits, labels, factor)
+        ctx.criterion, ctx.held = criterion, [logits, logits._version]
+        return losses.sum() * factor
+
+    @staticmethod
+    def gradients(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        dlogits = ctx.saved_tensors[0]
+        if is_graph_retained():
+            return scaled(dlogits, dloss, dlogits.dtype), None, None, None
+        builtin("scale_all")([dlogits], dloss)  # It moves no memory if that is 1, as it often is.
+        ctx.held.clear()
+        return dlogits, None, None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        (dlogits, labels, factor), (logits, version) = ctx.saved_tensors, ctx.held
+        if not torch.is_grad_enabled():
+            return (dlogits * dloss.reshape(1)).to(dlogits.dtype), None, None, None
+        if logits._version != version:
+            raise Error("create_graph=True needs the logits, which have been changed in place")
+        dlosses = (dloss * factor).expand(len(labels))
+        return (
+            *vjp(ctx.criterion.plain_losses, (logits, labels), (True, False), dlosses),
+            None,
+            None,
+        )
+
+
+def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    # A factor without axes would first be rounded to x's dtype.
+    return torch.mul(x, factor.reshape(1), out=dense_like(x, dtype))
+
+
+def model_loss(logits: Tensor, labels: Tensor, divisor: Divisor, criterion: Criterion) -> Tensor:
+    """The summed cross-entropy over `divisor`. As in stock, the logits may change afterwards."""
+    factor, is_recorded = criterion.factor(labels, divisor), route(logits) != BARE
+    logits, labels = as_rows(logits, labels)
+    if not is_recorded:
+        return criterion.losses(logits, labels).sum() * factor
+    if logits.dtype is torch.float16:  # The gradient underflows unless it waits for the loss scale.
+        losses: Tensor = _RowLosses.record(logits.clone(), labels, criterion)
+        return losses.sum() * factor
+    loss: Tensor = _SummedLoss.record(logits, labels, factor, criterion)
+    return loss
 
 
 def as_rows(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

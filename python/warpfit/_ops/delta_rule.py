@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpfit import _reference
 from warpfit._ops.layout import dense_like
-from warpfit._ops.routing import BARE, RECORDED, Op, route
+from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
 from warpfit._runtime import builtin
 
 
@@ -45,6 +45,10 @@ class DeltaRule(Op):
         do = torch.zeros_like(gradients[2]) if do is None else do.contiguous()
         builtin("delta_rule_backward")(do, *tokens, offsets, initial, dfinal, *gradients, dinitial)
         return *gradients, None, dinitial, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *vjp(_reference.delta_rule, ctx.saved_tensors, ctx.needs_input_grad, *grads), None
 
 
 def delta_rule(

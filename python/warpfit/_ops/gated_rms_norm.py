@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warpfit import _reference
 from warpfit._ops.layout import dense_like
-from warpfit._ops.routing import BARE, RECORDED, Op, route
+from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
 from warpfit._runtime import builtin
 
 
@@ -30,6 +30,11 @@ class GatedRmsNorm(Op):
         dweight = dense_like(weight) if ctx.needs_input_grad[2] else None
         builtin("gated_rms_norm_backward")(dy, x, gate, weight, dx, dgate, dweight, ctx.eps)
         return dx, dgate, dweight, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = *ctx.saved_tensors, ctx.eps
+        return vjp(_reference.gated_rms_norm, inputs, ctx.needs_input_grad, dy)
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:

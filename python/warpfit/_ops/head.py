@@ -6,19 +6,34 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpfit import _cards
 from warpfit._errors import ArgumentError
-from warpfit._ops.cross_entropy import DIVISORS, Criterion, Divisor, as_rows, cross_entropy, reduced
+from warpfit._ops.cross_entropy import (
+    DIVISORS,
+    Criterion,
+    Divisor,
+    as_rows,
+    cross_entropy,
+    reduced,
+    scaled,
+)
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
 from warpfit._ops.linears import as_autocast
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route
+from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route, vjp
 
 _Gradients = tuple[Tensor | None, ...]
 
 
-def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    # A factor without axes would first be rounded to x's dtype.
-    return torch.mul(x, factor.reshape(1), out=dense_like(x, dtype))
+def _plain_gradients(ctx: Any, dlosses: Tensor) -> _Gradients:
+    """For a node that has saved the hidden states, the weight, the bias and the labels first."""
+    *operands, labels = ctx.saved_tensors[:4]
+
+    def losses(*operands: Any) -> Any:
+        return ctx.criterion.plain_losses(functional.linear(*operands), labels)
+
+    found = vjp(losses, operands, ctx.needs_input_grad, dlosses.expand(len(labels)))
+    return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
 class _WholeHead(Op):
@@ -36,22 +51,27 @@ class _WholeHead(Op):
     ) -> Tensor:
         logits = functional.linear(hidden, weight, bias)
         losses = criterion.consume(logits, labels, factor)
-        ctx.save_for_backward(hidden, weight, logits)
+        ctx.save_for_backward(hidden, weight, bias, labels, factor, logits)
+        ctx.criterion = criterion
         return losses.sum() * factor
 
     @staticmethod
     def gradients(ctx: Any, dloss: Tensor) -> _Gradients:
-        hidden, weight, dlogits = ctx.saved_tensors
+        hidden, weight, *_, dlogits = ctx.saved_tensors
         wanted = ctx.needs_input_grad
         # First, since cuBLAS warns if it is the first to use autograd's new thread.
-        scaled_hidden = _scaled(hidden, dloss, hidden.dtype)
-        dhidden = _scaled(dlogits.mm(weight), dloss, hidden.dtype) if wanted[0] else None
+        scaled_hidden = scaled(hidden, dloss, hidden.dtype)
+        dhidden = scaled(dlogits.mm(weight), dloss, hidden.dtype) if wanted[0] else None
         dweight = dlogits.t().mm(scaled_hidden) if wanted[1] else None
         dbias = dlogits.sum(0, dtype=torch.float32) * dloss if wanted[2] else None
         return dhidden, dweight, dbias, None, None, None
 
+    @staticmethod
+    def plain_gradients(ctx: Any, dloss: Tensor) -> _Gradients:
+        return _plain_gradients(ctx, dloss * ctx.saved_tensors[4])
 
-class _Head(NamedTuple):
+
+class Head(NamedTuple):
     """A head whose logits exist `chunk_rows` at a time."""
 
     hidden: Tensor
@@ -97,7 +117,7 @@ class _Head(NamedTuple):
 
 
 def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.is_cuda and a.dtype is not torch.float32:
+    if a.dtype is not torch.float32 and _cards.of(a.device).widens_products:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     else:
         total.addmm_(a.float(), b.float())
@@ -108,25 +128,23 @@ class _ChunkedHead(Op):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head, factor: Tensor
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, factor: Tensor
     ) -> Tensor:
         losses, gradients = head.losses_and_gradients(
             factor.expand(len(hidden)), ctx.needs_input_grad
         )
-        ctx.save_for_backward(*gradients)
-        ctx.dtype = hidden.dtype
+        ctx.save_for_backward(hidden, weight, bias, head.labels, factor, *gradients)
+        ctx.criterion = head.criterion
         return losses.sum() * factor
 
     @staticmethod
     def gradients(ctx: Any, dloss: Tensor) -> _Gradients:
-        return (
-            *(
-                None if each is None else _scaled(each, dloss, ctx.dtype)
-                for each in ctx.saved_tensors
-            ),
-            None,
-            None,
-        )
+        dtype, found = ctx.saved_tensors[0].dtype, ctx.saved_tensors[5:]
+        return *(None if each is None else scaled(each, dloss, dtype) for each in found), None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dloss: Tensor) -> _Gradients:
+        return _plain_gradients(ctx, dloss * ctx.saved_tensors[4])
 
 
 class _RecomputedHead(Op):
@@ -134,16 +152,19 @@ class _RecomputedHead(Op):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, head.labels)
-        ctx.settings = head.criterion, head.chunk_rows
+        ctx.criterion, ctx.chunk_rows = head.criterion, head.chunk_rows
         return head.losses()
 
     @staticmethod
     def gradients(ctx: Any, dlosses: Tensor) -> _Gradients:
-        head = _Head(*ctx.saved_tensors, *ctx.settings)
+        hidden, weight, bias, labels = ctx.saved_tensors
+        head = Head(hidden, weight, bias, labels, ctx.criterion, ctx.chunk_rows)
         return *head.losses_and_gradients(dlosses, ctx.needs_input_grad)[1], None
+
+    plain_gradients = staticmethod(_plain_gradients)
 
 
 def _head(
@@ -153,12 +174,12 @@ def _head(
     labels: Tensor,
     criterion: Criterion,
     chunk_rows: int | None,
-) -> _Head:
+) -> Head:
     if chunk_rows is not None and chunk_rows < 1:
         raise ArgumentError(f"chunk_rows is {chunk_rows}, but must be positive")
     hidden, labels = as_rows(hidden, labels)
     hidden, weight, bias = as_autocast(hidden, weight, bias)
-    return _Head(hidden, weight, bias, labels, criterion, chunk_rows or max(len(hidden), 1))
+    return Head(hidden, weight, bias, labels, criterion, chunk_rows or max(len(hidden), 1))
 
 
 def head_loss(

@@ -7,7 +7,7 @@ from torch import Tensor
 from warpfit import _reference
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route
+from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route, vjp
 from warpfit._runtime import builtin
 
 
@@ -34,6 +34,10 @@ class _LayerNorm(Op):
         dbias = dense_like(bias) if ctx.needs_input_grad[2] else None
         builtin("layer_norm_backward")(dy, x, weight, dx, dweight, dbias, ctx.eps)
         return dx, dweight, dbias, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return vjp(_reference.layer_norm, (*ctx.saved_tensors, ctx.eps), ctx.needs_input_grad, dy)
 
 
 def layer_norm(

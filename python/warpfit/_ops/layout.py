@@ -23,3 +23,15 @@ def in_memory_order(op: Callable[[Tensor], Tensor], x: Tensor, *, by_rows: bool)
     if order == sorted(order):
         return op(x)
     return op(x.permute(order)).permute([order.index(axis) for axis in range(x.dim())])
+
+
+def stride_order(x: Tensor) -> tuple[int, ...]:
+    """The axes from the outermost in memory to the innermost."""
+    return tuple(sorted(range(x.dim()), key=x.stride, reverse=True))
+
+
+def laid_out(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """x, or a copy of it, with its axes dense in that order."""
+    if (ordered := x.permute(order)).is_contiguous():
+        return x
+    return ordered.contiguous().permute([order.index(axis) for axis in range(x.dim())])

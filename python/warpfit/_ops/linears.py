@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit._ops.routing import RECORDED, route
+from warpfit._ops.routing import RECORDED, Op, route
 from warpfit._ops.weight_gradients import is_postponed, weight_gradient
 
 
@@ -21,7 +21,7 @@ def as_autocast(x: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
     return tuple(None if each is None else each.to(dtype) for each in (x, *others))
 
 
-class _Linears(torch.autograd.Function):
+class _Linears(Op):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[::2], parameters[1::2]
@@ -32,7 +32,7 @@ class _Linears(torch.autograd.Function):
         return tuple(map(functional.linear, [x] * len(weights), weights, biases))
 
     @staticmethod
-    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+    def gradients(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         rows = None if x is None else x.reshape(-1, x.shape[-1])
         wanted = ctx.needs_input_grad
@@ -50,9 +50,7 @@ class _Linears(torch.autograd.Function):
                 dparameters[2 * i + 1] = dy.sum(0)
         return None if dx is None else dx.view(ctx.shape), *dparameters
 
-
-# `apply` without its checks for functorch, which `route` has made for less.
-_record = super(torch.autograd.Function, _Linears).apply
+    plain_gradients = gradients
 
 
 def linears(
@@ -62,7 +60,7 @@ def linears(
     parameters = [each for pair in zip(weights, biases, strict=True) for each in pair]
     if route(x, *parameters) != RECORDED:
         return tuple(map(functional.linear, [x] * len(weights), weights, biases))
-    outputs: tuple[Tensor, ...] = _record(*as_autocast(x, *parameters))
+    outputs: tuple[Tensor, ...] = _Linears.record(*as_autocast(x, *parameters))
     return outputs
 
 

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from warpfit import _ledger
 from warpfit._check import reference, registry
-from warpfit._ops.routing import BARE, RECORDED, Op, route
+from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
 from warpfit._template import Template
 
 
@@ -40,14 +39,10 @@ class Registered:
         needs: Sequence[bool],
         upstream: Tensor,
     ) -> list[Tensor | None]:
-        leaves = [x.detach().requires_grad_(need) for x, need in zip(tensors, needs, strict=True)]
-        with torch.enable_grad():
-            result = self.by_reference(*leaves, *numbers)
-        if not result.requires_grad:
-            return [None] * len(leaves)
-        wanted = [each for each in leaves if each.requires_grad]
-        found = iter(torch.autograd.grad(result, wanted, upstream, allow_unused=True))
-        return [next(found) if need else None for need in needs]
+        def plain(*given: Tensor) -> Tensor:
+            return self.by_reference(*given, *numbers)
+
+        return list(vjp(plain, tensors, needs, upstream))
 
 
 find = functools.cache(Registered)
@@ -75,3 +70,5 @@ class _Recomputed(Op):
         needs = ctx.needs_input_grad[1 : 1 + len(tensors)]
         found = ctx.op.gradients(tensors, ctx.numbers, needs, upstream)
         return None, *found, *(None for _ in ctx.numbers)
+
+    plain_gradients = gradients

@@ -8,7 +8,7 @@ from torch import Tensor
 from warpfit import _reference
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like, in_memory_order
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route
+from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route, vjp
 from warpfit._reference import Rounding
 from warpfit._runtime import builtin
 
@@ -56,6 +56,12 @@ def _backward(ctx: Any, dy: Tensor, dbypass: Tensor | None) -> tuple[Tensor, Ten
     return dx, dweight
 
 
+def plain_norm(x: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
+    eps, offset, rounds_first = norm
+    rounding: Rounding = "before_weight" if rounds_first else "after_weight"
+    return _reference.rms_norm(x, weight, eps, offset=offset, rounding=rounding)
+
+
 class RmsNorm(Op):
     @staticmethod
     def forward(
@@ -68,6 +74,12 @@ class RmsNorm(Op):
     @staticmethod
     def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return *_backward(ctx, dy, None), dy if ctx.needs_input_grad[2] else None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad
+        dx, dweight, _ = vjp(plain_norm, (*ctx.saved_tensors, ctx.norm), (*needs[:2], False), dy)
+        return dx, dweight, dy if needs[2] else None, None
 
 
 class RmsNormOfSum(Op):
@@ -87,6 +99,17 @@ class RmsNormOfSum(Op):
     def gradients(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> tuple[Tensor | None, ...]:
         dx, dweight = (dtotal, None) if dy is None else _backward(ctx, dy, dtotal)
         return dx, dweight, dx if ctx.needs_input_grad[2] else None, None
+
+    @staticmethod
+    def plain_gradients(
+        ctx: Any, dy: Tensor | None, dtotal: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        def both(total: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+            return plain_norm(total, weight, ctx.norm), total
+
+        needs = ctx.needs_input_grad
+        dx, dweight = vjp(both, ctx.saved_tensors, (True, needs[1]), dy, dtotal)
+        return dx, dweight, dx if needs[2] else None, None
 
 
 def rms_norm(

@@ -9,8 +9,8 @@ from warpfit import _ledger, _reference
 from warpfit._errors import ArgumentError
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
-from warpfit._ops.rms_norm import ROUNDS_FIRST, Norm, normed_dtype, promoted, rms_norm
-from warpfit._ops.routing import ARRAYS, BARE, RECORDED, REFERENCE, Op, route
+from warpfit._ops.rms_norm import ROUNDS_FIRST, Norm, normed_dtype, plain_norm, promoted, rms_norm
+from warpfit._ops.routing import ARRAYS, BARE, RECORDED, REFERENCE, Op, route, vjp
 from warpfit._reference import Rounding
 from warpfit._runtime import builtin
 
@@ -94,6 +94,17 @@ class Rope(Op):
         _launch(dq_out, dk_out, cos, sin, dq, dk, heads_first, True)
         return dq, dk, None, None, None
 
+    @staticmethod
+    def plain_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        dtype, *_, heads_first = ctx.layout
+        cos, sin = (table.unsqueeze(1 if heads_first else 2) for table in ctx.saved_tensors)
+
+        def turned_back(dy: Tensor) -> Tensor:
+            head, tail = dy.split((cos.shape[-1], dy.shape[-1] - cos.shape[-1]), -1)
+            return torch.cat((head * cos - _reference.rotate_half(head * sin), tail), -1).to(dtype)
+
+        return *(None if dy is None else turned_back(dy) for dy in grads), None, None, None
+
 
 def _norm_and_turn(
     x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, norm: Norm, heads_first: bool
@@ -131,6 +142,16 @@ class RmsNormRope(Op):
             *heads[:2], weight, cos, sin, heads[2], dweight, eps, offset
         )
         return dx, dweight, None, None, None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, cos, sin = ctx.saved_tensors
+        norm, heads_first = ctx.settings
+
+        def plain(x: Tensor, weight: Tensor | None) -> Tensor:
+            return _reference.rotary(plain_norm(x, weight, norm), cos, sin, 1 if heads_first else 2)
+
+        return *vjp(plain, (x, weight), ctx.needs_input_grad, dy), None, None, None, None
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Tensor:

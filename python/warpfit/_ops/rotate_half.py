@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warpfit import _reference
@@ -25,6 +26,11 @@ class _RotateHalf(Op):
     @staticmethod
     def gradients(ctx: Any, dy: Tensor) -> Tensor:
         return in_memory_order(lambda rows: _rotate(rows, transposed=True), dy, by_rows=True)
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> Tensor:
+        negated, kept = dy.split((dy.shape[-1] - dy.shape[-1] // 2, dy.shape[-1] // 2), -1)
+        return torch.cat((kept, -negated), -1)
 
 
 def rotate_half(x: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
-"""How a call to an op runs: as a bare launch, recorded for autograd, or in plain PyTorch."""
+"""How each pass of an op runs: as a bare launch, recorded for autograd, or in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
+from warpfit import _ledger
 from warpfit._arrays import is_array
-from warpfit._errors import ArgumentError, Error
+from warpfit._errors import ArgumentError, Error, FrozenError
 from warpfit._tensors import PLAIN_TYPES
 
 BARE, RECORDED, REFERENCE, ARRAYS = range(4)
@@ -18,6 +19,9 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transformed = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled
+_is_autocasting = torch._C._is_any_autocast_enabled
+is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def route(first: Tensor, *others: Tensor | None) -> int:
@@ -57,20 +61,90 @@ class Choices(dict[str, _Choice]):
 
 
 class Op(torch.autograd.Function):
-    """A node whose `gradients` are kernels, so that it cannot be differentiated twice."""
+    """An autograd node whose `gradients` are kernels.
+
+    Its `plain_gradients` are the same in differentiable PyTorch ops. They serve what kernels
+    cannot: `create_graph=True`, batched gradients, and a kernel that does not compile or load.
+    """
 
     # `apply` without its checks for functorch, which `route` has made for less.
     record: ClassVar[Callable[..., Any]]
     gradients: ClassVar[Callable[..., Any]]
+    plain_gradients: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
         cls.record = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
 
     @classmethod
-    def backward(cls, ctx: Any, *grads: Tensor) -> Any:
-        if _is_grad_enabled():
-            raise Error(
-                "warpfit's kernels have no second derivative: for create_graph=True, run the "
-                "forward pass within warpfit.disabled()"
-            )
-        return cls.gradients(ctx, *grads)
+    def backward(cls, ctx: Any, *grads: Tensor | None) -> Any:
+        if _is_autocasting():  # The forward pass has chosen every dtype.
+            with torch._C._DisableAutocast():
+                return cls.backward(ctx, *grads)
+        if _is_grad_enabled() or not suit_kernels(grads):
+            return cls.plain_gradients(_Unpacked(ctx), *grads)
+        return cls.first_order_gradients(_Unpacked(ctx), *grads)
+
+    @classmethod
+    def first_order_gradients(cls, ctx: Any, *grads: Tensor | None) -> Any:
+        """Runs the kernels, or PyTorch's ops with one warning if a kernel fails."""
+        try:
+            return cls.gradients(ctx, *grads)
+        except FrozenError:
+            raise
+        except Error as error:
+            _ledger.warn_once(f"running stock PyTorch instead: {error}")
+            _ledger.left(f"the backward pass of {cls.__name__.lstrip('_')}", str(error)).calls += 1
+        return cls.plain_gradients(ctx, *grads)
+
+
+class _Unpacked:
+    """A node's `ctx` with its saved tensors at hand, since a checkpoint gives them only once."""
+
+    __slots__ = ("_ctx", "needs_input_grad", "saved_tensors")
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx, self.needs_input_grad = ctx, ctx.needs_input_grad
+        self.saved_tensors = ctx.saved_tensors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+
+def suit_kernels(grads: Sequence[Tensor | None]) -> bool:
+    """Whether incoming gradients have memory of their own, and nothing batches or watches them."""
+    if _is_transformed() or _dispatch_modes():
+        return False
+    return all(x is None or (type(x) in PLAIN_TYPES and not _is_batched(x)) for x in grads)
+
+
+def vjp(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    needs: Sequence[bool],
+    *grads: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """Runs `function(*inputs)` again, and gives the gradient of each input that needs one.
+
+    With gradients on, as under `create_graph=True`, the results can be differentiated in turn.
+    """
+    needs, creates_graph = needs[: len(inputs)], _is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [_tapped(x) if need else x for x, need in zip(inputs, needs, strict=True)]
+        results = function(*inputs)
+    pairs = zip(results if isinstance(results, tuple) else (results,), grads, strict=True)
+    flows = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
+    if not flows:
+        return (None,) * len(inputs)
+    outputs, upstream = zip(*flows, strict=True)
+    wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
+    found = iter(
+        torch.autograd.grad(
+            outputs, wanted, upstream, create_graph=creates_graph, allow_unused=True
+        )
+    )
+    return tuple(next(found) if need else None for need in needs)
+
+
+def _tapped(x: Tensor) -> Tensor:
+    """A node of its own, so that no gradient reaches it by way of another input's history."""
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()

@@ -33,6 +33,11 @@ class _Softmax(Op):
         builtin("softmax_backward")(dy, y, dx)
         return dx, None
 
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        (y,) = ctx.saved_tensors
+        return torch.ops.aten._softmax_backward_data(dy, y, -1, y.dtype).to(ctx.dtype), None
+
 
 def softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
     """As `torch.softmax`. An axis other than the last costs two copies."""

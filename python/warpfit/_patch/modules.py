@@ -4,16 +4,18 @@ A region that runs as a program never calls its parts. One that is refused calls
 and so each part, and each function that its `forward` names, gets a chance of its own.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
+from warpfit import _ledger
 from warpfit._patch import discovery
 from warpfit._pipeline.guards import STOCKS, is_library
 from warpfit._pipeline.program import STOCK
@@ -31,10 +33,34 @@ def install() -> None:
 def _patch_class(module: nn.Module) -> None:
     owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     forward = vars(owner)["forward"]
-    if not _is_patchable(forward) or not _is_layer_or_part(module):
+    is_ours = owner in _OPS_OF_PYTORCH or not is_library(owner.__module__)
+    if not (is_ours and _is_patchable(forward) and _is_layer_or_part(module)):
         return
-    if owner in _OPS_OF_PYTORCH or not is_library(owner.__module__):
-        owner.forward = _as_region(forward, functools.partial(_patch_helpers, forward))  # type: ignore[attr-defined]
+    # Decorators stay in place and run as they are. One of them may be the library's gradient
+    # checkpointing, which acts only while it is the class's very `forward`.
+    cell, inner = None, forward
+    while inner not in STOCKS and (found := _cell_with(inner, vars(inner).get("__wrapped__"))):
+        cell, inner = found, found.cell_contents
+    if inner in STOCKS:
+        return
+    if _cell_with(inner, inner) is not None:
+        _ledger.left(owner.__name__, "its forward may check that nothing wraps it").calls += 1
+        return
+    region = _as_region(inner, functools.partial(_patch_helpers, inner))
+    if cell is None:
+        owner.forward = region  # type: ignore[attr-defined]
+    else:
+        cell.cell_contents = region
+
+
+def _cell_with(wrapper: FunctionType, function: Any) -> CellType | None:
+    """The cell of the wrapper's closure that holds the function, or our region of it."""
+    for cell in wrapper.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            held = cell.cell_contents
+            if type(held) is FunctionType and function in (held, STOCKS.get(held, held)):
+                return cell
+    return None
 
 
 def _is_patchable(function: Any) -> bool:

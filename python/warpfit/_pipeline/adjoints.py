@@ -11,6 +11,7 @@ from warpfit._ops.rms_norm import ROUNDS_FIRST
 from warpfit._ops.rope import fits_one_kernel
 from warpfit._pipeline import kernels
 from warpfit._pipeline.graphs import aten, calls, is_tensor, results, value
+from warpfit._pipeline.rows import padding_of
 from warpfit._tensors import KERNEL_DTYPES
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ def _gemm_operands(node: Node) -> tuple[Any, list[Any], list[Any]]:
 
 
 def _gemms(segment: "Segment", node: Node) -> None:
-    x, weights, biases = _gemm_operands(node)
+    (x, weights, biases), padding = _gemm_operands(node), padding_of(node)
     for result in results(node):
         index: Any = result.args[1] if result is not node else 0
         weight, bias, dtype = weights[index], biases[index], value(result).dtype
@@ -124,10 +125,14 @@ def _gemms(segment: "Segment", node: Node) -> None:
             folded = f"{residual}.addmm({operands[0]}, {operands[1]}.t())"
             product = folded if bias is None else f"{product}.add_({residual})"
             segment.give(node.args[3], dy)
+            operands.append(residual)
+        if padding is not None:
+            product = f"live_linear({padding}, {', '.join(operands)})"
         segment.forward.append(f"{segment.text(result)} = {product}")
         rows, matrix = segment.save(operands[0], when=weight), segment.save(operands[1], when=x)
-        segment.give_product(x, dy, matrix, dtype)
-        segment.give_optional(weight, f"weight_gradient({matrix}, {dy}, {rows})", dtype)
+        segment.give_product(x, dy, matrix, dtype, padding)
+        factors = (each if padding is None else f"{padding}.live({each})" for each in (dy, rows))
+        segment.give_optional(weight, f"weight_gradient({matrix}, {', '.join(factors)})", dtype)
         segment.give(bias, f"{dy}.sum(0)", dtype=dtype, source=dy)
 
 
@@ -181,7 +186,7 @@ def _kernel(segment: "Segment", node: Node) -> None:
     gradient = segment.grad_or_zeros if name == "Rope" else segment.grad
     gradients = ", ".join("None" if each is None else gradient(each) for each in outputs)
     segment.step_back(f"{frame}.saved_tensors = saved[{frame}.span]")
-    segment.step_back(f"found = {name}.gradients({frame}, {gradients})")
+    segment.step_back(f"found = {name}.first_order_gradients({frame}, {gradients})")
     segment.step_back(f"del {frame}.saved_tensors")
     is_mixed = len({value(each).dtype for each in (*node.all_input_nodes, *results(node))}) > 1
     for index, each in enumerate(inputs):

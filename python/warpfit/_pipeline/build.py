@@ -12,7 +12,7 @@ from warpfit._pipeline.capturable import graph_inputs
 from warpfit._pipeline.compile_ahead import compile_ahead
 from warpfit._pipeline.program import Program
 from warpfit._pipeline.rewrite import rewrite
-from warpfit._pipeline.rows import flatten
+from warpfit._pipeline.rows import flatten, skip_padding
 from warpfit._pipeline.substitution import substitute
 from warpfit._pipeline.trace import Lessons, Refused, trace
 
@@ -51,4 +51,5 @@ def translate(graph: fx.Graph) -> tuple[tuple[list[str], list[str]], str]:
     compile_ahead(graph)
     flatten(graph)
     simplify(graph)
+    skip_padding(graph)
     return codegen.write(graph), ", ".join(ops)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from warpfit._ops.layout import laid_out, stride_order
 from warpfit._pipeline.graphs import (
     Symbolic,
     Value,
@@ -105,17 +106,30 @@ def _number(size: Any) -> Any:
 
 
 def _keep_layouts(output: Node) -> None:
-    """The caller may take a view of a result that stock returns dense."""
+    """The caller may take a view of a result, so one that stock returns dense keeps its strides."""
 
     def dense(node: Node) -> Node:
         if not is_tensor(node) or node.op == "placeholder" or calls(node, operator.getitem):
             return node
-        traced = node.meta["val"]
-        if not torch._prims_common.is_contiguous_or_false(traced):
+        order = _dense_order(node.meta["val"])
+        if order is None:
             return node
-        return insert(output, aten.contiguous.default, node, like=value(node))
+        if order == tuple(sorted(order)):
+            return insert(output, aten.contiguous.default, node, like=value(node))
+        return insert(output, laid_out, node, order, like=value(node))
 
     output.args = fx.map_arg(output.args, dense)
+
+
+def _dense_order(traced: Tensor) -> tuple[int, ...] | None:
+    """The order in memory of the axes in the traced call, or None if the tensor has gaps."""
+    shape, strides = (
+        [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+        for sizes in (traced.shape, traced.stride())
+    )
+    twin = torch.empty_strided(shape, strides, device="meta")
+    order = tuple(range(twin.dim())) if twin.is_contiguous() else stride_order(twin)
+    return order if twin.permute(order).is_contiguous() else None
 
 
 def _respell(node: Node) -> None:

@@ -27,13 +27,13 @@ def write(graph: fx.Graph) -> tuple[list[str], list[str]]:
             body += one_by_one
             continue
         segment = segments.Segment(f"Segment{index}", run, names)
-        definitions += segment.definition()
+        definitions += segment.definition(one_by_one)
         body += [
             "try:",
             *(f"    if {obstacle}: raise Error" for obstacle in segment.obstacles()),
-            f"    {segment.call()}",
+            f"    {segment.call('record')}",
             "except Error:",  # A segment has no effects, so its steps can start over.
-            *(f"    {line}" for line in one_by_one),
+            f"    {segment.call('one_by_one')}",
             *_freeing(segment.inputs, run[-1], names),
         ]
     return definitions, [*body, f"return {spelling.text(graph.output_node().args[0], names)}"]

@@ -5,7 +5,7 @@ repeats its steps, and a model's kinds of layer repeat each other.
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import sympy
@@ -67,10 +67,10 @@ def _key(value: Any) -> Any:
 
 
 class RememberingMode(FakeTensorMode):
-    def __init__(self, environment: ShapeEnv) -> None:
+    def __init__(self, environment: ShapeEnv, traced_sizes: Mapping[sympy.Symbol, int]) -> None:
         super().__init__(shape_env=environment, static_shapes=True)
         self.cache_enabled = False  # With symbols, its keys cost more than they save.
-        self._environment = environment
+        self._environment, self._traced_sizes = environment, traced_sizes
         self._symbolic_sizes: dict[Any, Any] = {}
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -108,7 +108,7 @@ class RememberingMode(FakeTensorMode):
         if type(expression) is int:
             return expression
         if expression not in self._symbolic_sizes:
-            hint = int(self._environment.size_hint(expression))  # type: ignore[arg-type]
+            hint = int(expression.xreplace(self._traced_sizes))
             made = self._environment.create_symintnode(expression, hint=hint)
             self._symbolic_sizes[expression] = made
         return self._symbolic_sizes[expression]

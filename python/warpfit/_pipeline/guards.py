@@ -7,7 +7,7 @@ import inspect
 import keyword
 import math
 import sys
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +62,10 @@ class Guards:
         self.require(f"{expression} is {name} or adopt({name!r}, {expression})")
 
 
+def is_check(line: str) -> bool:
+    return line.endswith(": return MISS")
+
+
 def is_literal(value: Any) -> bool:
     if type(value) in (tuple, torch.Size):
         return all(map(is_literal, value))
@@ -92,6 +96,8 @@ def is_library(module_name: str | None) -> bool:
 def fingerprint(value: Any) -> str:
     if isinstance(value, type | CodeType):
         return _code_fingerprint(value, id(value))
+    if isinstance(value, FunctionType):
+        return _digest(value.__qualname__, fingerprint(value.__code__))
     if isinstance(value, enum.Enum):
         return _digest(fingerprint(type(value)), value.name, repr(value.value))
     if isinstance(value, ModuleType):
@@ -115,10 +121,14 @@ def _code_fingerprint(value: type | CodeType, _identity: int) -> str:
     for base in value.__mro__:
         parts.append((base.__module__, base.__qualname__))
         if not is_library(base.__module__):
-            members = (getattr(member, "__func__", member) for member in vars(base).values())
+            members = map(_function_behind, vars(base).values())
             functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
             parts += [fingerprint(getattr(function, "__code__", None)) for function in functions]
     return _digest(*parts)
+
+
+def _function_behind(member: Any) -> Any:
+    return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
 
 
 def _stable_repr(constant: Any) -> str:

@@ -1,10 +1,12 @@
 """What became of one trace: guards, and then either straight-line code or a reason for stock."""
 
+import functools
+import importlib
 import inspect
 import linecache
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,16 +17,41 @@ from warpfit._adapters.linear_attention import held_state
 from warpfit._decode import ops as decoding
 from warpfit._errors import Error, FrozenError
 from warpfit._graphs import layers
+from warpfit._ops.layout import laid_out, stride_order
 from warpfit._ops.linears import add_projection
-from warpfit._ops.routing import Op
+from warpfit._ops.padded_linears import live_input_gradient, live_linear, padded_linear
+from warpfit._ops.routing import Op, vjp
 from warpfit._ops.weight_gradients import weight_gradient
 from warpfit._pipeline import kernels
-from warpfit._pipeline.guards import STOCKS, fingerprint
+from warpfit._pipeline.guards import STOCKS, fingerprint, is_check
 
 MISS: Any = object()  # The guards failed.
 STOCK: Any = object()  # They held, and the call is left to stock.
 
-Runner = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+_Function = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Runner:
+    """A program that is ready to be called with a function's arguments and keywords."""
+
+    def __init__(self, program: "Program", subject: str, scope: dict[str, Any]) -> None:
+        self._program, self._subject, self._scope = program, subject, scope
+        self.guarded = self._compiled(program)
+
+    @functools.cached_property
+    def unguarded(self) -> _Function:
+        """For a recomputation, which must run this program whatever has changed since."""
+        fetches = [line for line in self._program.guards if not is_check(line)]
+        bare = replace(self._program, guards=fetches or ["pass"], definitions=[], graph_inputs=[])
+        return self._compiled(bare)
+
+    def _compiled(self, program: "Program") -> _Function:
+        source = program.source()
+        name = f"<warpfit program {hash(source) & 0xFFFFFFFF:08x} for {self._subject}>"
+        linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+        exec(compile(source, name, "exec"), self._scope)
+        function: _Function = self._scope["run"]
+        return function
 
 
 @dataclass(frozen=True)
@@ -95,12 +122,7 @@ class Program:
             "entry": None,
             "first_call": first_call,
         }
-        source = self.source()
-        name = f"<warpfit program {hash(source) & 0xFFFFFFFF:08x} for {subject}>"
-        linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-        exec(compile(source, name, "exec"), scope)
-        run: Runner = scope["run"]
-        return run
+        return Runner(self, subject, scope)
 
 
 class Frame:
@@ -138,6 +160,7 @@ _NAMES = {
     "STOCK": STOCK,
     "Error": Error,
     "Op": Op,
+    "vjp": vjp,
     "update_cache": update_cache,
     "held_state": held_state,
     "run_layer": layers.run,
@@ -152,9 +175,16 @@ _NAMES = {
     "devices": _Devices(),
     "linear": torch.nn.functional.linear,
     "add_projection": add_projection,
+    "live_linear": live_linear,
+    "live_input_gradient": live_input_gradient,
+    "padded_linear": padded_linear,
+    "laid_out": laid_out,
+    "stride_order": stride_order,
+    "import_module": importlib.import_module,
     "weight_gradient": weight_gradient,
     "getattr_static": inspect.getattr_static,
     "any_is_busy": _hooks.any_is_busy,
+    "get_default_dtype": torch.get_default_dtype,
     "is_grad_enabled": torch.is_grad_enabled,
     "is_autocast_enabled": torch.is_autocast_enabled,
     "get_autocast_dtype": torch.get_autocast_dtype,

@@ -5,9 +5,6 @@ import sys
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-# These have effects, or would tell a stand-in from its object.
-UNTRACEABLE_BUILTINS = ("print", "open", "breakpoint", "id", "type")
-
 _PURE_STANDARD_MODULES = {
     *("abc", "builtins", "collections", "copy", "dataclasses", "enum", "functools", "inspect"),
     *("itertools", "logging", "math", "numbers", "operator", "re", "typing", "warnings"),
@@ -26,7 +23,7 @@ def is_pure(value: Any) -> bool:
     if not isinstance(value, ModuleType | FunctionType | BuiltinFunctionType):
         return True
     home = value.__name__ if isinstance(value, ModuleType) else value.__module__
-    if home is None:
+    if home is None or (isinstance(value, FunctionType) and value.__name__ in _IMPURE_NAMES):
         return False
     package = home.partition(".")[0]
     return package not in sys.stdlib_module_names or package.lstrip("_") in _PURE_STANDARD_MODULES

@@ -1,5 +1,6 @@
 """A function that runs as a program wherever one has been proven for its arguments."""
 
+import contextlib
 import dataclasses
 import threading
 import weakref
@@ -10,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
-from warpfit import _hooks, _ledger, _runtime, _switch
+from warpfit import _checkpoints, _hooks, _ledger, _runtime, _switch
 from warpfit._pipeline import store
 from warpfit._pipeline.program import MISS, STOCK, Program, Runner
 
 if TYPE_CHECKING:
     from warpfit._pipeline.build import Builder
+
+_Outcome = tuple[Any, Runner | None]  # a call's result or STOCK, and the runner that gave it
 
 _MOST_PROGRAMS = 128
 _MOST_HINTS = 4096
@@ -43,8 +47,21 @@ class Region:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call's result, or STOCK."""
-        if not _switch.enabled():
+        if (journal := _checkpoints.journal()) is None:
+            return self._run(args, kwargs)[0]
+        place = self, id(_module(args))
+        if not journal.is_replay:
+            result, runner = self._run(args, kwargs)
+            journal.note(place, None if result is STOCK else runner)
+            return result
+        if (runner := journal.recall(place)) is None:
             return STOCK
+        with _disable_current_modes() if _dispatch_modes() else contextlib.nullcontext():
+            return runner.unguarded(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Outcome:
+        if not _switch.enabled():
+            return STOCK, None
         if (
             _dispatch_modes()
             or _is_transformed()
@@ -55,12 +72,12 @@ class Region:
         if _hooks.are_on_all_modules() and _module(args) is not None and args[0]._modules:
             return self._leave(args, "there are hooks on all modules")
         runner = self._recent.get(id(args[0])) if args else None
-        result = MISS if runner is None else runner(args, kwargs)
-        return self._search(args, kwargs) if result is MISS else result
+        result = MISS if runner is None else runner.guarded(args, kwargs)
+        return self._search(args, kwargs) if result is MISS else (result, runner)
 
-    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (result := self._try(self._runners, args, kwargs)) is not MISS:
-            return result
+    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Outcome:
+        if (outcome := self._try(self._runners, args, kwargs)) is not None:
+            return outcome
         first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
         if first is None:
             return self._leave(args, "it is given no tensor")
@@ -70,19 +87,21 @@ class Region:
             return self._leave(args, obstacle)
         for runner in self._new_runners(args, kwargs, first):
             self._runners = [runner, *self._runners[: _MOST_PROGRAMS - 1]]
-            if (result := self._try([runner], args, kwargs)) is not MISS:
-                return result
+            if (outcome := self._try([runner], args, kwargs)) is not None:
+                return outcome
         return self._leave(args, "what it reads keeps changing")
 
-    def _try(self, runners: list[Runner], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _try(
+        self, runners: list[Runner], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Outcome | None:
         for runner in runners:
-            if (result := runner(args, kwargs)) is not MISS:
+            if (result := runner.guarded(args, kwargs)) is not MISS:
                 if _module(args) is not None:
                     if len(self._recent) > _MOST_HINTS:
                         self._recent.clear()
                     self._recent[id(args[0])] = runner
-                return result
-        return MISS
+                return result, runner
+        return None
 
     def _new_runners(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], first: Tensor
@@ -118,10 +137,10 @@ class Region:
             program = dataclasses.replace(program, detail="")
         return program.link(self.stock, self._subject(args), self._on_refusal)
 
-    def _leave(self, args: tuple[Any, ...], reason: str) -> Any:
+    def _leave(self, args: tuple[Any, ...], reason: str) -> _Outcome:
         if _has_parameters(args):
             _ledger.left(self._subject(args), reason).calls += 1
-        return STOCK
+        return STOCK, None
 
     def _subject(self, args: tuple[Any, ...]) -> str:
         is_method = _module(args) is not None and self.stock.__name__ == "forward"

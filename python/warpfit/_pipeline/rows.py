@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 from torch.fx import Node
 
@@ -57,6 +58,26 @@ def flatten(graph: fx.Graph) -> None:
                 node.update_arg(2, -1)
             for result in [node] if is_tensor(node) else list(node.users):
                 _restore(result)
+
+
+def skip_padding(graph: fx.Graph) -> None:
+    """Marks the GEMMs that have a row for each token of a sorted padded batch."""
+    inputs = graph.find_nodes(op="placeholder")
+    padding = next((node for node in inputs if node.meta.get("is_padding")), None)
+    states = next((node for node in inputs if node.meta.get("is_first_argument")), None)
+    if padding is None or states is None or not torch.is_grad_enabled():
+        return
+    *leading, _ = value(states).shape
+    if len(leading) != 2 or leading[0] != 1 or not isinstance(leading[1], Symbolic):
+        return
+    for node in graph.nodes:
+        if calls(node, *GEMMS) and value(node.args[0]).shape[:-1] == (leading[1],):  # type: ignore[arg-type]
+            node.meta["padding"] = str(padding.target)
+
+
+def padding_of(node: Node) -> str | None:
+    """The variable that holds the padding which this GEMM may skip."""
+    return node.meta.get("padding")
 
 
 def _row_operands(node: Node) -> list[Node]:

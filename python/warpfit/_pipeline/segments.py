@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from warpfit._pipeline import adjoints, spelling
 from warpfit._pipeline.graphs import Symbolic, aten, calls, is_tensor, results, value
-from warpfit._pipeline.rows import GEMMS
+from warpfit._pipeline.rows import GEMMS, padding_of
 
 _FEWEST_STEPS = 3
 _VIEWS = (aten.reshape.default, aten.transpose.int, aten.contiguous.default)
@@ -44,7 +44,6 @@ def _is_segment(run: list[Node]) -> bool:
     return (
         len(work) >= _FEWEST_STEPS
         and any(calls(node, *GEMMS) for node in work)
-        # Like a kernel, a segment has no second derivative. Steps that have one keep it.
         and any(adjoints.is_kernel(node) for node in work)
         and all(result in run for node in work for result in results(node))
     )
@@ -75,21 +74,28 @@ class Segment:
                 for symbol in size.expression.free_symbols
             }
         )
+        # What it takes beside tensors: sizes, and the padding that its GEMMs may skip.
+        self._symbols += sorted({name for node in run if (name := padding_of(node))})
         for node in run:
             self._sources[node] = set().union(*(self._sources[x] for x in node.all_input_nodes))
         self._write(run)
 
-    def call(self) -> str:
+    def call(self, method: str) -> str:
+        """The line that runs it as one node, by `record`, or else `one_by_one`."""
         arguments = ", ".join([*map(self.text, self.inputs), *self._symbols])
-        return f"{_targets(map(self.text, self.outputs))} = {self._name}.record({arguments})"
+        return f"{_targets(map(self.text, self.outputs))} = {self._name}.{method}({arguments})"
 
     def obstacles(self) -> list[str]:
         """Conditions under which the steps must run one by one."""
         return [f"{self.text(self.inputs[i])}.requires_grad" for i in sorted(self._constants)]
 
-    def definition(self) -> list[str]:
-        parameters = ", ".join([*map(self.text, self.inputs), *self._symbols])
-        kept = (f"{name} if {_wanted(sources)} else None" for name, sources in self._saved.items())
+    def definition(self, one_by_one: list[str]) -> list[str]:
+        inputs, outputs = ([*map(self.text, nodes)] for nodes in (self.inputs, self.outputs))
+        parameters, grads = ", ".join(inputs + self._symbols), map(self.grad, self.outputs)
+        gradients = ", ".join(grads)
+        # Only `plain_gradients` needs all the inputs. Stock, or a step here, keeps most anyway.
+        saved = {name: sources for name, sources in self._saved.items() if name not in inputs}
+        kept = inputs + [f"{name} if {_wanted(saved[name])} else None" for name in saved]
         state = _targets([*self._frames, *self._symbols])
         forward = [
             "need = ctx.needs_input_grad",
@@ -97,25 +103,34 @@ class Segment:
             f"stash(ctx, [{', '.join(kept)}], [{', '.join(self._frames)}])",
             f"ctx.state = {state}",
             *(line for node in self.outputs for line in self._released(node)),
-            f"return {_targets(map(self.text, self.outputs))}",
+            f"return {_targets(outputs)}",
+        ]
+        unpack = [
+            f"need, saved, {state} = ctx.needs_input_grad, ctx.saved_tensors, ctx.state",
+            f"{_targets([*inputs, *saved])} = saved[:{len(kept)}]",
         ]
         unset = [self.grad(node) for node in self._sources if node not in self.outputs]
         backward = [
-            f"need, saved, {state} = ctx.needs_input_grad, ctx.saved_tensors, ctx.state",
-            f"{_targets(self._saved)} = saved[:{len(self._saved)}]",
             f"{' = '.join(unset)} = None",
             *self._backward,
             f"return {_targets([*map(self.grad, self.inputs), *['None'] * len(self._symbols)])}",
         ]
-        return [
-            f"class {self._name}(Op):",
-            "    @staticmethod",
-            f"    def forward(ctx, {parameters}):",
-            *(f"        {line}" for line in forward),
-            "    @staticmethod",
-            f"    def gradients(ctx, {', '.join(map(self.grad, self.outputs))}):",
-            *(f"        {line}" for line in backward),
-        ]
+        again = f"return vjp({self._name}.as_traced, ({parameters},), need, {gradients})"
+        kind = value(self.inputs[0]).device.type
+        autocast = f"{kind!r}, {torch.get_autocast_dtype(kind)}, {torch.is_autocast_enabled(kind)}"
+        methods = {
+            f"forward(ctx, {parameters})": forward,
+            f"gradients(ctx, {gradients})": unpack + backward,
+            f"plain_gradients(ctx, {gradients})": [*unpack, again],
+            f"one_by_one({parameters})": [*one_by_one, f"return {_targets(outputs)}"],
+            "as_traced(*inputs)": [
+                f"with torch.autocast({autocast}): return {self._name}.one_by_one(*inputs)"
+            ],
+        }
+        lines = [f"class {self._name}(Op):"]
+        for signature, body in methods.items():
+            lines += ["    @staticmethod", f"    def {signature}:", *(f"        {x}" for x in body)]
+        return lines
 
     def text(self, operand: Any) -> str:
         return spelling.text(operand, self._names)
@@ -176,13 +191,20 @@ class Segment:
         self.give(node, "found", dtype, source="found")
         self.step_back("del found")
 
-    def give_product(self, node: Node, left: str, right: str, dtype: torch.dtype) -> None:
+    def give_product(
+        self, node: Node, left: str, right: str, dtype: torch.dtype, padding: str | None
+    ) -> None:
+        name, is_owned = self.grad(node), self._is_owned.get(node)
+        product = f"{left}.mm({right})"
+        total = f"{name}.{'addmm_' if is_owned else 'addmm'}({left}, {right})"
+        if padding is not None:
+            operands = f"{padding}, {left}, {right}"
+            product = f"live_input_gradient({operands})"
+            total = f"live_input_gradient({operands}, {name}{'' if is_owned else '.clone()'})"
         if dtype != value(node).dtype:
-            self.give(node, f"{left}.mm({right})", dtype, left)
+            self.give(node, product, dtype, left)
             return
-        method = "addmm_" if self._is_owned.get(node) else "addmm"
-        total = f"{self.grad(node)}.{method}({left}, {right})"
-        self._accumulate(node, f"{left}.mm({right})", total, left)
+        self._accumulate(node, product, total, left)
         self._is_owned.setdefault(node, True)
 
     def _accumulate(self, node: Node, first: str, total: str, source: str | None) -> None:

@@ -32,6 +32,7 @@ class Sizes:
         self.environment = _Environment(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
+        self.traced: dict[sympy.Symbol, int] = {}
         self._history = history
         self._leading: tuple[int, ...] | None = None
         self._symbols: dict[int, torch.SymInt] = {}
@@ -90,7 +91,7 @@ class Sizes:
             symbol = self.environment.create_symbol(size, source, DimDynamic.DYNAMIC)
             made = self.environment.create_symintnode(symbol, hint=size, source=source)
             assert isinstance(made, torch.SymInt)
-            self._symbols[size] = made
+            self._symbols[size], self.traced[symbol] = made, size
         return self._symbols[size]
 
 

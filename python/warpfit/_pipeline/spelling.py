@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from warpfit._ops.layout import laid_out
 from warpfit._pipeline import kernels
 from warpfit._pipeline.graphs import Symbolic, aten, calls, is_tensor, results, value
 from warpfit._pipeline.guards import is_name, literal
+from warpfit._pipeline.rows import padding_of
 from warpfit._pipeline.sizes import as_python
 
 # These have a tensor method with the same arguments, which costs half of what `torch.ops` does.
@@ -20,6 +22,7 @@ _METHODS = {
 }
 _FUNCTIONS: dict[Any, str] = {
     aten.linear.default: "linear",
+    laid_out: "laid_out",
     aten.cat.default: "torch.cat",
     aten.dropout.default: "torch.dropout",
     aten.layer_norm.default: "torch.layer_norm",
@@ -83,6 +86,8 @@ def _call(node: Node, names: dict[Node, str], function: str | None) -> str:
         return f"{args[0]}[{args[1]}]"
     if target is aten.to.dtype and not keywords and not any(node.args[2:]):
         return f"{args[0]}.to(dtype={args[1]})"
+    if (padding := padding_of(node)) is not None and target is not kernels.linears:
+        return f"padded_linear({padding}, {everything})"
     if target is kernels.linear_add and node.args[2] is None and len(value(node).shape) == 2:
         return f"add_projection({args[3]}, {args[0]}, {args[1]})"
     if target in _METHODS and isinstance(node.args[0], Node):

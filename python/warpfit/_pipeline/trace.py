@@ -9,6 +9,8 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -21,15 +23,18 @@ from torch.overrides import TorchFunctionMode
 
 from warpfit import _adapters
 from warpfit._errors import summary
+from warpfit._ops.layout import stride_order
+from warpfit._padding import Padding
 from warpfit._pipeline.fakes import RememberingMode
-from warpfit._pipeline.guards import Guards, Source, is_literal, literal
+from warpfit._pipeline.guards import Guards, Source, is_library, is_literal, literal
+from warpfit._pipeline.objects import OWN_BACKWARD, TRACED
+from warpfit._pipeline.opaque import Opaque
 from warpfit._pipeline.sizes import History, Sizes
-from warpfit._pipeline.stand_ins import Opaque, stand_in
+from warpfit._pipeline.stand_ins import stand_in
 from warpfit._tensors import PLAIN_TYPES
 
 T = TypeVar("T")
 
-_OWN_BACKWARD = "it has a backward of its own, or turns gradients off"
 _UNROLLED = "it loops over its tokens"
 # A trace takes milliseconds a step, and one that fixes the length is needed again for each.
 _MOST_TURNS = 8
@@ -82,11 +87,12 @@ class Tracer:
         self.met: dict[int, tuple[Any, str, Any]] = {}  # object, variable and stand-in, by id
         self._lessons = lessons
         self._sizes = Sizes(lessons.shapes)
-        self._fake_mode = RememberingMode(self._sizes.environment)
+        self._fake_mode = RememberingMode(self._sizes.environment, self._sizes.traced)
         self._with_gradients = torch.is_grad_enabled()
         self._fx: Any = None
         self._placeholders: dict[str, fx.Node] = {}
         self._unread: dict[int, tuple[Tensor, Tensor, Source, bool]] = {}
+        self._types: dict[int, type] = {}
         self._sealed: dict[int, tuple[Tensor, str]] = {}
         self._passable: dict[int, tuple[Any, str | fx.Node]] = {}
         self._numbers: dict[int, tuple[int, str]] = {}
@@ -106,8 +112,9 @@ class Tracer:
                 outputs.append(self._argument(result))
 
         outputs: list[Any] = []
-        is_lasting = True
+        is_lasting = not _are_tensor_methods_replaced()
         self.guards.outcome("is_grad_enabled()", self._with_gradients)
+        self.guards.equal("get_default_dtype()", torch.get_default_dtype())
         try:
             with _isolated(), self._fake_mode:
                 graph = proxy_tensor.make_fx(region, pre_dispatch=True)().graph
@@ -119,7 +126,7 @@ class Tracer:
         except _DATA_DEPENDENT as error:
             self._note_refusal("its steps depend on the data", error)
         except Exception as error:
-            is_lasting = bool(self._refusal)
+            is_lasting &= bool(self._refusal)
             self._note_refusal(f"tracing raised {type(error).__name__}: {summary(error)}", error)
         for _, _, source, _ in self._unread.values():
             self.guards.require(f"isinstance({source.variable}, Tensor)")
@@ -128,7 +135,36 @@ class Tracer:
         if self._refusal:
             return Trace(self.guards, None, self._refusal, is_lasting)
         graph.output_node().args = (outputs[0],)
-        return Trace(self.guards, graph)
+        for real, variable, _ in self.met.values():
+            if type(real) is Padding and variable in self._placeholders:
+                self._placeholders[variable].meta["is_padding"] = True
+        return Trace(self.guards, graph, is_lasting=is_lasting)
+
+    def stand_in(self, value: Any, expression: str, label: str) -> Any:
+        return stand_in(self, value, expression, label)
+
+    def asked(self, function: Callable[..., Any], variable: str) -> Callable[..., Any]:
+        """Stands for a function that reads the process's state. A guard calls it again."""
+
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            answer = function(*args, **kwargs)
+            if is_literal((args, tuple(kwargs.values()), answer)):
+                keywords = f"dict({literal(tuple(kwargs.items()))})"
+                self.guards.equal(f"{variable}(*{literal(args)}, **{keywords})", answer)
+            return answer
+
+        return ask
+
+    def refuse_effect(self, name: str) -> NoReturn:
+        """Names the line of traced code that uses something whose answers no guard can watch."""
+        frames = traceback.walk_stack(inspect.currentframe())
+        places = (
+            f", in {frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}:{line})"
+            for frame, line in frames
+            if TRACED in frame.f_globals
+        )
+        place = next(places, "")
+        self.refuse(f"it uses {name}{place}, which a program would not call again")
 
     def refuse(self, reason: str) -> NoReturn:
         self._note_refusal(reason)
@@ -189,11 +225,13 @@ class Tracer:
             shape = self._sizes.of(real, source.label, self._in_arguments)
             order: Sequence[int] = range(real.dim())
             if _is_plain(real) and not real.is_contiguous():
-                order = sorted(order, key=real.stride().__getitem__, reverse=True)
+                order = stride_order(real)
             fake = self._fake(shape, order, real.dtype, real.device)
         self._track(fake, node := self._placeholder(source.variable))
         with self._untraced():
             node.meta["is_frozen"] = not real.requires_grad  # A hint: nothing guards it.
+        node.meta["is_first_argument"] = self._in_arguments and not self._types
+        self._types[id(fake)] = type(real)
         self._unread[id(fake)] = fake, real, source, self._in_arguments
         return fake
 
@@ -231,6 +269,11 @@ class Tracer:
                 self.notice(fake)
             return fake.shape, fake.dtype, fake.device
 
+    def type_of(self, fake: Tensor) -> type:
+        with self._untraced():
+            self.notice(fake)
+        return self._types.get(id(fake), Tensor)
+
     def notice(self, tensor: Tensor) -> None:
         """Traced code is about to look at the tensor."""
         if id(tensor) in self._sealed:
@@ -248,8 +291,9 @@ class Tracer:
         self.guards.equal(f"{variable}.dtype", real.dtype)
         self.guards.equal(f"{variable}.device", real.device)
         self._sizes.read(variable, fake.shape)
-        if is_argument:
-            self.guards.outcome(f"{variable}.is_contiguous()", real.is_contiguous())
+        is_dense = real.is_contiguous()
+        if is_argument and not self.guards.outcome(f"{variable}.is_contiguous()", is_dense):
+            self.guards.equal(f"stride_order({variable})", stride_order(real))
         if torch.amp.autocast_mode.is_autocast_available(
             kind := real.device.type
         ) and self.guards.outcome(
@@ -261,7 +305,7 @@ class Tracer:
         if not isinstance(tensor, FakeTensor):
             self.refuse("it uses a tensor that is neither an argument nor an attribute")
         if isinstance(tensor.grad_fn, BackwardCFunction):
-            self.refuse(_OWN_BACKWARD)
+            self.refuse(OWN_BACKWARD)
 
     def _arguments(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -334,6 +378,12 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def _are_tensor_methods_replaced() -> bool:
+    """A trace runs through such a method without a guard, so it holds for this process only."""
+    methods = (each for each in vars(Tensor).values() if isinstance(each, FunctionType))
+    return not all(is_library(method.__globals__.get("__name__")) for method in methods)
+
+
 class _Watch(TorchFunctionMode):
     """Sees every use of a tensor, and refuses those that the graph would not show."""
 
@@ -351,7 +401,9 @@ class _Watch(TorchFunctionMode):
         if name in _UNTRACEABLE:
             self._tracer.refuse(f"it uses a tensor's {name}")
         if torch.is_grad_enabled() != self._with_gradients:
-            self._tracer.refuse(_OWN_BACKWARD)
+            self._tracer.refuse(OWN_BACKWARD)
+        if inspect.isroutine(func) and getattr(Tensor, name, None) is func:
+            self._tracer.guards.same(f"Tensor.{name}", func)
         self._tracer.count_turn()
         with torch._C.DisableTorchFunction():
             self._notice((args, kwargs))

@@ -1,0 +1,32 @@
+"""What PyTorch can do on a card. Every choice of route that depends on the card asks here."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    # PyTorch's flash kernel, which takes a window, variable lengths and grouped heads in 16 bits.
+    has_flash: bool
+    # A GEMM of 16-bit operands can give float32.
+    widens_products: bool
+    # SDPA takes grouped heads in any dtype. A GPU's falls to its quadratic kernel without flash.
+    always_groups_heads: bool
+
+
+CPU = Card(has_flash=False, widens_products=False, always_groups_heads=True)
+
+
+def of_capability(capability: tuple[int, int]) -> Card:
+    is_ampere_or_later = capability >= (8, 0)
+    return Card(is_ampere_or_later, is_ampere_or_later, always_groups_heads=False)
+
+
+@functools.cache
+def of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return CPU
+    card = of_capability((0, 0) if torch.version.hip else torch.cuda.get_device_capability(device))
+    is_built = torch.backends.cuda.is_flash_attention_available()
+    return card._replace(has_flash=card.has_flash and is_built)
