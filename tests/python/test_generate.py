@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import tiny_models
@@ -14,7 +15,8 @@ from steps import TWO_KINDS_OF_LAYER, Rows, assert_near
 
 import warpfit
 import warpfit.auto
-from warpfit._decode import fusion, keeping, session
+from warpfit._decode import decoder, fusion, keeping
+from warpfit._decode.step import Step
 from warpfit._errors import Error
 from warpfit._pipeline import compile_ahead
 
@@ -48,10 +50,37 @@ def assert_same(ours, stock):
 
 def assert_same_cache(ours, stock):
     assert int(ours.get_seq_length()) == int(stock.get_seq_length())
-    for mine, its in zip(ours.layers, stock.layers, strict=True):
-        torch.testing.assert_close(
-            (mine.keys, mine.values), (its.keys, its.values), rtol=1e-4, atol=1e-4
-        )
+    torch.testing.assert_close(tensors_in(ours), tensors_in(stock), rtol=1e-4, atol=1e-4)
+
+
+def tensors_in(cache):
+    held = (getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values"))
+    return [each.clone() for each in held if each is not None]
+
+
+def cache_of(result):
+    (cache,) = (each for each in result.values() if isinstance(each, transformers.Cache))
+    return cache
+
+
+class Listener:
+    """A streamer of the user's own."""
+
+    def __init__(self, put=lambda _: None, end=lambda: None):
+        self.put, self.end = put, end
+
+
+@contextlib.contextmanager
+def steps_taken_back():
+    """Gives the cache's length after each step that started early and was not wanted."""
+    lengths, take_back = [], Step.take_back
+
+    def noted(step):
+        lengths.append(step._rings.length)
+        take_back(step)
+
+    with mock.patch.object(Step, "take_back", noted):
+        yield lengths
 
 
 def beside_stock(model, inputs, because=None, **options):
@@ -75,10 +104,7 @@ def test_a_left_padded_batch_gets_stock_s_logits_and_cache(family, device):
     inputs = prompt(device)
     ours, stock = beside_stock(tiny(device, family), inputs, max_new_tokens=12)
     assert len(set(ours.sequences[0, 5:].tolist())) > 1
-    for result in (ours, stock):  # What padding leaves in a cache is unspecified.
-        for layer in result.past_key_values.layers:
-            layer.keys, layer.values = layer.keys[:, :, 1:], layer.values[:, :, 1:]
-    assert_same_cache(ours.past_key_values, stock.past_key_values)
+    assert_same_cache(cache_of(ours), cache_of(stock))
 
 
 def test_a_layer_is_four_products_and_its_attention(device):
@@ -190,24 +216,15 @@ def test_a_conversation_goes_on_in_the_caller_s_cache(kind, device):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_step_that_started_early_leaves_no_trace_at_the_end(cache, device):
     model, inputs = tiny(device, "mistral-7b", sliding_window=4), prompt(device, batch=1)
-    steps = []
 
     def stop_at_11(ids, scores):
-        steps.append(keeping.of(model).rings)
         return torch.full((1,), ids.shape[1] == 11, device=device)
 
-    class Streamer:
-        def put(self, tokens):
-            if steps and steps[-1] is not None:
-                steps[-1] = steps[-1].length
-
-        def end(self):
-            pass
-
-    options = {"stopping_criteria": [stop_at_11], "streamer": Streamer(), "max_new_tokens": 20}
-    ours, stock = beside_stock(model, inputs, cache_implementation=cache, **options)
-    assert steps[-1] == 11 == ours.sequences.shape[1]  # The last token did go through the model.
-    assert_same_cache(ours.past_key_values, stock.past_key_values)
+    options = {"stopping_criteria": [stop_at_11], "streamer": Listener(), "max_new_tokens": 20}
+    with steps_taken_back() as taken_back:
+        ours, stock = beside_stock(model, inputs, cache_implementation=cache, **options)
+    assert taken_back == [11]  # The last token did go through the model.
+    assert_same_cache(cache_of(ours), cache_of(stock))
 
 
 def test_a_static_cache_that_generate_makes_is_served(device):
@@ -215,7 +232,7 @@ def test_a_static_cache_that_generate_makes_is_served(device):
 
 
 def test_a_sequence_outgrows_its_room_and_a_shorter_one_reuses_it(device, monkeypatch):
-    monkeypatch.setattr(session, "ROOM", 4)
+    monkeypatch.setattr(decoder, "ROOM", 4)
     model = tiny(device)
     beside_stock(model, prompt(device), max_new_tokens=20)
     step = keeping.of(model).step
@@ -399,7 +416,7 @@ def test_what_cannot_be_served_runs_as_stock_with_its_reason(device):
 
 
 def test_a_kernel_that_fails_in_mid_sequence_loses_no_token(device, monkeypatch):
-    monkeypatch.setattr(session, "ROOM", 4)  # On a GPU only a new step calls the kernels again.
+    monkeypatch.setattr(decoder, "ROOM", 4)  # On a GPU only a new step calls the kernels again.
     model = tiny(device, "gemma-4-e4b", **TWO_KINDS_OF_LAYER)
 
     def fail_later(name, kernel, values):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import tiny_models
 import torch
+from kernel_spy import spying
 from steps import Rows, assert_like_stock, assert_near
 from torch import nn
 
@@ -113,23 +114,21 @@ def generate(model, batch=2, **options):
     return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, **options)
 
 
-def test_another_thread_calls_a_model_in_the_middle_of_its_step(device, monkeypatch):
+def test_another_thread_calls_a_model_in_the_middle_of_its_step(device):
     model, rows, found = decoder(device), Rows(), []
-    ids, inner = tiny_models.tokens(device=device), type(model.model.norm)
+    ids = tiny_models.tokens(device=device)
     with warpfit.disabled():
-        expected = generate(model), model(ids).logits
-    owner, forward = threading.get_ident(), inner.forward
+        tokens, logits = generate(model), model(ids).logits
 
-    def interrupted(norm, x):
-        if norm is model.model.norm and x.shape[1] == 1 and threading.get_ident() == owner:
+    def interrupt(name, kernel, values):
+        if name == "attend" and not found:
             found.append(elsewhere(lambda: model(ids).logits))
-        return forward(norm, x)
+        kernel(*values)
 
-    monkeypatch.setattr(model.model.norm, "__class__", type("Norm", (inner,), {}))
-    monkeypatch.setattr(type(model.model.norm), "forward", interrupted, raising=False)
-    assert torch.equal(generate(model), expected[0])
+    with spying(interrupt):
+        assert torch.equal(generate(model), tokens)
     assert rows.replaced("generate()")
-    assert_near([found[0], found[-1]], [expected[1]] * 2, 1e-4)
+    assert_near(found, [logits], 1e-4)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from warpfit._adapters.linear_attention import States
@@ -11,31 +10,9 @@ if TYPE_CHECKING:
     from warpfit._pipeline.guards import Source
     from warpfit._pipeline.trace import Tracer
 
-_HOME = "transformers.cache_utils"
 
-
-def update_cache(cache: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`cache.update`, but a training step's cache takes its first tensors without copying them.
-
-    Models make such a cache by default, and nobody reads it.
-    """
-    if (
-        args
-        and torch.is_grad_enabled()
-        and _is_stock(cache, "DynamicCache")
-        and not cache.offloading
-    ):
-        layer: Any = cache.layers[args[0]] if args[0] < len(cache.layers) else None
-        if _is_stock(layer, "DynamicLayer") and not getattr(layer, "is_initialized", True):
-            layer.keys, layer.values, layer.is_initialized = keys, values, True
-            layer.dtype, layer.device = keys.dtype, keys.device
-            return keys, values
-    return cache.update(keys, values, *args, **kwargs)
-
-
-def _is_stock(value: Any, name: str) -> bool:
-    cls = type(value)
-    return cls.__name__ == name and cls.__module__ == _HOME and "update" not in vars(value)
+def update_cache(cache: Any, *args: Any, **kwargs: Any) -> Any:
+    return cache.update(*args, **kwargs)
 
 
 def adapt(tracer: "Tracer", cache: Any, source: "Source") -> Any:

@@ -1,11 +1,13 @@
 """A step's own KV cache, which borrows the tokens of the caller's and gives the new ones back."""
 
+import copy
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import cache_utils
 
 from warpfit._decode.ops import NotServed, Sight
@@ -18,6 +20,7 @@ class Held(NamedTuple):
     keys: Tensor
     values: Tensor
     window: int | None
+    room: int | None = None  # The most tokens that it can take.
 
 
 class States(NamedTuple):
@@ -35,7 +38,8 @@ def _states(layer: Any, _: int) -> States:
 
 
 def _static(layer: Any, length: int, window: int | None = None) -> Held:
-    return Held(layer.keys[:, :, :length], layer.values[:, :, :length], window)
+    room = layer.max_cache_len if window is None else None
+    return Held(layer.keys[:, :, :length], layer.values[:, :, :length], window, room)
 
 
 # An adapter for each kind of layer. A subclass is another kind, since it may store anything.
@@ -52,16 +56,27 @@ _ADAPTERS: dict[str, Callable[[Any, int], Held | States]] = {
 
 Layers = dict[int, Held | States]
 
+_probed: set[tuple[Any, ...]] = set()
 
-def contents(cache: Any, length: int) -> Layers:
-    """By layer. Those that read another layer's keys and values have none."""
+
+def keyword(arguments: dict[str, Any]) -> str:
+    """The name under which the cache is passed, which has changed before. Empty if none is."""
+    return next((name for name, x in arguments.items() if isinstance(x, cache_utils.Cache)), "")
+
+
+def contents(cache: Any) -> tuple[int, Layers]:
+    """Its length, and what each layer holds. Those that read another layer's hold nothing."""
     if type(cache) not in (cache_utils.DynamicCache, cache_utils.StaticCache):
         raise NotServed(f"its cache is a {type(cache).__name__}")
     if cache.offloading:
         raise NotServed("its cache is offloaded")
-    layers = {}
+    if any(callable(x) for each in (cache, *cache.layers) for x in _own_methods(each)):
+        raise NotServed("a method of its cache has been replaced")
+    length, layers = int(cache.get_seq_length()), {}
     for index, layer in enumerate(cache.layers):
         kind = type(layer)
+        if kind.__module__ == cache_utils.__name__ and kind.__name__ == "DummyLayer":
+            continue
         if kind.__module__ != cache_utils.__name__ or kind.__name__ not in _ADAPTERS:
             raise NotServed(f"its cache has a {kind.__name__}")
         if getattr(layer, "record_past", False):
@@ -69,11 +84,67 @@ def contents(cache: Any, length: int) -> Layers:
         if getattr(layer, "keys", ()) is None:
             continue
         layers[index] = held = _ADAPTERS[kind.__name__](layer, length)
-        if isinstance(held, Held) and not (
-            min(length, (held.window or length + 1) - 1) <= held.keys.shape[2] <= length
-        ):
-            raise NotServed("the layers of its cache differ in length")
-    return layers
+        if isinstance(held, Held):
+            _require_ordinary(held, length)
+        _probe(cache, layer, held, length)
+    if not layers:
+        raise NotServed("its cache stays empty, as with checkpointing before model.eval()")
+    return length, layers
+
+
+def _own_methods(owner: Any) -> list[Any]:
+    return [each for name, each in vars(owner).items() if hasattr(type(owner), name)]
+
+
+def _require_ordinary(held: Held, length: int) -> None:
+    if held.window == 1:
+        raise NotServed("its cache has a window of one token")  # Stock then keeps them all.
+    if held.room is not None and length >= held.room:
+        raise NotServed("its cache is full")
+    if not min(length, (held.window or length + 1) - 1) <= held.keys.shape[2] <= length:
+        raise NotServed("the layers of its cache differ in length")
+
+
+def _write(cache: Any, index: int, new: Held | States, places: Tensor) -> None:
+    """Adds the tokens at these places by the cache's own methods, which keep its counts."""
+    if isinstance(new, States):
+        inputs = functional.pad(new.conv, (len(places) - new.conv.shape[-1], 0))
+        cache.update_conv_state(inputs, index)
+        cache.update_recurrent_state(new.recurrent, index)
+    else:
+        cache.update(new.keys, new.values, index, {"cache_position": places})
+
+
+def _probe(cache: Any, layer: Any, held: Held | States, length: int) -> None:
+    """Writes a token to a copy of the layer, and reads it back, once for each kind.
+
+    Tokens that a cache would not take back at the end of a call could not be made again.
+    """
+    kind = type(cache), type(cache).update, type(layer), getattr(type(layer), "update", None)
+    if kind in _probed:
+        return
+    twin = copy.copy(cache)
+    twin.layers = [copy.deepcopy(layer)]
+    new: Held | States
+    if isinstance(held, States):
+        new = States(held.conv.roll(-1, -1), torch.ones_like(held.recurrent))
+    else:
+        keys, values = (x[:, :, -1:] for x in (held.keys, held.values))
+        new = Held(torch.ones_like(keys), torch.zeros_like(values), None)
+    try:
+        _write(twin, 0, new, torch.arange(length, length + 1, device=held[0].device))
+        found = _ADAPTERS[type(layer).__name__](twin.layers[0], length + 1)
+        if isinstance(found, Held):
+            is_counted = int(twin.get_seq_length()) == length + 1
+            pairs = (found.keys[:, :, -1:], new[0]), (found.values[:, :, -1:], new[1])
+        else:
+            is_counted, pairs = True, ((found.conv, new[0]), (found.recurrent, new[1]))
+        is_known = is_counted and all(torch.equal(*pair) for pair in pairs)
+    except (TypeError, AttributeError):
+        is_known = False
+    if not is_known:
+        raise NotServed(f"its cache's {type(layer).__name__} takes tokens in an unknown way")
+    _probed.add(kind)
 
 
 def layout(layers: Layers) -> list[Any]:
@@ -92,7 +163,8 @@ class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
 
     def __init__(self, like: Layers, capacity: int) -> None:
         super().__init__(layers=[])
-        self.capacity = capacity
+        self.capacity = self.end = capacity
+        self._windows: dict[int, int | None] = {}
         self.length = self._borrowed = 0
         self.is_stepping = False
         first = next(iter(like.values()))[0]
@@ -104,10 +176,11 @@ class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
             if isinstance(held, States):
                 self._add_states(index, held)
                 continue
-            *pair, window = held
+            pair, window = held[:2], held.window
             # One slot past the window, so that a step which is taken back has overwritten nothing.
             slots = capacity if window is None else min(capacity, window + 1)
             self._buffers[index] = [x.new_empty(*x.shape[:2], slots, x.shape[3]) for x in pair]
+            self._windows[self._buffers[index][0].data_ptr()] = window
 
     def _add_states(self, index: int, like: States) -> None:
         """Two of each, which take turns, so that a step can be taken back."""
@@ -117,8 +190,14 @@ class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
         layers += [SimpleNamespace()] * (index - len(layers))
         layers.append(SimpleNamespace(conv_states=conv, recurrent_states=recurrent))
 
+    @property
+    def is_full(self) -> bool:
+        return self.length >= self.end
+
     def borrow(self, layers: Layers, length: int, starts: Tensor | int) -> None:
         self.length = self._borrowed = length
+        rooms = (held.room for held in layers.values() if isinstance(held, Held) and held.room)
+        self.end = min([self.capacity, *rooms])
         self.position.fill_(length)
         self._starts[:] = starts
         for index, held in layers.items():
@@ -134,13 +213,12 @@ class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
         first, self._borrowed = self._borrowed, self.length
         if first == self.length:
             return
-        places = {"cache_position": torch.arange(first, self.length, device=self.position.device)}
+        places = torch.arange(first, self.length, device=self.position.device)
         for index, rings in self._buffers.items():
-            new = (ring[:, :, _slots(ring, first, self.length)] for ring in rings)
-            cache.update(*new, index, places)
+            keys, values = (ring[:, :, _slots(ring, first, self.length)] for ring in rings)
+            _write(cache, index, Held(keys, values, None), places)
         for index, pairs in self._states.items():
-            for state, pair in zip(_states(cache.layers[index], 0), pairs, strict=True):
-                state.copy_(pair[self.length % 2])
+            _write(cache, index, States(*(x[self.length % 2] for x in pairs)), places)
 
     def buffers(self, index: int) -> list[Tensor]:
         return self._buffers[index]
@@ -148,7 +226,7 @@ class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
     def sight(self, is_band: bool, window: int | None) -> Sight:
         if not is_band:
             raise NotServed("its mask is not only causal or a window")
-        return Sight(self.position, self._starts, window)
+        return Sight(self.position, self._starts, window, self._windows)
 
     # What Transformers asks of a cache.
 

@@ -27,8 +27,22 @@ class NotServed(Exception):
 class Sight:
     """A step's attention mask: which of the cached tokens the new one sees."""
 
-    def __init__(self, position: Tensor, starts: Tensor, window: int | None) -> None:
-        self.position, self.starts, self.window = position, starts, window
+    def __init__(
+        self, position: Tensor, starts: Tensor, window: int | None, kept: dict[int, int | None]
+    ) -> None:
+        """`kept` has the windows of the cache's own layers, by the address of their keys."""
+        self.position, self.starts = position, starts
+        self._window, self._kept = window, kept
+
+    def window(self, keys: Tensor) -> int:
+        """A token sees what both its mask shows and its layer of the cache has kept."""
+        if keys.data_ptr() not in self._kept:
+            raise NotServed("its attention reads something other than the cache")
+        kept = self._kept[keys.data_ptr()]
+        # Stock sizes each kind of mask by one layer, and may then fail on the others.
+        if len(set(self._kept.values())) > 1 and (kept is None) != (self._window is None):
+            raise NotServed("its masks do not match the layers of its cache")
+        return min(self._window or _NO_WINDOW, kept or _NO_WINDOW, _NO_WINDOW)
 
 
 class _Norm(NamedTuple):
@@ -98,7 +112,7 @@ def attend(
     y = q.new_empty(q.flatten(1, 2).shape)
     builtin("attend")(
         *(*heads, keys, values, sight.position, y, scale),
-        *(min(sight.window or _NO_WINDOW, _NO_WINDOW), sight.starts),
+        *(sight.window(keys), sight.starts),
         *(None if table is None else table.flatten(0, -2) for table in tables),
         *(int(norm is not None), int(norm_v), *(norm or ())),
     )

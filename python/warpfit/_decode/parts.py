@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from warpfit import _hooks
-from warpfit._decode import ops
+from warpfit._decode import ops, strangers
 from warpfit._decode.ops import NotServed
 from warpfit._ops.linears import as_autocast
 from warpfit._pipeline.guards import STOCKS
@@ -117,6 +117,11 @@ def forwards(model: nn.Module, tables: Tables) -> dict[nn.Module, Forward]:
 def _forwards(module: nn.Module, tables: Tables) -> Iterator[tuple[nn.Module, Forward]]:
     if isinstance(module, nn.ModuleList):
         yield from ((layer, _layer) for layer in module)
+    elif strangers.wrote(type(module).forward):
+        # A replay runs no Python, and only a trace shows that this has no effects of its own.
+        if any(isinstance(part, nn.ModuleList) for part in module.modules()):
+            raise NotServed(f"{type(module).__name__} has its own forward around its layers")
+        yield module, _layer
     elif branches_on_positions(module):
         yield module, tables.serve
     elif type(module) is nn.Linear and type(module.weight) is nn.Parameter:

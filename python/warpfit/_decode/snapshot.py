@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PretrainedConfig
 
 from warpfit import _hooks
 from warpfit._decode.parts import branches_on_positions
@@ -37,7 +36,7 @@ def snapshot(model: nn.Module) -> list[Any]:
             facts.append((place, value.shape, value.dtype))
         elif isinstance(value, list | tuple | set):
             note(dict(enumerate(value)), depth)
-        elif isinstance(value, PretrainedConfig):
+        elif hasattr(type(value), "get_text_config"):
             if id(value) not in configurations:
                 configurations.add(id(value))
                 note(vars(value), 0)
@@ -45,7 +44,7 @@ def snapshot(model: nn.Module) -> list[Any]:
             facts.append(id(getattr(value, "__func__", value)) if callable(value) else type(value))
 
     for module in model.modules():
-        facts.append(type(module))
+        facts += type(module), type(module).forward
         if not branches_on_positions(module):
             own = vars(module)
             note(own | {ECHOED: None} if ECHOED in own else own, 0)

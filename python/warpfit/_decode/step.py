@@ -18,8 +18,6 @@ from warpfit._pipeline.guards import is_literal
 # Enough for the five kernels of a Llama layer, and short enough to sit through.
 _TUNING_SECONDS = 5.0
 
-_KNOWN_OUTPUTS = {"logits", "past_key_values", ECHOED}  # The loop does not read the last.
-
 
 def signature(inputs: dict[str, Any]) -> dict[str, Any]:
     """Inputs with the same signature can share a step."""
@@ -37,9 +35,10 @@ def signature(inputs: dict[str, Any]) -> dict[str, Any]:
 class Step:
     """It does not hold its model, whose end must free it."""
 
-    def __init__(self, rings: Rings, inputs: dict[str, Any]) -> None:
+    def __init__(self, rings: Rings, keyword: str, inputs: dict[str, Any]) -> None:
         self.signature = signature(inputs)
-        self._rings = rings
+        self._rings, self._keyword = rings, keyword
+        self._form: tuple[type, list[str]] | None = None  # Of the outputs, and their cache's names.
         self._inputs = {
             name: given.clone() if isinstance(given, Tensor) else given
             for name, given in inputs.items()
@@ -56,6 +55,16 @@ class Step:
     def can_start_early(self) -> bool:
         """Rotary tables that are made on the host wait for the GPU, and remember the length."""
         return self._tables.is_empty
+
+    @property
+    def has_run(self) -> bool:
+        return self._form is not None
+
+    def outputs(self, logits: Tensor, cache: Any) -> Any:
+        """Wraps them as the model does."""
+        assert self._form is not None
+        kind, names = self._form
+        return kind(logits=logits, **dict.fromkeys(names, cache))
 
     def __call__(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         """The logits, which may be read from `join` until the next call."""
@@ -98,11 +107,13 @@ class Step:
         with parts.replaced(parts.forwards(model, self._tables)), masks.made_by(rings.sight):
             rings.is_stepping = True
             try:
-                outputs = model(**self._inputs, past_key_values=rings, return_dict=True)
+                outputs = model(**self._inputs, **{self._keyword: rings}, return_dict=True)
             finally:
                 rings.is_stepping = False
-        if others := sorted(outputs.keys() - _KNOWN_OUTPUTS):
+        names = [name for name, each in outputs.items() if each is rings]
+        if others := sorted(outputs.keys() - {"logits", ECHOED, *names}):  # The loop reads no echo.
             raise NotServed(f"the model also returns {others[0]}")
+        self._form = type(outputs), names
         rings.position.add_(1)
         logits: Tensor = outputs.logits
         return logits

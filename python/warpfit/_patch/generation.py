@@ -1,18 +1,23 @@
 """Gives the loop of Transformers' greedy and sampled decoding a faster model to call."""
 
-import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from warpfit import _ledger
+from warpfit._decode import strangers
+from warpfit._errors import summary
 from warpfit._patch import masks, model_classes
 from warpfit._patch.eager import is_on
 
+if TYPE_CHECKING:
+    from warpfit._decode.session import Session
+
 SUBJECT = "generate()"
 
+_PER_TOKEN = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 
 
@@ -21,13 +26,18 @@ def install() -> None:
 
 
 def _patch_transformers(_: type[nn.Module]) -> None:
-    from transformers.generation.utils import GenerationMixin
+    import transformers
 
-    loops: Any = GenerationMixin
+    loops: Any = getattr(transformers, "GenerationMixin", None)
+    if not hasattr(loops, "_sample"):
+        _ledger.left(SUBJECT, "this Transformers keeps its loop in an unknown place")
+        return
     if hasattr(loops._sample, "_warpfit"):
         return
     masks.install()
     loops._sample = _served(loops._sample)
+    if hasattr(loops, "_prepare_cache_for_generation"):
+        loops._prepare_cache_for_generation = _noting_caches(loops._prepare_cache_for_generation)
     for name, what in _OTHER_LOOPS.items():
         if hasattr(loops, name):
             setattr(loops, name, _reported(getattr(loops, name), f"it is {what}"))
@@ -36,21 +46,10 @@ def _patch_transformers(_: type[nn.Module]) -> None:
 def _served(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_on():
+        if not is_on() or (session := _session(model, kwargs)) is None:
             return stock(model, *args, **kwargs)
-        if (obstacle := _obstacle(model, kwargs)) is not None:
-            _ledger.left(SUBJECT, obstacle).calls += 1
-            return stock(model, *args, **kwargs)
-        from warpfit._decode.session import Session
-
-        session = Session(model, kwargs["generation_config"].max_length)
-        if (criteria := kwargs.get("stopping_criteria")) is not None:
-            kwargs["stopping_criteria"] = criteria = copy.copy(criteria)
-            # The step may run beside Transformers' own criteria. A user's may touch the model.
-            are_known = all(type(x).__module__.startswith("transformers.") for x in criteria)
-            criteria.insert(0 if are_known else len(criteria), session.start_early)
         try:
-            return stock(session, *args, **kwargs)
+            return stock(session, *args, **session.options)
         finally:
             session.close()
 
@@ -58,9 +57,43 @@ def _served(stock: Callable[..., Any]) -> Callable[..., Any]:
     return sample
 
 
+def _session(model: Any, kwargs: dict[str, Any]) -> "Session | None":
+    try:
+        if (obstacle := _obstacle(model, kwargs)) is None:
+            from warpfit._decode.session import Session
+
+            return Session(model, kwargs)
+    except (AttributeError, ImportError, TypeError) as error:
+        obstacle = f"this Transformers differs from those that warpfit knows: {summary(error)}"
+    _ledger.left(SUBJECT, obstacle).calls += 1
+    return None
+
+
+def _noting_caches(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the method that adds a new cache to the model's arguments, unless they have one."""
+
+    def caches_in(arguments: list[Any]) -> list[Any]:
+        tables = (each for each in arguments if isinstance(each, dict))
+        return [x for table in tables for x in table.values() if hasattr(x, "get_seq_length")]
+
+    @functools.wraps(stock)
+    def prepare(*args: Any, **kwargs: Any) -> Any:
+        if not is_on():
+            return stock(*args, **kwargs)
+        arguments = [*args, *kwargs.values()]
+        given = caches_in(arguments)
+        result = stock(*args, **kwargs)
+        if not given:
+            strangers.private_caches.update((id(each), each) for each in caches_in(arguments))
+        return result
+
+    return prepare
+
+
 def _obstacle(model: Any, kwargs: dict[str, Any]) -> str | None:
-    if (settings := kwargs.get("generation_config")) is None:
+    if not kwargs.keys() >= {"generation_config", "logits_processor", "stopping_criteria"}:
         return "its loop is called in an unknown way"
+    settings = kwargs["generation_config"]
     attention = model.config.get_text_config()._attn_implementation
     obstacles = {
         "the model has an encoder": model.config.is_encoder_decoder,
@@ -73,6 +106,8 @@ def _obstacle(model: Any, kwargs: dict[str, Any]) -> str | None:
         "it drafts for another model": getattr(settings, "is_assistant", False),
         "it keeps in step with other GPUs": kwargs.get("synced_gpus"),
         "it keeps no KV cache": not kwargs.get("use_cache", True),
+        # They would be given the step's cache, and be called for a step that starts early.
+        **{f"the model has its own {x}": strangers.wrote(getattr(model, x)) for x in _PER_TOKEN},
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
