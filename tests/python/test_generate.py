@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import weakref
 from unittest import mock
 
@@ -216,11 +217,9 @@ def test_a_conversation_goes_on_in_the_caller_s_cache(kind, device):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_step_that_started_early_leaves_no_trace_at_the_end(cache, device):
     model, inputs = tiny(device, "mistral-7b", sliding_window=4), prompt(device, batch=1)
-
-    def stop_at_11(ids, scores):
-        return torch.full((1,), ids.shape[1] == 11, device=device)
-
-    options = {"stopping_criteria": [stop_at_11], "streamer": Listener(), "max_new_tokens": 20}
+    options = {"eos_token_id": 9, "sequence_bias": [[[9], 99.0]], "min_new_tokens": 5}
+    if cache == "dynamic":  # Transformers 4 keeps a static one where this could look into it.
+        options["streamer"] = Listener()
     with steps_taken_back() as taken_back:
         ours, stock = beside_stock(model, inputs, cache_implementation=cache, **options)
     assert taken_back == [11]  # The last token did go through the model.
@@ -295,15 +294,20 @@ def test_lora_is_served_on_and_off(device):
 def test_prompts_with_an_image_share_a_step(family, device):
     if family == "qwen":
         model = tiny_models.qwen_with_vision(device)
+        for layer in model.model.language_model.layers:  # Transformers 4 looks for them here.
+            layer.self_attn.rope_scaling = {"mrope_section": [2, 3, 3]}
         image = {"pixel_values": torch.randn(16, 96), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     else:
+        pytest.importorskip("transformers.models.gemma4")
         model, side = tiny_models.gemma_with_vision(device), torch.arange(4)
         places = torch.cartesian_prod(side, side)[None]
         image = {"pixel_values": torch.rand(1, 16, 48), "image_position_ids": places}
     steps = []
     for words in ([9, 8], [6]):
         ids = torch.tensor([[7, 253, *[250] * 4, *words]])
-        text = {"input_ids": ids, "attention_mask": ids > 0, "mm_token_type_ids": ids == 250}
+        text = {"input_ids": ids, "attention_mask": ids > 0}
+        if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
+            text["mm_token_type_ids"] = ids == 250
         inputs = {name: x.long() for name, x in text.items()} | image
         beside_stock(model.eval(), {name: x.to(device) for name, x in inputs.items()})
         steps.append(keeping.of(model).step)
@@ -321,9 +325,10 @@ def test_inference_mode_may_come_and_go(device):
 def test_the_hooks_that_transformers_leaves_behind_are_no_obstacle(family, device):
     model = tiny(device, family, **TWO_KINDS_OF_LAYER if "gemma" in family else {})
     model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()
     model(**prompt(device), output_hidden_states=True)
     assert model.model.embed_tokens._forward_hooks
-    assert model.model.layers[0].self_attn._forward_hooks
+    assert model.model.layers[0].self_attn._forward_hooks or transformers.__version__ < "5"
     beside_stock(model, prompt(device))
 
 
@@ -366,7 +371,8 @@ def test_the_wrappers_of_trl_and_accelerate_may_come_and_go(device, monkeypatch)
     from accelerate.utils import extract_model_from_parallel
 
     model, inputs, rows = tiny(device, dtype=torch.bfloat16), prompt(device), Rows()
-    trainers.add_fused_lm_head(model)
+    if hasattr(trainers, "add_fused_lm_head"):
+        trainers.add_fused_lm_head(model)
     generate(model, inputs)
     generate(under_accelerate(model, monkeypatch), inputs)
     generate(extract_model_from_parallel(model, keep_fp32_wrapper=False), inputs)
@@ -374,10 +380,14 @@ def test_the_wrappers_of_trl_and_accelerate_may_come_and_go(device, monkeypatch)
     assert not rows.left(SUBJECT)
 
 
-def test_a_checkpointed_model_in_training_mode_is_told_why_it_is_left(device):
+def test_a_checkpointed_model_in_training_mode_is_served_if_it_fills_its_cache(device):
     model = tiny(device).train()
     model.gradient_checkpointing_enable()
-    beside_stock(model, prompt(device, batch=1), "before model.eval()")
+    cache = transformers.DynamicCache()
+    with torch.no_grad():  # Some releases checkpoint even so, and then leave the cache out.
+        model(**prompt(device), past_key_values=cache)
+    because = None if cache.get_seq_length() else "before model.eval()"
+    beside_stock(model, prompt(device, batch=1), because)
 
 
 def test_any_other_forward_of_its_own_is_called_for_each_token(device, monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -107,11 +108,16 @@ def forwards(model: nn.Module, tables: Tables) -> dict[nn.Module, Forward]:
     if _hooks.are_on_all_modules():
         raise NotServed("there are hooks on all modules")
     for name, module in model.named_modules():
-        is_wrapped = "forward" in vars(module) and (name or not _hooks.is_only_passed_on(model))
+        is_wrapped = _has_own_forward(module) and (name or not _hooks.is_only_passed_on(model))
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
         if is_wrapped or not all(map(_hooks.is_transformers_own, hooks)):
             raise NotServed(f"{name or 'the model'} has hooks")
     return dict(_forwards(model, tables))
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """Transformers 4 leaves the class's on a module from which it has collected outputs."""
+    return module.forward != MethodType(type(module).forward, module)
 
 
 def _forwards(module: nn.Module, tables: Tables) -> Iterator[tuple[nn.Module, Forward]]:
@@ -140,10 +146,14 @@ def replaced(replacements: dict[nn.Module, Forward]) -> Iterator[None]:
         chosen = replacements[module] if threading.get_ident() == owner else type(module).forward
         return chosen(module, *args, **kwargs)
 
+    own = {module: vars(module).get("forward") for module in replacements}
     try:
         for module in replacements:
             vars(module)["forward"] = functools.partial(forward, module)
         yield
     finally:
-        for module in replacements:
-            vars(module).pop("forward", None)
+        for module, original in own.items():
+            if original is None:
+                vars(module).pop("forward", None)
+            else:
+                vars(module)["forward"] = original

@@ -21,6 +21,7 @@ from warpfit import _ledger, _runtime
 from warpfit._capture import capturing
 from warpfit._errors import FrozenError
 from warpfit._graphs.recorder import Recorder
+from warpfit._ops.routing import suit_kernels
 from warpfit._ops.weight_gradients import postpone
 from warpfit._tensors import PLAIN_TYPES
 
@@ -142,14 +143,7 @@ _replay: Callable[..., Tensor] = super(torch.autograd.Function, _Replay).apply  
 
 def _is_plain_backward(upstream: Tensor) -> bool:
     """Whether it is neither recorded for another derivative, nor batched, watched or captured."""
-    return not (
-        torch.is_grad_enabled()
-        or type(upstream) not in PLAIN_TYPES
-        or torch._C._functorch.is_legacy_batchedtensor(upstream)
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or capturing(upstream.device)
-    )
+    return suit_kernels([upstream]) and not (torch.is_grad_enabled() or capturing(upstream.device))
 
 
 def _recompute(ctx: Any, saved: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
