@@ -4,16 +4,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import fx
+from torch._dynamo.exc import RestartAnalysis
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.compiler import disable
 
-from warpfit import _switch
+from warpfit import _ledger, _switch
 from warpfit._check import registry
-from warpfit._errors import ArgumentError
-from warpfit._fusion import tracing
-from warpfit._fusion.programs import Program, Role
+from warpfit._errors import ArgumentError, summary
+from warpfit._fusion import stand_ins, tracing, writes
+from warpfit._fusion.lowering import Role
+from warpfit._fusion.partitioning import partition
+from warpfit._fusion.programs import Program
+from warpfit._fusion.running import Run, is_autocast_enabled
 
 # A second trace is worth its time only for a graph that may hold an RMSNorm or a rotation.
 _SIGNS = ({"rsqrt"}, {"pow", "mean"}, {"rms_norm"}, {"neg", "cat"})
@@ -26,10 +31,36 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Every `mode` gets the same: kernels are always tuned, and graphs used where they help."""
+    """Compiles one of Dynamo's graphs. Every `mode` tunes kernels, and replays where that helps."""
     if options:
         raise ArgumentError(f"the warpfit back end has no options, but got {', '.join(options)}")
-    subject = _subject()
+    subject, is_enabled = _subject(), _switch.enabled
+
+    def as_stock(reason: str, args: Sequence[Any]) -> Any:
+        _ledger.left(subject, reason).calls += 1
+        return module(*args)
+
+    try:
+        holds = writes.precondition(module)
+        fused = _fused(module, inputs, subject)
+    except RestartAnalysis:
+        raise
+    except Exception as error:  # If the program is at fault, stock raises its own error.
+        reason = f"tracing it raised {type(error).__name__}: {summary(error)}"
+        _ledger.warn_once(f"{subject} runs as stock: {reason}")
+        return lambda *args: as_stock(reason, args)
+
+    def run(*args: Any) -> Any:
+        if not is_enabled():
+            return module(*args)
+        if holds is None or holds(args):
+            return fused(*args)
+        return as_stock("it writes to an argument that overlaps another, or is a slice", args)
+
+    return run
+
+
+def _fused(module: fx.GraphModule, inputs: Sequence[Any], subject: str) -> Callable[..., Any]:
     plain: list[Program] = []
 
     def compiler(role: Role, traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -39,25 +70,35 @@ def backend(
         if role != "backward":
             return program
         # A backward pass may start inside another compiled function.
-        hidden: Any = disable(program.__call__)
+        hidden: Any = disable(partial(_without_autocast, program))
         hidden._boxed_call = True
         return hidden  # type: ignore[no-any-return]
 
+    stand_ins.put_into(module)
+    rewritten = _with_written_kernels(module)
+    writes.keep_layouts(rewritten, module)
     wrapped = aot_module_simplified(
-        _with_written_kernels(module),
+        rewritten,
         inputs,
         fw_compiler=partial(compiler, "forward"),
         bw_compiler=disable(partial(compiler, "backward")),
         inference_compiler=partial(compiler, "inference"),
-        partition_fn=tracing.partition,
+        partition_fn=partition,
         decompositions=tracing.decompositions(),
         keep_inference_input_mutations=True,
     )
-    is_enabled = _switch.enabled
     if not plain:
-        return lambda *args: wrapped(*args) if is_enabled() else module(*args)
+        return wrapped
     run = plain[0].__call__
-    return lambda *args: run([*args]) if is_enabled() else module(*args)
+    return lambda *args: run([*args])
+
+
+def _without_autocast(run: Run, inputs: list[Any]) -> Sequence[Any]:
+    """Runs a backward pass in the dtypes of its trace, wherever the caller starts it."""
+    if not is_autocast_enabled():
+        return run(inputs)
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        return run(inputs)
 
 
 def _with_written_kernels(module: fx.GraphModule) -> fx.GraphModule:

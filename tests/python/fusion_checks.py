@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from warpfit import _backend, _native, _runtime
-from warpfit._fusion.lowering import Call
+from warpfit._fusion.calls import Call
 from warpfit._fusion.programs import Program, op_name
 from warpfit._fusion.scripts import Launch
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import warpfit
-from warpfit._fusion import kernels, running
+from warpfit._fusion import kernels, shortcuts
 
 ROOT = Path(__file__).parents[2]
 
@@ -180,7 +180,7 @@ def test_a_kernel_that_does_not_compile_leaves_its_graph_to_stock(device, monkey
 def test_a_first_call_that_runs_out_of_memory_can_be_repeated(device, monkeypatch, launches):
     compiled, x = torch.compile(lambda x: x * 7, backend="warpfit"), torch.ones(2, device=device)
     with monkeypatch.context() as patch:
-        patch.setattr(running, "allocator", lambda _: Mock(side_effect=torch.OutOfMemoryError))
+        patch.setattr(shortcuts, "allocator", lambda _: Mock(side_effect=torch.OutOfMemoryError))
         with pytest.raises(torch.OutOfMemoryError):
             compiled(x)
     assert (compiled(x).tolist(), launches()) == ([7, 7], 1)

@@ -7,7 +7,6 @@ import torch
 from fusion_checks import check, on_gpu_configurations, watching
 from torch.nn import functional as F
 
-import warpfit
 from warpfit._fusion import compiling
 from warpfit._fusion.sources import Source
 
@@ -77,7 +76,7 @@ def test_a_position_out_of_range_is_an_error_at_every_call(stray):
         with pytest.raises(IndexError):
             compiled(bad)
         assert torch.equal(compiled(good), table[good] * 2)
-        with pytest.raises(warpfit.Error, match="index_is_in_range"):
+        with pytest.raises(IndexError):
             compiled(bad)
         assert torch.equal(compiled(good), table[good] * 2)
     assert len(programs.launches) == 1

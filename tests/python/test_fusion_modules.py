@@ -139,7 +139,7 @@ def test_a_delivery_needs_no_more_of_warpfit_than_the_first_did(tmp_path):
     imports = (re.findall(".*import .*", path.read_text()) for path in (script, FIRST_DELIVERY))
     assert next(imports) == next(imports)
     facts = (runpy.run_path(str(path))["MADE_FOR"] for path in (script, FIRST_DELIVERY))
-    assert next(facts).keys() == next(facts).keys()
+    assert next(facts).keys() - next(facts).keys() == {"names", "settings"}
     included = {name for path in others for name in re.findall('#include "(.*)"', path.read_text())}
     assert included == {path.name for path in tmp_path.glob("*.cuh")} != set()
 

@@ -14,7 +14,6 @@ from warpfit._fusion.scripts import Launch
 from warpfit._fusion.sizes import hint
 from warpfit._fusion.sources import MOST_NARROW_INDEX
 from warpfit._fusion.tensors import Buffer
-from warpfit._timing import wait_for
 
 _MOST_THREADS = 16
 # On a CPU the scratch runs would take longer than the compilations.
@@ -22,10 +21,13 @@ DEVICE_TYPES = ("cuda",)
 
 
 def compile_together(launches: Sequence[Launch], device: torch.device) -> None:
-    """By running each once, on zeros. With those, no kernel checks its indices."""
+    """Runs each once, on zeros. With those, no kernel checks its indices."""
     distinct = list({each.source.text: each for each in launches}.values())
     if len(distinct) < 2 or device.type not in DEVICE_TYPES or capturing(device):
         return
+
+    # On the caller's stream nothing has to be waited for, and no other thread's work is touched.
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def block(buffers: Iterable[Buffer]) -> torch.Tensor:
         largest = max((each.bytes for each in buffers), default=0)
@@ -40,15 +42,12 @@ def compile_together(launches: Sequence[Launch], device: torch.device) -> None:
         args += [each.hint for each in source.lengths]
         if source.extents:
             args.append(max(map(hint, source.extents)) >= MOST_NARROW_INDEX)
-        source.open()(*args)
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext(), _runtime.untuned():
+            source.open()(*args)
 
     # The first run will meet any error again, and report it.
-    with contextlib.suppress(Error, torch.OutOfMemoryError), _runtime.untuned():
+    with contextlib.suppress(Error, torch.OutOfMemoryError):
         read = block(buffer for each in distinct for buffer in each.reads)
         written = block(buffer for each in distinct for buffer in each.writes)
-        wait_for(device)
-        try:
-            with ThreadPoolExecutor(_MOST_THREADS) as pool:
-                list(pool.map(run, distinct))
-        finally:
-            wait_for(device)
+        with ThreadPoolExecutor(_MOST_THREADS) as pool:
+            list(pool.map(run, distinct))

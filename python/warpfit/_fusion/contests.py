@@ -13,8 +13,8 @@ from torch import Tensor
 from warpfit import _ledger, _runtime
 from warpfit._capture import capturing
 from warpfit._errors import Error
-from warpfit._fusion import files, kernels, running
-from warpfit._fusion.lowering import Call
+from warpfit._fusion import files, kernels, running, shortcuts
+from warpfit._fusion.calls import Call
 from warpfit._fusion.products import SMALL_WORK
 from warpfit._fusion.schedule import Contest
 from warpfit._fusion.scripts import Launch, Script
@@ -118,7 +118,7 @@ def _host_and_device_seconds(
         return ((time.perf_counter() - start) / calls,) * 2
     with torch.cuda.device(device):
         before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda.synchronize()
+        torch.cuda.current_stream().synchronize()
         torch.cuda._sleep(calls * 200_000)  # cycles, so that the host stays ahead of the GPU
         before.record()
         start = time.perf_counter()
@@ -148,7 +148,7 @@ def _invented(buffer: Buffer, generator: torch.Generator) -> Tensor:
 
 
 def _sample(result: Tensor) -> Tensor:
-    flat = running.view(result, (result.numel(),), (1,), 0)
+    flat = shortcuts.view(result, (result.numel(),), (1,), 0)
     return flat[:: len(flat) // _SAMPLES | 1].float().cpu()
 
 

@@ -13,7 +13,8 @@ from torch.utils._pytree import treespec_loads
 
 from warpfit._fusion.modules import Signature, Specialised
 from warpfit._fusion.replay import Replayed
-from warpfit._fusion.running import Run, Staged, allocator, laid, open_template, view
+from warpfit._fusion.running import Run, Staged, laid, open_template
+from warpfit._fusion.shortcuts import allocator, view
 
 __all__ = ["Staged", "allocator", "drop_in", "laid", "open_template", "view"]
 

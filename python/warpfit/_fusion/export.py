@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from warpfit import _hooks
 from warpfit._errors import ArgumentError, Error
-from warpfit._fusion.lowering import Call
+from warpfit._fusion.calls import Call
 from warpfit._fusion.module_tracing import trace
 from warpfit._fusion.modules import Signature, Specialised, described, state_of
 from warpfit._fusion.programs import Program, op_name
 from warpfit._fusion.running import allows_tf32, twin
+from warpfit._fusion.settings import Settings, attribute_names
 
 
 class Region(NamedTuple):
@@ -47,6 +49,8 @@ def optimize(
             raise ArgumentError(
                 f"it takes a {type(each).__name__}, which is no plain tensor, number or string"
             )
+    if hooked := "every module" if _hooks.are_on_all_modules() else Settings(model, ()).hooked:
+        raise Error(f"{hooked} has a hook, which a program could not call")
     traced = trace(model, list(state), inputs, list(kwargs))
     program = Program(traced.graph, "inference", type(model).__name__)
     if not program.refusal:
@@ -56,6 +60,8 @@ def optimize(
             program([twin(x) if place in updated else x for place, x in enumerate(inputs)])
     if program.refusal:
         raise Error(f"{type(model).__name__} cannot be fused: {program.refusal}")
+    # A number may also have been read by a name that the code has put together.
+    names = tuple(sorted({"forward", *traced.names, *attribute_names(model, (int, float))}))
     signature = Signature(
         state=tuple(state),
         rebound=traced.rebound,
@@ -63,6 +69,8 @@ def optimize(
         inputs=tuple(map(described, inputs)),
         training=tuple(each.training for each in model.modules()),
         uses_tf32=allows_tf32("matmul"),
+        names=names,
+        settings=Settings(model, names).described,
     )
     optimized = Optimized(model, program.__call__, signature, traced.results)
     optimized.program = program

@@ -2,91 +2,46 @@
 
 import operator
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from warpfit._fusion import products, tensors
-from warpfit._fusion.products import Product
-from warpfit._fusion.rules import CHECKED, VIEWS, Result, rule_for
+from warpfit._fusion import admission, products, tensors
+from warpfit._fusion.admission import SYMBOLIC, Unsupported, arguments_of, is_empty
+from warpfit._fusion.calls import Alias, Call, Constant, Given
+from warpfit._fusion.lengths import Unknowns
+from warpfit._fusion.rules import CHECKED, SELECTIVE, VIEWS, Result, rule_for
 from warpfit._fusion.scalars import C_TYPES
-from warpfit._fusion.sizes import Shape, Unknowns, dense_strides, tidy
+from warpfit._fusion.sizes import Shape, dense_strides, tidy
 from warpfit._fusion.tensors import CHECKS, Buffer, Reference, Tensor, Uncovered, next_serial
 from warpfit._pipeline.graphs import aten, calls
 from warpfit._tensors import KERNEL_DTYPES
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Role = Literal["inference", "forward", "backward"]
+
 _COPIES = (aten.lift_fresh_copy.default, aten._to_copy.default, aten.clone.default)
 # Their operands may have any strides, and their libraries are hard to beat.
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _LIBRARY = re.compile(r"convolution|attention|mm$|mv$|^dot$|^lstm$|^gru$|rnn")
+_SKIPPING = re.compile(r"pool|pad|_like|new_|copy\.|fill\.|zero|_unsafe_index")
 _ASSERTION = aten._assert_tensor_metadata.default  # The trace has checked it.
 _ARITHMETIC = ("add", "sub", "mul", "div", "true_divide")
 
 
-class Unsupported(Exception):
-    """The whole graph runs in PyTorch. The message says why."""
-
-
-@dataclass(eq=False)
-class Call:
-    """A step that PyTorch runs. Tensors among its arguments are References."""
-
-    target: Any
-    args: Sequence[Any]
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    results: Any = None  # a Buffer, or a list of these and None
-    reason: str = ""  # why it is not fused, unless it is meant not to be
-    product: Product | None = None
-    serial: int = field(default_factory=next_serial)
-
-    @property
-    def references(self) -> list[Reference]:
-        return list(references_in((self.args, self.kwargs)))
-
-    @property
-    def reads(self) -> set[Buffer]:
-        return {each.buffer for each in self.references}
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [each for each in pytree.tree_leaves(self.results) if each is not None]
-
-
-@dataclass(frozen=True, eq=False)
-class Constant:
-    """Something that the graph holds, and that has no spelling in Python."""
-
-    value: Any
-
-
-def references_in(tree: Any) -> Iterator[Reference]:
-    leaves = pytree.tree_leaves(tree, is_leaf=lambda each: isinstance(each, Reference))
-    return (each for each in leaves if isinstance(each, Reference))
-
-
-def arguments_of(node: Node) -> list[Any]:
-    """All of them, in the schema's order."""
-    target: Any = node.target
-    omitted = target._schema.arguments[len(node.args) :]
-    return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in omitted)]
-
-
 class Lowering:
-    def __init__(self, module: fx.GraphModule, *, is_inference: bool) -> None:
-        self.unknowns = Unknowns()
+    def __init__(self, module: fx.GraphModule, role: Role) -> None:
         self.inputs: list[Buffer | None] = []
         self.calls: list[Call] = []
         self.demanded: list[Tensor] = []
+        self.checked: set[Buffer] = set()  # stored only so that all their positions are checked
         self.constants: dict[Buffer, Constant] = {}
-        self._module, self._is_inference = module, is_inference
+        self._module, self._role = module, role
         self._values: dict[Node, Any] = {}
         self._bases: dict[Node, Node] = {}  # of views
         self._numbers: dict[Node, Any] = {}  # of tensors whose one value is known
@@ -101,21 +56,22 @@ class Lowering:
             for node in module.graph.find_nodes(op="placeholder")
             if isinstance(node.meta.get("val"), torch.Tensor)
         )
-        _check(traced)
+        admission.require_plain(traced)
+        self.unknowns = Unknowns(module.graph)
         for node in module.graph.nodes:
             self._lower(node)
-        self.outputs = self._operands(module.graph.output_node().args[0])
+        self.outputs = self._results(module.graph.output_node().args[0])
         self._add_updates()
 
     def _lower(self, node: Node) -> None:
         traced = node.meta.get("val")
         if node.op == "placeholder":
             made = self._existing(traced) if isinstance(traced, torch.Tensor) else None
-            self._values[node] = made
+            self._values[node] = made or Given(len(self.inputs))
             self.inputs.append(made.buffer if made else None)
         elif node.op == "get_attr":
             self._attribute(node, operator.attrgetter(str(node.target))(self._module))
-        elif node.op == "output" or isinstance(traced, _SYMBOLIC) or calls(node, _ASSERTION):
+        elif node.op == "output" or isinstance(traced, SYMBOLIC) or calls(node, _ASSERTION):
             return
         elif calls(node, operator.getitem):
             self._item(node, *node.args)
@@ -127,7 +83,7 @@ class Lowering:
             try:
                 self._values[node] = self._by_rule(node)
             except Uncovered as refusal:
-                reason = "" if _is_host_number(node, self.device) else str(refusal)
+                reason = "" if admission.is_host_number(node, self.device) else str(refusal)
                 self._values[node] = self._call(node, reason)
 
     def _attribute(self, node: Node, value: Any) -> None:
@@ -148,7 +104,10 @@ class Lowering:
         else:
             return False
         assert isinstance(traced, torch.Tensor)
+        is_cast = calls(node, *_COPIES)  # Unlike a cast, `scalar_tensor` refuses to overflow.
         if traced.dtype not in (*C_TYPES, torch.float64):
+            return False
+        if not is_cast and not admission.holds(traced.dtype, number):
             return False
         exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
         self._number(node, exact.to(traced.dtype).item())
@@ -164,7 +123,7 @@ class Lowering:
         self._values[node] = self._values[whole][index]
         if whole in self._bases:
             self._bases[node] = self._bases[whole]
-        elif self._values[node] is not None and _is_empty(node.meta.get("val")):
+        elif self._values[node] is not None and is_empty(node.meta.get("val")):
             self._number(node, 0)
 
     def _update(self, node: Node, target: Any, source: Any) -> None:
@@ -187,6 +146,15 @@ class Lowering:
                 Call(aten._foreach_copy_.default, [*map(list, zip(*pairs, strict=True))])
             )
 
+    def _results(self, nodes: Any) -> list[Any]:
+        found = self._operands(nodes)
+        holders = Counter([*self.inputs, *(x.buffer for x in found if isinstance(x, Reference))])
+        views = {node for node in self._bases if not calls(node, aten.copy_.default)}
+        return [
+            Alias(each) if node in views and holders[each.buffer] > 1 else each
+            for node, each in zip(nodes, found, strict=True)
+        ]
+
     # ---- Formulas ----
 
     def _by_rule(self, node: Node) -> Any:
@@ -202,26 +170,35 @@ class Lowering:
             raise Uncovered("" if _LIBRARY.search(name) else "no rule covers it")
         traced = pytree.tree_leaves(node.meta["val"])
         numbers = [x for x in node.all_input_nodes if self._is_late(x, name in _ARITHMETIC)]
-        ignored = [x for x in node.all_input_nodes if name == "cat" and _is_empty(x.meta["val"])]
+        ignored = [x for x in node.all_input_nodes if name == "cat" and is_empty(x.meta["val"])]
         self._require_kernels(node, traced[0], numbers + ignored)
+        admission.require_numbers_in_range(node, traced[0].dtype, self._numbers, numbers)
         first_serial = next_serial()
         args = fx.map_arg(
             arguments_of(node),
-            lambda x: self._sent(x) if x in numbers else self._formula_operand(x),
+            lambda x: (
+                self._sent(x) if x in numbers else self._formula_operand(x, rule in SELECTIVE)
+            ),
         )
         made = rule(Result(self.unknowns.shape(traced[0].shape), traced[0].dtype), *args)
         results = [
             self._as_traced(each, like)
             for each, like in zip([made] if isinstance(made, Tensor) else made, traced, strict=True)
         ]
-        if rule in CHECKED and CHECKS not in self.constants:
-            self.constants[CHECKS] = Constant(torch.ones((), dtype=torch.int32, device=self.device))
+        if rule in CHECKED:
+            self._check_positions(node, results[0])
         if rule in VIEWS:
             source: Any = node.args[0]
             self._bases[node] = self._bases.get(source, source)
         else:
             _credit(results, name.strip("_"), first_serial)
         return results[0] if isinstance(node.meta["val"], torch.Tensor) else results
+
+    def _check_positions(self, node: Node, result: Tensor) -> None:
+        if CHECKS not in self.constants:
+            self.constants[CHECKS] = Constant(torch.ones((), dtype=torch.int32, device=self.device))
+        if self._role != "backward" and not _is_read_whole(node):
+            self.checked.add(self._stored(result, self.unknowns.shape(node.meta["val"].stride())))
 
     def _is_late(self, node: Node, may_round: bool) -> bool:
         """Whether it is a real number that only the host knows, and only at run time."""
@@ -246,26 +223,16 @@ class Lowering:
         self, node: Node, result: torch.Tensor, exempt: Sequence[Node] = ()
     ) -> None:
         operands = [x for x in node.all_input_nodes if x not in self._numbers and x not in exempt]
-        for each in (result, *(operand.meta.get("val") for operand in operands)):
-            if isinstance(each, torch.SymFloat | torch.SymBool):
-                raise Uncovered("it takes a number that varies")
-            if not isinstance(each, torch.Tensor):
-                continue
-            if each.dtype not in C_TYPES:
-                raise Uncovered(f"kernels do not take {str(each.dtype).removeprefix('torch.')}")
-            if each.device != self.device:
-                raise Uncovered(f"it uses a tensor on {each.device}")
-            if _is_empty(each):
-                raise Uncovered("it has an empty tensor")
+        admission.require_kernels([result, *(x.meta.get("val") for x in operands)], self.device)
 
-    def _formula_operand(self, node: Node) -> Any:
+    def _formula_operand(self, node: Node, is_position: bool) -> Any:
         traced = node.meta.get("val")
         if isinstance(traced, torch.SymInt):
-            return self.unknowns.size(traced, may_be_zero=True)
+            return self.unknowns.position(traced) if is_position else self.unknowns.number(traced)
         return self._values[node]
 
     def _as_traced(self, made: Tensor, traced: torch.Tensor) -> Tensor:
-        if _is_empty(traced):
+        if is_empty(traced):
             return made
         return tensors.reshape(
             tensors.retyped(made, traced.dtype), self.unknowns.shape(traced.shape)
@@ -304,7 +271,7 @@ class Lowering:
         result, operands = self._existing(node.meta["val"]), [self._values[x], self._values[weight]]
         filters = products.Filters(operands[1].shape, *settings)
         assert result.buffer is not None
-        if self._is_inference and filters.prefers_channels_last(operands[0]):
+        if self._role == "inference" and filters.prefers_channels_last(operands[0]):
             order = [0, *range(2, len(result.shape)), 1]
             images, weights = (
                 Reference.to(self._stored(each, dense_strides(each.shape, order)))
@@ -340,7 +307,7 @@ class Lowering:
     def _operands(self, tree: Any) -> Any:
         def operand(node: Node) -> Any:
             traced = node.meta.get("val")
-            if isinstance(traced, _SYMBOLIC):
+            if isinstance(traced, SYMBOLIC):
                 return traced
             value = self._values[node]
             if isinstance(value, list | tuple):
@@ -353,7 +320,7 @@ class Lowering:
         """The node's value in memory, with the layout and the aliases that it had in the trace."""
         base = self._bases.get(node, node)
         own, whole = node.meta["val"], base.meta["val"]
-        shape, size = self.unknowns.shape, self.unknowns.size
+        shape = self.unknowns.shape
         if base in self._numbers and base.op != "get_attr":
             buffer = self._existing(whole).buffer
             options = {"dtype": whole.dtype, "device": whole.device}
@@ -363,12 +330,12 @@ class Lowering:
             buffer = self._stored(self._values[base], shape(whole.stride()))
         else:
             buffer = self._values[base].buffer
-            if not _is_empty(whole) and not buffer.has_strides(shape(whole.stride())):
+            if not is_empty(whole) and not buffer.has_strides(shape(whole.stride())):
                 buffer = self._stored(self._values[base], shape(whole.stride()))
         assert buffer is not None
         if node is base:
             return Reference.to(buffer)
-        offset = size(own.storage_offset() - whole.storage_offset(), may_be_zero=True)
+        offset = self.unknowns.position(own.storage_offset() - whole.storage_offset())
         return Reference(buffer, shape(own.shape), shape(own.stride()), tidy(offset))
 
     def _stored(self, tensor: Tensor, strides: Shape) -> Buffer:
@@ -399,26 +366,20 @@ def _only_kernels_read(node: Node) -> bool:
     return True
 
 
-def _is_empty(traced: Any) -> bool:
-    return isinstance(traced, torch.Tensor) and any(type(n) is int and n == 0 for n in traced.shape)
-
-
-def _is_host_number(node: Node, device: torch.device) -> bool:
-    """Dynamo does arithmetic on Python's floats in tensors, which stock would not have had."""
-    traced = (each.meta.get("val") for each in (node, *node.all_input_nodes))
-    tensors = [each for each in traced if isinstance(each, torch.Tensor)]
-    is_foreign = device.type != "cpu" or any(each.dtype == torch.float64 for each in tensors)
-    return bool(tensors) and is_foreign and all(each.is_cpu and not each.shape for each in tensors)
-
-
-def _check(traced: Sequence[Any]) -> None:
-    for each in traced:
-        if isinstance(each, torch.Tensor) and (each.layout != torch.strided or each.is_nested):
-            raise Unsupported("it has a sparse or nested tensor")
-        if isinstance(each, torch.Tensor) and each.is_neg():
-            raise Unsupported("it has a tensor whose sign is not in its memory, as after conj()")
-        if isinstance(each, (torch.Tensor, *_SYMBOLIC)) and free_unbacked_symbols(each):
-            raise Unsupported("a size or a number in it depends on the data")
+def _is_read_whole(node: Node) -> bool:
+    """Tells whether each of its elements is sure to be computed, as a part of what is stored."""
+    waiting, seen = [node], {node}
+    while waiting:
+        read = waiting.pop()
+        for user in read.users.keys() - seen:
+            rule = rule_for(user.target)
+            if rule is None and not calls(user, operator.getitem):
+                return True
+            is_partial = rule in SELECTIVE or _SKIPPING.search(str(user.target))
+            if not is_partial and not (rule in CHECKED and user.args[0] is read):
+                seen.add(user)
+                waiting.append(user)
+    return False
 
 
 def _credit(made: Sequence[Tensor], origin: str, first_serial: int) -> None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch._export.utils import _compiling_state_context
 from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -16,7 +15,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils import _pytree as pytree
 
 from warpfit._errors import Error, summary
-from warpfit._fusion import recurrent, tracing
+from warpfit._fusion import provenance, recurrent, stand_ins, tracing
 
 
 class Trace(NamedTuple):
@@ -25,6 +24,7 @@ class Trace(NamedTuple):
     graph: fx.GraphModule
     results: pytree.TreeSpec
     rebound: tuple[str, ...]
+    names: set[str]  # of the attributes and globals that the model's code may have read
 
 
 class _Traced(BaseException):
@@ -33,7 +33,7 @@ class _Traced(BaseException):
 
 def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[str]) -> Trace:
     """`inputs` are the tensors that `state` names, the arguments, and the values of `keywords`."""
-    found: dict[str, Any] = {}
+    found: dict[str, Any] = {"names": set()}
     name = type(model).__name__
 
     def flat(*values: Any) -> list[Any]:
@@ -41,7 +41,9 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
         named = dict(zip(keywords, values[first_keyword:], strict=True))
         before, args = dict(zip(state, values, strict=False)), values[len(state) : first_keyword]
         after = before.copy()
-        with _attributes_kept(model), recurrent.KeptWhole():
+        # AOTAutograd calls this twice, and a call that is followed takes longer.
+        followed = contextlib.nullcontext() if found["names"] else provenance.noting(found["names"])
+        with _attributes_kept(model), recurrent.KeptWhole(), stand_ins.Called(), followed:
             result = torch.func.functional_call(model, after, args, named, tie_weights=False)
         leaves, found["results"] = pytree.tree_flatten(result)
         found["rebound"] = tuple(key for key in state if after[key] is not before[key])
@@ -51,16 +53,15 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
         found["graph"] = gm
         raise _Traced
 
-    # Stand-ins of their own, since arguments that were one tensor here need not be so later.
-    stand_ins = [x.detach() if isinstance(x, Tensor) else x for x in inputs]
+    # Tensors of their own, since arguments that were one tensor here need not be so later.
+    examples = [x.detach() if isinstance(x, Tensor) else x for x in inputs]
     options: Any = {
         "decompositions": tracing.decompositions(),
         "keep_inference_input_mutations": True,
     }
     try:
-        # Told of a trace, Transformers skips its looks at the data.
-        with torch.no_grad(), _compiling_state_context(), contextlib.suppress(_Traced):
-            aot_function(flat, keep, **options)(*stand_ins)
+        with torch.no_grad(), contextlib.suppress(_Traced):
+            aot_function(flat, keep, **options)(*examples)
     except Error:
         raise
     except (DataDependentOutputException, DynamicOutputShapeException) as error:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from warpfit import _ledger, _switch
+from warpfit import _hooks, _ledger, _switch
 from warpfit._errors import ArgumentError
-from warpfit._fusion.running import Run, allows_tf32
+from warpfit._fusion.running import Run, allows_tf32, is_autocast_enabled
+from warpfit._fusion.settings import Settings, attribute_names
+from warpfit._fusion.shortcuts import likeness
 
 _is_grad_enabled = torch.is_grad_enabled
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 
 
 class Signature(NamedTuple):
@@ -25,6 +26,8 @@ class Signature(NamedTuple):
     inputs: tuple[Any, ...]  # each one's `described`
     training: tuple[bool, ...]
     uses_tf32: bool
+    names: tuple[str, ...] = ()  # of the attributes and globals that the model's code reads
+    settings: dict[str, str] | None = None  # without them, those of the model as it is given
 
 
 def described(value: Any) -> Any:
@@ -63,7 +66,7 @@ def _slot(model: nn.Module, name: str) -> tuple[dict[str, Any], str]:
 
 
 class Specialised(nn.Module):
-    """Calls that are unlike the traced one, or that need gradients, run `model` as stock."""
+    """Runs a program in a model's place, or the model itself if either it or the call differs."""
 
     def __init__(
         self,
@@ -73,10 +76,16 @@ class Specialised(nn.Module):
         results: pytree.TreeSpec,
     ) -> None:
         super().__init__()
+        if signature.settings is None:
+            names = (
+                "forward",
+                *attribute_names(model) - {x.rpartition(".")[2] for x in signature.state},
+            )
+            signature = signature._replace(names=names, settings=Settings(model, names).described)
         self.model = model
         self.training = model.training
         self.signature, self.results, self._run = signature, results, run
-        self._call = _fast_call(model, run, signature, results)
+        self._call = _Guarded(model, run, signature, results).call
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Specialised":
         """A plain copy would go on reading the original's tensors."""
@@ -87,54 +96,83 @@ class Specialised(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Module's own call takes as long as a launch.
-        if self._forward_hooks or self._forward_pre_hooks:
+        if self._forward_hooks or self._forward_pre_hooks or _hooks.are_on_all_modules():
             return super().__call__(*args, **kwargs)
         return self._call(args, kwargs)
 
 
-def _fast_call(
-    model: nn.Module, run: Run, signature: Signature, results: pytree.TreeSpec
-) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-    modules, training = list(model.modules()), list(signature.training)
-    slots = [_slot(model, name) for name in signature.state]
-    rebound, is_single = [_slot(model, name) for name in signature.rebound], results.is_leaf()
-    count, subject = len(signature.inputs), type(model).__name__
-    all_tensors = not any(isinstance(each, str) for each in signature.inputs)
-    is_known: Callable[..., bool] = lambda *_: False  # noqa: E731
+class _Fit(NamedTuple):
+    """How the model stood to the program when it was last looked at."""
 
-    def obstacle(inputs: list[Any]) -> str | None:
-        nonlocal is_known
-        if tuple(map(described, inputs)) != signature.inputs:
-            return "it was optimized for other arguments"
-        if torch._C._is_any_autocast_enabled():
-            return "it was optimized without autocast"
-        if all_tensors:
-            is_known = _TensorGuards(
-                *inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None
-            ).check
-        return None
+    settings: Settings
+    obstacle: str | None
+    slots: list[tuple[dict[str, Any], str]]
+    rebound: list[tuple[dict[str, Any], str]]
 
-    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs = [holder.get(key) for holder, key in slots]
+
+class _Guarded:
+    """A program with its guards. It is no Module, whose attributes are slow to set."""
+
+    def __init__(
+        self, model: nn.Module, run: Run, signature: Signature, results: pytree.TreeSpec
+    ) -> None:
+        self._model, self._run, self._signature, self._results = model, run, signature, results
+        self._subject, self._is_single = type(model).__name__, results.is_leaf()
+        self._is_known: Callable[..., bool] = lambda *_: False
+        for name in signature.state:
+            _slot(model, name)  # It raises for a model of another build.
+        self._fit = self._fitted()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not _switch.enabled():
+            return self._model(*args, **kwargs)
+        fit = self._fit
+        if not fit.settings.are_current():
+            fit = self._fit = self._fitted()
+        inputs = [holder.get(key) for holder, key in fit.slots]
         inputs += (*args, *kwargs.values()) if kwargs else args
-        if len(inputs) != count or tuple(kwargs) != signature.keywords:
-            reason = "it was optimized for other arguments"
-        elif [each.training for each in modules] != training or (
-            signature.uses_tf32 and not allows_tf32("matmul")
-        ):
-            reason = "it was optimized in another mode"
-        elif _is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs):
-            reason = "it was optimized without gradients"
-        elif not _switch.enabled():
-            return model(*args, **kwargs)
-        elif is_known(*inputs) or (reason := obstacle(inputs)) is None:  # type: ignore[assignment]
-            found = run(inputs)
-            if rebound:
-                for (holder, key), tensor in zip(rebound, found[-len(rebound) :], strict=True):
-                    holder[key] = tensor
-                found = found[: -len(rebound)]
-            return found[0] if is_single else pytree.tree_unflatten(found, results)
-        _ledger.left(subject, reason).calls += 1
-        return model(*args, **kwargs)
+        if obstacle := fit.obstacle or self._obstacle(inputs, kwargs):
+            _ledger.left(self._subject, f"it was optimized {obstacle}").calls += 1
+            return self._model(*args, **kwargs)
+        found = self._run(inputs)
+        if count := len(fit.rebound):
+            for (holder, key), tensor in zip(fit.rebound, found[-count:], strict=True):
+                holder[key] = tensor
+            found = found[:-count]
+        return found[0] if self._is_single else pytree.tree_unflatten(found, self._results)
 
-    return call
+    def _fitted(self) -> _Fit:
+        model, signature = self._model, self._signature
+        settings = Settings(model, signature.names)
+        if settings.hooked:
+            return _Fit(settings, f"without the hook on {settings.hooked}", [], [])
+        if difference := settings.difference(signature.settings or {}):
+            obstacle = f"when {difference}"
+            _ledger.warn_once(f"{self._subject} runs as stock: it was optimized {obstacle}")
+            return _Fit(settings, obstacle, [], [])
+        if tuple(each.training for each in model.modules()) != signature.training:
+            return _Fit(settings, "in another mode", [], [])
+        slots, rebound = (
+            [_slot(model, x) for x in names] for names in (signature.state, signature.rebound)
+        )
+        return _Fit(settings, None, slots, rebound)
+
+    def _obstacle(self, inputs: list[Any], kwargs: dict[str, Any]) -> str | None:
+        signature = self._signature
+        if len(inputs) != len(signature.inputs) or tuple(kwargs) != signature.keywords:
+            return "for other arguments"
+        if signature.uses_tf32 and not allows_tf32("matmul"):
+            return "in another mode"
+        if _is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs):
+            return "without gradients"
+        if _hooks.are_on_all_modules():
+            return "without hooks on every module"
+        if is_autocast_enabled():
+            return "without autocast"
+        if self._is_known(*inputs):
+            return None
+        if tuple(map(described, inputs)) != signature.inputs:
+            return "for other arguments"
+        if all(isinstance(each, Tensor) for each in inputs):
+            self._is_known = likeness(inputs)
+        return None

@@ -120,7 +120,7 @@ class Nest:
             if flattened(at, tensor.shape) != flattened(self.position, tensor.shape):
                 raise Mismatch
             handed = scalars.make("product", "f32", axes=self.kept)
-            return self._seed.element(handed, self.position)
+            return self._seed.element(handed, self.position).as_result(tensor.dtype)
         if tensor in self.roots:
             self._require_own(tensor, at)
         elif tensor.buffer is not None:
@@ -129,6 +129,7 @@ class Nest:
             self.origins[tensor.serial] = tensor.origin
         if tensor.formula:
             value = tensor.formula(self._read, at)
+            value = value if tensor.is_view else value.as_result(tensor.dtype)
         else:
             value = self._running(tensor, at) if tensor.is_scan else self._total(tensor, at)
         if tensor in self.roots:

@@ -29,6 +29,8 @@ _FEWEST_TILES = 120
 _MOST_INPUTS, _MOST_TRANSPOSED_INPUTS, _MOST_WEIGHTS, _MOST_SPAN = 16, 32, 1024, 64
 # A block keeps no more in shared memory.
 _MOST_SHARED_WEIGHTS = 2**14
+# The shared memory that a block may have before sm_80, and at least from then on.
+_SHARED_BYTES_BEFORE_80, _SHARED_BYTES = 64 * 1024, 99 * 1024
 
 
 class Product(NamedTuple):
@@ -109,16 +111,17 @@ def _write_matmul(nest: Nest, a: Reference, b: Reference, is_exact: bool) -> Sou
         if tiles(side) >= _FEWEST_TILES and 2 * min(hint(rows), hint(columns)) > side
     ]
     work = hint(product([batch, rows, terms, columns]))
-    sides: Sequence[int | str] = [*fitting, 32][:2]
+    sides = [*fitting, 32][:2]
     three_tf32 = "SM == 90 && TILE >= 64 ? 3 : SM >= 80 ? 1 : 0"
     methods: list[int | str] = [three_tf32, 0] if is_exact else ["SM >= 80 ? 2 : 0"]
     if work > _MOST_TUNED_WORK:
-        sides, methods = [f"SM >= 80 ? {sides[0]} : {min(int(sides[0]), 64)}"], methods[:1]
+        sides, methods = sides[:1], methods[:1]
     elif work > _MOST_PLAIN_WORK:
         sides = [sides[0], 64]
     elif is_exact:
         methods = [0]
-    draft.tune("TILE", sides)
+    # The largest tile does not fit in the shared memory of earlier cards.
+    draft.tune("TILE", ["SM >= 80 ? 128 : 64" if side == 128 else side for side in sides])
     draft.tune("METHOD", methods)
     draft.tune("THREADS", ["TILE == 128 ? 256 : 128"], on_cpu=1)
     draft.declare("let", "DEPTH = TILE == 128 ? 16 : 32")
@@ -233,7 +236,14 @@ def _write_convolution(
     most = min(most, _MOST_SHARED_WEIGHTS // ceil_pow2(inputs * taps))
     is_plenty = hint(result.numel) >= 2**16 * most * pixels
     channels = [most, most // 2] if is_plenty else [most // 2, most, most // 4]
-    draft.tune("CHANNELS", [max(each, 1) for each in channels])
+
+    def fitting(wanted: int, shared_bytes: int) -> int:
+        room = (shared_bytes - 16) // (4 * (inputs * taps + 128 * pixels))
+        return max(min(wanted, ceil_pow2(room + 1) // 2), 1)
+
+    early, late = (fitting(channels[0], x) for x in (_SHARED_BYTES_BEFORE_80, _SHARED_BYTES))
+    default = late if early == late else f"SM >= 80 ? {late} : {early}"
+    draft.tune("CHANNELS", [default, *(max(each, 1) for each in channels[1:])])
     draft.tune("PIXELS", [pixels, 2 * pixels], on_cpu=pixels)
     draft.declare("require", f"PIXELS == {pixels} || CHANNELS * PIXELS <= 64")
     draft.tune("THREADS", [128], on_cpu=1)

@@ -2,10 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import sympy
 import torch
 from torch import fx
 from torch._ops import OpOverload
@@ -15,20 +14,24 @@ from torch.utils import _pytree as pytree
 from warpfit import _ledger, _runtime
 from warpfit._errors import Error, FrozenError
 from warpfit._fusion import kernels
+from warpfit._fusion.admission import Unsupported, arguments_of
+from warpfit._fusion.calls import Call
 from warpfit._fusion.compiling import compile_together
 from warpfit._fusion.contests import Match
-from warpfit._fusion.lowering import Call, Lowering, Unsupported, arguments_of
+from warpfit._fusion.lowering import Lowering, Role
 from warpfit._fusion.replay import Replayed
 from warpfit._fusion.running import Run
 from warpfit._fusion.schedule import Contest, Kernel, schedule
 from warpfit._fusion.scripts import Launch, Script
+from warpfit._fusion.sources import MOST_NARROW_INDEX
 from warpfit._pipeline.graphs import aten
 from warpfit._report import counted
 
-Role = Literal["inference", "forward", "backward"]
-
 # With fewer steps, a graph's own launch and its copies cost as much as the steps do.
 _FEWEST_REPLAYED = 3
+_WIDEST_ALIGNMENT = 16
+# From about this many elements on, a kernel may need its variant with wide indices.
+_LARGE = MOST_NARROW_INDEX // 4
 
 
 class Program:
@@ -42,11 +45,15 @@ class Program:
         self._module, self._role, self._subject = module, role, subject
         self._rows: list[tuple[_ledger.Entry, int]] = []
         self._run: Run = self._first_run
+        self._foresees: Callable[[list[Any]], bool] | None = None
+        self._variants: set[tuple[int, ...]] = set()
         self._lock = threading.Lock()
         try:
             with unset_fake_temporarily():
-                self.lowering = Lowering(module, is_inference=role == "inference")
-                self._lengths = _lengths(module, self.lowering)
+                self.lowering = lowering = Lowering(module, role)
+                passed = [lowering.outputs, *((each.args, each.kwargs) for each in lowering.calls)]
+                self._preamble = lowering.unknowns.definitions(pytree.tree_leaves(passed))
+                self._foresees = lowering.unknowns.foresight()
                 self._plan = self._planned()
         except Unsupported as refusal:
             self._give_up(str(refusal))
@@ -54,10 +61,36 @@ class Program:
             self._fail(f"fusing it raised {error!r}")
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        results = self._run(inputs)
+        if self._foresees is not None and not self._foresees(inputs):
+            _ledger.left(self._subject, "a length is 0, or a position has changed sign").calls += 1
+            return self._stock(inputs)
+        spare = inputs.copy() if self._role != "backward" or self._may_compile(inputs) else None
+        try:
+            results = self._run(inputs)
+        except FrozenError:
+            raise
+        except Error as error:  # Inputs change only after the last kernel.
+            if spare is None or self.refusal:
+                raise
+            results = self._stock(spare)  # If this raises too, the inputs are at fault.
+            self._fail(str(error))
         for row, calls in self._rows:
             row.calls += calls
         return results
+
+    def _may_compile(self, inputs: list[Any]) -> bool:
+        """Tells whether a backward pass has to hold on to what it would free as it goes.
+
+        Kernels are compiled for their tensors' alignment, and for whether 32 bits index those.
+        """
+        if self.refusal:
+            return False
+        tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+        alignments = [each.data_ptr() % _WIDEST_ALIGNMENT for each in tensors]
+        variant = max(map(torch.numel, tensors), default=0) // _LARGE, *alignments
+        is_new = variant not in self._variants
+        self._variants.add(variant)
+        return is_new or self._run == self._first_run
 
     def _planned(self) -> list[Call | Launch | Match]:
         device = self.lowering.device
@@ -78,18 +111,10 @@ class Program:
     def _first_run(self, inputs: list[Any]) -> Sequence[Any]:
         with self._lock:
             if self._run == self._first_run:
-                try:
-                    run = self._load()
-                    results = run(inputs.copy())
-                except FrozenError:
-                    raise
-                except Error as error:  # Inputs change only after the last kernel.
-                    results = self._stock(inputs)  # If this raises too, the inputs are at fault.
-                    self._fail(str(error))
-                else:
-                    self._run = self._replayed(run)
-                    self._report()
-                    inputs.clear()
+                run = self._load()
+                results = run(inputs)
+                self._run = self._replayed(run)
+                self._report()
                 return results
         return self._run(inputs)
 
@@ -111,7 +136,7 @@ class Program:
             self.steps,
             lowering.inputs,
             lowering.outputs,
-            preamble=[*self._lengths, *(f"{each.name} = {each.python}" for each in unknowns)],
+            preamble=self._preamble,
             constants=lowering.constants,
             trusts_inputs=self._role != "backward",
             is_replayable=self.is_replayable,
@@ -163,30 +188,6 @@ class Program:
         inputs.clear()
         results: Sequence[Any] = self._module(*args)
         return results
-
-
-def _lengths(module: fx.GraphModule, lowering: Lowering) -> list[str]:
-    """Lines that read each of the trace's symbols from the inputs."""
-    found: dict[sympy.Symbol, str] = {}
-    inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    numbers = [(each, f"a{place}") for place, each in enumerate(inputs)]
-    for place, each in enumerate(inputs):
-        if isinstance(each, torch.Tensor):
-            numbers += [(size, f"a{place}.size({axis})") for axis, size in enumerate(each.shape)]
-            numbers += [
-                (step, f"a{place}.stride({axis})") for axis, step in enumerate(each.stride())
-            ]
-    for number, text in numbers:
-        if isinstance(number, torch.SymInt | torch.SymFloat) and number.node.expr.is_Symbol:
-            found.setdefault(number.node.expr, text)
-
-    used = [expression for expression, _ in lowering.unknowns.all]
-    passed = pytree.tree_leaves([lowering.outputs, *((c.args, c.kwargs) for c in lowering.calls)])
-    used += [each.node.expr for each in passed if isinstance(each, torch.types.py_sym_types)]
-    needed = set().union(*(each.free_symbols for each in used))
-    if not needed <= found.keys():
-        raise Unsupported("one of its lengths is not among its inputs")
-    return [f"{symbol} = {text}" for symbol, text in found.items() if symbol in needed]
 
 
 def _can_be_captured(node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ made by the last kernel of a `Staged` program, which is launched after the graph
 
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -17,7 +17,8 @@ from torch import Tensor
 from warpfit import _runtime
 from warpfit._capture import capturing
 from warpfit._errors import FrozenError
-from warpfit._fusion.running import Run, Staged, allows_tf32, view
+from warpfit._fusion.running import Run, Staged, allows_tf32
+from warpfit._fusion.shortcuts import alias, stream_reader, view
 from warpfit._graphs.recorder import NotCapturable, Recorder
 
 DEVICE_TYPES = ("cuda",)
@@ -65,7 +66,13 @@ class _Graph:
         self._written = list(by_dtype.values())
         own += [whole for group in self._written for whole in group]
         bases |= {_address(own[place]): place for place in range(len(inputs), len(own))}
-        self._results = [_recipe(each, own, bases) for each in results]
+        recipes = [_recipe(each, own, bases) for each in results]
+        # Autograd must notice a write to a result whose memory the caller also gets another way.
+        holders = Counter([*range(len(inputs)), *(base for base, _ in recipes)])
+        self._results = [
+            (base, rest, alias if holders[base] > 1 and not self._finish else view)
+            for base, rest in recipes
+        ]
 
     def fits(self, inputs: list[Any]) -> bool:
         return [_address(inputs[place]) for place in self._fixed] == self._addresses
@@ -78,8 +85,8 @@ class _Graph:
         for group in self._written:
             inputs += group if self._finish else _copies(group)
         results = [
-            rest if base is None else view(inputs[base], *rest) if rest else inputs[base]
-            for base, rest in self._results
+            rest if base is None else make(inputs[base], *rest) if rest else inputs[base]
+            for base, rest, make in self._results
         ]
         inputs.clear()
         return self._finish(*results) if self._finish else results
@@ -99,7 +106,7 @@ def _require_small(results: Sequence[Any], inputs: list[Any], moving: set[int]) 
 
 
 def _room_for(x: Tensor) -> Tensor:
-    if not torch._prims_common.is_non_overlapping_and_dense_or_false(x):
+    if not x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous():
         raise NotCapturable("an input that moves is not dense")
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
@@ -146,6 +153,7 @@ class Replayed:
 
     def __init__(self, run: Run, device: torch.device, updated: Sequence[int]) -> None:
         self._run, self._device, self._updated = run, device, updated
+        self._stream = stream_reader(device)
         self._numbers: list[int] | None = None
         self._shapes: dict[Hashable, _Shape] = {}
         self._recorders: dict[int, Recorder] = {}
@@ -155,7 +163,7 @@ class Replayed:
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         if self._numbers is None:
             self._numbers = [i for i, each in enumerate(inputs) if not isinstance(each, Tensor)]
-        stream = _stream(self._device)
+        stream = self._stream()
         key = stream, allows_tf32("conv"), *[inputs[place] for place in self._numbers]
         shape = self._shapes.get(key)
         if shape is None:
@@ -223,10 +231,6 @@ class Replayed:
         _wait(self._device)
         times.append(time.perf_counter() - start)
         return results, host / times[-1]
-
-
-def _stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
 def _wait(device: torch.device) -> None:

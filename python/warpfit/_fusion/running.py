@@ -9,14 +9,10 @@ import torch
 from torch import Tensor
 
 from warpfit import _native, _runtime
+from warpfit._fusion.shortcuts import view
 
 # A program. It empties the list of its inputs.
 Run = Callable[[list[Any]], Sequence[Any]]
-
-_guards: Any = torch._C._dynamo.guards
-
-# As `as_strided` with an offset from the tensor's own, in a third of the time.
-view: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = _guards._reinterpret_tensor
 
 
 class Staged(NamedTuple):
@@ -30,17 +26,6 @@ class Staged(NamedTuple):
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         return self.finish(*self.start(inputs))
-
-
-def allocator(
-    device: torch.device,
-) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
-    # PyTorch's own short cut knows only the current device.
-    if device.type == "cuda" and torch.cuda.device_count() == 1:
-        return _guards._empty_strided_cuda  # type: ignore[no-any-return]
-    return lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype, device=device
-    )
 
 
 def laid(x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -57,8 +42,22 @@ def twin(x: Tensor) -> Tensor:
 
 
 def allows_tf32(of: str) -> bool:
-    """PyTorch's switch for "matmul" or "conv", however it was set."""
-    return bool(torch._C._get_fp32_precision_getter("cuda", of) == "tf32")
+    """Reads PyTorch's switch for "matmul" or "conv", however it was set."""
+    return _tf32_switch(of)()
+
+
+@functools.cache
+def _tf32_switch(of: str) -> Callable[[], bool]:
+    # Where there is an `fp32_precision`, reading `allow_tf32` raises once the other has been set.
+    cudnn = torch.backends.cudnn
+    owner: Any = torch.backends.cuda.matmul if of == "matmul" else getattr(cudnn, "conv", cudnn)
+    if hasattr(owner, "fp32_precision"):
+        return lambda: bool(owner.fp32_precision == "tf32")
+    return lambda: bool(owner.allow_tf32)
+
+
+def is_autocast_enabled() -> bool:
+    return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
 
 
 def open_template(path: str | os.PathLike[str]) -> _native.Kernel:

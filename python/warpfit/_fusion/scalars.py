@@ -2,6 +2,7 @@
 
 import math
 import struct
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -94,8 +95,13 @@ class Scalar:
             return self
         return self if self.detail == name else make("call", kind_of(dtype), (self,), name)
 
+    def as_result(self, dtype: torch.dtype) -> "Scalar":
+        """Gives it as the next op sees it. With f32's range, bf16 can keep the extra digits."""
+        return self.widened("f32") if dtype == torch.bfloat16 else self.held_in(dtype)
+
 
 _made: "weakref.WeakValueDictionary[Any, Scalar]" = weakref.WeakValueDictionary()
+_making = threading.Lock()  # Backward passes are lowered on autograd's threads.
 
 
 def make(
@@ -111,11 +117,12 @@ def make(
     if axes is None:
         axes = frozenset().union(*(each.axes for each in (*args, *indices)))
     key = op, kind, args, detail, tuple(indices), frozenset(axes)
-    if (scalar := _made.get(key)) is None:
-        scalar = _made[key] = Scalar()
-        scalar.op, scalar.kind, scalar.args, scalar.detail, scalar.indices, scalar.axes = key
-        scalar.passes = max((each.passes for each in args), default=0) + (op == "total")
-        scalar.depth = max((each.depth for each in args), default=0) + 1
+    with _making:
+        if (scalar := _made.get(key)) is None:
+            scalar = _made[key] = Scalar()
+            scalar.op, scalar.kind, scalar.args, scalar.detail, scalar.indices, scalar.axes = key
+            scalar.passes = max((each.passes for each in args), default=0) + (op == "total")
+            scalar.depth = max((each.depth for each in args), default=0) + 1
     return scalar
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpfit._fusion.arrangement import Arrangement
-from warpfit._fusion.lowering import Call, Lowering, references_in
+from warpfit._fusion.calls import Call, references_in
+from warpfit._fusion.lowering import Lowering
 from warpfit._fusion.nests import Mismatch, Nest
 from warpfit._fusion.sizes import dense_strides, hint, unknowns_in
 from warpfit._fusion.tensors import Buffer, Tensor
@@ -64,7 +65,7 @@ def schedule(lowering: Lowering) -> list[Step]:
     items: list[Tensor | Call] = [*_roots(lowering.demanded), *lowering.calls]
     for item in sorted(items, key=lambda each: each.serial):
         steps.add(item)
-    returned = {each.buffer for each in references_in(lowering.outputs)}
+    returned = {each.buffer for each in references_in(lowering.outputs)} | lowering.checked
     readers: dict[Buffer, list[Step]] = defaultdict(list)
     for step, reads in steps.reads.items():
         for buffer in reads:

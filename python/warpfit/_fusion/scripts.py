@@ -8,8 +8,8 @@ import sympy
 import torch
 from torch._ops import OpOverload
 
-from warpfit._fusion import running, sizes
-from warpfit._fusion.lowering import Call, Constant, references_in
+from warpfit._fusion import running, shortcuts, sizes
+from warpfit._fusion.calls import Alias, Call, Constant, Given, references_in
 from warpfit._fusion.sources import MOST_NARROW_INDEX, Source
 from warpfit._fusion.tensors import Buffer, Reference
 from warpfit._pipeline.graphs import aten
@@ -80,9 +80,9 @@ class Script:
 
     def load(self, device: torch.device) -> Any:
         """The function, with its templates opened."""
-        names: dict[str, Any] = {"torch": torch, "math": math, "view": running.view}
+        names: dict[str, Any] = {"torch": torch, "math": math, "view": shortcuts.view}
         names |= {"laid": running.laid, "Staged": running.Staged, **self.constants}
-        names |= {"empty": running.allocator(device)}
+        names |= {"empty": shortcuts.allocator(device)}
         names |= {name: source.open() for name, source in self.templates.items()}
         exec(compile(self.text, "<warpfit program>", "exec"), names)
         return names["run"]
@@ -142,7 +142,18 @@ class Script:
                 self._lines.append(f"if {name}.stride() != {strides}:")
                 self._lines.append(f"    {name} = laid({name}, {strides})")
 
+    def _viewed(self, reference: Reference) -> str:
+        name = self._names[reference.buffer]
+        if _is_whole(reference):
+            return name
+        shape, strides, offset = map(self._text, reference[1:])
+        return f"{name}.as_strided({shape}, {strides}, {name}.storage_offset() + {offset})"
+
     def _text(self, value: Any) -> str:
+        if isinstance(value, Given):
+            return f"a{value.place}"
+        if isinstance(value, Alias):
+            return f"{self._viewed(value.reference)}.detach()"
         if isinstance(value, Reference):
             name = self._names[value.buffer]
             return name if _is_whole(value) else f"view({name}, {self._text(tuple(value[1:]))[1:]}"

@@ -6,10 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
-import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-from warpfit._pipeline.sizes import as_python
 
 Size = Any  # int | sympy.Expr
 Shape = tuple[Size, ...]
@@ -22,61 +18,6 @@ class Unknown(sympy.Dummy):  # type: ignore[misc]
 
     hint: int
     python: str
-    may_change_sign: bool  # as a Python argument may, and no length
-
-
-class Unknowns:
-    """Gives every size as a product of names, so that reshapes can be seen through by division."""
-
-    def __init__(self) -> None:
-        self.all: dict[tuple[sympy.Expr, bool], Unknown] = {}
-        self._sizes: dict[tuple[sympy.Expr, bool], Size] = {}
-
-    def shape(self, sizes: Iterable[int | torch.SymInt]) -> Shape:
-        return tuple(self.size(each) for each in sizes)
-
-    def size(self, size: int | torch.SymInt, *, may_be_zero: bool = False) -> Size:
-        if not isinstance(size, torch.SymInt):
-            return size
-        key = size.node.expr, may_be_zero
-        if key not in self._sizes:
-            # A guard may hold a size such as `n // 2` to 1, and then it broadcasts.
-            is_one = size.node.hint == 1 and statically_known_true(size == 1)
-            self._sizes[key] = 1 if is_one else tidy(self._factored(size, may_be_zero))
-        return self._sizes[key]
-
-    def _factored(self, size: torch.SymInt, may_be_zero: bool) -> Size:
-        # Strides are written with max(1, size), and an empty tensor's strides do not matter.
-        expression = size.node.expr
-        if not may_be_zero:
-            expression = expression.replace(_is_at_least_one, lambda each: each.args[1])
-        result: Size = 1
-        for factor in sympy.Mul.make_args(sympy.factor(expression)):
-            base, power = factor.as_base_exp()
-            if factor.is_Integer:
-                result *= int(factor)
-            elif factor.is_Number or not (power.is_Integer and power > 0):
-                return self._named(expression, size, may_be_zero)
-            else:
-                result *= self._named(base, size, may_be_zero) ** power
-        return result
-
-    def _named(self, expression: sympy.Expr, within: torch.SymInt, may_be_zero: bool) -> Size:
-        value = int(within.node.shape_env.size_hint(expression))
-        sign = -1 if value < 0 else 1
-        key = sign * expression, may_be_zero and not expression.is_Symbol
-        if key not in self.all:
-            assumed = {"nonnegative" if key[1] else "positive": True}
-            unknown = self.all[key] = Unknown(f"n{len(self.all)}", integer=True, **assumed)
-            unknown.hint, unknown.python = abs(value), as_python(key[0])
-            ranges = within.node.shape_env.var_to_range
-            unknown.may_change_sign = any(ranges[x].lower < 0 for x in expression.free_symbols)
-        return sign * self.all[key]
-
-
-def _is_at_least_one(expression: sympy.Basic) -> bool:
-    is_max = type(expression).__name__ == "Max" and len(expression.args) == 2
-    return is_max and expression.args[0] == 1
 
 
 def tidy(size: Size) -> Size:
@@ -121,6 +62,8 @@ def at_most(a: Size, b: Size) -> bool:
 
 @functools.lru_cache(4096)
 def _is_never_negative(size: sympy.Expr) -> bool:
+    if not all(each.is_nonnegative for each in size.free_symbols):
+        return False
     from_zero = size.xreplace({each: each + 1 for each in size.free_symbols if each.is_positive})
     return all(factor >= 0 for factor in from_zero.expand().as_coefficients_dict().values())
 

@@ -111,7 +111,7 @@ class Draft:
         # Some outgrow every tensor before they are divided, or are numbers and no positions.
         reaches = {index.reach for index in self.arrangement.indices}
         for reach in sorted(reaches, key=lambda each: (-sizes.hint(each), sizes.text(each))):
-            if any(each.may_change_sign for each in unknowns_in(reach)):
+            if not all(each.is_nonnegative for each in unknowns_in(reach)):
                 extents += [reach, sizes.tidy(-reach)]
             elif not any(sizes.at_most(reach, 2 * each) for each in extents):
                 extents.append(reach)

@@ -138,9 +138,7 @@ def pointwise(
 
     def element(read: Read, at: Position) -> Scalar:
         values = (read(x, broadcast_position(x, at)) if x in inputs else x for x in operands)
-        value = formula(*values)
-        # Floats stay in f32 until they are stored or cast. Integers wrap at every step.
-        return value.widened("f32") if dtype.is_floating_point else value.held_in(dtype)
+        return formula(*values)
 
     return Tensor(shape, dtype, inputs, element)
 
@@ -153,10 +151,13 @@ def copied(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return pointwise(lambda value: value, x, dtype=dtype or x.dtype)
 
 
+def as_stored(x: Tensor) -> Tensor:
+    """Rounds it, for an op whose result would jump with its operand's last digit."""
+    return pointwise(lambda v: v.held_in(x.dtype), x, dtype=x.dtype)
+
+
 def filled(shape: Sequence[Size], value: Any, dtype: torch.dtype) -> Tensor:
-    element = scalars.constant(value, scalars.kind_of(dtype))
-    if dtype in (torch.float16, torch.bfloat16):
-        element = element.held_in(dtype)
+    element = scalars.constant(value, scalars.kind_of(dtype)).held_in(dtype)
     return Tensor(tuple(shape), dtype, (), lambda read, at: element)
 
 

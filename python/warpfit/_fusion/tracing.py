@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, fx
 from torch._decomp import get_decompositions
 from torch.utils import _pytree as pytree
-from torch.utils.checkpoint import CheckpointPolicy
 
+from warpfit._fusion.running import is_autocast_enabled
 from warpfit._fusion.scalars import C_TYPES
 from warpfit._pipeline.graphs import aten, calls
+from warpfit._tensors import PLAIN_TYPES
 
 # Ops without a rule, which PyTorch itself can write in terms of ops that have one.
 _DECOMPOSED = """
@@ -33,7 +34,8 @@ _DECOMPOSED = """
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    found = get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()])
+    names = (name for name in _DECOMPOSED.split() if hasattr(aten, name))
+    found = get_decompositions([getattr(aten, name) for name in names])
     return {op: _where_covered(function) for op, function in found.items()}
 
 
@@ -48,21 +50,6 @@ def _where_covered(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     return decompose
 
 
-def partition(
-    joint: fx.GraphModule, inputs: Sequence[Any], **options: Any
-) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Saves as few bytes as it can, and has the backward pass compute the rest again."""
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-
-    # The gradient of a maximum looks for it by equality, which a recomputed value could miss.
-    for node in joint.graph.nodes:
-        if calls(node, aten.eq.Tensor) and node.meta.get("partitioner_tag") == "is_backward":
-            for operand in node.all_input_nodes:
-                if operand.meta.get("partitioner_tag") == "is_forward":
-                    operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
-
-
 def arity(module: fx.GraphModule) -> tuple[int, int]:
     """How many inputs and outputs it has."""
     outputs: Any = module.graph.output_node().args[0]
@@ -70,18 +57,28 @@ def arity(module: fx.GraphModule) -> tuple[int, int]:
 
 
 def is_plain(module: fx.GraphModule, traced: fx.GraphModule, inputs: Sequence[Any]) -> bool:
-    """Whether the inference graph that is being compiled needs none of AOTAutograd's wrappers."""
-    facts = torch._guards.TracingContext.get().fw_metadata
+    """Tells whether an inference graph needs none of AOTAutograd's wrappers."""
     tensors = [each for each in inputs if isinstance(each, Tensor)]
+    given = [each.meta.get("val") for each in traced.graph.find_nodes(op="placeholder")]
+    outputs: Any = traced.graph.output_node().args[0]
+    made = [each.meta.get("val") if isinstance(each, fx.Node) else each for each in outputs]
     return (
-        facts is not None
-        and not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
-        and not torch._C._is_any_autocast_enabled()
-        and all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors)
+        not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+        and not is_autocast_enabled()
+        and all(type(each) in PLAIN_TYPES for each in tensors)
         and arity(traced) == (len(inputs), arity(module)[1])
-        and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
-        and all(each.output_type.name == "non_alias" for each in facts.output_info)
-        and not any(each.dynamic_dims for each in facts.output_info)
-        and facts.grad_enabled_mutation is None
-        and not facts.tokens
+        and not any(_is_mutable(node.target) for node in traced.graph.nodes)
+        # A wrapper marks the sizes that vary, and makes aliases again with their history.
+        and all(isinstance(x, Tensor) and all(type(n) is int for n in x.shape) for x in made)
+        and len(_storages(given + made)) == len(_storages(given)) + len(made)
+        and not any(calls(node, torch._C._set_grad_enabled) for node in module.graph.nodes)
     )
+
+
+def _is_mutable(target: Any) -> bool:
+    return hasattr(target, "_schema") and bool(target._schema.is_mutable)
+
+
+def _storages(values: Sequence[Any]) -> set[torch.UntypedStorage]:
+    tensors = (each for each in values if isinstance(each, Tensor))
+    return {each.untyped_storage() for each in tensors if each.layout == torch.strided}

@@ -1,10 +1,11 @@
 """How each covered ATen op is written as formulas. Importing a module registers its rules."""
 
 from warpfit._fusion.rules import elementwise, indexing, movement, pooling, reductions
-from warpfit._fusion.rules.table import CHECKED, VIEWS, Result, rule_for
+from warpfit._fusion.rules.table import CHECKED, SELECTIVE, VIEWS, Result, rule_for
 
 __all__ = [
     "CHECKED",
+    "SELECTIVE",
     "VIEWS",
     "Result",
     "elementwise",

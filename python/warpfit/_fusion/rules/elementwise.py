@@ -10,7 +10,7 @@ import torch
 
 from warpfit._fusion.rules.table import RULES, Result, rule
 from warpfit._fusion.scalars import Kind, Scalar, call, constant, infix, kind_of, where
-from warpfit._fusion.tensors import Tensor, Uncovered, pointwise
+from warpfit._fusion.tensors import Tensor, Uncovered, as_stored, pointwise
 
 Formula = Callable[..., Scalar]
 
@@ -156,12 +156,23 @@ _LOGICAL: dict[str, Formula] = {
     "logical_not": lambda x: ~x,
 }
 
+# Their results jump at some values of their operands.
+_STEPS = ("floor", "ceil", "trunc", "round.default", "fmod", "remainder", "threshold")
+
 
 def _in_kind(formula: Formula, kind: Kind, out: Result, *args: Any) -> Tensor:
+    def promoted(value: Any, operand: Any) -> Any:
+        if not isinstance(value, Scalar | sympy.Expr):
+            return value
+        # Among floats a single number keeps its digits. Integers wrap before the op.
+        is_converted = kind == "i64" or (isinstance(operand, Tensor) and operand.shape)
+        value = constant(value, kind)
+        if is_converted and getattr(operand, "dtype", None) != out.dtype:
+            return value.held_in(out.dtype).widened(kind)
+        return value
+
     def element(*values: Any) -> Scalar:
-        is_variable = (isinstance(x, Scalar | sympy.Expr) for x in values)
-        pairs = zip(values, is_variable, strict=True)
-        return formula(*(constant(x, kind) if converts else x for x, converts in pairs))
+        return formula(*map(promoted, values, args))
 
     if any(isinstance(each, complex) for each in args):
         raise Uncovered("it takes a complex number")
@@ -199,6 +210,14 @@ def _compared(formula: Formula, out: Result, *args: Any) -> Tensor:
     return pointwise(lambda *values: formula(*map(stored, values, args)), *args, dtype=out.dtype)
 
 
+def _logical(formula: Formula, out: Result, *args: Any) -> Tensor:
+    return _compared(lambda *values: formula(*(x.widened("bool") for x in values)), out, *args)
+
+
+def _stepped(plain: Callable[..., Any], out: Result, *args: Any) -> Any:
+    return plain(out, *(as_stored(x) if isinstance(x, Tensor) else x for x in args))
+
+
 for _name, _formula in _OF_ANY_NUMBERS.items():
     RULES[_name] = partial(_of_any_numbers, _formula)
 for _name, _formula in _OF_FLOATS.items():
@@ -206,7 +225,7 @@ for _name, _formula in _OF_FLOATS.items():
 for _name, _formula in _COMPARISONS.items():
     RULES[_name] = partial(_compared, _formula)
 for _name, _formula in _LOGICAL.items():
-    RULES[_name] = partial(_in_kind, _formula, "bool")
+    RULES[_name] = partial(_logical, _formula)
 
 
 def _by_whole_number(formula: Formula, out: Result, x: Any, divisor: Any) -> Tensor:
@@ -225,6 +244,10 @@ def _any_remainder(out: Result, *args: Any) -> Tensor:
     if out.dtype.is_floating_point:
         return _of_floats(_remainder, out, *args)
     return _by_whole_number(partial(call, "modulo"), out, *args)
+
+
+for _name in _STEPS:
+    RULES[_name] = partial(_stepped, RULES[_name])
 
 
 @rule("bitwise_not")
@@ -251,7 +274,7 @@ def _masked_fill(out: Result, x: Tensor, mask: Tensor, value: Any) -> Tensor:
 def _cast(out: Result, x: Tensor, *_: Any) -> Tensor:
     if x.dtype == out.dtype:
         return pointwise(lambda v: v, x, dtype=out.dtype)
-    return pointwise(lambda v: v.held_in(out.dtype), x, dtype=out.dtype)
+    return pointwise(lambda v: v.held_in(x.dtype).held_in(out.dtype), x, dtype=out.dtype)
 
 
 @rule("copy")

@@ -6,7 +6,7 @@ from typing import Any
 
 from warpfit._fusion.indices import Index, Lookup, Position
 from warpfit._fusion.rules.table import Result, rule
-from warpfit._fusion.scalars import Scalar, call, constant, kind_of, where
+from warpfit._fusion.scalars import Scalar, call, constant, kind_of, walk, where
 from warpfit._fusion.sizes import Size, replaced
 from warpfit._fusion.tensors import (
     CHECKS,
@@ -23,6 +23,14 @@ def _checked(position: Scalar, size: Size) -> Scalar:
     return call("checked", position, size, load(CHECKS, Index()))
 
 
+def _after(checks: Sequence[Scalar], value: Scalar) -> Scalar:
+    """Keeps the checks of a value that is the same at any position, and so does not read them."""
+    needed = set(walk([value]))
+    for check in checks:
+        value = value if check in needed else where(call("equal", check, check), value, value)
+    return value
+
+
 def _looked_up(
     out: Result, x: Tensor, keys: dict[int, Tensor], *, is_checked: bool = True, wraps: bool = False
 ) -> Tensor:
@@ -35,8 +43,9 @@ def _looked_up(
         for axis, key in keys.items():
             value, size = read(key, broadcast_position(key, at[first:end])), x.shape[axis]
             value = where(value < 0, value + size, value) if wraps else value
-            found.append(Index.of(Lookup(_checked(value, size) if is_checked else value, size)))
-        return read(x, (*at[:first], *found, *at[end:]))
+            found.append(Lookup(_checked(value, size) if is_checked else value, size))
+        value = read(x, (*at[:first], *map(Index.of, found), *at[end:]))
+        return _after([each.value for each in found if is_checked], value)
 
     return Tensor(out.shape, out.dtype, (x, *keys.values()), element)
 
@@ -75,7 +84,7 @@ def _gather(out: Result, x: Tensor, axis: int, key: Tensor, _: bool) -> Tensor:
 
     def element(read: Read, at: Position) -> Scalar:
         found = Lookup(_checked(read(key, at), x.shape[axis]), x.shape[axis])
-        return read(x, replaced(at, axis, Index.of(found)))
+        return _after([found.value], read(x, replaced(at, axis, Index.of(found))))
 
     return Tensor(out.shape, out.dtype, (x, key), element)
 

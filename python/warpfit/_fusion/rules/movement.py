@@ -80,36 +80,36 @@ def _start_of_slice(size: Size, length: Size, start: Any, end: Any, step: Any) -
     raise Uncovered("where it starts depends on a length")
 
 
-@rule("slice.Tensor", is_view=True)
+@rule("slice.Tensor", is_view=True, selects=True)
 def _slice(out: Result, x: Tensor, axis: int, start: Any, end: Any, step: Any) -> Tensor:
     length = out.shape[axis]
     return _part(x, axis, _start_of_slice(x.shape[axis], length, start, end, step), length, step)
 
 
-@rule("select.int", is_view=True)
+@rule("select.int", is_view=True, selects=True)
 def _select(out: Result, x: Tensor, axis: int, position: Size) -> Tensor:
     return _part(x, axis, _from_start(position, x.shape[axis]), 1)
 
 
-@rule("split_with_sizes", "unsafe_split_with_sizes", is_view=True)
+@rule("split_with_sizes", "unsafe_split_with_sizes", is_view=True, selects=True)
 def _split_with_sizes(out: Result, x: Tensor, sizes: Sequence[Size], axis: int) -> list[Tensor]:
     starts = itertools.accumulate(sizes, initial=0)
     return [_part(x, axis, tidy(start), size) for size, start in zip(sizes, starts, strict=False)]
 
 
-@rule("split.Tensor", "unsafe_split.Tensor", is_view=True)
+@rule("split.Tensor", "unsafe_split.Tensor", is_view=True, selects=True)
 def _split(out: Result, x: Tensor, size: Size, axis: int) -> list[Tensor]:
     # The trace has fixed how many parts there are.
     whole = (hint(x.shape[axis]) - 1) // hint(size)
     return _split_with_sizes(out, x, [*[size] * whole, tidy(x.shape[axis] - whole * size)], axis)
 
 
-@rule("unbind.int", is_view=True)
+@rule("unbind.int", is_view=True, selects=True)
 def _unbind(out: Result, x: Tensor, axis: int) -> list[Tensor]:
     return [_part(x, axis, position, 1) for position in range(hint(x.shape[axis]))]
 
 
-@rule("unfold", is_view=True)
+@rule("unfold", is_view=True, selects=True)
 def _unfold(out: Result, x: Tensor, axis: int, _: Size, step: Size) -> Tensor:
     if not x.shape:
         return x
@@ -117,7 +117,7 @@ def _unfold(out: Result, x: Tensor, axis: int, _: Size, step: Size) -> Tensor:
     return view(x, out.shape, lambda at: replaced(at[:-1], axis, at[axis] * step + at[-1]))
 
 
-@rule("diagonal.default", is_view=True)
+@rule("diagonal.default", is_view=True, selects=True)
 def _diagonal(out: Result, x: Tensor, offset: int, rows: int, columns: int) -> Tensor:
     starts = {rows % len(x.shape): max(-offset, 0), columns % len(x.shape): max(offset, 0)}
 
@@ -198,7 +198,7 @@ def _pad(out: Result, x: Tensor, pads: Sequence[Size], value: Any) -> Tensor:
     return Tensor(out.shape, out.dtype, (x,), element)
 
 
-@rule("slice_scatter")
+@rule("slice_scatter", selects=True)
 def _slice_scatter(
     out: Result, x: Tensor, part: Tensor, axis: int, start: Any, end: Any, step: Any
 ) -> Tensor:
@@ -214,7 +214,7 @@ def _slice_scatter(
     return Tensor(out.shape, out.dtype, (x, part), element)
 
 
-@rule("select_scatter")
+@rule("select_scatter", selects=True)
 def _select_scatter(out: Result, x: Tensor, part: Tensor, axis: int, position: Size) -> Tensor:
     part = tensors.reshape(part, replaced(x.shape, axis, 1))
     return _slice_scatter(out, x, part, axis, _from_start(position, x.shape[axis]), None, 1)

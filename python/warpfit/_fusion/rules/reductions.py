@@ -11,7 +11,16 @@ from warpfit._fusion.rules.elementwise import absolute, equal, exp, log, maximum
 from warpfit._fusion.rules.table import Result, rule
 from warpfit._fusion.scalars import Scalar, call, constant, where
 from warpfit._fusion.sizes import Size, divided, hint, product
-from warpfit._fusion.tensors import Tensor, Uncovered, pointwise, reduce, reshape, retyped, scan
+from warpfit._fusion.tensors import (
+    Tensor,
+    Uncovered,
+    as_stored,
+    pointwise,
+    reduce,
+    reshape,
+    retyped,
+    scan,
+)
 
 Axes = int | Sequence[int] | None
 
@@ -38,11 +47,6 @@ def _cast_first(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else pointwise(lambda v: v.held_in(dtype), x, dtype=dtype)
 
 
-def _as_stored(x: Tensor) -> Tensor:
-    """For ops in which it matters whether two elements are equal."""
-    return pointwise(lambda v: v.held_in(x.dtype), x, dtype=x.dtype)
-
-
 def _truth(out: Result) -> Result:
     """Of uint8, `any` and `all` give uint8, but still only 0 or 1."""
     return out._replace(dtype=torch.bool)
@@ -59,13 +63,13 @@ rule("amax", "max.default")(partial(_plain, "Max"))
 rule("amin", "min.default")(partial(_plain, "Min"))
 rule("any.default", "any.dim")(lambda out, *args: _plain("Max", _truth(out), *args))
 rule("all.default", "all.dim")(lambda out, *args: _plain("Min", _truth(out), *args))
-rule("argmax")(lambda out, x, axis, _: reduce(_as_stored(x), _axes(x, axis), "ArgMax")[1])
-rule("argmin")(lambda out, x, axis, _: reduce(_as_stored(x), _axes(x, axis), "ArgMin")[1])
+rule("argmax")(lambda out, x, axis, _: reduce(as_stored(x), _axes(x, axis), "ArgMax")[1])
+rule("argmin")(lambda out, x, axis, _: reduce(as_stored(x), _axes(x, axis), "ArgMin")[1])
 
 
 def _extreme(name: str, out: Result, x: Tensor, axis: int, _: bool) -> tuple[Tensor, Tensor]:
     # Most callers drop the positions, and the values alone are much cheaper.
-    return _total(name, x, axis), reduce(_as_stored(x), _axes(x, axis), f"Arg{name}")[1]
+    return _total(name, x, axis), reduce(as_stored(x), _axes(x, axis), f"Arg{name}")[1]
 
 
 rule("max.dim")(partial(_extreme, "Max"))

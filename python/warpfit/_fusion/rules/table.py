@@ -28,15 +28,18 @@ RULES: dict[str, Rule] = {}
 VIEWS: set[Rule] = set()
 # Those that read `tensors.CHECKS`.
 CHECKED: set[Rule] = set()
+# Those that may leave elements of an operand unread. They count a negative position from the end.
+SELECTIVE: set[Rule] = set()
 
 
-def rule(*names: str, is_view: bool = False, is_checked: bool = False) -> Callable[[_R], _R]:
+def rule(
+    *names: str, is_view: bool = False, is_checked: bool = False, selects: bool = False
+) -> Callable[[_R], _R]:
     def register(function: _R) -> _R:
         RULES.update(dict.fromkeys(names, function))
-        if is_view:
-            VIEWS.add(function)
-        if is_checked:
-            CHECKED.add(function)
+        for group, belongs in ((VIEWS, is_view), (CHECKED, is_checked), (SELECTIVE, selects)):
+            if belongs:
+                group.add(function)
         return function
 
     return register

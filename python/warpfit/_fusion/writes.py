@@ -1,0 +1,105 @@
+"""Keeps eager's layouts and aliases in a graph that writes in place.
+
+AOTAutograd turns each write into a new tensor. That one may lie otherwise than the old one did, and
+no other argument that shares the old one's memory sees it.
+"""
+
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
+
+
+def keep_layouts(module: fx.GraphModule, original: fx.GraphModule) -> None:
+    """Has each result that owns its memory lie as it did in Dynamo's run of the original graph."""
+    examples = [*map(_example, _results(original))]
+    ends = [*map(_example, original.graph.find_nodes(op="placeholder")), *examples]
+    holders = Counter(x.untyped_storage() for x in ends if x is not None)
+    graph, output = module.graph, module.graph.output_node()
+    for node, x in zip(_results(module), examples, strict=True):
+        if x is not None and _is_dense(x) and holders[x.untyped_storage()] == 1:
+            with graph.inserting_before(output):
+                laid = graph.call_function(_laid_out, (node, _order(x)))
+            laid.meta.update(node.meta)
+            output.replace_input_with(node, laid)
+    module.recompile()
+
+
+def _laid_out(x: Tensor, order: list[int]) -> Tensor:
+    long = [axis for axis in order if _hint(x.shape[axis]) > 1]
+    if long == [axis for axis in _order(x) if axis in long]:
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def precondition(module: fx.GraphModule) -> Callable[[Sequence[Any]], bool] | None:
+    """Makes the test of whether a call's writes do what the traced ones did, if it has any."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    examples = {at: x for at, node in enumerate(inputs) if (x := _example(node)) is not None}
+    # Some releases of Dynamo note an assignment to an item without running it.
+    assigned = module.graph.find_nodes(op="call_function", target=operator.setitem)
+    targets = {
+        x.untyped_storage() for node in assigned if (x := _example(node.args[0])) is not None
+    }
+    written = [at for at, x in examples.items() if x._version or x.untyped_storage() in targets]
+    if not written:
+        return None
+    watched = [at for at, x in examples.items() if at in written or not isinstance(x, nn.Parameter)]
+
+    # Where sizes vary, a view of a written argument is made again by the new tensor's offsets.
+    results = [x for x in map(_example, _results(module)) if x is not None]
+    varies = any(isinstance(node.meta.get("example_value"), torch.SymInt) for node in inputs)
+    shared = {x.untyped_storage() for x in results if varies}
+    viewed = [at for at in written if examples[at].untyped_storage() in shared]
+
+    def holds(args: Sequence[Any]) -> bool:
+        if any(args[at].storage_offset() or not args[at].is_contiguous() for at in viewed):
+            return False
+        if len({args[at].untyped_storage() for at in watched}) == len(watched):
+            return True
+        spans = {at: _span(args[at]) for at in watched}
+        pairs = ((spans[a], spans[b]) for a, b in itertools.product(written, watched) if a != b)
+        return not any(a.start < b.stop and b.start < a.stop for a, b in pairs)
+
+    return holds
+
+
+def _results(module: fx.GraphModule) -> list[Any]:
+    return pytree.tree_leaves(module.graph.output_node().args)
+
+
+def _example(node: Any) -> Tensor | None:
+    """Gives the plain tensor that stood for it in Dynamo's run, if one did."""
+    x = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    is_plain = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    return x if is_plain and not hasattr(x, "__tensor_flatten__") else None
+
+
+def _hint(size: Any) -> int:
+    """Gives a size as it was traced, without a guard."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else int(size)
+
+
+def _order(x: Tensor) -> list[int]:
+    """Lists the axes from the outermost in memory to the innermost."""
+    return sorted(range(x.dim()), key=lambda axis: -_hint(x.stride(axis)))
+
+
+def _is_dense(x: Tensor) -> bool:
+    step = 1
+    for axis in reversed(_order(x)):
+        size = _hint(x.shape[axis])
+        if size == 0 or (size > 1 and _hint(x.stride(axis)) != step):
+            return False
+        step *= size
+    return x.dim() > 1
+
+
+def _span(x: Tensor) -> range:
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * bool(x.numel()))

@@ -1,0 +1,51 @@
+"""Drawn programs, with views, writes, narrow types and changing sizes, against eager PyTorch.
+
+With DIFFERENTIAL_MINUTES=N it draws from new seeds for N minutes.
+"""
+
+import hypothesis
+import torch
+from against_eager import assert_same, observe, seeds
+from drawn_programs import programs
+from fusion_checks import watching
+
+_EXAMPLES = 40
+
+
+def assert_runs_as_eager(program, device):
+    """Returns how many kernels were generated."""
+    with watching() as made, torch.set_grad_enabled(program.trains):
+        compiled = torch.compile(program.function(), backend="warpfit", dynamic=program.dynamic)
+        for call in program.calls:
+            ours, eager, exact = (
+                observe(function, program.arguments(call, device, is_wide), program.meddle)
+                for function, is_wide in (
+                    (compiled, False),
+                    (program.function(), False),
+                    (program.function(is_wide=True), True),
+                )
+            )
+            if isinstance(eager.gradients, Exception):
+                # A value that eager has saved and lost may be one that the back end computes again.
+                ours.gradients = eager.gradients
+            assert_same(ours, eager, exact, program.rounding)
+    return len(made.launches)
+
+
+def test_drawn_programs_run_as_eager(device):
+    kernels = []
+    for seed in seeds():
+
+        @hypothesis.seed(seed)
+        @hypothesis.settings(
+            max_examples=_EXAMPLES,
+            deadline=None,
+            database=None,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(programs())
+        def run(program):
+            kernels.append(assert_runs_as_eager(program, device))
+
+        run()
+    assert sum(map(bool, kernels)) > len(kernels) / 2
