@@ -33,5 +33,33 @@ def adapt(tracer: "Tracer", cache: Any, source: "Source") -> Any:
     reason = f"it does more with {source.label} than update it"
     states = States(tracer, cache, source)
     attributes = {"update": update, "__class__": type(cache), **states.attributes()}
+    if "layers" in attributes:
+        attributes = _accessors(tracer, states, attributes["layers"], type(cache)) | attributes
     stand_in = states.stand_in = tracer.opaque(reason, **attributes)
     return stand_in
+
+
+def _accessors(tracer: "Tracer", states: States, layers: Any, kind: type) -> dict[str, Any]:
+    """The methods by which a linear-attention layer gets at its states, in newer releases."""
+
+    def get_conv_state(layer_idx: Any, state_idx: Any = 0) -> Any:
+        has_one = states.has_previous_state(layer_idx, state_idx)
+        return layers[layer_idx].conv_states[state_idx] if has_one else None
+
+    def get_recurrent_state(layer_idx: Any, state_idx: Any = 0) -> Any:
+        has_one = states.has_previous_state(layer_idx, state_idx)
+        return layers[layer_idx].recurrent_states[state_idx] if has_one else None
+
+    def is_recording_past(layer_idx: Any) -> Any:
+        return layers[layer_idx].record_past
+
+    def get_recurrent_states_to_keep(layer_idx: Any) -> int:
+        if is_recording_past(layer_idx):
+            tracer.refuse("its cache keeps every past input")
+        return 0
+
+    def increase_count(layer_idx: Any, state_idx: Any) -> None:
+        tracer.call(states.stand_in, "increase_count", layer_idx, state_idx)
+
+    readers = get_conv_state, get_recurrent_state, is_recording_past, get_recurrent_states_to_keep
+    return {x.__name__: x for x in (*readers, increase_count) if hasattr(kind, x.__name__)}

@@ -46,6 +46,8 @@ def translate(graph: fx.Graph) -> tuple[tuple[list[str], list[str]], str]:
         recognise(node)
     with graph.inserting_before():
         graph.placeholder("decoding")  # A program has `ops.py` under this name.
+    for node in graph.find_nodes(op="call_method", target="increase_count"):
+        _erase(node)  # The caller's cache counts the tokens when it gets them back.
     for each in (_attention, _convolution, _delta_rule, _gated, _projections, _residual, _norm):
         for node in live(graph):
             each(node)
