@@ -1,8 +1,8 @@
-"""Where the samples of a packed or unpadded batch begin, for the layers that mix tokens.
+"""Where the samples of a packed batch begin, for the layers that mix tokens.
 
 A model's body is called with them under `KEYWORD`, and hands its keywords down to every layer. A
 checkpointed layer keeps its keywords, so its recomputation finds the same boundaries. Such a call
-has neither a cache nor a padding mask.
+has no padding mask, and its cache starts empty.
 """
 
 import contextlib
@@ -39,6 +39,11 @@ class Boundaries:
         """For each token, the number of its sample."""
         tokens = torch.arange(sum(self.lengths), dtype=torch.int32, device=self.offsets.device)
         return torch.bucketize(tokens, self.offsets[1:], right=True)
+
+    def last_of_rows(self, rows: int) -> list[int]:
+        """The number of the sample that ends each row."""
+        ends = list(itertools.accumulate(self.lengths))
+        return [index for index, end in enumerate(ends) if end % (ends[-1] // rows) == 0]
 
     def apart(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Calls `function` for each sample. It takes and gives [batch, tokens, ...]."""

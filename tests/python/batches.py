@@ -5,7 +5,7 @@ import torch
 import transformers
 
 PADDING = "padding"
-DROPPED = {"dropped before the layers": 1}
+SKIPPED = {"skipped in the backward pass": 1}
 RIGHT = slice(9, None), slice(0), slice(2, None)
 
 
@@ -34,4 +34,5 @@ def padded(device, *padding):
     for row, columns in enumerate(padding):
         mask[row, columns] = 0
     is_scored = (mask != 0) & (mask.roll(1, 1) != 0)
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~is_scored, -100)}
+    labels = ids.masked_fill(~is_scored, -100)
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels, "use_cache": False}

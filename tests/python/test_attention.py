@@ -3,11 +3,14 @@ import tiny_models
 import torch
 from steps import TWO_KINDS_OF_LAYER, Rows, assert_like_stock, assert_near, loss_and_backward
 from torch._subclasses import FakeTensorMode
+from torch.nn import functional
 
 import warpfit
 import warpfit.auto
 from warpfit import _capture
 from warpfit._ops import attention, attention_plans, blocked_attention
+from warpfit._ops.padded_attention import padded_attention
+from warpfit._padding import Padding
 from warpfit._patch.masks import BandMask
 
 BLOCKED = "blocked attention"
@@ -154,19 +157,42 @@ def test_windows_and_wide_heads_in_one_model(reentrant, device, sdpa_masks):
     assert rows.replaced("attention")[BLOCKED] >= 2
 
 
-@pytest.mark.parametrize(
-    ("padded", "scored", "needs_mask"),
-    [(slice(9, None), False, False), (slice(9, None), True, True), (slice(4), False, True)],
-    ids=["right", "right but in the loss", "left"],
-)
-def test_padding(padded, scored, needs_mask, device, sdpa_masks):
+@pytest.mark.parametrize("padded", [slice(4, None), slice(4)], ids=["right", "left"])
+def test_padding_needs_no_dense_mask(padded, device, sdpa_masks):
     ids = tiny_models.tokens(device=device)
     mask = torch.ones_like(ids)
     mask[0, padded] = 0
-    labels = ids if scored else ids.masked_fill(mask == 0, -100)
-    run = loss_and_backward(input_ids=ids, labels=labels, attention_mask=mask)
+    run = loss_and_backward(input_ids=ids, labels=ids, attention_mask=mask)
     assert_like_stock(windowed(device), run)
-    assert bool(sdpa_masks) == needs_mask
+    assert all(each.shape[-1] < 5 for each in sdpa_masks)  # at most a window's worth of keys
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 7, 40])
+@pytest.mark.parametrize("spans", [[(0, 33), (0, 5), (0, 0), (4, 30), (0, 32)], [(0, 32), (0, 33)]])
+def test_padded_attention_is_sdpa_with_the_dense_mask(spans, window, is_sorted, device):
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    columns = torch.arange(33)
+    is_real = torch.stack([(start <= columns) & (columns < end) for start, end in spans])
+    padding = Padding(is_real, device, is_sorted=is_sorted)
+    tensors, grad = operands(len(spans), 4, 2, 33, 16, device, dtype)
+    mask = attention.band((33, 33), window, device) & is_real[:, None, None].to(device)
+
+    def ours(*heads):
+        if not is_sorted:
+            return padded_attention(*heads, 0.25, window, padding)
+        row = (padding.sort(x.transpose(1, 2).flatten(0, 1))[None].transpose(1, 2) for x in heads)
+        return padding.as_batch(padded_attention(*row, 0.25, window, padding))
+
+    def stock(query, key, value):
+        key, value = (x.repeat_interleave(2, 1) for x in (key, value))
+        return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+
+    found, expected = (with_gradients(each, tensors, grad) for each in (ours, stock))
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+    torch.testing.assert_close(found, expected, rtol=4 * tolerance, atol=4 * tolerance)
+    if not is_sorted:
+        assert torch.equal(padding.dense_mask(window, device), mask)
 
 
 def test_inference_keeps_stocks_outputs_at_padded_positions(device):

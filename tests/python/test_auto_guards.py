@@ -1,5 +1,6 @@
 """A program runs only while all that its trace read stays the same, here and in later processes."""
 
+import enum
 import json
 import os
 import random
@@ -21,12 +22,21 @@ from warpfit._pipeline import kernels, store
 from warpfit._pipeline.program import Program
 
 WIDTH = 32
-GAIN = 1.0
+GAIN = BOOST = SHIFT = 1.0
 COLLECTED = []
 
 
 class Settings:
     gain = 1.0
+    table = {"gain": [1.0]}  # noqa: RUF012
+
+    @classmethod
+    def scaled(cls, x):
+        return x * cls.table["gain"][0] * BOOST
+
+
+class Level(enum.Enum):
+    USUAL = 1.0
 
 
 def squared(x):
@@ -45,8 +55,13 @@ class Norm(nn.Module):
 
 
 class ScaledNorm(Norm):
+    ratio = 1.0
+
     def forward(self, x, scale=1.0):
-        return super().forward(x) * scale * GAIN * Settings.gain
+        from test_auto_guards import SHIFT
+
+        scale *= GAIN * Settings.gain * Level.USUAL.value * self.__class__.ratio * type(self).ratio
+        return Settings.scaled(super().forward(x)) * scale + SHIFT
 
 
 class Block(nn.Module):
@@ -78,6 +93,20 @@ CHANGES = {
     "a part": lambda block, patch: setattr(block, "linear", nn.Tanh()),
     "a global": lambda block, patch: patch.setattr(THIS, "GAIN", 3.0),
     "a class of settings": lambda block, patch: patch.setattr(Settings, "gain", 3.0),
+    "a table in a class": lambda block, patch: patch.setitem(Settings.table, "gain", [3.0]),
+    "a class method's global": lambda block, patch: patch.setattr(THIS, "BOOST", 3.0),
+    "its own class": lambda block, patch: patch.setattr(ScaledNorm, "ratio", 3.0),
+    "an enum": lambda block, patch: patch.setattr(
+        THIS, "Level", enum.Enum("Level", {"USUAL": 3.0})
+    ),
+    "a local import": lambda block, patch: patch.setattr(THIS, "SHIFT", 3.0),
+    "a function of PyTorch's": lambda block, patch: patch.setattr(torch, "rsqrt", torch.sqrt),
+    "one that nn.Linear calls": lambda block, patch: patch.setattr(
+        functional, "linear", lambda x, weight, bias: x @ weight
+    ),
+    "a tensor's method": lambda block, patch: patch.setattr(
+        torch.Tensor, "pow", lambda x, _: x.abs(), raising=False
+    ),
     "a helper": lambda block, patch: patch.setattr(THIS, "squared", lambda x: x.pow(4)),
     "a parent's forward": lambda block, patch: patch.setattr(Norm, "forward", lambda _, x: x),
     "a part's forward": lambda block, patch: setattr(block.linear, "forward", torch.sin),
@@ -98,6 +127,15 @@ def test_a_change_after_the_trace_takes_effect(name, device, monkeypatch):
     assert compare(step).replaced == {"Block": {"rms_norm"}}
     CHANGES[name](block, monkeypatch)
     compare(step)
+
+
+def test_code_can_tell_a_parameter_from_a_tensor(device):
+    def then(block, x):
+        return (
+            x * (1 + isinstance(block.linear.bias, nn.Parameter)) * (2 + (type(x) is torch.Tensor))
+        )
+
+    assert compare(step_of(Block(then), device)).replaced == {"Block": {"rms_norm"}}
 
 
 def test_a_branch_on_the_length(device):
@@ -161,7 +199,7 @@ UNTRACEABLE = {
     "it sets self.last": lambda block, x: setattr(block, "last", 1) or x,
     "it changes COLLECTED": lambda _, x: COLLECTED.append(0) or x,
     "uses random": lambda _, x: x * (1 + (random.random() > 2)),
-    "uses os": lambda _, x: x * len(os.getenv("PATH")),
+    "uses os, in <lambda> (test_auto_guards.py:": lambda _, x: x * len(os.getenv("PATH")),
     "in place": lambda _, x: x[:, 0].zero_().sum() + x,
 }
 
@@ -306,6 +344,36 @@ def test_a_later_process_traces_only_what_has_changed(device, tmp_path):
     assert traced_and_launched(power=2) == [True, True]
     assert traced_and_launched(power=2) == [False, True]
     assert traced_and_launched(power=4) == [True, False]
+
+
+EDITED = """
+import enum, sys, torch, warpfit.auto
+from torch.nn import functional
+
+class Scale(enum.Enum):
+    MLP = {value}
+
+class Mlp(torch.nn.Module):
+    TABLE = dict(gain={value})
+
+    def forward(self, x):
+        return functional.silu(x) * x.sin() * self.__class__.TABLE["gain"] * Scale.MLP.value
+
+if {patched}:
+    functional.silu = lambda x: functional.gelu(x)
+mlp, x = Mlp(), torch.randn(3, 32, device={device!r})
+found = mlp(x)
+assert warpfit.stats()["launches"]
+with warpfit.disabled():
+    torch.testing.assert_close(found, mlp(x))
+"""
+
+
+def test_no_process_replays_anothers_constants_or_patches(device, tmp_path):
+    environment = os.environ | {"WARPFIT_CACHE": str(tmp_path)}
+    for value, patched in (1.0, True), (1.0, False), (2.0, False):
+        script = EDITED.format(value=value, patched=patched, device=str(device))
+        subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
 @pytest.mark.parametrize("harm", ["truncated", "altered", "writable by all"])

@@ -194,9 +194,7 @@ def test_a_padded_batch_gives_its_samples_losses(side, device):
     mask = torch.arange(13, device=device) < torch.tensor([[13], [6]], device=device)
     mask = mask if side == "right" else mask.flip(1)
     labels = ids.masked_fill(~mask | (mask.cumsum(1) == 1), -100)
-    rows = Rows()
     loss = model(ids, mask.long(), labels=labels).loss
-    assert list(rows.replaced("padding")) == ["dropped before the layers"]
     logits = exactly(model, ids[mask].split([13, 6]))[0]
     assert_near(loss, nn.functional.cross_entropy(logits, labels[mask].roll(-1)), 1e-5)
 

@@ -6,7 +6,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from batches import DROPPED, PADDING, RIGHT, gradients, other, padded, qwen
+from batches import PADDING, RIGHT, SKIPPED, gradients, other, padded, qwen
 from steps import Rows, assert_like_stock, assert_near, loss_and_backward
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -40,7 +40,7 @@ def assert_like_apart(model, ids, lengths, tolerance=1e-4, **described):
         outputs = [twin(x, labels=x, num_items_in_batch=count, use_cache=False) for x in samples]
         expected = sum(output.loss for output in outputs)
         expected.backward()
-    packed = model(ids, labels=ids, **described)
+    packed = model(ids, **{"labels": ids} | described)
     packed.loss.backward()
     logits = torch.cat([output.logits for output in outputs], 1).view(packed.logits.shape)
     ours = packed.loss, packed.logits + 0, gradients(model)
@@ -64,6 +64,7 @@ class TestPacked:
             described = {"cu_seq_lens_q": offsets(lengths, device)}
         elif how == "a full mask":
             described = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
+            described["labels"] = ids.masked_fill(positions == 0, -100)
         elif how == "two rows":
             ids, described = ids.view(2, 10), {"position_ids": positions.view(2, 10)}
         else:
@@ -98,11 +99,10 @@ class TestPacked:
     def test_with_padding(self, training, device):
         model, ids = qwen(device).train(training), tiny_models.tokens(1, 12, device)
         positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4, 0, 0, 0]], device=device)
-        mask, rows = (torch.arange(12, device=device) < 9)[None], Rows()
-        logits = model(ids, attention_mask=mask, position_ids=positions).logits
+        mask, labels = (torch.arange(12, device=device) < 9)[None], ids.where(positions > 0, -100)
+        logits = model(ids, attention_mask=mask, position_ids=positions, labels=labels).logits
         apart = [model(part).logits for part in ids[:, :9].split([4, 5], 1)]
         assert_near(logits[:, :9], torch.cat(apart, 1), 1e-5)
-        assert rows.replaced(PADDING) == (DROPPED if training else {})
 
     def test_a_mixture_of_experts(self, device):
         experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -123,7 +123,7 @@ class TestPacked:
         ids, positions = tiny_models.tokens(1, 20, device), restarting(LENGTHS, device)
         assert_like_apart(model, ids, LENGTHS, position_ids=positions, use_cache=False)
         assert_like_stock(model, loss_and_backward(**padded(device, *RIGHT)))
-        assert rows.replaced(PADDING) == DROPPED
+        assert rows.replaced(PADDING) == SKIPPED
 
     def test_a_model_with_an_unknown_mixer_runs_once_for_each_sample(self, device):
         model, rows = other("lfm2", device, layer_types=["conv", "full_attention"]), Rows()
@@ -150,12 +150,51 @@ class TestPacked:
         ids, positions = tiny_models.tokens(1, 20, device), restarting(LENGTHS, device)
         assert_like_stock(model, lambda model: model(ids, position_ids=positions)[0])
 
-    def test_positions_that_only_jump_are_one_sample(self, device):
-        ids, rows = tiny_models.tokens(1, 4, device), Rows()
-        inputs = {"position_ids": torch.tensor([[0, 1, 7, 8]], device=device), "labels": ids}
-        run = loss_and_backward(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs)
-        assert_like_stock(qwen(device), run)
+    @pytest.mark.parametrize("use_cache", [False, True])
+    @pytest.mark.parametrize("has_mask", [False, True])
+    @pytest.mark.parametrize(
+        "positions", [[0, 1, 7, 8, 9], [3, 4, 3, 4, 5], [4, 5, 2, 3, 0], [0, 1, 2, 2, 3]], ids=str
+    )
+    def test_positions_that_are_no_packing(self, positions, has_mask, use_cache, device):
+        ids = tiny_models.tokens(1, 5, device)
+        inputs = {"position_ids": torch.tensor([positions], device=device), "use_cache": use_cache}
+        inputs["attention_mask"] = torch.ones_like(ids) if has_mask else None
+        assert_like_stock(qwen(device), loss_and_backward(input_ids=ids, labels=ids, **inputs))
+
+    def test_runs_that_come_with_a_mask_and_are_all_scored_are_one_sample(self, device):
+        ids, rows = tiny_models.tokens(1, 9, device), Rows()
+        inputs = {
+            "position_ids": restarting([3, 6], device),
+            "attention_mask": torch.ones_like(ids),
+        }
+        assert_like_stock(qwen(device), loss_and_backward(input_ids=ids, labels=ids, **inputs))
         assert not rows.replaced(PACKING)
+
+    def test_the_default_cache_holds_every_sample(self, device):
+        model, ids = qwen(device), tiny_models.tokens(1, 9, device)
+        keys = model(ids, position_ids=restarting([3, 6], device)).past_key_values.layers[1].keys
+        with warpfit.disabled():
+            apart = [model(x).past_key_values.layers[1].keys for x in ids.split([3, 6], 1)]
+        assert_near(keys, torch.cat(apart, 2), 1e-5)
+
+    @pytest.mark.parametrize("model_type", ["bloom", "mamba", "mpt"])
+    def test_a_model_that_takes_no_positions(self, model_type, device):
+        model, ids = other(model_type, device), tiny_models.tokens(1, 20, device)
+        batch = warpfit.pack.Collator()([{"input_ids": x} for x in ids[0].cpu().split(LENGTHS)])
+        try:
+            logits = model(**{name: each.to(device) for name, each in batch.items()}).logits
+        except (TypeError, ValueError):
+            pytest.skip("this release refuses position_ids, as stock")
+        with warpfit.disabled():
+            assert_near(
+                logits, torch.cat([model(x).logits for x in ids.split(LENGTHS, 1)], 1), 1e-4
+            )
+
+    def test_a_sharded_model_that_would_leak_refuses(self, device):
+        model = other("lfm2", device, layer_types=["conv", "full_attention"])
+        model.model.layers[0]._is_fsdp_managed_module = True
+        with pytest.raises(warpfit.Error, match="cannot keep packed samples apart, as it conv"):
+            model(tiny_models.tokens(1, 20, device), position_ids=restarting(LENGTHS, device))
 
     @pytest.mark.parametrize("wrong", [[1, 20], [0, 21], [0, 9, 4, 20], [0]])
     def test_wrong_offsets(self, wrong, device):
@@ -231,3 +270,9 @@ def test_packed_attention_on_a_gpu(width, window, kernel):
     exact = with_gradients(apart, [x.double() for x in tensors], grad.double())
     assert_near(ours, exact, torch.finfo(torch.bfloat16).eps)
     assert kernel in rows.replaced("attention")
+
+
+def test_a_mask_stays_a_description_on_another_device():
+    cpu = torch.device("cpu")
+    moved = BandMask(1, 4, 2, cpu, _boundaries.Boundaries([3, 1], cpu)).to("meta")
+    assert (type(moved), moved.device.type, moved.window) == (BandMask, "meta", 2)

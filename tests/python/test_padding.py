@@ -1,10 +1,10 @@
-"""Padding is dropped only where no result can tell."""
+"""Padded positions get stock's results, and a backward pass skips them if it can."""
 
 import pytest
 import tiny_models
 import torch
 import transformers
-from batches import DROPPED, PADDING, RIGHT, other, padded, qwen
+from batches import PADDING, RIGHT, SKIPPED, other, padded, qwen
 from steps import Rows, assert_like_stock, assert_near, beside_stock, loss_and_backward
 from torch import nn
 from torch.nn import functional
@@ -21,20 +21,61 @@ class TestPadded:
         rows = Rows()
         run = loss_and_backward(**padded(device, *RIGHT))
         assert_like_stock(tiny_models.model(family, device), run)
-        assert rows.replaced(PADDING) == DROPPED
-        assert not sdpa_masks
+        assert rows.replaced(PADDING) == SKIPPED
+        assert all(mask.shape[-1] < 8 for mask in sdpa_masks)  # only for padding in a window
 
-    def test_neither_the_layers_nor_the_head_multiply_padding(self, device):
+    @pytest.mark.parametrize("checkpointed", [False, True])
+    def test_the_layers_backward_pass_multiplies_no_padding(self, checkpointed, device):
         model, inputs = qwen(device), padded(device, *RIGHT)
-        model(**inputs)
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        loss = model(**inputs).loss
         with torch.profiler.profile(record_shapes=True) as profile:
-            model(**inputs).loss.backward()
-        products = [event for event in profile.events() if event.name == "aten::mm"]
-        sizes = {size for event in products for shape in event.input_shapes for size in shape}
-        assert 9 + 13 + 2 in sizes
-        assert 3 * 13 not in sizes
+            loss.backward()
+        products = [
+            x for x in profile.events() if x.name in ("aten::mm", "aten::addmm", "aten::addmm_")
+        ]
+        sizes = [{size for shape in x.input_shapes for size in shape} for x in products]
+        layers = [each for each in sizes if tiny_models.VOCABULARY not in each]
+        # Two for each projection, and a recomputation of all but the last.
+        assert len(layers) == 2 * (2 * 7 + 6 * checkpointed)
+        assert all(9 + 13 + 2 in each and 3 * 13 not in each for each in layers)
 
-    @pytest.mark.slow
+    @pytest.mark.parametrize(
+        ("family", "reentrant"),
+        [("qwen3-4b", None), ("qwen3-4b", False), ("qwen3-4b", True), ("gemma-4-e4b", False)],
+    )
+    def test_a_loss_that_reads_padding_after_one_that_does_not(self, family, reentrant, device):
+        model, rows = tiny_models.model(family, device), Rows()
+        inputs = padded(device, slice(3, None), slice(4), slice(None), slice(0))
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+        def run(model):
+            outputs = model(**inputs)
+            outputs.loss.backward(retain_graph=True)
+            outputs.logits.square().mean().backward()
+            return outputs.logits
+
+        assert_like_stock(model, run, 1e-3)
+        assert (rows.replaced(PADDING), rows.left(PADDING)) == (SKIPPED, {"gradients reach it": 1})
+
+    def test_two_batches_in_one_backward_pass(self, device):
+        def run(model):
+            first, second = (model(**padded(device, *each)) for each in (RIGHT, RIGHT[::-1]))
+            (first.loss + second.logits.square().mean()).backward()
+
+        model, rows = qwen(device), Rows()
+        model.gradient_checkpointing_enable()
+        assert_like_stock(model, run)
+        assert (rows.replaced(PADDING), rows.left(PADDING)) == (SKIPPED, {"gradients reach it": 1})
+
+    def test_a_recomputation_that_routes_tokens_computes_them_all(self, device):
+        model, rows = other("mixtral", device, num_local_experts=4), Rows()
+        model.gradient_checkpointing_enable()
+        assert_like_stock(model, loss_and_backward(**padded(device, *RIGHT)))
+        assert rows.replaced(PADDING) == SKIPPED or transformers.__version__.startswith("4.")
+
     def test_on_both_sides_with_checkpointing_and_lora(self, device):
         peft = pytest.importorskip("peft")
         model, rows = qwen(device), Rows()
@@ -42,28 +83,27 @@ class TestPadded:
         lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         run = loss_and_backward(**padded(device, slice(4), slice(7, None)))
         assert_like_stock(peft.get_peft_model(model, lora), run)
-        assert rows.replaced(PADDING) == DROPPED
+        assert rows.replaced(PADDING) == SKIPPED
 
-    def test_outputs_have_the_batchs_shape(self, device):
-        model, inputs, rows = qwen(device), padded(device, *RIGHT), Rows()
-        is_real = inputs["attention_mask"].bool()
+    def test_hidden_states_and_the_cache_are_stocks(self, device, sdpa_masks):
+        inputs = padded(device, *RIGHT) | {"use_cache": True}
 
         def run(model):
-            embedded = model.get_input_embeddings()(inputs["input_ids"])
-            outputs = model(
-                inputs_embeds=embedded, attention_mask=is_real, output_hidden_states=True
-            )
-            return [each[is_real] for each in (outputs.logits, *outputs.hidden_states)]
+            outputs = model(**inputs, output_hidden_states=True)
+            outputs.hidden_states[1].retain_grad()
+            keys = outputs.past_key_values.layers[1].keys
+            (outputs.loss + keys.square().mean()).backward()
+            return outputs.logits, outputs.hidden_states, outputs.hidden_states[1].grad, keys
 
-        assert_like_stock(model, run)
-        assert rows.replaced(PADDING) == DROPPED
+        assert_like_stock(qwen(device), run)
+        assert not sdpa_masks
 
     def test_rotary_tables_that_depend_on_the_padded_length(self, device):
         model, rows = tiny_models.model("phi-4-mini", device), Rows()
         model.config.rope_parameters["original_max_position_embeddings"] = 10
         run = loss_and_backward(**padded(device, slice(9, None), slice(5, None)))
         assert_like_stock(model, run)
-        assert rows.replaced(PADDING) == DROPPED
+        assert rows.replaced(PADDING) == SKIPPED
 
     def test_a_model_is_rehearsed_once(self, device):
         model, calls = qwen(device), []
@@ -71,13 +111,13 @@ class TestPadded:
         for padding in (RIGHT, RIGHT[:2], RIGHT[1:]):
             model.enable_input_require_grads()  # One more hook, as after each of TRL's rollouts.
             model(**padded(device, *padding))
-        assert sum(calls) == 1
+        assert sum(calls) == 2  # with and without padding
 
     def test_router_logits_keep_the_padding_at_every_step(self, device):
         model, rows = other("mixtral", device, num_local_experts=4), Rows()
         step = loss_and_backward(**padded(device, *RIGHT), output_router_logits=True)
         assert_like_stock(model, lambda twin: [step(twin), step(twin)])
-        assert rows.left(PADDING) == {"it returns more than a state for each token": 2}
+        assert rows.left(PADDING) == {"it returns more than its last hidden states": 2}
 
     @pytest.mark.parametrize("owner", ["config", "attention"])
     def test_a_model_that_stops_being_causal(self, owner, device):
@@ -109,30 +149,27 @@ class TestPadded:
         (ours, _), (stock, _) = beside_stock(model, run)
         assert_near(ours, stock, 1e-4)
 
-    @pytest.mark.parametrize("given", ["its pad token", "another token", "embeddings"])
-    def test_a_classifier_that_would_pool_padding_keeps_it(self, given, device):
+    @pytest.mark.parametrize("pools_padding", [False, True])
+    def test_a_classifier(self, pools_padding, device):
         config = tiny_models.config("qwen3-4b", pad_token_id=0)
         model = transformers.AutoModelForSequenceClassification.from_config(config).to(device)
         inputs, rows = padded(device, *RIGHT), Rows()
         mask = inputs["attention_mask"]
-        ids = inputs["input_ids"].masked_fill(mask == 0, int(given == "another token"))
+        ids = inputs["input_ids"].masked_fill(mask == 0, int(pools_padding))
 
         def run(model):
-            tokens = {"input_ids": ids}
-            if given == "embeddings":
-                tokens = {"inputs_embeds": model.get_input_embeddings()(ids)}
-            logits = model.train()(**tokens, attention_mask=mask).logits
+            logits = model.train()(ids, attention_mask=mask, use_cache=False).logits
             logits.square().sum().backward()
             return logits
 
         assert_like_stock(model, run)
-        assert rows.replaced(PADDING) == (DROPPED if given == "its pad token" else {})
+        assert rows.replaced(PADDING) == ({} if pools_padding else SKIPPED)
 
     @pytest.mark.parametrize("is_training", [True, False])
     def test_a_loss_that_does_not_shift_its_labels(self, is_training, device):
         class Unshifted(transformers.Qwen3ForCausalLM):
-            def forward(self, input_ids, attention_mask, labels=None):
-                logits = super().forward(input_ids, attention_mask).logits
+            def forward(self, input_ids, attention_mask, labels=None, **options):
+                logits = super().forward(input_ids, attention_mask, **options).logits
                 loss = functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
                 return transformers.modeling_outputs.CausalLMOutput(loss=loss)
 
@@ -161,38 +198,34 @@ class TestPadded:
             return first, step(model)
 
         assert_like_stock(tiny_models.qwen_with_vision(device), run)
-        assert rows.left(PADDING) == {"it returns more than a state for each token": 1}
+        assert rows.left(PADDING) == {"it returns more than its last hidden states": 1}
         # At the second step, by the language model within.
-        assert rows.replaced(PADDING) == {"dropped before the layers": 2}
+        assert rows.replaced(PADDING) == {"skipped in the backward pass": 2}
 
     def test_the_states_of_padding_can_be_normalised_before_they_are_masked(self, device):
         inputs, rows = padded(device, *RIGHT), Rows()
         mask = inputs["attention_mask"]
 
         def run(model):
-            states = model.model(inputs["input_ids"], mask).last_hidden_state
+            states = model.model(inputs["input_ids"], mask, use_cache=False).last_hidden_state
             (states / states.std(-1, keepdim=True) * mask[..., None])[..., 0].sum().backward()
 
         assert_like_stock(qwen(device), run)
-        assert rows.replaced(PADDING) == DROPPED
-
-    def test_the_default_cache_says_why_it_is_empty(self, device):
-        cache = qwen(device)(**padded(device, *RIGHT)).past_key_values
-        with pytest.raises(AttributeError, match="use_cache=True"):
-            cache.get_seq_length()
+        assert rows.replaced(PADDING) == SKIPPED
 
     @pytest.mark.parametrize(
         ("change", "reason"),
         [
-            ({"use_cache": True}, "the caller asks for a cache"),
-            ({"labels": tiny_models.tokens(3, 13)}, "the loss may read padded positions"),
+            ({"use_cache": True}, "the call returns a cache, as it does without use_cache=False"),
+            ({"labels": tiny_models.tokens(3, 13)}, "gradients reach it"),
             (padded("cpu", slice(3, 6)), "a sample has padding inside it"),
             ({"extra": torch.ones(5)}, "extra is not laid out by token"),
         ],
     )
     def test_calls_that_keep_their_padding(self, change, reason, device):
-        inputs, rows = transformers.BatchEncoding(padded("cpu", *RIGHT) | change), Rows()
-        assert_like_stock(qwen(device), loss_and_backward(**inputs.to(device)))
+        inputs, rows = padded("cpu", *RIGHT) | change, Rows()
+        inputs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
+        assert_like_stock(qwen(device), loss_and_backward(**inputs))
         assert rows.left(PADDING) == {reason: 1}
 
     def test_a_hook_sees_the_batch_as_it_was_given(self, device):
@@ -209,7 +242,31 @@ class TestPadded:
         ours = loss_and_backward(**padded(device, slice(4), slice(7, None)))(model)
         with warpfit.disabled():
             assert_near(ours, model(**padded(device, slice(4), slice(7, None))).loss, 1e-5)
-        assert "the model numbers its tokens in a way of its own" in rows.left(PADDING)
+        assert rows.left(PADDING) == {"it reads the attention mask itself": 1}
+
+    def test_a_model_that_reads_the_mask_itself(self, device):
+        class Masked(transformers.Qwen3Model):
+            def forward(self, input_ids, attention_mask=None, position_ids=None, **options):
+                states = super().forward(input_ids, attention_mask, position_ids, **options)[0]
+                return states if attention_mask is None else states * attention_mask[..., None]
+
+        inputs, rows = padded(device, *RIGHT), Rows()
+        del inputs["labels"]
+        assert_like_stock(Masked(qwen(device).config).to(device), lambda model: model(**inputs))
+        assert "it reads the attention mask itself" in rows.left(PADDING)
+
+    def test_a_module_that_keeps_its_input(self, device):
+        model, rows = qwen(device), Rows()
+        model.model.norm = Keeps()
+        model(**padded(device, *RIGHT))
+        assert model.model.norm.last.shape == (3, 13, 64)
+        assert rows.left(PADDING) == {"it keeps a tensor that has a row for each token": 1}
+
+
+class Keeps(nn.Module):
+    def forward(self, x):
+        self.last = x
+        return x
 
 
 class Applies(nn.Module):

@@ -50,6 +50,7 @@ class States:
         self._reason = f"it does more with {source.label} than update it"
         self._has_updated = False
         self.stand_in: Any = None
+        tracer.holding(self)
 
     def attributes(self) -> dict[str, Any]:
         if not callable(getattr(type(self._cache), "has_previous_state", None)):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import warpfit
+from warpfit import _verify
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -19,6 +20,11 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     epilog = "Put a launcher in front: torchrun --nproc-per-node 8 -m warpfit run train.py"
     parser = add_parser("run", help=summary, description=summary, epilog=epilog)
     parser.add_argument("--report", action="store_true", help="print the report at the end")
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="also run the first calls of each replaced part as stock, and fail on a difference",
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
     parser.add_argument(
         "command", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments"
@@ -47,12 +53,33 @@ def _execute(arguments: argparse.Namespace) -> int:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
 
+    _verify.is_wanted = arguments.verify
     # A spawned child runs the script's own imports again, which lack this one. It is also sent its
     # parent's settings.
     vars(multiprocessing.current_process())["_config"]["warpfit"] = _Import()
     if arguments.report:
         atexit.register(warpfit.report)
     sys.argv = command
+    if not arguments.verify:
+        return _run(target, is_module)
+    try:
+        status = _run(target, is_module)
+    except SystemExit as ending:
+        if _has_differences() and not ending.code:
+            return 1
+        raise
+    return max(status, _has_differences())
+
+
+def _has_differences() -> bool:
+    from warpfit._verify import findings
+
+    if parts := findings.show():
+        print(f"warpfit: these parts differ from stock: {', '.join(parts)}", file=sys.stderr)
+    return bool(parts)
+
+
+def _run(target: str, is_module: bool) -> int:
     try:
         if is_module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)

@@ -25,14 +25,16 @@ Forward = Callable[..., Any]
 
 
 class _DecodingRegion(Region):
+    is_decoding = True
+
     def _new_builder(self) -> "Builder":
         from warpfit._decode.fusion import translate
         from warpfit._pipeline.build import Builder
 
         return Builder(self.stock, translate)
 
-    def _subject(self, args: tuple[Any, ...]) -> str:
-        return f"{super()._subject(args)}, decoding"
+    def subject(self, args: tuple[Any, ...]) -> str:
+        return f"{super().subject(args)}, decoding"
 
 
 @functools.cache

@@ -1,9 +1,10 @@
 """The arguments of one call to a model's body, and the same call in other layouts."""
 
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -14,35 +15,48 @@ _DESCRIPTIONS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 
 
 class Batch:
-    def __init__(self, arguments: dict[str, Any], tokens: Tensor) -> None:
+    def __init__(self, arguments: dict[str, Any], tokens: Tensor, names: Sequence[str]) -> None:
+        self._takes_use_cache = "use_cache" in (*names, *arguments)
         self.shape, self.device = tokens.shape[:2], tokens.device
         self.mask: Tensor | None = arguments.get("attention_mask")
         self.positions: Tensor | None = arguments.get("position_ids")
         self.offsets: Tensor | None = arguments.get("cu_seq_lens_q")
+        # The description was given to a model that keeps it from its body.
+        self.is_described_outside = False
         self.others: dict[str, Any] = {
             name: value
             for name, value in arguments.items()
             if name not in (*_DESCRIPTIONS, "attention_mask", "position_ids")
-        } | {"use_cache": False}
+        }
 
     @classmethod
-    def of(cls, arguments: dict[str, Any]) -> "Batch | None":
+    def of(cls, arguments: dict[str, Any], names: Sequence[str]) -> "Batch | None":
         """None unless the call starts its samples, and describes them by rows of tokens."""
         tokens: Any = arguments.get("input_ids")
         rank = 3 if tokens is None else 2
         tokens = arguments.get("inputs_embeds") if tokens is None else tokens
         if not _is_plain(tokens) or tokens.dim() != rank or not tokens.numel():
             return None
-        batch = cls(arguments, tokens)
-        mask, positions = batch.mask, batch.positions
-        rows = (batch.shape, (1, batch.shape[1]))
+        batch = cls(arguments, tokens, names)
         is_understood = (
-            arguments.get("past_key_values") is None
-            and (mask is None or (_is_plain(mask) and mask.shape == batch.shape))
-            and (positions is None or (_is_plain(positions) and positions.shape[-2:] in rows))
-            and (batch.offsets is None or _is_plain(batch.offsets))
+            not any(map(_is_cache, arguments.items()))
+            and (batch.mask is None or (_is_plain(batch.mask) and batch.mask.shape == batch.shape))
+            and batch._takes(batch.positions, batch.offsets)
         )
         return batch if is_understood else None
+
+    def adopt_description(self, outer: Mapping[str, Any]) -> None:
+        """Takes the positions or offsets of the model around the body, if that got neither."""
+        positions, offsets = outer.get("position_ids"), outer.get("cu_seq_lens_q")
+        if self.positions is None and self.offsets is None and self._takes(positions, offsets):
+            self.positions, self.offsets = positions, offsets
+            self.is_described_outside = positions is not None or offsets is not None
+
+    def _takes(self, positions: Any, offsets: Any) -> bool:
+        rows = (self.shape, (1, self.shape[1]))
+        return (positions is None or (_is_plain(positions) and positions.shape[-2:] in rows)) and (
+            offsets is None or _is_plain(offsets)
+        )
 
     @property
     def text_positions(self) -> Tensor | None:
@@ -60,32 +74,36 @@ class Batch:
         return None
 
     def arranged(self, arrange: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        """The arguments, with `arrange` applied to each [batch, tokens, ...] and with no mask."""
+        """The arguments with `arrange` applied to each [batch, tokens, ...]; no mask or cache."""
         arguments = {
             name: arrange(value) if self._is_by_token(value) else value
             for name, value in self.others.items()
         }
-        if self.positions is not None:
+        if self._takes_use_cache:
+            arguments["use_cache"] = False
+        if self.positions is not None and not self.is_described_outside:
             axes = self.positions.shape[:-2]
             by_token = self.positions.expand(*axes, *self.shape).movedim((-2, -1), (0, 1))
             arguments["position_ids"] = arrange(by_token).movedim((0, 1), (-2, -1))
         return arguments
 
     def each_sample(self, lengths: list[int]) -> Iterator[dict[str, Any]]:
-        for kept in torch.arange(self.shape.numel(), device=self.device).split(lengths):
-            yield self.only(kept)
-
-    def only(self, kept: Tensor) -> dict[str, Any]:
-        """One row with the tokens at these flat indices."""
-        return self.arranged(lambda x: x.flatten(0, 1).index_select(0, kept.to(x.device))[None])
-
-    def restored(self, row: Tensor, kept: Tensor) -> Tensor:
-        """Undoes `only`. The other tokens get a real one's values, since zeros have no norm."""
-        whole = row[0, :1].detach().expand(self.shape.numel(), *row.shape[2:])
-        return whole.index_copy(0, kept.to(row.device), row[0]).view(*self.shape, *row.shape[2:])
+        for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)]):
+            yield self.arranged(functools.partial(_tokens_between, start, end))
 
     def _is_by_token(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.shape[:2] == self.shape
+
+
+def _tokens_between(start: int, end: int, x: Tensor) -> Tensor:
+    return x.flatten(0, 1)[None, start:end].contiguous()
+
+
+def _is_cache(argument: tuple[str, Any]) -> bool:
+    """A model's cache goes by many names, and that of most has changed between releases."""
+    name, value = argument
+    is_named = any(word in name for word in ("past", "cache_params", "mems")) or name == "state"
+    return value is not None and (is_named or hasattr(type(value), "get_seq_length"))
 
 
 def _is_plain(value: Any) -> bool:

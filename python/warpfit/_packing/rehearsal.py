@@ -7,9 +7,11 @@ import contextlib
 import copy
 import enum
 import functools
+import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +20,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from warpfit import _boundaries, _hooks, _switch
 from warpfit._errors import summary
-from warpfit._graphs.recorder import replaced
 from warpfit._packing.locality import TOKENS, Mixes, NoPointers, Unknowable, Watch, token_axes
 from warpfit._patch import masks
 from warpfit._pipeline.guards import STOCKS
+from warpfit._tensors import PLAIN_TYPES
 
 _MOST_VERDICTS = 16
 
@@ -35,8 +37,11 @@ class Kind(enum.Enum):
 
 class Verdict(NamedTuple):
     kind: Kind
-    reason: str = ""
+    reason: str = ""  # for any kind but RESPECTS
     counts_from_zero: bool = False  # Given no positions, the model takes a plain range.
+    cuts_at_jumps: bool = False  # Stock's attention does, if it has neither a mask nor a cache.
+    has_experts: bool = False
+    obstacle_to_sorting: str | None = None  # What would notice a padded batch's new order.
 
 
 class _Stop(BaseException):
@@ -52,17 +57,20 @@ _verdicts: "weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]]" = (
 )
 
 
-def verdict(body: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Verdict:
+def verdict(
+    body: Any, forward: Callable[..., Any], arguments: dict[str, Any], *, is_padded: bool
+) -> Verdict:
     """`arguments` are a call's, with meta tensors that hold one row of `TOKENS`."""
     known = _verdicts.setdefault(body, {})
     configs = _switches(body.config), _switches(body.config.get_text_config())
-    key = configs, tuple(map(_traits, body.modules())), tuple(map(_sketch, arguments.items()))
-    if key not in known:
+    sketch = tuple(map(_sketch, arguments.items()))
+    key = configs, tuple(map(_traits, body.modules())), sketch, is_padded
+    if (found := known.get(key)) is None:
         if len(known) >= _MOST_VERDICTS:
             known.clear()
-        with _switch.disabled(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            known[key] = _Rehearsal(body, forward).judge(arguments)
-    return known[key]
+        with _switch.suspended(), torch.no_grad():
+            found = known[key] = _Rehearsal(body, forward).judge(arguments, is_padded)
+    return found
 
 
 def _traits(module: nn.Module) -> tuple[object, ...]:
@@ -85,45 +93,57 @@ def _sketch(item: tuple[str, Any]) -> tuple[str, object]:
 
 class _Rehearsal:
     def __init__(self, body: nn.Module, forward: Callable[..., Any]) -> None:
-        self._doubts: list[str] = []
+        self._doubts: list[str] = []  # about whether samples stay apart
+        self._witnesses: list[str] = []  # of the order of the tokens
         self._on_mixer: Callable[[], None] = lambda: None
         self._body, self._forward = body, forward
         self._configs: dict[int, Any] = {}
+        self._cuts_at_jumps = False
 
-    def judge(self, arguments: dict[str, Any]) -> Verdict:
+    def judge(self, arguments: dict[str, Any], is_padded: bool) -> Verdict:
         try:
-            run = functools.partial(self._forward, self._skeleton("", self._body))
-            opening = self._watch_whole(run, arguments)
+            twin = self._skeleton("", self._body)
+            run = functools.partial(self._forward, twin)
+            steps, opening = self._watch_whole(run, arguments)
         except Mixes as found:
-            return Verdict(Kind.MIXES, str(found))
+            return Verdict(Kind.MIXES, str(found), cuts_at_jumps=self._cuts_at_jumps)
         except _NotCausal:
             return Verdict(Kind.NOT_CAUSAL, "its attention is not causal")
         except (Exception, Unknowable) as error:
             if _has_convolution(self._body):
                 return Verdict(Kind.MIXES, "it holds a convolution")
-            return Verdict(Kind.UNSURE, _reason(error))
-        counts_from_zero = opening == self._watch_opening(run, arguments)
-        if self._doubts:
-            return Verdict(Kind.UNSURE, self._doubts[0], counts_from_zero)
-        return Verdict(Kind.RESPECTS, "", counts_from_zero)
+            return Verdict(Kind.UNSURE, _reason(error), cuts_at_jumps=self._cuts_at_jumps)
+        if any(map(_keeps_tokens, twin.modules())):
+            self._witnesses.append("it keeps a tensor that has a row for each token")
+        if is_padded and not self._witnesses and steps != self._watch_padded(run, arguments):
+            self._witnesses.append("it reads the attention mask itself")
+        return Verdict(
+            Kind.UNSURE if self._doubts else Kind.RESPECTS,
+            self._doubts[0] if self._doubts else "",
+            counts_from_zero=opening == self._watch_opening(run, arguments),
+            cuts_at_jumps=self._cuts_at_jumps,
+            has_experts=any(map(_is_mixture_of_experts, self._body.modules())),
+            obstacle_to_sorting=next(iter(self._witnesses), None),
+        )
 
-    def _watch_whole(self, run: Callable[..., Any], arguments: dict[str, Any]) -> list[str]:
-        """Returns the steps before the first layer that mixes tokens."""
+    def _watch_whole(
+        self, run: Callable[..., Any], arguments: dict[str, Any]
+    ) -> tuple[list[str], list[str]]:
+        """Returns all the steps, and those before the first layer that mixes tokens."""
         watch = Watch(arguments["position_ids"], self._doubts)
         marks: list[int] = []
         self._on_mixer = lambda: marks.append(len(watch.steps))
         row = _boundaries.Boundaries([TOKENS], torch.device("meta"))
         with self._watched(watch):
-            outputs = run(**arguments, **{_boundaries.KEYWORD: row})
-        for output in tree_leaves(outputs):
-            if not isinstance(output, Tensor) or output.shape[:2] != (1, TOKENS):
-                self._doubts.append("it returns more than a state for each token")
-        return watch.steps[: marks[0]] if marks else watch.steps
+            outputs = tree_leaves(run(**arguments, **{_boundaries.KEYWORD: row}))
+        if [getattr(each, "shape", ())[:2] for each in outputs] != [(1, TOKENS)]:
+            self._witnesses.append("it returns more than its last hidden states")
+        return watch.steps, watch.steps[: marks[0]] if marks else watch.steps
 
     def _watch_opening(
         self, run: Callable[..., Any], arguments: dict[str, Any]
     ) -> list[str] | None:
-        """The same steps, when the model is given a padding mask and numbers the tokens itself."""
+        """The first steps, when the model is given a mask and numbers the tokens itself."""
 
         def stop() -> None:
             raise _Stop
@@ -139,6 +159,20 @@ class _Rehearsal:
             pass
         return None
 
+    def _watch_padded(self, run: Callable[..., Any], arguments: dict[str, Any]) -> list[str] | None:
+        """All the steps, when the model is given a mask with padding."""
+        watch, mask = Watch(arguments["position_ids"], []), torch.arange(TOKENS, device="cpu") < 2
+        self._on_mixer = lambda: None
+        try:
+            with self._watched(watch):
+                run(**arguments, attention_mask=mask[None])
+        except (Exception, Mixes, Unknowable, _NotCausal):
+            return None
+        return watch.steps
+
+    def _on_search(self) -> None:
+        self._cuts_at_jumps = True
+
     def _mask(self, is_band: bool, _window: int | None) -> masks.Interceptor:
         def attend(query: Tensor, value: Tensor, is_causal: bool, obstacle: str | None) -> Tensor:
             self._on_mixer()
@@ -149,7 +183,7 @@ class _Rehearsal:
             if not token_axes(query) == token_axes(value) == [2] or query.shape[2] != TOKENS:
                 raise Mixes("its attention does not run along the row")
             if obstacle is not None:
-                self._doubts.append(f"its attention is left to stock, as {obstacle}")
+                self._witnesses.append(f"its attention is left to stock, as {obstacle}")
             return query.new_empty(len(query), TOKENS, query.shape[1], value.shape[-1])
 
         return masks.Interceptor(attend)
@@ -158,18 +192,19 @@ class _Rehearsal:
         self._on_mixer()
         if boundaries is None:
             raise Mixes("the boundaries do not reach one of its layers")
+        self._witnesses.append("it has layers that carry a state through the padding")
 
     @contextlib.contextmanager
     def _watched(self, watch: Watch) -> Iterator[None]:
         mixers = _boundaries.rehearsing(self._vouched_for)
-        autocast = replaced(torch, "autocast", _autocast)
-        with masks.made_by(self._mask), mixers, autocast, watch, NoPointers():
+        layout = masks.laid_out(masks.Layout(maker=self._mask, on_search=self._on_search))
+        with layout, mixers, watch, NoPointers():
             yield
 
     def _skeleton(self, name: str, module: nn.Module) -> nn.Module:
         """A copy that has meta tensors and no hooks, and shares nothing that a call changes."""
         if name and (obstacle := _obstacle(module)) is not None:
-            self._doubts.append(f"{name} {obstacle}")
+            self._witnesses.append(f"{name} {obstacle}")
         if "_fsdp_wrapped_module" in module._modules:
             raise Unknowable("it is sharded by the first FSDP")
         twin = object.__new__(type(module))
@@ -185,6 +220,10 @@ class _Rehearsal:
                 twin._modules[key] = self._skeleton(f"{name}.{key}".lstrip("."), part)
         if _is_mixture_of_experts(module):
             own["forward"] = _like_first
+        elif not module._modules and (forward := _without_autocast(type(module).forward)):
+            own["forward"] = functools.partial(forward, twin)
+        elif isinstance(module, nn.Linear) and type(module.weight) not in PLAIN_TYPES:
+            own["forward"] = functools.partial(_projected, module.out_features)  # As if quantised.
         return twin
 
     def _copied(self, value: Any) -> Any:
@@ -204,11 +243,22 @@ def on_meta(tensor: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
     return torch.empty(tensor.shape if shape is None else shape, dtype=dtype, device="meta")
 
 
-def _autocast(device_type: str, *args: Any, **kwargs: Any) -> Any:
+class _TorchWithoutAutocast:
+    def __getattr__(self, name: str) -> Any:
+        return (
+            (lambda *_, **__: contextlib.nullcontext())
+            if name == "autocast"
+            else getattr(torch, name)
+        )
+
+
+def _without_autocast(forward: Any) -> FunctionType | None:
     """Transformers 4 turns it off for its tensors' device, which PyTorch refuses for meta."""
-    if device_type == "meta":
-        return contextlib.nullcontext()
-    return torch.amp.autocast_mode.autocast(device_type, *args, **kwargs)
+    bare = inspect.unwrap(forward)
+    if not isinstance(bare, FunctionType) or "autocast" not in bare.__code__.co_names:
+        return None
+    scope = bare.__globals__ | {"torch": _TorchWithoutAutocast()}
+    return FunctionType(bare.__code__, scope, None, bare.__defaults__, bare.__closure__)
 
 
 def _reason(error: BaseException) -> str:
@@ -221,6 +271,15 @@ def _reason(error: BaseException) -> str:
 
 def _like_first(*args: Any, **kwargs: Any) -> Tensor:
     return torch.empty_like(next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)))
+
+
+def _projected(width: int, x: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:-1], width)
+
+
+def _keeps_tokens(module: nn.Module) -> bool:
+    own = (value for name, value in vars(module).items() if name not in ("_modules", "_parameters"))
+    return any(isinstance(each, Tensor) and token_axes(each) for each in tree_leaves([*own]))
 
 
 def _is_mixture_of_experts(module: nn.Module) -> bool:

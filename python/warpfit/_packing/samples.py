@@ -18,14 +18,9 @@ class Samples:
     is_packed: bool  # Some row holds several samples.
     has_holes: bool  # Some sample goes on after padding.
 
-    @property
-    def is_padded_on_the_right(self) -> bool:
-        return not (self.is_real[:, 1:] & ~self.is_real[:, :-1]).any()
-
-    def lengths(self, kept: Tensor | None = None) -> list[int]:
-        """Of the samples and runs of padding, counting only the tokens at the flat `kept`."""
+    def lengths(self) -> list[int]:
+        """Of the samples and the runs of padding."""
         owners = self.starts.flatten().cumsum(0)
-        owners = owners if kept is None else owners[kept]
         lengths: list[int] = owners.unique_consecutive(return_counts=True)[1].tolist()
         return lengths
 
@@ -35,29 +30,11 @@ class Samples:
         return columns - (columns * self.starts).cummax(1).values
 
 
-def read(
-    shape: torch.Size,
-    mask: Tensor | None,
-    positions: Tensor | None,
-    offsets: Tensor | None,
-    *,
-    cuts_at_jumps: bool,
-) -> Samples:
-    """A sample starts at each offset or, without those, wherever the lowest position returns.
-
-    With `cuts_at_jumps` it also starts wherever positions do not rise by one.
-    """
-    is_real = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
-    if offsets is not None:
-        cuts = _at_offsets(shape, offsets.cpu())
-    elif positions is not None and is_real.any():
-        positions = positions.cpu().expand(shape)
-        cuts = positions == positions[is_real].min()
-        if cuts_at_jumps:
-            cuts[:, 1:] |= positions.diff() != 1
-    else:
-        cuts = torch.zeros_like(is_real)
-    continues_row = is_real & (is_real.cumsum(1) > 1)
+def read(shape: torch.Size, mask: Tensor | None, cuts: Tensor | None = None) -> Samples:
+    """A sample starts with each row, and at each real token where the host's `cuts` are true."""
+    is_real = _is_real(shape, mask)
+    cuts = torch.zeros_like(is_real) if cuts is None else cuts
+    continues_row = _continues_row(is_real)
     changes = functional.pad(is_real[:, 1:] != is_real[:, :-1], (1, 0), value=True)
     return Samples(
         is_real,
@@ -67,13 +44,8 @@ def read(
     )
 
 
-def are_whole_rows(positions: Tensor, mask: Tensor | None = None) -> bool:
-    shape = positions.shape if mask is None else mask.shape
-    return not read(shape, mask, positions, None, cuts_at_jumps=mask is None).is_packed
-
-
-def _at_offsets(shape: torch.Size, offsets: Tensor) -> Tensor:
-    offsets, tokens = offsets.flatten().long(), shape.numel()
+def cuts_at_offsets(shape: torch.Size, offsets: Tensor) -> Tensor:
+    offsets, tokens = offsets.cpu().flatten().long(), shape.numel()
     if len(offsets) < 2 or offsets[0] != 0 or offsets[-1] > tokens or (offsets.diff() < 0).any():
         raise ArgumentError(
             f"cu_seq_lens_q must rise from 0 to the batch's {tokens} tokens, but is {offsets}"
@@ -81,3 +53,38 @@ def _at_offsets(shape: torch.Size, offsets: Tensor) -> Tensor:
     cuts = torch.zeros(tokens + 1, dtype=torch.bool, device="cpu")
     cuts[offsets] = True
     return cuts[:-1].view(shape)
+
+
+def cuts_at_jumps(shape: torch.Size, positions: Tensor) -> Tensor:
+    """Wherever the host's positions do not rise by one, which is where stock's attention cuts."""
+    return functional.pad(positions.expand(shape).diff() != 1, (1, 0), value=False)
+
+
+def cuts_at_runs(shape: torch.Size, positions: Tensor, mask: Tensor | None) -> Tensor | None:
+    """Where a row's later samples start, if its real tokens' positions are runs of 0, 1, 2..."""
+    is_real, is_zero = _is_real(shape, mask), positions.expand(shape) == 0
+    follows_real = functional.pad(is_real[:, :-1], (1, 0), value=False)
+    goes_on = follows_real & ~cuts_at_jumps(shape, positions)
+    return is_zero & _continues_row(is_real) if (is_zero | goes_on)[is_real].all() else None
+
+
+def are_consecutive(positions: Tensor) -> bool:
+    return bool((positions.diff(dim=-1) == 1).all())
+
+
+def are_whole_rows(positions: Tensor, mask: Tensor) -> bool:
+    """Whether no labels could make these rows count as packed."""
+    cuts = cuts_at_runs(mask.shape, positions.cpu(), mask)
+    return cuts is None or not cuts.any()
+
+
+def is_full(mask: Tensor) -> bool:
+    return bool(mask.all())
+
+
+def _is_real(shape: torch.Size, mask: Tensor | None) -> Tensor:
+    return torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
+
+
+def _continues_row(is_real: Tensor) -> Tensor:
+    return is_real & (is_real.cumsum(1) > 1)

@@ -1,37 +1,54 @@
 """Sends Transformers' SDPA attention to the kernel that suits its mask and its head width."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from warpfit import _ledger
+from warpfit import _ledger, _reference, _verify
 from warpfit._ops import attention_plans
-from warpfit._ops.attention import SUBJECT, causal_attention, packed_attention
-from warpfit._patch import masks, model_classes
+from warpfit._ops.attention import SUBJECT, band, causal_attention, packed_attention
+from warpfit._ops.padded_attention import padded_attention
+from warpfit._padding import Padding
+from warpfit._patch import masks, model_classes, probes
 from warpfit._patch.eager import is_on
 
 
 def install() -> None:
-    model_classes.on_model_class(_patch_transformers)
+    model_classes.on_model_class(lambda _: is_routed())
     attention_plans.install()
 
 
-def _patch_transformers(_: type[nn.Module]) -> None:
-    from transformers.modeling_utils import AttentionInterface
+@functools.cache
+def is_routed() -> bool:
+    """Patches Transformers' attention and masks, unless a probe finds that either has changed."""
+    from transformers import AttentionInterface
 
-    masks.install()
-    functions: dict[str, Any] = AttentionInterface._global_mapping
-    if not hasattr(functions["sdpa"], "_warpfit"):
-        functions["sdpa"] = _routed(functions["sdpa"])
+    if not (probes.passes(SUBJECT, _probe) and masks.install()):
+        return False
+    AttentionInterface.register("sdpa", _routed(AttentionInterface()["sdpa"]))
+    return True
+
+
+def _probe(sample: probes.Sample) -> tuple[Any, Any]:
+    from transformers import AttentionInterface
+
+    stock, module = AttentionInterface()["sdpa"], nn.Module()
+    vars(module).update(is_causal=True, num_key_value_groups=2)
+    tensors = sample(1, 4, 5, 8), sample(1, 2, 5, 8), sample(1, 2, 5, 8)
+    given = {None: None, 2: band((1, 1, 5, 5), 2, tensors[0].device)}
+    return (
+        [stock(module, *tensors, mask, 0.0, 0.7, None) for mask in given.values()],
+        [(_reference.causal_attention(*tensors, 0.7, window), None) for window in given],
+    )
 
 
 def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
     # Stock ignores most keywords. Those that it names, such as a position bias, change the result.
-    named = inspect.signature(stock).parameters.keys() | {"output_attentions"}
+    named = probes.keywords_read_by(stock)
 
+    @_verify.part("pure", SUBJECT)
     @functools.wraps(stock)
     def attend(
         module: nn.Module,
@@ -50,7 +67,7 @@ def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(module, *tensors, dropout, scaling, is_causal, *args, **kwargs)
 
         def obstacle() -> str | None:
-            if args or any(_is_set(kwargs[name]) for name in named & kwargs.keys()):
+            if args or any(probes.is_set(kwargs[name]) for name in named & kwargs.keys()):
                 return "it has an argument that only stock knows"
             if dropout:
                 return "it has dropout"
@@ -64,9 +81,9 @@ def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not is_on():
             return as_stock()
         if isinstance(attention_mask, masks.BandMask) and attention_mask.is_intact:
-            window, boundaries = attention_mask.window, attention_mask.boundaries
+            window, samples = attention_mask.window, attention_mask.samples
         elif attention_mask is None and _is_causal(module, is_causal):
-            window, boundaries = None, None
+            window, samples = None, None
         else:
             if attention_mask is not None:
                 _ledger.left(SUBJECT, "its mask has padding or another pattern").calls += 1
@@ -76,9 +93,11 @@ def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
             _ledger.left(SUBJECT, reason).calls += 1
             return as_stock()
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        if boundaries is None:
+        if samples is None:
             return causal_attention(query, key, value, scale, window), None
-        return packed_attention(query, key, value, scale, window, boundaries), None
+        if isinstance(samples, Padding):
+            return padded_attention(query, key, value, scale, window, samples), None
+        return packed_attention(query, key, value, scale, window, samples), None
 
     attend._warpfit = True  # type: ignore[attr-defined]
     return attend
@@ -86,10 +105,6 @@ def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_causal(module: nn.Module, is_causal: bool | None) -> bool:
     return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-
-
-def _is_set(argument: object) -> bool:
-    return argument is not None and argument is not False
 
 
 def _is_grouped(query: Tensor, key: Tensor, value: Tensor) -> bool:

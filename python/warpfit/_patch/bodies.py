@@ -1,16 +1,15 @@
-"""Wraps the part of a language model below its head, to cut packed rows and to drop padding."""
+"""Wraps the part of a language model below its head, to cut packed rows and to sort padding."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
-from warpfit import _boundaries, _capture, _hooks, _ledger
+from warpfit import _boundaries, _capture, _hooks, _ledger, _padding
 from warpfit._boundaries import Boundaries
 from warpfit._decode import keeping
 from warpfit._errors import Error
@@ -18,14 +17,11 @@ from warpfit._packing import rehearsal, samples
 from warpfit._packing.batch import Batch
 from warpfit._packing.locality import TOKENS
 from warpfit._packing.rehearsal import Kind, Verdict
-from warpfit._patch import masks, model_classes, paddings
+from warpfit._padding import Padding
+from warpfit._patch import attention, calls, masks, model_classes
 from warpfit._patch.eager import is_on
 
 _PACKING = "packed samples"
-_PADDING = "padding"
-_NEEDED = {"inputs_embeds", "attention_mask", "position_ids", "past_key_values", "use_cache"}
-# Less than this is not worth a batch's steady shape, which lets attention run on cuDNN.
-_LEAST_PADDING = 1 / 32
 
 
 def install() -> None:
@@ -35,20 +31,23 @@ def install() -> None:
 def _patch_model_class(cls: type[nn.Module]) -> None:
     for owner, forward, code in model_classes.unpatched_forwards(cls):
         names = code.co_varnames[1 : code.co_argcount]
-        takes_keywords = code.co_flags & inspect.CO_VARKEYWORDS
-        if takes_keywords and _NEEDED.issubset(names) and paddings.TARGETS.isdisjoint(names):
-            owner.forward = _with_boundaries(forward, names)
+        if "input_ids" in names and calls.TARGETS.isdisjoint(names):
+            takes_keywords = bool(code.co_flags & inspect.CO_VARKEYWORDS)
+            owner.forward = _with_layout(forward, names, takes_keywords)
 
 
-def _with_boundaries(stock: Callable[..., Any], names: tuple[str, ...]) -> Callable[..., Any]:
+def _with_layout(
+    stock: Callable[..., Any], names: tuple[str, ...], takes_keywords: bool
+) -> Callable[..., Any]:
+    takes_layouts = takes_keywords and {"attention_mask", "position_ids"}.issubset(names)
+
     @functools.wraps(stock)
     def forward(body: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_on() and len(args) <= len(names) and not kwargs.keys() & names[: len(args)]:
             arguments = dict(zip(names, args, strict=False), **kwargs)
-            if (batch := Batch.of(arguments)) is not None:
-                output = _Call(body, stock, arguments, batch).run()
-                if output is not None:
-                    return output
+            # Within another body the layout is settled.
+            if masks.layout() is None and (batch := Batch.of(arguments, names)) is not None:
+                return _Run(body, stock, arguments, batch, takes_layouts).output()
         return stock(body, *args, **kwargs)
 
     forward._warpfit = True  # type: ignore[attr-defined]
@@ -60,52 +59,93 @@ class _NoCache:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"this cache has no {name}: warpfit keeps none for packed samples, nor for a padded "
-            "batch in training unless the model is called with use_cache=True"
+            f"this cache has no {name}: the model ran once for each packed sample, and their "
+            "caches cannot be joined"
         )
 
 
-class _Call:
+class _Run:
     def __init__(
-        self, body: Any, stock: Callable[..., Any], arguments: dict[str, Any], batch: Batch
+        self,
+        body: Any,
+        stock: Callable[..., Any],
+        arguments: dict[str, Any],
+        batch: Batch,
+        takes_layouts: bool,
     ) -> None:
         self._body, self._stock, self._arguments, self._batch = body, stock, arguments, batch
+        self._takes_layouts, self._call = takes_layouts, calls.current()
         self._config = body.config.get_text_config()
         self._trains = body.training and torch.is_grad_enabled()
         wanted = arguments.get("use_cache")
         wanted = getattr(self._config, "use_cache", False) if wanted is None else wanted
-        self._caches = wanted and not (body.training and getattr(body, "gradient_checkpointing", 0))
+        self._caches = wanted and not (self._trains and getattr(body, "gradient_checkpointing", 0))
+        if self._call is not None and self._call.is_causal_lm:
+            batch.adopt_description(self._call.arguments)
 
-    def run(self) -> Any:
-        """The body's output, or None if the call is stock's."""
-        batch, positions = self._batch, self._batch.text_positions
+    def output(self) -> Any:
+        batch = self._batch
         if self._trains:
             keeping.free_memory()
-        if (given := _boundaries.among(self._arguments)) is not None:  # One body holds another.
-            with self._cut_at(given, batch.shape[0]):
-                return self._stock(self._body, **self._arguments)
-        may_be_packed = positions is not None or batch.offsets is not None
-        if not may_be_packed and (batch.mask is None or not self._trains):
-            return None
-        is_graphed = _capture.is_step_graphed() or _capture.capturing(batch.device)
-        if is_graphed and not self._is_packed_in_graph():
-            return None
-        jumps = batch.mask is None and not self._caches  # Stock cuts at these, and only then.
-        found = samples.read(batch.shape, batch.mask, positions, batch.offsets, cuts_at_jumps=jumps)
+        if _capture.is_step_graphed() or _capture.capturing(batch.device):
+            if not self._is_packed_in_graph():
+                return self._in_graph()
+        elif batch.text_positions is None and batch.offsets is None and not self._may_sort:
+            return self._as_stock()
+        found = self._read()
         if found.is_packed:
             return self._packed(found)
-        return self._padded(found) if self._trains and not found.is_real.all() else None
+        return (
+            self._padded(found) if self._may_sort and not found.is_real.all() else self._as_stock()
+        )
+
+    @property
+    def _may_sort(self) -> bool:
+        return self._trains and self._takes_layouts and self._batch.mask is not None
+
+    def _as_stock(self) -> Any:
+        return self._stock(self._body, **self._arguments)
+
+    def _read(self) -> samples.Samples:
+        """Where the samples lie. The loss is told of those that the caller has clearly packed."""
+        batch, call, cuts = self._batch, self._call, None
+        if batch.offsets is not None:
+            cuts = samples.cuts_at_offsets(batch.shape, batch.offsets)
+        elif batch.text_positions is not None:
+            positions = batch.text_positions.cpu()
+            cuts = samples.cuts_at_runs(batch.shape, positions, batch.mask)
+            if cuts is not None and batch.mask is not None and cuts.any():
+                # With a mask such positions have other uses, as for contexts read side by side.
+                unscored = call and call.unscored(batch.shape)
+                cuts = cuts if isinstance(unscored, Tensor) and unscored[cuts].all() else None
+            elif cuts is None and self._stock_cuts(positions):
+                return samples.read(
+                    batch.shape, None, samples.cuts_at_jumps(batch.shape, positions)
+                )
+        found = samples.read(batch.shape, batch.mask, cuts)
+        if found.is_packed and call is not None and call.is_causal_lm and not found.has_holes:
+            call.starts = found.starts.to(batch.device)
+        return found
+
+    def _stock_cuts(self, positions: Tensor) -> bool:
+        return (
+            self._batch.mask is None
+            and not self._caches
+            and not samples.are_consecutive(positions)
+            and self._verdict.cuts_at_jumps
+        )
 
     def _is_packed_in_graph(self) -> bool:
         """A graph cannot follow the boundaries, so a step that may have some is not captured."""
         batch, positions = self._batch, self._batch.text_positions
         if batch.offsets is not None:
             is_plain = batch.offsets.numel() == 2 and batch.shape[0] == 1
-        elif positions is not None:
-            described = (positions,) if batch.mask is None else (positions, batch.mask)
-            is_plain = _capture.holds(samples.are_whole_rows, *described)
-        else:
+        elif positions is None:
             return False
+        elif batch.mask is None:
+            is_plain = _capture.holds(samples.are_consecutive, positions)
+        else:
+            is_plain = _capture.holds(samples.are_whole_rows, positions, batch.mask)
         if is_plain or not _capture.capturing(batch.device):
             return not is_plain
         if _capture.is_step_graphed():
@@ -113,127 +153,139 @@ class _Call:
         _ledger.left(_PACKING, "their boundaries cannot be read during a capture").calls += 1
         return False
 
+    def _in_graph(self) -> Any:
+        """A capture can ask only about the caller's own tensors, so the masks are told here."""
+        mask, positions = self._batch.mask, self._batch.text_positions
+        is_whole = (mask is None or _capture.holds(samples.is_full, mask)) and (
+            self._batch.positions is None
+            or (positions is not None and _capture.holds(samples.are_consecutive, positions))
+        )
+        if not (is_whole and self._takes_layouts and attention.is_routed()):
+            return self._as_stock()
+        with masks.laid_out(masks.Layout()):
+            return self._stock(self._body, **self._arguments | {"attention_mask": None})
+
     def _padded(self, found: samples.Samples) -> Any:
-        batch, verdict = self._batch, self._verdict
-        is_little = found.is_real.float().mean() > 1 - _LEAST_PADDING
-        if is_little and found.is_padded_on_the_right and verdict.kind is not Kind.MIXES:
-            return None
-        obstacle = verdict.reason or self._obstacle_to_dropping(found)
-        if obstacle is None and batch.positions is None and not verdict.counts_from_zero:
-            obstacle = "the model numbers its tokens in a way of its own"
-        if obstacle is None:
-            return self._without_padding(found, torch.arange(batch.shape[1], device="cpu"))
-        _ledger.left(_PADDING, obstacle).calls += 1
-        if verdict.kind is not Kind.MIXES:
-            return None
-        with paddings.read_everywhere():  # Its own mixing may carry padding to real tokens.
-            return self._stock(self._body, **self._arguments)
+        batch = self._batch
+        if (obstacle := self._obstacle_to_sorting(found)) is not None:
+            _ledger.left(_padding.SUBJECT, obstacle).calls += 1
+            return self._as_stock()
+        padding = Padding(found.is_real, batch.device, is_sorted=True)
+        padding.skips_recomputation = not self._verdict.has_experts
+        if batch.positions is None:
+            batch.positions = torch.arange(batch.shape[1], device=batch.device)[None]
+        arguments = batch.arranged(lambda x: padding.sort(x.flatten(0, 1))[None])
+        with masks.laid_out(masks.Layout(padding)):
+            output = self._stock(self._body, **arguments, **{_padding.KEYWORD: padding})
+        return tree_map_only(Tensor, padding.as_batch, output)
 
-    def _packed(self, found: samples.Samples) -> Any:
-        batch, verdict = self._batch, self._verdict
-        if found.has_holes or verdict.kind is Kind.NOT_CAUSAL:
-            reason = "a sample has padding inside it" if found.has_holes else verdict.reason
-            _ledger.left(_PACKING, reason).calls += 1
-            return None
-        if (scoring := paddings.scoring()) is not None:
-            scoring.shape, scoring.starts = batch.shape, found.starts.to(batch.device)
-        if verdict.kind is Kind.MIXES and not _is_sharded(self._body):
-            return self._one_by_one(found)
-        if verdict.kind is Kind.RESPECTS:
-            _ledger.replaced(_PACKING, "boundaries for every layer").calls += 1
-        else:
-            _ledger.left(_PACKING, f"only attention is kept apart: {verdict.reason}").calls += 1
-        if verdict.kind is Kind.MIXES:
-            _ledger.warn_once(
-                f"packed samples leak into each other in {type(self._body).__name__}, which is "
-                f"sharded and so cannot run once for each: {verdict.reason}. Pad them instead."
-            )
-        if batch.positions is None and verdict.counts_from_zero:
-            batch.positions = found.positions().to(batch.device)
-        may_drop = self._trains and verdict.kind is Kind.RESPECTS and batch.positions is not None
-        if may_drop and not found.is_real.all() and self._obstacle_to_dropping(found) is None:
-            return self._without_padding(found, found.positions())
-        arguments = batch.others | {"position_ids": batch.positions}
-        if "flash" in self._config._attn_implementation:  # It builds no mask, and reads these.
-            arguments = self._arguments | arguments
-            arguments["attention_mask"] = None if found.is_real.all() else batch.mask
-        return self._finished(self._within(found.lengths(), batch.shape[0], arguments))
-
-    def _obstacle_to_dropping(self, found: samples.Samples) -> str | None:
-        attention = self._config._attn_implementation
-        if paddings.scoring() is None:
-            is_read = not found.is_padded_on_the_right
-        else:
-            is_read = not paddings.is_unscored(found.is_real)
+    def _obstacle_to_sorting(self, found: samples.Samples) -> str | None:
+        kind = self._config._attn_implementation
         obstacles = {
-            f"the model's attention is {attention}, not sdpa": attention != "sdpa",
-            "the caller asks for a cache": self._caches and self._arguments.get("use_cache"),
+            f"the model's attention is {kind}, not sdpa": kind != "sdpa",
+            "the call returns a cache, as it does without use_cache=False": self._caches,
             "a sample has padding inside it": found.has_holes,
             "the batch has no real token": not found.is_real.any(),
-            "the loss may read padded positions": is_read,
             "there are hooks on all modules": _hooks.are_on_all_modules(),
             "the model is a replica of DataParallel": getattr(self._body, "_is_replica", False),
         }
-        return next((reason for reason, holds in obstacles.items() if holds), None)
+        if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
+            return obstacle
+        verdict = self._verdict
+        if obstacle := verdict.reason or verdict.obstacle_to_sorting:
+            return obstacle
+        if self._batch.positions is None and not verdict.counts_from_zero:
+            return "the model numbers its tokens in a way of its own"
+        return None
+
+    def _packed(self, found: samples.Samples) -> Any:
+        batch, verdict = self._batch, self._verdict
+        if found.has_holes or not (verdict.kind is Kind.RESPECTS or self._is_decoder()):
+            reason = "a sample has padding inside it" if found.has_holes else verdict.reason
+            _ledger.left(_PACKING, reason).calls += 1
+            return self._as_stock()
+        kind = self._config._attn_implementation
+        is_flash = "flash" in kind  # It builds no mask, and reads the positions or offsets.
+        if verdict.kind is not Kind.RESPECTS:
+            reason = verdict.reason
+        elif not is_flash and kind not in masks.CUT_IMPLEMENTATIONS:
+            reason = f"its attention is {kind}"
+        elif batch.is_described_outside or (
+            batch.positions is None and not verdict.counts_from_zero
+        ):
+            reason = "the model numbers its tokens in a way of its own"
+        else:
+            _ledger.replaced(_PACKING, "boundaries for every layer").calls += 1
+            return self._within_boundaries(found, is_flash)
+        if batch.stranger() is None and not _is_sharded(self._body):
+            return self._one_by_one(found, reason)
+        if verdict.kind is Kind.MIXES and self._arguments.get("seq_idx") is None:
+            raise Error(
+                f"{type(self._body).__name__} cannot keep packed samples apart, as {reason}, and "
+                "cannot run once for each, as it is sharded or has images. Pad the samples instead."
+            )
+        _ledger.left(_PACKING, f"only attention is kept apart: {reason}").calls += 1
+        return (
+            self._within_boundaries(found, is_flash)
+            if verdict.kind is Kind.UNSURE
+            else self._as_stock()
+        )
+
+    def _is_decoder(self) -> bool:
+        """An encoder's positions restart for other reasons, as in the cells of a table."""
+        if self._call is not None and self._call.is_causal_lm:
+            return True
+        is_causal = any(getattr(part, "is_causal", False) is True for part in self._body.modules())
+        is_seq2seq = getattr(self._body.config, "is_encoder_decoder", False)
+        return is_causal and not is_seq2seq and self._verdict.kind is not Kind.NOT_CAUSAL
 
     @functools.cached_property
     def _verdict(self) -> Verdict:
+        if not self._takes_layouts:
+            return Verdict(Kind.MIXES, "it takes no position_ids, or no further keywords")
+        if not attention.is_routed():
+            return Verdict(Kind.MIXES, "this Transformers builds its masks in another way")
         if (name := self._batch.stranger()) is not None:
             return Verdict(Kind.UNSURE, f"{name} is not laid out by token")
         arguments = self._batch.arranged(lambda x: rehearsal.on_meta(x, (1, TOKENS, *x.shape[2:])))
         arguments.setdefault(
             "position_ids", torch.empty(1, TOKENS, dtype=torch.long, device="meta")
         )
-        return rehearsal.verdict(self._body, self._stock, arguments)
+        return rehearsal.verdict(self._body, self._stock, arguments, is_padded=self._may_sort)
 
-    def _without_padding(self, found: samples.Samples, default_positions: Tensor) -> Any:
+    def _within_boundaries(self, found: samples.Samples, is_flash: bool) -> Any:
         batch = self._batch
-        if batch.positions is None:
-            batch.positions = default_positions.expand(batch.shape)
-        # Dynamic rotary tables depend on the highest position, so that stays even if it is padding.
-        highest = batch.positions.cpu().expand(*batch.positions.shape[:-2], *batch.shape)
-        highest = highest.reshape(-1, *batch.shape).amax(0)
-        is_kept = found.is_real.clone()
-        if highest[is_kept].max() < highest.max():
-            is_kept.view(-1)[highest.argmax()] = True
-        on_host = is_kept.flatten().nonzero()[:, 0]
-        kept, batch.positions = on_host.to(batch.device), batch.positions.to(batch.device)
-        output = self._within(found.lengths(on_host), 1, batch.only(kept))
-        if (scoring := paddings.scoring()) is not None:
-            scoring.shape, scoring.kept = batch.shape, kept
-        _ledger.replaced(_PADDING, "dropped before the layers").calls += 1
-        return self._finished(tree_map_only(Tensor, lambda x: batch.restored(x, kept), output))
+        if batch.positions is None and self._verdict.counts_from_zero:
+            batch.positions = found.positions().to(batch.device)
+        arguments = batch.others | {"position_ids": batch.positions, "use_cache": self._caches}
+        if is_flash:
+            arguments = self._arguments | arguments
+            arguments["attention_mask"] = None if found.is_real.all() else batch.mask
+        boundaries = Boundaries(found.lengths(), batch.device)
+        is_dense = any(map(rehearsal.is_compiled, self._body.modules()))
+        with masks.laid_out(masks.Layout(boundaries, is_dense)):
+            return self._stock(self._body, **arguments, **{_boundaries.KEYWORD: boundaries})
 
-    def _one_by_one(self, found: samples.Samples) -> Any:
+    def _one_by_one(self, found: samples.Samples, reason: str) -> Any:
         def joined(*parts: Any) -> Any:
             if not isinstance(parts[0], Tensor):
                 return parts[0]
-            if [part.shape[:2] for part in parts] == [(1, length) for length in lengths]:
-                return torch.cat(parts, 1).view(*self._batch.shape, *parts[0].shape[2:])
-            if [part.shape[:1] for part in parts] == [(length,) for length in lengths]:
+            shapes = [part.shape for part in parts]
+            if [shape[:2] for shape in shapes] == [(1, length) for length in lengths]:
+                return torch.cat(parts, 1).view(*self._batch.shape, *shapes[0][2:])
+            if [shape[:1] for shape in shapes] == [(length,) for length in lengths]:
                 return torch.cat(parts)  # A router's logits have one axis for all tokens.
+            if all(shape[:1] == (1,) and shape == shapes[0] for shape in shapes):
+                firsts = found.starts.flatten().cumsum(0)[:: self._batch.shape[1]] - 1
+                return torch.cat(parts)[firsts]  # A pooler reads the first token of each row.
             raise Error(f"an output of {type(self._body).__name__} cannot be joined over samples")
 
         lengths = found.lengths()
-        calls = self._batch.each_sample(lengths)
-        outputs = [self._stock(self._body, **arguments) for arguments in calls]
-        _ledger.left(_PACKING, f"each runs on its own: {self._verdict.reason}").calls += 1
-        return self._finished(tree_map(joined, *outputs))
-
-    def _within(self, lengths: list[int], rows: int, arguments: dict[str, Any]) -> Any:
-        boundaries = Boundaries(lengths, self._batch.device)
-        with self._cut_at(boundaries, rows):
-            return self._stock(self._body, **arguments, **{_boundaries.KEYWORD: boundaries})
-
-    def _cut_at(self, boundaries: Boundaries, rows: int) -> AbstractContextManager[None]:
-        # A lazy mask would break a compiled layer's graph.
-        return masks.cut_at(
-            boundaries, rows, dense=any(map(rehearsal.is_compiled, self._body.modules()))
-        )
-
-    def _finished(self, output: Any) -> Any:
+        outputs = [self._stock(self._body, **each) for each in self._batch.each_sample(lengths)]
+        _ledger.left(_PACKING, f"each runs on its own: {reason}").calls += 1
+        output = tree_map(joined, *outputs)
         if self._caches and hasattr(output, "past_key_values"):
-            return type(output)(**{**output, "past_key_values": _NoCache()})
+            output.past_key_values = _NoCache()
         return output
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from warpfit import _ledger
+from warpfit import _ledger, _verify
 from warpfit._decode import strangers
 from warpfit._errors import summary
 from warpfit._patch import masks, model_classes
@@ -44,6 +44,7 @@ def _patch_transformers(_: type[nn.Module]) -> None:
 
 
 def _served(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @_verify.part("generation", SUBJECT)
     @functools.wraps(stock)
     def sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_on() or (session := _session(model, kwargs)) is None:

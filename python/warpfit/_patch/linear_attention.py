@@ -13,15 +13,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from warpfit import _boundaries, _ledger, _reference, _switch
+from warpfit import _boundaries, _ledger, _reference, _verify
 from warpfit._fallback import attempt
 from warpfit._ops.causal_conv import ACTIVATED, causal_conv
 from warpfit._ops.delta_rule import delta_rule
 from warpfit._ops.routing import BARE, REFERENCE, route
 from warpfit._ops.state_steps import Slots, conv_step, delta_step
-from warpfit._patch import discovery
+from warpfit._patch import discovery, probes
 from warpfit._patch.eager import is_on
 from warpfit._tensors import KERNEL_DTYPES
 
@@ -38,15 +37,20 @@ def _patch_functions(module: nn.Module) -> None:
     if not inspect.isfunction(forward := _forward_of(module)):
         return
     scope = forward.__globals__
-    named = {name: scope[name] for name in forward.__code__.co_names if name in scope}
-    kinds = {name: kind for name, value in named.items() if (kind := _kind_of(value))}
-    if DeltaRule not in kinds.values():
+    named = _named_by(forward)
+    if not any(_kind_of(value) is DeltaRule for value in named.values()):
         return
-    for name, kind in kinds.items():
-        if _passes_probe(kind, named[name]):
-            scope[name] = kind(named[name], name)
-        else:
-            _ledger.left(name, "it computes something other than the kernel").calls += 1
+    for helper in filter(None, map(_plain, list(named.values()))):  # One may call the convolution.
+        named |= _named_by(helper) if helper.__globals__ is scope else {}
+    for name, value in named.items():
+        kind = _kind_of(value)
+        if kind and probes.passes(name, functools.partial(kind.probe, _plain(value))):
+            scope[name] = kind(value, name)
+
+
+def _named_by(function: Any) -> dict[str, Any]:
+    scope = function.__globals__
+    return {name: scope[name] for name in function.__code__.co_names if name in scope}
 
 
 def _forward_of(module: Any) -> Any:
@@ -71,36 +75,21 @@ def _kind_of(value: Any) -> "type[Replacement] | None":
     return next((kind for kind in kinds if names[: len(kind.leading)] == kind.leading), None)
 
 
-def _passes_probe(kind: "type[Replacement]", stock: Any) -> bool:
-    generator = torch.Generator().manual_seed(0)
-
-    def sample(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-
-    try:
-        with (
-            _switch.disabled(),
-            _disable_current_modes(),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            # Its products are in bfloat16 if the user has lowered float32's precision.
-            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-        ):
-            actual, expected = kind.probe(_plain(stock), sample)
-            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    except Exception:  # Whatever it is, it is not ours.
-        return False
-    return True
-
-
 class Replacement:
     _warpfit = True
     leading: ClassVar[tuple[str, ...]]  # the names of stock's first parameters
+    options: ClassVar[tuple[str, ...]] = ()  # its other parameters that the kernel accounts for
     kernel: ClassVar[str]
 
     def __init__(self, stock: Callable[..., Any], name: str) -> None:
         functools.update_wrapper(self, stock, updated=())  # type: ignore[arg-type]
         self._stock, self._name, self._parameters = stock, name, _parameters_of(stock)
+        parameters = inspect.signature(_plain(stock)).parameters.values()
+        self._unknown = {  # with the defaults, at which the probe ran
+            each.name: each.default
+            for each in parameters
+            if each.name not in (*self.leading, *self.options) and each.default is not each.empty
+        }
 
     @staticmethod
     def probe(stock: Callable[..., Any], sample: Callable[..., Tensor]) -> tuple[Any, Any]:
@@ -120,6 +109,8 @@ class Replacement:
         first, *_ = given = [x for x in tensors if x is not None]
         if route(*given) == REFERENCE or any(x.dtype not in KERNEL_DTYPES for x in given):
             obstacle = "its tensors are not plain float32, float16 or bfloat16"
+        elif any(keywords.get(name, usual) != usual for name, usual in self._unknown.items()):
+            obstacle = "it has an argument that only stock knows"
         elif any(keywords.get(name) is not None for name in _FOREIGN_BOUNDARIES):
             obstacle = "its samples are described for another package"
         if obstacle is not None:
@@ -151,6 +142,7 @@ class Convolution(Replacement):
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self.mix(hidden_states.transpose(1, 2), *args, **kwargs).transpose(1, 2)
 
+    @_verify.part("pure")
     def mix(
         self,
         x: Tensor,
@@ -164,9 +156,14 @@ class Convolution(Replacement):
         if _boundaries.is_rehearsed(kwargs):
             return torch.empty_like(x)
         samples = _boundaries.among(kwargs)
+        # A cache puts zeros before rows that are shorter than the convolution.
+        if samples is not None and (zeros := x.shape[1] - sum(samples.lengths) // len(x)):
+            mixed = self.mix(x[:, zeros:], weight, bias, activation, **kwargs)
+            return torch.cat((x[:, :zeros], mixed), 1)
 
         def kernels() -> Tensor:
-            rows, offsets = (x, None) if samples is None else (_as_one_row(x), samples.offsets)
+            offsets = None if samples is None else samples.offsets.to(x.device)
+            rows = x if samples is None else _as_one_row(x)
             y, _ = causal_conv(rows, weight, bias, offsets, activated=ACTIVATED[activation])
             return y if rows is x else y.view(x.shape)
 
@@ -224,6 +221,7 @@ class DeltaRule(Replacement):
     """For the chunked function and the recurrent one alike."""
 
     leading = ("query", "key", "value", "g", "beta")
+    options = ("chunk_size", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
     kernel = "delta_rule"
 
     @staticmethod
@@ -241,6 +239,7 @@ class DeltaRule(Replacement):
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         return self.mix(**dict(zip(self._parameters, args, strict=False)), **kwargs)
 
+    @_verify.part("pure")
     def mix(
         self, /, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
@@ -260,7 +259,10 @@ class DeltaRule(Replacement):
             if samples is None:
                 return delta_rule(*rows, None, state, keeps_state=keeps_state)
             q, k, v, decay, rate = map(_as_one_row, rows)
-            return delta_rule(q, k, v, decay, rate, samples.offsets)[0].view(value.shape), None
+            offsets = samples.offsets.to(v.device)
+            output, states = delta_rule(q, k, v, decay, rate, offsets, keeps_state=keeps_state)
+            finals = None if states is None else states[samples.last_of_rows(len(value))]
+            return output.view(value.shape), finals
 
         def stock(q: Tensor, k: Tensor, *rest: Tensor) -> Any:
             if (repeats := value.shape[2] // q.shape[2]) > 1:
@@ -279,4 +281,12 @@ class DeltaRule(Replacement):
             return results
         if samples is None:
             return stock(*tokens)  # type: ignore[no-any-return]
-        return samples.apart(lambda *sample: stock(*sample)[0], *tokens), None
+        states: list[Any] = []
+
+        def of_sample(*sample: Tensor) -> Tensor:
+            output, state = stock(*sample)
+            states.append(state)
+            return output  # type: ignore[no-any-return]
+
+        output = samples.apart(of_sample, *tokens)
+        return output, torch.cat(states)[samples.last_of_rows(len(value))] if keeps_state else None

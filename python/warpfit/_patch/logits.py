@@ -1,15 +1,31 @@
-"""A language model's logits, remembered as the way to compute them."""
+"""Logits that are too large to store, and their gradient, remembered as the way to compute them.
 
-import weakref
+Both have their usual places in autograd's graph. Whoever reads either, as a hook does, gets its
+elements. If nobody does, the head's gradients come from the loss, a chunk of logits at a time.
+"""
+
+import contextlib
+import copy
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from warpfit import _capture
+from warpfit import _capture, _runtime
 from warpfit._lazy import LazyTensor
+from warpfit._ops.cross_entropy import Criterion, Divisor, scaled
+from warpfit._ops.head import Head
+from warpfit._ops.linears import as_autocast
+from warpfit._ops.routing import REFERENCE, Op, is_graph_retained, route, vjp
+from warpfit._patch import calls, logits_memory
+from warpfit._tensors import KERNEL_DTYPES
 
 aten = torch.ops.aten
 
@@ -20,99 +36,112 @@ _MULTIPLY, _DIVIDE, _TANH, _CAST = (
     aten.to.dtype,
 )
 _Step = tuple[Any, ...]  # an op, and its arguments after the logits
+_Gradients = tuple[Tensor | None, ...]
 
-_unsettled: "weakref.WeakSet[Projection]" = weakref.WeakSet()
-
-
-class Projection:
-    """The head's operands, kept as they were when the model ran."""
-
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self._operands = [x.detach() for x in (hidden, weight, bias) if x is not None]
-        self._versions = self._current_versions()
-        self._logits: Tensor | None = None
-        self.is_captured = _capture.capturing(hidden.device)
-        _unsettled.add(self)
-
-    def _current_versions(self) -> list[int]:
-        return [0 if x.is_inference() else x._version for x in self._operands]
-
-    def _is_intact(self) -> bool:
-        return self._current_versions() == self._versions
-
-    def logits(self) -> Tensor:
-        """A new tensor, which the caller may change."""
-        if self._logits is not None:
-            return self._logits.clone()
-        if not self._is_intact():
-            raise RuntimeError(
-                "warpfit did not store these logits, and the head's weight or input has since been "
-                "changed in place. Read outputs.logits before that, or run the model inside "
-                "warpfit.disabled()."
-            )
-        with torch.autocast(self._operands[0].device.type, enabled=False):
-            return functional.linear(*self._operands)
-
-    def settle(self) -> None:
-        """Lets go of the model's weight, for a copy of it or for the logits: the smaller."""
-        if self not in _unsettled:
-            return
-        _unsettled.discard(self)
-        if not self._is_intact():
-            return
-        hidden, *parameters = self._operands
-        if hidden.shape[:-1].numel() <= hidden.shape[-1]:
-            self._logits, self._operands = self.logits(), []
-        else:
-            self._operands = [hidden, *(x.clone() for x in parameters)]
-        self._versions = self._current_versions()
+_deferring: ContextVar[nn.Module | None] = ContextVar("warpfit_head", default=None)
+_users: Counter[nn.Module] = Counter()
+_lock = threading.Lock()
 
 
-def settle_all() -> None:
-    """Call it before weights change. Logits that nobody holds any more cost nothing."""
-    for projection in list(_unsettled):
-        projection.settle()
+@contextlib.contextmanager
+def deferring(head: nn.Linear) -> Iterator[None]:
+    """Makes the head return lazy logits, but only to this thread."""
+    token = _deferring.set(head)
+    with _lock:
+        _users[head] += 1
+        vars(head)["forward"] = _Forward(head)
+    try:
+        yield
+    finally:
+        _deferring.reset(token)
+        with _lock:
+            _users[head] -= 1
+            if not _users[head]:
+                del _users[head], vars(head)["forward"]
+
+
+def has_other_forward(head: nn.Module) -> bool:
+    return not isinstance(vars(head).get("forward"), _Forward | None)
+
+
+@dataclass
+class _Forward:
+    head: nn.Linear
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        weight, bias = self.head.weight, self.head.bias
+        operands = as_autocast(hidden, weight, bias)
+        is_usual = (
+            _deferring.get() is self.head
+            and route(hidden, weight, bias) != REFERENCE
+            and hidden.dtype in KERNEL_DTYPES
+            and hidden.dim() > 1
+            and hidden.shape[-1] == weight.shape[-1]
+            and len({(x.dtype, x.device) for x in operands if x is not None}) == 1
+            and _runtime.unavailable(hidden.device) is None
+        )
+        rows = (
+            logits_memory.chunk_rows(hidden.shape[:-1].numel(), operands[1]) if is_usual else None
+        )
+        if rows is None:
+            return functional.linear(*operands)
+        # The logits may be read after the weights have changed, which no version counter need show.
+        own = [
+            None if x is None else x.detach().clone() if x is given else x.detach()
+            for x, given in zip(operands, (hidden, weight, bias), strict=True)
+        ]
+        trained = tuple(x is not None and x.requires_grad for x in operands)
+        projection = _Projection(own, trained, rows, _capture.capturing(hidden.device))
+        if (call := calls.current()) is not None:
+            call.has_deferred_logits = True
+        logits: Tensor = _LazyLinear.apply(*operands, projection)
+        return logits
+
+
+@dataclass(eq=False)
+class _Projection:
+    operands: list[Any]  # copies of the hidden states, the weight and the bias
+    are_trained: tuple[bool, ...]
+    chunk_rows: int
+    is_captured: bool
 
 
 @dataclass
 class _Recipe:
-    source: Projection | Tensor  # The elements take the projection's place once they are read.
+    source: _Projection | Tensor  # The elements take the projection's place once they are read.
     steps: tuple[_Step, ...]
 
 
 class LazyLogits(LazyTensor):
     """The head's output, after any scaling, soft cap and cast that followed it."""
 
-    _recipe: _Recipe
+    recipe: _Recipe
 
     def __new__(cls, recipe: _Recipe, shape: Any, dtype: torch.dtype, device: Any) -> "LazyLogits":
         logits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        logits._recipe = recipe
+        logits.recipe = recipe
         return logits
 
-    def is_unread_result_of(self, other: "LazyLogits") -> bool:
-        """Whoever has had the elements may have changed them."""
-        source = self._recipe.source
-        return isinstance(source, Projection) and source is other._recipe.source
-
-    def settle(self) -> None:
-        if isinstance(self._recipe.source, Projection):
-            self._recipe.source.settle()
+    @property
+    def is_chunkable(self) -> bool:
+        """Not if someone has had the elements, and may have changed them."""
+        return isinstance(self.recipe.source, _Projection) and self.scale_and_softcap() is not None
 
     def value(self) -> Tensor:
-        source = self._recipe.source
+        source = self.recipe.source
         if isinstance(source, Tensor):
             return source
-        value = source.logits()
-        for op, *arguments in self._recipe.steps:
+        with torch.autocast(self.device.type, enabled=False):
+            value = functional.linear(*source.operands)
+        for op, *arguments in self.recipe.steps:
             value = op(value, *arguments)
         # Each replay of a graph renews the operands, but not what was computed outside it.
         if not source.is_captured or _capture.capturing(self.device):
-            self._recipe.source = value
+            self.recipe.source = value
         return value
 
     def deferred(self, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-        recipe, dtype = self._recipe, self.dtype
+        recipe, dtype = self.recipe, self.dtype
         if isinstance(recipe.source, Tensor):
             return None
         if op is aten.detach.default:
@@ -134,7 +163,7 @@ class LazyLogits(LazyTensor):
 
     def scale_and_softcap(self) -> tuple[float, float | None] | None:
         """What came after the head, in the loss kernel's terms; None if it has none for that."""
-        steps = list(self._recipe.steps)
+        steps = list(self.recipe.steps)
         while steps and steps[-1][0] is _CAST:
             steps.pop()
         softcap = None
@@ -151,31 +180,128 @@ class LazyLogits(LazyTensor):
         return None
 
 
-class _LazyLinear(torch.autograd.Function):
-    """Its backward runs only if the logits feed something other than the model's own loss."""
+class _LazyGradient(LazyTensor):
+    """The loss's gradient, on its way back through the steps that followed the head."""
 
+    steps: tuple[_Step, ...]  # those that it has yet to pass
+    of_operands: Callable[[], _Gradients] | None  # None once someone has had the elements
+    _compute: Callable[[], Tensor]
+
+    def __new__(
+        cls, like: Tensor, dtype: torch.dtype, steps: Any, compute: Any, of_operands: Any
+    ) -> "_LazyGradient":
+        gradient = Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)
+        gradient.steps, gradient.of_operands = steps, of_operands
+        gradient._compute = functools.cache(compute)
+        return gradient
+
+    def value(self) -> Tensor:
+        self.of_operands = None
+        return self._compute()
+
+    def deferred(self, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+        if self.of_operands is None or not self.steps or not _is_adjoint(self.steps[-1], op, args):
+            return None
+
+        def compute() -> Any:
+            return op(self.value(), *args, **kwargs)
+
+        dtype = kwargs.get("dtype", self.dtype)
+        return _LazyGradient(self, dtype, self.steps[:-1], compute, self.of_operands)
+
+
+def _is_adjoint(step: _Step, op: Any, args: tuple[Any, ...]) -> bool:
+    if step[0] is _TANH:
+        return op is aten.tanh_backward.default
+    if step[0] is _CAST:
+        return op is aten._to_copy.default
+    return op is step[0] and isinstance(args[0], int | float) and args[0] == step[1]
+
+
+class _LazyLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, _: Any, projection: Any) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
-        recipe = _Recipe(Projection(hidden, weight, bias), ())
         shape = (*hidden.shape[:-1], weight.shape[0])
-        return LazyLogits(recipe, shape, hidden.dtype, hidden.device)
+        return LazyLogits(_Recipe(projection, ()), shape, hidden.dtype, hidden.device)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> _Gradients:
         if grad is None:
-            return None, None, None
+            return None, None, None, None
         hidden, weight = ctx.saved_tensors
-        rows = grad.flatten(0, -2)
-        needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad
+        if type(grad) is _LazyGradient and grad.of_operands is not None and not grad.steps:
+            dhidden, *others = grad.of_operands()
+            return None if dhidden is None else dhidden.view(hidden.shape), *others, None
+        rows = grad.reshape(-1, len(weight))
+        needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
         return (
             grad @ weight if needs_hidden else None,
-            rows.T @ hidden.flatten(0, -2) if needs_weight else None,
+            rows.T @ hidden.reshape(-1, hidden.shape[-1]) if needs_weight else None,
             rows.sum(0) if needs_bias else None,
+            None,
         )
 
 
-def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LazyLogits:
-    logits: LazyLogits = _LazyLinear.apply(hidden, weight, bias)
-    return logits
+class _ChunkedLoss(Op):
+    @staticmethod
+    def forward(ctx: Any, logits: LazyLogits, head: Head, factor: Tensor) -> Tensor:
+        # No saved tensors, since hooks on those would read the logits.
+        ctx.held = [logits, head, factor, None]
+        # In f16 the gradient underflows unless it waits for the loss scale.
+        if not ctx.needs_input_grad[0] or head.hidden.dtype is torch.float16:
+            return head.losses().sum() * factor
+        wanted = logits.recipe.source.are_trained  # type: ignore[union-attr]
+        losses, ctx.held[-1] = head.losses_and_gradients(factor.expand(len(head.labels)), wanted)
+        return losses.sum() * factor
+
+    @staticmethod
+    def gradients(ctx: Any, dloss: Tensor) -> _Gradients:
+        logits, head, factor, found = _taken(ctx)
+        wanted, steps = logits.recipe.source.are_trained, logits.recipe.steps
+
+        def of_operands() -> _Gradients:
+            if found is None:
+                dlosses = (dloss * factor).expand(len(head.labels))
+                return head.losses_and_gradients(dlosses, wanted)[1]  # type: ignore[no-any-return]
+            return tuple(None if x is None else scaled(x, dloss, head.hidden.dtype) for x in found)
+
+        def compute() -> Any:
+            # This runs below autograd, where only the kernel can differentiate.
+            dense = LazyLogits(copy.copy(logits.recipe), logits.shape, logits.dtype, logits.device)
+            rows = dense.value().view(len(head.labels), -1)
+            Criterion(head.criterion.ignore_index).consume(rows, head.labels, dloss * factor)
+            return rows.view(logits.shape)
+
+        return _LazyGradient(logits, logits.dtype, steps, compute, of_operands), None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dloss: Tensor) -> _Gradients:
+        logits, head, factor, _ = _taken(ctx)
+        with torch.enable_grad():
+            dense = logits.clone().plain()
+        losses = Criterion(head.criterion.ignore_index).plain_losses
+        dlosses = (dloss * factor).expand(len(head.labels))
+        return *vjp(losses, (dense, head.labels), (True, False), dlosses), None
+
+
+def _taken(ctx: Any) -> list[Any]:
+    held = [*ctx.held]
+    if not held:
+        raise RuntimeError("Trying to backward through the graph a second time")
+    if not is_graph_retained():
+        ctx.held.clear()
+    return held
+
+
+def chunked_loss(logits: LazyLogits, labels: Tensor, divisor: Divisor, ignore_index: int) -> Tensor:
+    """The summed cross-entropy of chunkable logits, over `divisor`."""
+    projection: Any = logits.recipe.source
+    hidden, weight, bias = projection.operands
+    criterion = Criterion(ignore_index, 0.0, *logits.scale_and_softcap() or ())
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    head = Head(rows, weight, bias, labels, criterion, projection.chunk_rows)
+    # The clone keeps the recipe, whatever the caller goes on to do to the logits.
+    loss: Tensor = _ChunkedLoss.record(logits.clone(), head, criterion.factor(labels, divisor))
+    return loss

@@ -11,11 +11,11 @@ SMALL_BYTES = 256 << 20
 _ROWS_MULTIPLE = 256
 
 
-def chunk_rows(hidden: Tensor, weight: Tensor) -> int | None:
+def chunk_rows(rows: int, weight: Tensor) -> int | None:
     """None if all the logits take at most a quarter of the free memory, else rows for an eighth."""
-    row_bytes = weight.shape[0] * hidden.element_size()
-    all_bytes = hidden.shape[:-1].numel() * row_bytes
-    if all_bytes <= SMALL_BYTES or all_bytes <= (free := free_bytes(hidden.device)) // 4:
+    row_bytes = len(weight) * weight.element_size()
+    all_bytes = rows * row_bytes
+    if all_bytes <= SMALL_BYTES or all_bytes <= (free := free_bytes(weight.device)) // 4:
         return None
     return max(1, free // 8 // row_bytes // _ROWS_MULTIPLE) * _ROWS_MULTIPLE
 

@@ -1,7 +1,7 @@
-"""Fuses a language model's head with its loss, and leaves the model's `forward` as it is.
+"""Runs a language model's loss as one kernel, and leaves the model's `forward` as it is.
 
-While a model runs with labels its head returns lazy logits. Transformers' loss function, which is
-patched, then finds the head's operands behind them and never reads their elements.
+Logits that fit in memory are the head's own. Those that do not are deferred by `logits`, and
+Transformers' loss function, which is patched, then works through them in chunks.
 """
 
 import contextlib
@@ -12,26 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import unserializable_hook
 
-from warpfit import _hooks, _ledger, _runtime
+from warpfit import _hooks, _ledger, _reference, _verify
 from warpfit._fallback import attempt
-from warpfit._ops.cross_entropy import cross_entropy
-from warpfit._ops.head import head_loss
-from warpfit._ops.linears import as_autocast
+from warpfit._ops.cross_entropy import Criterion, model_loss
 from warpfit._ops.routing import REFERENCE, route
-from warpfit._patch import logits_memory, model_classes, paddings
+from warpfit._patch import calls, logits_memory, model_classes, probes
 from warpfit._patch.eager import is_on
-from warpfit._patch.logits import LazyLogits, lazy_linear, settle_all
+from warpfit._patch.logits import LazyLogits, chunked_loss, deferring, has_other_forward
 from warpfit._tensors import KERNEL_DTYPES, PLAIN_TYPES
 
 _HEAD = "language-model head"
 _LOSS = "language-model loss"
-
-_Operands = tuple[Tensor, Tensor, Tensor | None]  # hidden states, weight and bias
-
-_running: list["_LazyHead"] = []
 
 
 def install() -> None:
@@ -44,33 +36,38 @@ def _patch_model_class(cls: type[nn.Module]) -> None:
         parameters = code.co_varnames[1 : code.co_argcount]
         # Some bodies of multimodal models take the labels too, and leave the loss to their owner.
         has_loss = any("loss" in name.lower() for name in (*code.co_varnames, *code.co_names))
-        if has_loss and not paddings.TARGETS.isdisjoint(parameters):
+        if has_loss and not calls.TARGETS.isdisjoint(parameters):
             owner.forward = _scored(forward, parameters, "loss_function" in code.co_names)
 
 
 @functools.cache
-def _patch_loss_function() -> Callable[..., Tensor]:
+def _patch_loss_function() -> Callable[..., Tensor] | None:
+    if not probes.passes(_LOSS, _probe):
+        return None
     from transformers.loss import loss_utils
 
     stock = loss_utils.ForCausalLMLoss
-    fused = _fused(stock)
+    helpers = (getattr(loss_utils, name, None) for name in stock.__code__.co_names)
+    functions = [stock, *(each for each in helpers if hasattr(each, "__code__"))]
+    fused = _fused(stock, set().union(*map(probes.keywords_read_by, functions)))
     loss_utils.LOSS_MAPPING.update(
         {name: fused for name, function in loss_utils.LOSS_MAPPING.items() if function is stock}
     )
     loss_utils.ForCausalLMLoss = fused  # Pickle finds a function by its name.
-    register_optimizer_step_pre_hook(_before_optimizer_step)
     return fused
 
 
-def _before_optimizer_step(*_: Any) -> None:
-    if not torch.compiler.is_compiling():
-        settle_all()
+def _probe(sample: probes.Sample) -> tuple[Any, Any]:
+    from transformers.loss.loss_utils import LOSS_MAPPING
 
-
-@unserializable_hook  # type: ignore[untyped-decorator]
-def _after_backward(_: Tensor) -> None:
-    """Serves those who update weights by hand, through `.data`, which no version counter sees."""
-    torch.autograd.Variable._execution_engine.queue_callback(settle_all)
+    stock, logits = LOSS_MAPPING["ForCausalLM"], 5 * sample(2, 4, 7)
+    labels = torch.tensor([[1, -100, 3, 6], [0, 2, 2, 5]])
+    total = _reference.cross_entropy(logits[:, :-1], labels[:, 1:], reduction="sum")
+    shifted = _reference.cross_entropy(logits, labels.abs() % 7, ignore_index=2)
+    return (
+        [stock(logits, labels, 7), stock(logits, labels, 7, 3)],
+        stock(logits, labels, 7, None, 2, labels.abs() % 7),
+    ), ([total / 5, total / 3], shifted)
 
 
 def _scored(
@@ -81,31 +78,33 @@ def _scored(
         if not is_on():
             return stock(model, *args, **kwargs)
         given = dict(zip(parameters, args, strict=False)) | kwargs
-        head = _head_of(model)
-        with paddings.as_read_by(model, parameters, given, has_head=head is not None):
-            if given.get("labels") is None or head is None or not calls_loss_function:
-                return stock(model, *args, **kwargs)
-            with _lazy_head(model, head):
-                return stock(model, *args, **kwargs)
+        labels = given.get("labels") if calls_loss_function else None
+        with calls.running(calls.Call(given, _is_causal_lm(model))), _head_for(model, labels):
+            return stock(model, *args, **kwargs)
 
     forward._warpfit = True  # type: ignore[attr-defined]
     return forward
 
 
-def _head_of(model: Any) -> Any:
-    try:
-        return model.get_output_embeddings()
-    except (AttributeError, NotImplementedError):  # A base class may serve plain modules too.
-        return None
+def _is_causal_lm(model: Any) -> bool:
+    config = getattr(model, "config", None)  # A base class may serve plain modules too.
+    return hasattr(type(model), "generate") and not getattr(config, "is_encoder_decoder", False)
 
 
-def _lazy_head(model: Any, head: Any) -> contextlib.AbstractContextManager[None]:
-    if isinstance(vars(head).get("forward"), _LazyHead):
+def _head_for(model: Any, labels: object) -> contextlib.AbstractContextManager[None]:
+    """Has the head defer its logits, if those for these labels would strain memory."""
+    if not isinstance(labels, Tensor) or not hasattr(type(model), "generate"):
+        return contextlib.nullcontext()
+    head = model.get_output_embeddings()
+    weight = getattr(head, "weight", None)
+    if not isinstance(weight, Tensor) or weight.dim() != 2 or weight.is_meta:
+        return contextlib.nullcontext()
+    if logits_memory.chunk_rows(labels.numel(), weight) is None:
         return contextlib.nullcontext()
     if (obstacle := _obstacle(model, head)) is not None:
         _ledger.left(_HEAD, obstacle).calls += 1
         return contextlib.nullcontext()
-    return _LazyHead(head)
+    return deferring(head)
 
 
 def _obstacle(model: Any, head: nn.Module) -> str | None:
@@ -113,7 +112,7 @@ def _obstacle(model: Any, head: nn.Module) -> str | None:
         return "the model has another loss function"
     if type(head) is not nn.Linear:
         return f"it is a {type(head).__qualname__}, not a plain Linear"
-    if any(_hooks.of(head)) or "forward" in vars(head):
+    if any(_hooks.of(head)) or has_other_forward(head):
         return "it has hooks"
     if _hooks.are_on_all_modules():
         return "there are hooks on all modules"
@@ -122,62 +121,8 @@ def _obstacle(model: Any, head: nn.Module) -> str | None:
     return None
 
 
-class _LazyHead:
-    """A head's `forward` for one run of its model."""
-
-    def __init__(self, head: nn.Linear) -> None:
-        self._head = head
-        self._calls: list[tuple[LazyLogits, _Operands]] = []
-
-    def __enter__(self) -> None:
-        vars(self._head)["forward"] = self
-        _running.append(self)
-
-    def __exit__(self, *_: object) -> None:
-        vars(self._head).pop("forward", None)
-        _running.remove(self)
-        # FSDP may free the gathered weight as soon as the model returns.
-        if getattr(self._head, "_is_fsdp_managed_module", False):
-            for logits, _operands in self._calls:
-                logits.settle()
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        weight, bias = self._head.weight, self._head.bias
-        if not _is_worth_deferring(hidden, weight):
-            return functional.linear(hidden, weight, bias)
-        operands: _Operands = as_autocast(hidden, weight, bias)
-        if len({(x.dtype, x.device) for x in operands if x is not None}) > 1:
-            return functional.linear(hidden, weight, bias)  # PyTorch words the error.
-        logits = lazy_linear(*operands)
-        self._calls.append((logits, operands))
-        return logits
-
-    @property
-    def has_deferred(self) -> bool:
-        return bool(self._calls)
-
-    def operands(self, logits: LazyLogits) -> _Operands | None:
-        for output, operands in self._calls:
-            if logits.is_unread_result_of(output) and logits.requires_grad == output.requires_grad:
-                return operands
-        return None
-
-
-def _is_worth_deferring(hidden: Tensor, weight: Tensor) -> bool:
-    if (
-        route(hidden, weight) == REFERENCE
-        or hidden.dtype not in KERNEL_DTYPES
-        or hidden.dim() < 2
-        or hidden.shape[-1] != weight.shape[-1]
-        or _runtime.unavailable(hidden.device) is not None
-    ):
-        return False
-    # Without a gradient, stored logits cost nothing more, and evaluation reads them.
-    needs_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return needs_gradient or logits_memory.chunk_rows(hidden, weight) is not None
-
-
-def _fused(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _fused(stock: Callable[..., Tensor], named: set[str]) -> Callable[..., Tensor]:
+    @_verify.part("pure", _LOSS)
     @functools.wraps(stock)
     def causal_lm_loss(
         logits: Tensor,
@@ -186,35 +131,35 @@ def _fused(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         num_items_in_batch: Tensor | int | None = None,
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
+        *args: Any,
         **kwargs: Any,
     ) -> Tensor:
         if is_on():
             targets = _next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
             shift_labels = targets
-            if _has_kernel(logits, targets, vocab_size):
-                loss = _loss(logits, targets, num_items_in_batch, ignore_index)
-                if loss is not None:
-                    return loss
-            else:
+            if args or any(probes.is_set(kwargs[name]) for name in named & kwargs.keys()):
+                _ledger.left(_LOSS, "it has an argument that only stock knows").calls += 1
+            elif not _has_kernel(logits, targets, vocab_size):
                 _ledger.left(_LOSS, "no kernel takes these logits and labels").calls += 1
-        return stock(
-            logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
-        )
+            elif (loss := _loss(logits, targets, num_items_in_batch, ignore_index)) is not None:
+                return loss
+        given = vocab_size, num_items_in_batch, ignore_index, shift_labels
+        return stock(logits, labels, *given, *args, **kwargs)
 
     return causal_lm_loss
 
 
 def _next_tokens(labels: Tensor, ignore_index: int) -> Tensor:
     """No sample of a packed row predicts the first token of the next."""
-    scoring = paddings.scoring()
-    if scoring is not None and scoring.starts is not None and labels.shape == scoring.shape:
-        labels = labels.masked_fill(scoring.starts.to(labels.device), ignore_index)
+    call = calls.current()
+    if call is not None and call.starts is not None and labels.shape == call.starts.shape:
+        labels = labels.masked_fill(call.starts.to(labels.device), ignore_index)
     return functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
 
 def _has_kernel(logits: Tensor, targets: Tensor, vocab_size: int) -> bool:
     return (
-        type(logits) in (Tensor, LazyLogits)
+        (type(logits) is LazyLogits or (type(logits) is Tensor and route(logits) != REFERENCE))
         and type(targets) is Tensor
         and logits.dtype in KERNEL_DTYPES
         and targets.dtype == torch.int64
@@ -223,63 +168,23 @@ def _has_kernel(logits: Tensor, targets: Tensor, vocab_size: int) -> bool:
     )
 
 
-def _loss(
-    logits: Tensor, targets: Tensor, divisor: Tensor | int | None, ignore_index: int
-) -> Tensor | None:
-    device = logits.device
-    targets = targets.to(device).reshape(logits.shape[:-1])
-    if isinstance(divisor, Tensor):
-        divisor = divisor.to(device)
+def _loss(logits: Tensor, targets: Tensor, divisor: Any, ignore_index: int) -> Tensor | None:
+    device, criterion = logits.device, Criterion(ignore_index)
+    # Stock's loss takes the shape and the dtype of such a divisor.
+    if isinstance(divisor, Tensor) and (divisor.dim() or divisor.dtype is torch.float64):
+        total = _loss(logits, targets, 1, ignore_index)
+        return None if total is None else total / divisor.to(device)
+    targets = targets.to(device).reshape(-1)
+    are_classes = ((targets >= 0) & (targets < logits.shape[-1]) | (targets == ignore_index)).all()
+    if device.type == "cuda":  # As in stock, the host does not wait and the device asserts.
+        torch._assert_async(are_classes, "a label lies outside the vocabulary")
+    elif not are_classes:
+        return None  # PyTorch words the error.
     if isinstance(logits, LazyLogits):
-        operands = next(filter(None, (head.operands(logits) for head in _running)), None)
-        transform = logits.scale_and_softcap()
-        if operands is not None and transform is not None:
-            operands, targets = _without_padding(operands, targets)
-            return _head_loss(operands, targets, divisor, ignore_index, *transform)
+        if logits.is_chunkable:
+            by, arguments = "head and cross_entropy, in chunks", (targets, divisor, ignore_index)
+            return attempt(_LOSS, by, device, chunked_loss, logits, *arguments)
         logits = logits.plain()
-    if any(head.has_deferred for head in _running):
+    if (call := calls.current()) is not None and call.has_deferred_logits:
         _ledger.left(_HEAD, "the model computes with its logits before the loss").calls += 1
-    options: dict[str, Any] = {
-        "ignore_index": ignore_index,
-        "reduction": "mean" if divisor is None else "sum",
-    }
-    loss = attempt(_LOSS, "cross_entropy", device, cross_entropy, logits, targets, **options)
-    return loss if loss is None or divisor is None else loss / divisor
-
-
-def _without_padding(operands: _Operands, targets: Tensor) -> tuple[_Operands, Tensor]:
-    """The head too skips the tokens that the layers never saw, none of which has a target."""
-    scoring, (hidden, weight, bias) = paddings.scoring(), operands
-    if scoring is None or scoring.kept is None or targets.shape != scoring.shape:
-        return operands, targets
-    kept = scoring.kept.to(hidden.device)
-    return (hidden.flatten(0, 1).index_select(0, kept), weight, bias), targets.flatten()[kept]
-
-
-def _head_loss(
-    operands: _Operands,
-    targets: Tensor,
-    divisor: Tensor | int | None,
-    ignore_index: int,
-    scale: float,
-    softcap: float | None,
-) -> Tensor | None:
-    chunk_rows = logits_memory.chunk_rows(*operands[:2])
-    by = "head and cross_entropy" + ("" if chunk_rows is None else ", in chunks")
-    loss = attempt(
-        _LOSS,
-        by,
-        targets.device,
-        head_loss,
-        *operands,
-        targets,
-        chunk_rows=chunk_rows,
-        divisor=divisor,
-        ignore_index=ignore_index,
-        label_smoothing=0.0,
-        scale=scale,
-        softcap=softcap,
-    )
-    if loss is not None and loss.requires_grad:
-        loss.register_hook(_after_backward)
-    return loss
+    return attempt(_LOSS, "cross_entropy", device, model_loss, logits, targets, divisor, criterion)

@@ -1,12 +1,10 @@
-"""Keeps Transformers' causal, sliding-window and packed masks from becoming dense."""
+"""Keeps Transformers' causal, sliding-window, packed and padded masks from becoming dense."""
 
 import contextlib
 import functools
-import inspect
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,22 +14,32 @@ from warpfit import _capture
 from warpfit._boundaries import Boundaries
 from warpfit._lazy import LazyTensor
 from warpfit._ops.attention import band
-from warpfit._patch import paddings
+from warpfit._packing import samples
+from warpfit._padding import Padding
+from warpfit._patch import probes
 from warpfit._patch.eager import is_on
 
 aten = torch.ops.aten
 
+# The attention implementations whose masks can be given boundaries.
+CUT_IMPLEMENTATIONS = ("sdpa", "eager", "flex_attention")
+
 # From whether a mask is only causal or a window, and that window, to what stands for the mask.
 Maker = Callable[[bool, int | None], Any]
 
-_maker: ContextVar[Maker | None] = ContextVar("warpfit_mask_maker", default=None)
-_packing: ContextVar["_Packing | None"] = ContextVar("warpfit_packing", default=None)
+
+class Layout(NamedTuple):
+    """What a model's body has found out about its rows. With no field set, each is one sample."""
+
+    samples: Boundaries | Padding | None = None
+    is_dense: bool = False  # A lazy mask would break a compiled layer's graph.
+    # A rehearsal makes the masks itself, and notes whether stock looks for packed samples.
+    maker: Maker | None = None
+    on_search: Callable[[], None] | None = None
 
 
-class _Packing(NamedTuple):
-    boundaries: Boundaries
-    owners: Tensor  # [batch, tokens], which is how Transformers describes packed rows
-    is_dense: bool
+_layout: ContextVar[Layout | None] = ContextVar("warpfit_layout", default=None)
+layout = _layout.get
 
 
 class Interceptor:
@@ -44,11 +52,11 @@ class Interceptor:
 class BandMask(LazyTensor):
     """The mask by which a token sees itself and the `window - 1` before it, or all if None.
 
-    With `boundaries`, it sees only those of its own sample.
+    With `samples`, it sees only the real tokens of its own sample.
     """
 
     window: int | None
-    boundaries: Boundaries | None
+    samples: Boundaries | Padding | None
     _dense: Tensor | None
 
     def __new__(
@@ -57,11 +65,11 @@ class BandMask(LazyTensor):
         length: int,
         window: int | None,
         device: torch.device,
-        boundaries: Boundaries | None = None,
+        samples: Boundaries | Padding | None = None,
     ) -> "BandMask":
         shape = (batch, 1, length, length)
         mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
-        mask.window, mask.boundaries = window, boundaries
+        mask.window, mask.samples = window, samples
         mask._dense = None
         return mask
 
@@ -73,95 +81,145 @@ class BandMask(LazyTensor):
     def value(self) -> Tensor:
         if self._dense is not None:
             return self._dense
-        dense = band(self.shape, self.window, self.device)
-        if self.boundaries is not None:
-            owners = self.boundaries.owners().view(len(self), 1, -1, 1)
+        if isinstance(self.samples, Padding):
+            dense = self.samples.dense_mask(self.window, self.device)
+        else:
+            dense = band(self.shape, self.window, self.device)
+        if isinstance(self.samples, Boundaries):
+            owners = self.samples.owners().to(self.device).view(len(self), 1, -1, 1)
             dense = dense & (owners == owners.mT)
         if type(dense) is Tensor:  # A trace's fake must not outlive it.
             self._dense = dense
         return dense
 
     def deferred(self, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-        if op is aten.detach.default and self._dense is None:  # Checkpointing detaches inputs.
-            return BandMask(
-                self.shape[0], self.shape[-1], self.window, self.device, self.boundaries
-            )
-        return None
+        # Checkpointing detaches a layer's inputs, and Accelerate moves them to the layer's GPU.
+        is_moved = op is aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool)
+        if self._dense is not None or not (is_moved or op is aten.detach.default):
+            return None
+        device = kwargs.get("device") or self.device
+        return BandMask(len(self), self.shape[-1], self.window, device, self.samples)
 
 
-def install() -> None:
-    """Imports Transformers."""
+@functools.cache
+def install() -> bool:
+    """Imports Transformers. False, with nothing changed, if its masks are not as we know them."""
     from transformers import masking_utils
 
+    if not probes.passes("attention masks", functools.partial(_probe, masking_utils)):
+        return False
     builders = masking_utils.AttentionMaskInterface._global_mapping
-    if not hasattr(builders["sdpa"], "_warpfit"):
-        builders["sdpa"] = _banded(builders["sdpa"], masking_utils)
-        masking_utils._preprocess_mask_arguments = _simplified(
-            masking_utils._preprocess_mask_arguments
+    for name in builders.keys() & CUT_IMPLEMENTATIONS:
+        builders[name] = _with_boundaries(builders[name], masking_utils)
+    builders["sdpa"] = _banded(builders["sdpa"], masking_utils)
+    find = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = _unless_known(find)
+    return True
+
+
+@contextlib.contextmanager
+def laid_out(known: Layout | None) -> Iterator[None]:
+    """Every causal mask that is built inside follows this layout, and not the positions."""
+    token = _layout.set(known)
+    try:
+        yield
+    finally:
+        _layout.reset(token)
+
+
+def made_by(maker: Maker) -> contextlib.AbstractContextManager[None]:
+    return laid_out(Layout(maker=maker))
+
+
+def _probe(masking_utils: Any, _: probes.Sample) -> tuple[Any, Any]:
+    """The builder's mask for a window over packed samples, and ours."""
+    cpu, positions = torch.device("cpu"), torch.tensor([[0, 1, 2, 0, 1]])
+    owners = masking_utils.find_packed_sequence_indices(positions)
+    within_samples = masking_utils.packed_sequence_mask_function(owners)
+    masks = [
+        masking_utils.AttentionMaskInterface._global_mapping["sdpa"](
+            **{"batch_size": 1, "q_length": 5, "kv_length": 5, "cache_position": torch.arange(5)},
+            mask_function=masking_utils.and_masks(_band(masking_utils, window), within_samples),
+            allow_is_causal_skip=False,
         )
+        for window in (None, 2)
+    ]
+    return masks, [BandMask(1, 5, w, cpu, Boundaries([3, 2], cpu)).value() for w in (None, 2)]
 
 
-@contextlib.contextmanager
-def made_by(maker: Maker) -> Iterator[None]:
-    token = _maker.set(maker)
-    try:
-        yield
-    finally:
-        _maker.reset(token)
+def _band(masking_utils: Any, window: int | None) -> Any:
+    if window is None:
+        return masking_utils.causal_mask_function
+    return masking_utils.sliding_window_causal_mask_function(window)
 
 
-@contextlib.contextmanager
-def cut_at(boundaries: Boundaries, batch: int, *, dense: bool) -> Iterator[None]:
-    """Every causal mask that is built inside keeps these samples apart, on any back end."""
-    token = _packing.set(_Packing(boundaries, boundaries.owners().view(batch, -1), dense))
-    try:
-        yield
-    finally:
-        _packing.reset(token)
+def _with_boundaries(stock: Callable[..., Any], masking_utils: Any) -> Callable[..., Any]:
+    """Wraps a builder of masks, which Transformers calls with keywords, to keep samples apart."""
+
+    @functools.wraps(stock)
+    def build(*args: Any, **kwargs: Any) -> Any:
+        known = None if torch.compiler.is_compiling() else _layout.get()
+        if known is not None and isinstance(known.samples, Boundaries):
+            owners, batch = known.samples.owners(), kwargs["batch_size"]
+            if len(owners) == batch * kwargs["kv_length"]:  # An image's encoder has its own rows.
+                within = masking_utils.packed_sequence_mask_function(owners.view(batch, -1))
+                kwargs["mask_function"] = masking_utils.and_masks(kwargs["mask_function"], within)
+                kwargs |= dict.fromkeys(kwargs.keys() & _SKIPS, False)
+        return stock(*args, **kwargs)
+
+    return build
+
+
+_SKIPS = ("allow_is_causal_skip", "allow_is_bidirectional_skip")
+# The builder's parameters that a band mask accounts for.
+_UNDERSTOOD = {
+    *("batch_size", "cache_position", "q_length", "kv_length", "q_offset", "kv_offset", "device"),
+    *("mask_function", "attention_mask", "local_size", "use_vmap", "allow_torch_fix", *_SKIPS),
+}
 
 
 def _banded(stock: Callable[..., Any], masking_utils: Any) -> Callable[..., Any]:
-    """Wraps the builder of SDPA's masks, which Transformers calls with keywords."""
+    """Wraps the builder of SDPA's masks, to describe those that are a band."""
+    strange = probes.keywords_read_by(stock) - _UNDERSTOOD
 
     @functools.wraps(stock)
     def build(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or args:
             return stock(*args, **kwargs)
-        window = kwargs.get("local_size")
-        banded = (
-            masking_utils.causal_mask_function
-            if window is None
-            else masking_utils.sliding_window_causal_mask_function(window)
-        )
-        if (maker := _maker.get()) is not None:
-            return maker(_same_closure(kwargs.get("mask_function"), banded), window)
-        place = _square_without_past(kwargs) if is_on() else None
-        if (packing := _packing.get()) is not None:
-            within_samples = masking_utils.packed_sequence_mask_function(packing.owners)
-            banded = masking_utils.and_masks(banded, within_samples)
-        if place is None or not _same_closure(kwargs.get("mask_function"), banded):
+        window, known = kwargs.get("local_size"), _layout.get() or Layout()
+        is_band = _same_closure(kwargs.get("mask_function"), _band(masking_utils, window))
+        is_band &= not any(probes.is_set(kwargs[name]) for name in strange & kwargs.keys())
+        if known.maker is not None:
+            return known.maker(is_band, window)
+        place = _square_without_past(kwargs) if is_band and not known.is_dense else None
+        if place is None or not (known.samples or is_on()):
             return stock(**kwargs)
         length, device = place
-        batch, padding = kwargs["batch_size"], kwargs.get("attention_mask")
-        if packing is not None:
-            if padding is not None or packing.is_dense:
-                return stock(**kwargs)
-            reach = window if window is not None and window < packing.boundaries.longest else None
-            return BandMask(batch, length, reach, device, packing.boundaries)
-        if padding is not None and padding.shape != (batch, length):
+        batch, given, found = kwargs["batch_size"], kwargs.get("attention_mask"), known.samples
+        if given is not None and (found is not None or given.shape != (batch, length)):
             return stock(**kwargs)
-        if padding is not None and paddings.is_absent(padding):
-            padding = None
-        if padding is not None and not paddings.is_harmless(padding):
+        is_padded = given is not None and not _capture.holds(samples.is_full, given)
+        if is_padded and (found := _padding(given, device)) is None:
             return stock(**kwargs)
+        if found is not None:
+            longest = found.longest if isinstance(found, Boundaries) else found.shape[1]
+            reach = window if window is not None and window < longest else None
+            return BandMask(batch, length, reach, device, found)
         if window is not None and window < length:
             return BandMask(batch, length, window, device)
-        if kwargs.get("allow_is_causal_skip", True) and window != length and padding is None:
+        if kwargs.get("allow_is_causal_skip", True) and window != length:
             return None  # As stock does, except that it does not during a capture.
         return BandMask(batch, length, None, device)
 
-    build._warpfit = True  # type: ignore[attr-defined]
     return build
+
+
+def _padding(mask: Tensor, device: torch.device) -> Padding | None:
+    """None if a dense mask is needed. A graph would fix the lengths, and inference gains little."""
+    if not torch.is_grad_enabled() or _capture.is_step_graphed() or _capture.capturing(device):
+        return None
+    found = samples.read(mask.shape, mask)
+    return Padding(found.is_real, device) if found.is_real.any() and not found.has_holes else None
 
 
 def _square_without_past(arguments: dict[str, Any]) -> tuple[int, torch.device] | None:
@@ -193,62 +251,23 @@ def _same_closure(first: Any, second: Any) -> bool:
     return type(first) is int and first == second
 
 
-def _simplified(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the first step of every mask, to tell it how the rows are packed.
+def _unless_known(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the search for packed samples among the positions, whose result makes a mask dense.
 
-    That they hold one sample each, stock finds out only outside a capture, or in version 4 never.
+    That a row holds one sample, stock finds out only outside a capture, or in version 4 never.
     """
-    names = list(inspect.signature(stock).parameters)
 
     @functools.wraps(stock)
-    def preprocess(*args: Any, **kwargs: Any) -> Any:
+    def find(position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return stock(*args, **kwargs)
-        given = dict(zip(names, args, strict=False), **kwargs)
-        known = _packing.get()
-        if known is not None or _maker.get() is not None:
-            is_finished, padding, _, *sizes = stock(**given | {"position_ids": None})
-            return is_finished, padding, known and known.owners, *sizes
-        result = stock(*args, **kwargs)
-        if not is_on():
-            return result
-        is_finished, padding, packing, *sizes = result
-        if is_finished or given["config"]._attn_implementation != "sdpa":
-            return result
-        if padding is not None:
-            paddings.note_conversion(given["attention_mask"], padding)
-        if packing is not None and _is_one_sample(given["position_ids"]):
-            packing = None
-        return is_finished, padding, packing, *sizes
+            return stock(position_ids, *args, **kwargs)
+        if (known := _layout.get()) is not None:
+            if known.on_search is not None:
+                known.on_search()
+            return None
+        is_readable = is_on() and not position_ids.is_meta
+        if is_readable and _capture.holds(samples.are_consecutive, position_ids):
+            return None
+        return stock(position_ids, *args, **kwargs)
 
-    return preprocess
-
-
-def _consecutive(positions: Tensor) -> bool:
-    return bool((positions.diff(dim=-1) == 1).all())
-
-
-def _is_one_sample(positions: Tensor) -> bool:
-    if not positions.is_meta and _capture.holds(_consecutive, positions):
-        return True
-    return _capture.capturing(positions.device) and _model_numbered_the_tokens()
-
-
-def _model_numbered_the_tokens() -> bool:
-    """Whether the innermost running model was called without positions, and so made a range.
-
-    This is asked once for each mask of a capture, so it may look at the stack: the alternative is
-    a wrapper that every call of every model would pay for.
-    """
-    from transformers import PreTrainedModel
-
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "_call_impl":
-            model, args, kwargs = (frame.f_locals[name] for name in ("self", "args", "kwargs"))
-            if isinstance(model, PreTrainedModel):
-                signature = inspect.signature(model.forward)
-                given = signature.bind_partial(*args, **kwargs).arguments
-                return "position_ids" in signature.parameters and given.get("position_ids") is None
-        frame = frame.f_back
-    return False
+    return find

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
-from warpfit import _ledger
+from warpfit import _ledger, _verify
 from warpfit._ops import adamw, clip
 from warpfit._patch.eager import is_on
 
@@ -44,6 +44,7 @@ def _are_idle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _fast_adam(stock: Callable[..., None]) -> Callable[..., None]:
+    @_verify.part("in_place", adamw.SUBJECT)
     @functools.wraps(stock)
     def adam(*args: Any, **options: Any) -> None:
         # Any other form of call is not the optimizer's, or has an option from a newer PyTorch.
@@ -57,6 +58,7 @@ def _fast_adam(stock: Callable[..., None]) -> Callable[..., None]:
 
 
 def _fast_norm(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @_verify.part("norm", "the norm of the gradients")
     @functools.wraps(stock)
     def total_norm(
         tensors: _Tensors,
@@ -76,6 +78,7 @@ def _fast_norm(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _fast_clip(stock: Callable[..., None]) -> Callable[..., None]:
+    @_verify.part("clipping", clip.SUBJECT)
     @functools.wraps(stock)
     def clip_with_norm(
         parameters: _Tensors, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any

@@ -39,6 +39,7 @@ class Dictionary(MutableMapping[Any, Any]):
     def __init__(self, tracer: "Tracer", real: dict[Any, Any], source: Source) -> None:
         self._tracer, self._real, self._source = tracer, real, source
         self._stored: dict[Any, Any] = {}
+        tracer.holding(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -89,6 +90,7 @@ class Reader:
     def __init__(self, tracer: "Tracer", real: Any, source: Source) -> None:
         self.tracer, self.real, self.source = tracer, real, source
         self.stand_in: Any = None
+        tracer.holding(self)
 
     def attribute(self, name: str) -> Any:
         real, guards, variable = self.real, self.tracer.guards, self.source.variable

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
-from warpfit import _checkpoints, _hooks, _ledger, _runtime, _switch
+from warpfit import _checkpoints, _hooks, _ledger, _runtime, _switch, _verify
 from warpfit._pipeline import store
 from warpfit._pipeline.program import MISS, STOCK, Program, Runner
 
@@ -35,6 +35,8 @@ _is_jit_tracing = torch._C._is_tracing
 
 
 class Region:
+    is_decoding = False
+
     def __init__(self, stock: FunctionType, on_refusal: Callable[[], None]) -> None:
         self.stock = stock
         self._on_refusal = on_refusal
@@ -45,6 +47,7 @@ class Region:
         self._stored: dict[str, Iterator[Program]] = {}
         self._builder: Builder | None = None
 
+    @_verify.part("program")
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call's result, or STOCK."""
         if (journal := _checkpoints.journal()) is None:
@@ -112,7 +115,7 @@ class Region:
         if self._traces.get(owner, 0) >= _MOST_TRACES_PER_MODULE:
             return
         parameters = [] if module is None else [tuple(p.shape) for p in module.parameters()]
-        where = self.stock.__module__, self._subject(args)
+        where = self.stock.__module__, self.subject(args)
         topic = repr((where, parameters, first.dtype, first.device))
         if topic not in self._stored:
             self._stored[topic] = iter(store.load(topic))
@@ -135,14 +138,14 @@ class Region:
     def _link(self, program: Program, args: tuple[Any, ...]) -> Runner:
         if not program.body and not _has_parameters(args):
             program = dataclasses.replace(program, detail="")
-        return program.link(self.stock, self._subject(args), self._on_refusal)
+        return program.link(self.stock, self.subject(args), self._on_refusal)
 
     def _leave(self, args: tuple[Any, ...], reason: str) -> _Outcome:
         if _has_parameters(args):
-            _ledger.left(self._subject(args), reason).calls += 1
+            _ledger.left(self.subject(args), reason).calls += 1
         return STOCK, None
 
-    def _subject(self, args: tuple[Any, ...]) -> str:
+    def subject(self, args: tuple[Any, ...]) -> str:
         is_method = _module(args) is not None and self.stock.__name__ == "forward"
         return type(args[0]).__name__ if is_method else self.stock.__name__
 

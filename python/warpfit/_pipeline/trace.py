@@ -76,7 +76,8 @@ def trace(
     """The guards hold for a refusal too, and say when it need not be tried again."""
     while True:
         known_numbers = len(lessons.used_numbers)
-        result = Tracer(lessons).run(function, args, kwargs)
+        with contextlib.closing(Tracer(lessons)) as tracer:
+            result = tracer.run(function, args, kwargs)
         if len(lessons.used_numbers) == known_numbers:
             return result
 
@@ -98,6 +99,7 @@ class Tracer:
         self._numbers: dict[int, tuple[int, str]] = {}
         self._invariants: list[tuple[Callable[[], bool], str]] = []
         self._turns: Counter[tuple[tuple[int, int], ...]] = Counter()
+        self._holders: list[Any] = []
         self._in_arguments = False
         self._refusal = ""
 
@@ -107,10 +109,11 @@ class Tracer:
         def region() -> None:
             self._fx = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
             with _Watch(self):
-                stand_ins = self._arguments(function, args, kwargs)
+                stand_ins = self._arguments(function, *given.pop())
                 result = stand_in(self, function, "stock", "")(*stand_ins[0], **stand_ins[1])
                 outputs.append(self._argument(result))
 
+        given = [(args, kwargs)]  # The graph keeps `region`, which must not keep these.
         outputs: list[Any] = []
         is_lasting = not _are_tensor_methods_replaced()
         self.guards.outcome("is_grad_enabled()", self._with_gradients)
@@ -139,6 +142,15 @@ class Tracer:
             if type(real) is Padding and variable in self._placeholders:
                 self._placeholders[variable].meta["is_padding"] = True
         return Trace(self.guards, graph, is_lasting=is_lasting)
+
+    def holding(self, holder: object) -> None:
+        """Notes a stand-in that has a live object among its attributes."""
+        self._holders.append(holder)
+
+    def close(self) -> None:
+        """Lets go of the call's objects. Cycles would keep them, and their graph, until a GC."""
+        for holder in (*self._holders, self):
+            vars(holder).clear()
 
     def stand_in(self, value: Any, expression: str, label: str) -> Any:
         return stand_in(self, value, expression, label)
