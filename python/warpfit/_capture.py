@@ -22,7 +22,23 @@ def capturing(device: torch.device) -> bool:
 def thread_modes(device: torch.device) -> Hashable:
     """Those that a graph fixes."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, kernel_switches()
+
+
+def kernel_switches() -> Hashable:
+    """Those by which a program chooses among PyTorch's kernels, and that a graph fixes too."""
+    backends = torch.backends.cuda
+    try:
+        precision = backends.matmul.fp32_precision
+    except AttributeError:  # Where there is this name, the older one may refuse to be read.
+        precision = backends.matmul.allow_tf32
+    return (
+        precision,
+        torch.are_deterministic_algorithms_enabled(),
+        backends.flash_sdp_enabled(),
+        backends.mem_efficient_sdp_enabled(),
+        backends.cudnn_sdp_enabled(),
+    )
 
 
 def is_step_graphed() -> bool:

@@ -75,6 +75,6 @@ def _can_fuse(group: dict[str, _Any]) -> bool:
 def _is_captured() -> bool:
     return (
         not _torch.compiler.is_compiling()
-        and _torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        and _torch.cuda.is_initialized()
         and _torch.cuda.is_current_stream_capturing()
     )

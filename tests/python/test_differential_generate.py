@@ -30,7 +30,7 @@ PROCESSORS = (
     {},
     {"repetition_penalty": 1.4},
     {"no_repeat_ngram_size": 2},
-    {"min_new_tokens": 3},
+    {"min_new_tokens": 2},
     {"guidance_scale": 1.5},
     {"prefill_chunk_size": 3},
 )
@@ -123,6 +123,8 @@ def callbacks(call, cache, seen):
 def converse(call, device):
     """All that the program sees, the scores among it, and the type of the error that ends it."""
     model = built(call.family, call.window, device)
+    for name in [name for name in vars(model) if "cache" in name]:
+        delattr(model, name)  # Transformers remembers its last static cache, or that one's length.
     torch.manual_seed(call.seed)
     paddings = torch.tensor(call.paddings).clamp(max=call.length - 1)
     mask = (torch.arange(call.length) >= paddings[:, None]).long()

@@ -135,6 +135,21 @@ def test_accumulation_with_the_optimizer_outside(device):
     assert_same_when_graphed(job, replays=8)
 
 
+def test_a_choice_of_kernels_gets_a_graph_of_its_own(device):
+    step, (x,) = warpfit.graphed(torch.cos), batches(device, [3])
+
+    def replays():
+        before = warpfit.stats()["graph_replays"]
+        for _ in range(2):
+            step(x)
+        return warpfit.stats()["graph_replays"] - before
+
+    assert replays() == 1
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert replays() == 1
+    assert replays() == 2
+
+
 def test_arguments_and_results(device):
     def job(wrap):
         @wrap

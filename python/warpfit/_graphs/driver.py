@@ -53,7 +53,7 @@ def new_stream(index: int) -> torch.cuda.Stream:
     """Makes a stream that lasts as long as the process, as PyTorch's allocator expects."""
     handle = c_void_p()
     _call(index, "cuStreamCreate", byref(handle), _NON_BLOCKING)
-    return torch.cuda.ExternalStream(handle.value, index)  # type: ignore[no-untyped-call]
+    return torch.cuda.ExternalStream(handle.value, index)
 
 
 def _current_stream(index: int) -> c_void_p:

@@ -18,7 +18,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
 from warpfit import _ledger, _runtime
-from warpfit._capture import capturing
+from warpfit._capture import capturing, kernel_switches
 from warpfit._errors import FrozenError
 from warpfit._graphs.recorder import Recorder
 from warpfit._ops.routing import suit_kernels
@@ -138,7 +138,7 @@ class _Replay(torch.autograd.Function):
 
 
 # `apply` without its checks for functorch, under which no program runs.
-_replay: Callable[..., Tensor] = super(torch.autograd.Function, _Replay).apply  # type: ignore[misc]
+_replay: Callable[..., Tensor] = super(torch.autograd.Function, _Replay).apply
 
 
 def _is_plain_backward(upstream: Tensor) -> bool:
@@ -178,7 +178,7 @@ _layers: "weakref.WeakKeyDictionary[nn.Module, _Layer]" = weakref.WeakKeyDiction
 
 def _signature(body: Body, values: Sequence[Any]) -> list[object]:
     """What a graph fixes beyond the program's own guards."""
-    signature: list[object] = [body]
+    signature: list[object] = [body, kernel_switches()]
     for x in values:
         if type(x) is nn.Parameter:
             signature += x.data_ptr(), x.requires_grad
