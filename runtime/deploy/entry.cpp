@@ -6,6 +6,7 @@
 #include <bit>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "cache/key.hpp"
 #include "runtime/spec/space.hpp"
@@ -68,6 +69,18 @@ std::vector<int64_t> samples_of(Range range, bool every_alignment) {
     }
   }
   return samples;
+}
+
+std::vector<int64_t> every_size(const Symbol& dimension, Range range) {
+  if (std::cmp_greater_equal(range.high - range.low, kMaxVariantsPerEntry)) {
+    fail(WF_ERROR_ARGUMENT,
+         "each size of '{0}' is a variant, since a 'tune' line uses it, and a line may have {1}. "
+         "Narrow the range, or tune on bucket({0})",
+         dimension.name, kMaxVariantsPerEntry);
+  }
+  std::vector<int64_t> sizes;
+  for (int64_t size = range.low; size <= range.high; ++size) sizes.push_back(size);
+  return sizes;
 }
 
 /// Takes a line's values one by one, so that those left over can be refused.
@@ -173,7 +186,9 @@ class Binder {
     if (range.low < 0 || range.high > kMaxSize) {
       fail(WF_ERROR_ARGUMENT, "'{}' must lie within [0, {}]", dimension.name, kMaxSize);
     }
-    samples.emplace_back(id, samples_of(range, affects_alignment(declaration_, id)));
+    samples.emplace_back(id, dimension.is_bucketed
+                                 ? samples_of(range, affects_alignment(declaration_, id))
+                                 : every_size(dimension, range));
   }
 
   const Declaration& declaration_;

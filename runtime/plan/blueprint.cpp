@@ -35,6 +35,19 @@ std::optional<std::string> read_file(const fs::path& path) {
   return text;
 }
 
+std::optional<std::string> read_library(const std::string& name) {
+  return name.starts_with(kLibraryFolder) ? read_embedded(name) : std::nullopt;
+}
+
+/// However a file is reached, it gets one name, so that its `#pragma once` holds.
+std::optional<SourceFile> read_header(const fs::path& folder, const std::string& name) {
+  const fs::path path = folder / name;
+  auto text = read_file(path);
+  if (!text) return std::nullopt;
+  const fs::path plain = fs::relative(path.parent_path(), folder) / path.filename();
+  return SourceFile{plain.lexically_normal(), std::move(*text)};
+}
+
 }  // namespace
 
 Blueprint::Blueprint(TemplateText scanned)
@@ -49,7 +62,7 @@ Blueprint::Blueprint(TemplateText scanned)
 Blueprint Blueprint::builtin(std::string_view name) {
   for (const EmbeddedFile& file : embedded_templates()) {
     if (file.name.ends_with(".cu") && fs::path(file.name).stem() == name) {
-      return Blueprint(scan_template(std::string(file.name), file.text, read_embedded));
+      return Blueprint(scan_template(std::string(file.name), file.text, {nullptr, read_embedded}));
     }
   }
   fail(WF_ERROR_TEMPLATE, "there is no built-in template '{}'. There are: {}", name,
@@ -59,14 +72,13 @@ Blueprint Blueprint::builtin(std::string_view name) {
 Blueprint Blueprint::open(const fs::path& path) {
   const auto source = read_file(path);
   if (!source) fail(WF_ERROR_TEMPLATE, "{}: there is no readable file of this name", path.string());
-  return Blueprint(scan_template(path.string(), *source, [&](const std::string& name) {
-    auto text = name.starts_with("lib/") ? read_embedded(name) : std::nullopt;
-    return text ? text : read_file(path.parent_path() / name);
-  }));
+  const fs::path folder = fs::absolute(path).parent_path();
+  const auto own = [&](const std::string& name) { return read_header(folder, name); };
+  return Blueprint(scan_template(path.string(), *source, {own, read_library}));
 }
 
 Blueprint Blueprint::parse(const std::string& name, std::string_view source) {
-  return Blueprint(scan_template(name, source, read_embedded));
+  return Blueprint(scan_template(name, source, {nullptr, read_embedded}));
 }
 
 const std::vector<std::string>& Blueprint::builtin_names() {

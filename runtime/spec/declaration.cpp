@@ -25,7 +25,7 @@ class Parser {
     }
     std::vector<Tokens> launches;
     for (const Pragma& pragma : text_.pragmas) {
-      Tokens line(pragma.text, fmt::format("{}:{}", text_.origin, pragma.line));
+      Tokens line(pragma.text, text_.place(pragma.header, pragma.line));
       statement(line);
       if (!line.done()) line.unexpected("the end of the line");
       if (result_.stages.size() > launches.size()) launches.push_back(line);
@@ -37,6 +37,7 @@ class Parser {
       connect_kernel(result_.stages[i], result_, text_, launches[i]);
     }
     finish(launches.front());
+    check_conditions();
     return std::move(result_);
   }
 
@@ -99,8 +100,9 @@ class Parser {
   SymbolId dimension(Tokens& line) {
     std::string name = line.name("a dimension");
     if (const auto id = symbols().find(name)) return *id;
-    const Varies varies{.with_call = !is_constant_name(name)};
-    return declare(line, {std::move(name), Kind::kDimension, varies, true});
+    const bool at_run_time = !is_constant_name(name);
+    return declare(
+        line, {std::move(name), Kind::kDimension, {.with_call = at_run_time}, true, at_run_time});
   }
 
   /// A call is checked before any `let` has a value.
@@ -268,6 +270,9 @@ class Parser {
         if (symbols()[id].varies.with_call && symbols()[id].kind != Kind::kDimension) {
           line.fail("a tunable cannot depend on '{}', which is not in the key", symbols()[id].name);
         }
+        // The kernel may rely on a value that was made from the size, so no other size can share
+        // it.
+        symbols()[id].is_bucketed = false;
       }
     }
     return values;
@@ -338,6 +343,17 @@ class Parser {
     imply_alignment(launch);
     for (size_t id = 0; id < symbols().size(); ++id) {
       if (symbols()[id].in_key) result_.key.push_back(static_cast<SymbolId>(id));
+    }
+  }
+
+  /// The preprocessor would take any other name than a constant's for 0.
+  void check_conditions() {
+    for (const auto& [name, place] : text_.tested) {
+      const auto id = symbols().find(name);
+      if (!id || symbols()[*id].is_constant() || text_.macros.contains(name)) continue;
+      const bool is_type = symbols()[*id].kind == Kind::kType;
+      fail(WF_ERROR_TEMPLATE, "{}: the preprocessor cannot test '{}', which is {}. Use 'if{}'",
+           place, name, is_type ? "a type" : "not compiled in", is_type ? " constexpr" : "");
     }
   }
 

@@ -98,7 +98,8 @@ struct Field {
 /// One `launch` line.
 struct Stage {
   std::string kernel;
-  int line = 0;  ///< Of the kernel's signature.
+  std::string header;  ///< Where the kernel's signature is. Empty in the template's own file.
+  int line = 0;
   std::vector<Field> fields;
   size_t members = 0;  ///< How many members of the lists one launch serves; 0 if it takes no list.
 

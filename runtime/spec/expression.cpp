@@ -38,6 +38,8 @@ int64_t Expression::apply(const Node& node, const Scope& scope) const {
   switch (node.op) {
     case Op::kSizeof:
       return info(static_cast<Dtype>(scope[node.value])).bytes;
+    case Op::kBucket:
+      return bucket_of(scope[node.value]);
     case Op::kTotal:
       return total(node, scope);
     case Op::kSelect:

@@ -25,6 +25,7 @@ class Expression {
 
   [[nodiscard]] const Varies& varies() const { return varies_; }
   [[nodiscard]] const std::string& text() const { return text_; }
+  /// Those whose values it uses, which leaves out a dimension of which it takes only the bucket.
   [[nodiscard]] std::vector<SymbolId> symbols() const;
 
  private:
@@ -32,7 +33,7 @@ class Expression {
 
   // clang-format off
   enum class Op : uint8_t {
-    kConstant, kSymbol, kSizeof, kTotal, kSelect, kAnd, kOr, 
+    kConstant, kSymbol, kSizeof, kBucket, kTotal, kSelect, kAnd, kOr, 
     kCeilPow2, kFloorPow2, kLowestBit, kTeam,
     kAdd, kSubtract, kMultiply, kDivide, kModulo, kCeilDiv, kMin, kMax,
     kEqual, kNotEqual, kLess, kLessEqual, kGreater, kGreaterEqual,

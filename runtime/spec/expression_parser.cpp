@@ -123,6 +123,7 @@ class ExpressionParser {
     if (function == "team") return add(Op::kTeam, {inner()});
     if (function == "alignment") return alignment();
     if (function == "sizeof") return size_of();
+    if (function == "bucket") return bucket();
     if (function == "aligned") return aligned();
     if (function == "total") return total();
     tokens_.fail("there is no function '{}'", function);
@@ -132,6 +133,13 @@ class ExpressionParser {
     const std::string name = tokens_.name("a type");
     if (const auto dtype = dtype_named(name)) return constant(info(*dtype).bytes);
     return add(Op::kSizeof, {}, declared(name, Symbol::Kind::kType, "a type"));
+  }
+
+  Index bucket() {
+    const SymbolId id =
+        declared(tokens_.name("a dimension"), Symbol::Kind::kDimension, "a dimension");
+    result_.varies_ |= symbols_[id].varies;
+    return add(Op::kBucket, {}, id);
   }
 
   Index aligned() {

@@ -1,19 +1,36 @@
 #include "runtime/spec/fields.hpp"
 
 #include <algorithm>
+#include <set>
 
 namespace warpfit::core {
 namespace {
 
+/// The template's only kernel or, if it has none itself, the only one that it includes.
+std::string sole_kernel(const TemplateText& text, const Tokens& launch) {
+  std::set<std::string> own;
+  std::set<std::string> included;
+  for (const Signature& kernel : text.kernels)
+    (kernel.header.empty() ? own : included).insert(kernel.name);
+  const std::set<std::string>& names = own.empty() ? included : own;
+  if (names.empty()) launch.fail("the template has no __global__ function");
+  if (names.size() > 1) launch.fail("say which kernel to launch, since there are several");
+  return *names.begin();
+}
+
 const Signature& find_kernel(const std::string& name, const TemplateText& text,
                              const Tokens& launch) {
-  if (text.kernels.empty()) launch.fail("the template has no __global__ function");
-  if (name.empty()) {
-    if (text.kernels.size() > 1) launch.fail("say which kernel to launch, since there are several");
-    return text.kernels.front();
+  const Signature* found = nullptr;
+  for (const Signature& kernel : text.kernels) {
+    if (kernel.name != name) continue;
+    // Either may be the one that is compiled, and arguments are passed by their names.
+    if (found != nullptr && kernel.parameters != found->parameters) {
+      launch.fail("'{}' has other parameters at {} than at {}", name,
+                  text.place(kernel.header, kernel.line), text.place(found->header, found->line));
+    }
+    if (found == nullptr) found = &kernel;
   }
-  const auto found = std::ranges::find(text.kernels, name, &Signature::name);
-  if (found == text.kernels.end()) launch.fail("there is no __global__ function '{}'", name);
+  if (found == nullptr) launch.fail("there is no __global__ function '{}'", name);
   return *found;
 }
 
@@ -54,9 +71,10 @@ size_t words_of(const Field& field, const Declaration& declaration) {
 
 void connect_kernel(Stage& stage, const Declaration& declaration, const TemplateText& text,
                     const Tokens& launch) {
+  if (stage.kernel.empty()) stage.kernel = sole_kernel(text, launch);
   const Signature& signature = find_kernel(stage.kernel, text, launch);
-  const Tokens kernel("", fmt::format("{}:{}", text.origin, signature.line));
-  stage.kernel = signature.name;
+  const Tokens kernel("", text.place(signature.header, signature.line));
+  stage.header = signature.header;
   stage.line = signature.line;
   for (const std::string& name : signature.parameters) {
     if (std::ranges::count(signature.parameters, name) > 1) {

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace warpfit::core {
 namespace {
@@ -14,11 +15,56 @@ std::string constants(const Declaration& declaration, const Scope& scope) {
     const int64_t value = scope[id];
     if (symbol.kind == Symbol::Kind::kType) {
       code += fmt::format("using {} = {};\n", symbol.name, info(static_cast<Dtype>(value)).name);
-    } else if (is_upper(symbol.name[0]) && !symbol.varies.with_call &&
-               symbol.kind != Symbol::Kind::kTensor && symbol.kind != Symbol::Kind::kWorkspace) {
+    } else if (symbol.is_constant()) {
       code += fmt::format("[[maybe_unused]] constexpr {} {} = {};\n",
                           value == static_cast<int32_t>(value) ? "int" : "i64", symbol.name, value);
     }
+  }
+  return code;
+}
+
+/// Makes macros of the constants that an #if tests, as nvcc's -D would. The others are not, so that
+/// their names stay free for template parameters. The library, which has many, sees none.
+std::string define_tested(const Declaration& declaration, const TemplateText& text,
+                          const Scope& scope, std::vector<SourceFile>& headers) {
+  std::string definitions;
+  std::string removals;
+  for (size_t id = 0; id < declaration.symbols.size(); ++id) {
+    const Symbol& symbol = declaration.symbols[id];
+    if (!symbol.is_constant() || !text.tested.contains(symbol.name)) continue;
+    const bool is_int = scope[id] == static_cast<int32_t>(scope[id]);
+    definitions += fmt::format("#define {} {}{}\n", symbol.name, scope[id], is_int ? "" : "LL");
+    removals += fmt::format("#undef {}\n", symbol.name);
+  }
+  // NVRTC has no push_macro, so the outermost of the library's headers puts them back.
+  for (size_t index = 0; index < headers.size() && !definitions.empty(); ++index) {
+    auto& [name, code] = headers[index];
+    if (!name.starts_with(kLibraryFolder) || name == kBaseHeader) continue;
+    code = fmt::format(
+        "#ifndef WF_OUTERMOST\n#define WF_OUTERMOST {0}\n{1}#endif\n#line 1\n{2}"
+        "#if WF_OUTERMOST == {0}\n#undef WF_OUTERMOST\n{3}#endif\n",
+        index, removals, code, definitions);
+  }
+  return definitions;
+}
+
+/// Has the compiler confirm what the runtime took the text to mean.
+std::string checks(const Declaration& declaration, const TemplateText& text, const Scope& scope) {
+  std::string code;
+  for (const Pragma& pragma : text.pragmas) {
+    if (pragma.witness.empty()) continue;
+    code += fmt::format(
+        "#ifndef {}\n#line {} \"{}\"\n#error an #if drops this line, but the declaration is read "
+        "before any macro has a value: only #if 0 can drop one of its lines\n#endif\n",
+        pragma.witness, pragma.line, pragma.header.empty() ? text.name + ".cu" : pragma.header);
+  }
+  for (size_t id = 0; id < declaration.symbols.size(); ++id) {
+    const Symbol& symbol = declaration.symbols[id];
+    if (!symbol.is_constant() || !text.macros.contains(symbol.name)) continue;
+    code += fmt::format(
+        "static_assert(({0}) == {1}, \"a #define overrides {0}, which the declaration sets: put "
+        "it under #ifndef {0}\");\n",
+        symbol.name, scope[id]);
   }
   return code;
 }
@@ -42,8 +88,10 @@ Member member_for(const Field& field, const Declaration& declaration, const Scop
   return {parameter.is_tensor() ? type + "*" : type, parameter.name};
 }
 
-/// All on one line, so that a mismatch is reported at the kernel's signature.
-std::string entry(const Declaration& declaration, size_t index, const Scope& scope) {
+/// All on one line, so that a mismatch is reported at the kernel's signature. `file` is the rest of
+/// the #line directive.
+std::string entry(const Declaration& declaration, size_t index, const Scope& scope,
+                  const std::string& file) {
   const Stage& stage = declaration.stages[index];
   std::string members;
   std::string prologue;
@@ -68,9 +116,10 @@ std::string entry(const Declaration& declaration, size_t index, const Scope& sco
   }
   const int64_t threads = stage.block[0](scope) * stage.block[1](scope) * stage.block[2](scope);
   return fmt::format(
-      "#line {}\nstruct wf_params_{} {{ {}}}; WF_ENTRY({}, {}, {}, wf_params_{}) {{ {}{}({}); }}\n",
-      stage.line, index, members, entry_symbol(declaration, index), threads, stage.occupancy(scope),
-      index, prologue, stage.kernel, fmt::join(arguments, ", "));
+      "#line {}{}\nstruct wf_params_{} {{ {}}}; WF_ENTRY({}, {}, {}, wf_params_{}) {{ {}{}({}); "
+      "}}\n",
+      stage.line, file, index, members, entry_symbol(declaration, index), threads,
+      stage.occupancy(scope), index, prologue, stage.kernel, fmt::join(arguments, ", "));
 }
 
 }  // namespace
@@ -78,13 +127,21 @@ std::string entry(const Declaration& declaration, size_t index, const Scope& sco
 Source generate_source(const Declaration& declaration, const TemplateText& text,
                        const Configuration& configuration) {
   const std::string file = text.name + ".cu";
-  std::string code = fmt::format("#include \"{}\"\n{}#line 1 \"{}\"\n{}", kBaseHeader,
-                                 constants(declaration, configuration.scope), file, text.code);
+  const Scope& scope = configuration.scope;
+  std::vector<SourceFile> headers = text.headers;
+  std::string code = fmt::format("#include \"{}\"\n{}{}#line 1 \"{}\"\n{}", kBaseHeader,
+                                 constants(declaration, scope),
+                                 define_tested(declaration, text, scope, headers), file, text.code);
+  std::string reported;  // The header that diagnostics now name, as #line leaves it.
   for (size_t stage = 0; stage < declaration.stages.size(); ++stage) {
-    code += entry(declaration, stage, configuration.scope);
+    const std::string& header = declaration.stages[stage].header;
+    const bool moves = std::exchange(reported, header) != header;
+    code += entry(declaration, stage, scope,
+                  moves ? fmt::format(" \"{}\"", header.empty() ? file : header) : "");
   }
+  code += checks(declaration, text, scope);
   // NVRTC would take a name that starts with a dash for an option.
-  return {{file.starts_with('-') ? "_" + file : file, std::move(code)}, text.headers};
+  return {{file.starts_with('-') ? "_" + file : file, std::move(code)}, std::move(headers)};
 }
 
 std::string entry_symbol(const Declaration& declaration, size_t stage) {

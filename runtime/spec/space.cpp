@@ -132,9 +132,9 @@ std::string describe_variant(const Declaration& declaration, const Scope& scope)
   std::vector<std::string> words;
   for (const SymbolId id : declaration.key) {
     const Symbol& symbol = declaration.symbols[id];
-    words.push_back(symbol.varies.with_call
-                        ? fmt::format("{}~{}", symbol.name, bucket_of(scope[id]))
-                        : describe(symbol, scope[id]));
+    const int64_t value = key_value(declaration, scope, id);
+    words.push_back(symbol.is_bucketed ? fmt::format("{}~{}", symbol.name, value)
+                                       : describe(symbol, value));
   }
   std::erase(words, "");
   return fmt::format("{}", fmt::join(words, " "));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <bit>
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -10,16 +10,12 @@
 // From a call's values to its variant, and from a variant to its configurations.
 namespace warpfit::core {
 
-/// The power of four that stands for a run-time size. Buckets change at 3, 12, 48 and so on, so
-/// that sizes around a power of two, where most lie, share one.
-constexpr int64_t bucket_of(int64_t size) {
-  const auto bits = std::bit_width(static_cast<uint64_t>(size / 3));
-  return int64_t{1} << ((bits + 1) / 2 * 2);
-}
-
 /// The value that a symbol of the key has for the whole of a call's variant.
 inline int64_t key_value(const Declaration& declaration, const Scope& scope, SymbolId id) {
-  return declaration.symbols[id].varies.with_call ? bucket_of(scope[id]) : scope[id];
+  const Symbol& symbol = declaration.symbols[id];
+  if (!symbol.varies.with_call) return scope[id];
+  // An empty call shares the variant of the smallest one, as it shares its bucket.
+  return symbol.is_bucketed ? bucket_of(scope[id]) : std::max<int64_t>(scope[id], 1);
 }
 
 /// A variant in words: "rows~4096 COLS=2560 Elem=bf16". No two variants have the same.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -13,6 +14,13 @@ namespace warpfit::core {
 inline constexpr size_t kMaxSymbols = 96;
 
 using SymbolId = uint8_t;
+
+/// The power of four that stands for a run-time size. Buckets change at 3, 12, 48 and so on, so
+/// that sizes around a power of two, where most lie, share one.
+constexpr int64_t bucket_of(int64_t size) {
+  const auto bits = std::bit_width(static_cast<uint64_t>(size / 3));
+  return int64_t{1} << ((bits + 1) / 2 * 2);
+}
 
 /// What a value can change with, besides the constants of a call.
 struct Varies {
@@ -47,7 +55,14 @@ struct Symbol {
   std::string name;
   Kind kind;
   Varies varies;
-  bool in_key = false;  ///< Calls that differ in it, or in its bucket, are different variants.
+  bool in_key = false;       ///< Calls that differ in it, or in its bucket, are different variants.
+  bool is_bucketed = false;  ///< The key has only its bucket.
+
+  /// Whether it is an integer that is compiled in.
+  [[nodiscard]] bool is_constant() const {
+    return name[0] >= 'A' && name[0] <= 'Z' && !varies.with_call && kind != Kind::kType &&
+           kind != Kind::kTensor && kind != Kind::kWorkspace;
+  }
 };
 
 class Symbols {

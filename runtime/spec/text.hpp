@@ -1,11 +1,14 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "runtime/spec/signatures.hpp"
 #include "runtime/support/source.hpp"
 
 // Finds the parts of a template's text that the runtime reads: declarations, includes and the
@@ -15,31 +18,42 @@ namespace warpfit::core {
 inline constexpr size_t kMaxTemplateBytes = size_t{1} << 20;
 
 struct Pragma {
+  std::string header;  ///< Empty in the template's own file.
   int line;
   std::string text;  ///< What follows "#pragma warpfit".
-};
-
-struct Signature {
-  int line;
-  std::string name;
-  std::vector<std::string> parameters;
+  /// If an #if may drop the line, the macro that is defined in its place.
+  std::string witness;
 };
 
 struct TemplateText {
+  /// "file:line", for errors.
+  [[nodiscard]] std::string place(const std::string& header, int line) const;
+
   std::string origin;  ///< The path or name, for errors only.
   std::string name;    ///< The file's name without its extension, made safe to put in code.
   std::string code;    ///< With the declarations blanked out.
   std::vector<Pragma> pragmas;
   std::vector<Signature> kernels;
   std::vector<SourceFile> headers;  ///< All that it includes, directly or not.
+  /// The names that conditions use, directly or through macros, and where each first does.
+  std::map<std::string, std::string> tested;
+  std::set<std::string> macros;  ///< The names that it defines.
 };
 
-using IncludeReader = std::function<std::optional<std::string>(const std::string& name)>;
+/// Where included files come from. Each reader returns nothing for a file that it lacks.
+struct IncludeReaders {
+  /// Takes a path from the template's folder, and names the file by the plainest such path.
+  std::function<std::optional<SourceFile>(const std::string& path)> own;
+  /// What is built into warpfit. It comes second.
+  std::function<std::optional<std::string>(const std::string& name)> embedded;
+};
 
+/// Of the embedded headers, those that are for every template.
+inline constexpr std::string_view kLibraryFolder = "lib/";
 /// The header that every template gets without asking.
 inline constexpr std::string_view kBaseHeader = "lib/base.cuh";
 
 /// Throws WF_ERROR_TEMPLATE.
-TemplateText scan_template(std::string origin, std::string_view text, const IncludeReader& read);
+TemplateText scan_template(std::string origin, std::string_view text, const IncludeReaders& read);
 
 }  // namespace warpfit::core

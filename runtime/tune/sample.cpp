@@ -40,11 +40,11 @@ class Sampler {
     return sample;
   }
 
-  /// Halves the largest run-time dimension, unless the call would then be invalid.
+  /// Halves the largest bucketed dimension, unless the call would then be invalid.
   bool shrink() {
     std::optional<SymbolId> largest;
     for (const SymbolId id : declaration_.key) {
-      if (declaration_.symbols[id].varies.with_call && (!largest || scope_[id] > scope_[*largest]))
+      if (declaration_.symbols[id].is_bucketed && (!largest || scope_[id] > scope_[*largest]))
         largest = id;
     }
     if (!largest) return false;

@@ -14,7 +14,9 @@
 #pragma warpfit require rows <= 1073741824 && cols <= 1073741824
 
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Elem), scores, weights)
-#pragma warpfit tune    LANES = team(cols / VEC / 2), team(cols / VEC / 4), team(cols / VEC)
+#pragma warpfit tune    LANES = team(bucket(cols) / VEC / 2), \
+                                team(bucket(cols) / VEC / 4), \
+                                team(bucket(cols) / VEC)
 #pragma warpfit cpu     LANES = 1
 #pragma warpfit let     ROWS = SM > 0 ? max(256 / LANES, 1) : 1
 #pragma warpfit launch  grid(ceil_div(rows, ROWS)) block(LANES, ROWS)

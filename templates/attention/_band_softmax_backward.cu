@@ -15,7 +15,9 @@
 #pragma warpfit require rows <= 1073741824 && cols <= 1073741824
 
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Elem), scores, dweights, weights, dscores)
-#pragma warpfit tune    LANES = team(cols / VEC / 2), team(cols / VEC), team(cols / VEC / 4)
+#pragma warpfit tune    LANES = team(bucket(cols) / VEC / 2), \
+                                team(bucket(cols) / VEC), \
+                                team(bucket(cols) / VEC / 4)
 #pragma warpfit cpu     LANES = 1
 #pragma warpfit let     ROWS = SM > 0 ? max(256 / LANES, 1) : 1
 #pragma warpfit launch  grid(ceil_div(rows, ROWS)) block(LANES, ROWS)

@@ -42,9 +42,10 @@
 #pragma warpfit tune    TOGETHER = SIZE % 4 == 0 && VEC == 8 ? 4 : SIZE % 3 == 0 && VEC == 8 ? 3 : \
                                    2 - SIZE % 2, 1
 #pragma warpfit let     UNITS = HEADS / TOGETHER
-#pragma warpfit tune    SPLITS = floor_pow2(min(min(256 / batch / UNITS, capacity / 16), 32)), \
-                                 floor_pow2(min(min(128 / batch / UNITS, capacity / 64), 16)), \
-                                 floor_pow2(min(min(1024 / batch / UNITS, capacity / 16), 64))
+#pragma warpfit tune    SPLITS = \
+    floor_pow2(min(min(256 / bucket(batch) / UNITS, bucket(capacity) / 16), 32)), \
+    floor_pow2(min(min(128 / bucket(batch) / UNITS, bucket(capacity) / 64), 16)), \
+    floor_pow2(min(min(1024 / bucket(batch) / UNITS, bucket(capacity) / 16), 64))
 #pragma warpfit tune    THREADS = 128, 256
 #pragma warpfit tune    DEPTH = VEC * sizeof(Elem) > 16 ? 2 : 4
 #pragma warpfit cpu     TOGETHER = 1

@@ -6,7 +6,9 @@
 #pragma warpfit type    Out = Elem, f32
 
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Out), x, y)
-#pragma warpfit tune    LANES = team(cols / VEC / 4), team(cols / VEC / 8), team(cols / VEC / 2)
+#pragma warpfit tune    LANES = team(bucket(cols) / VEC / 4), \
+                                team(bucket(cols) / VEC / 8), \
+                                team(bucket(cols) / VEC / 2)
 #pragma warpfit tune    THREADS = 256, 128
 #pragma warpfit cpu     LANES = 1
 #pragma warpfit cpu     THREADS = 1

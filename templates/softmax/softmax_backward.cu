@@ -6,7 +6,9 @@
 #pragma warpfit type    Elem = Out, f16, bf16
 
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Out), dy, y, dx)
-#pragma warpfit tune    LANES = team(cols / VEC / 2), team(cols / VEC / 4), team(cols / VEC)
+#pragma warpfit tune    LANES = team(bucket(cols) / VEC / 2), \
+                                team(bucket(cols) / VEC / 4), \
+                                team(bucket(cols) / VEC)
 #pragma warpfit tune    THREADS = 256, 128
 #pragma warpfit cpu     LANES = 1
 #pragma warpfit cpu     THREADS = 1

@@ -173,5 +173,22 @@ __global__ void cube(float* y) {})");
               HasSubstr("more than 4096 variants"));
 }
 
+TEST(Workload, ARangeReachesEverySizeThatATunableIsMadeFrom) {
+  const Blueprint exact = Blueprint::parse("exact.cu", R"(
+    #pragma warpfit out    y[n]: f32
+    #pragma warpfit tune   THREADS = ceil_pow2(n)
+    #pragma warpfit launch grid(1) block(THREADS)
+    __global__ void exact(float* y) {})");
+  const auto variants = [&](const std::string& range) {
+    std::vector<std::string> all;
+    const Entry entry = parse_workload("exact.a = { n = " + range + " }", "work.toml").at(0);
+    for (const auto& each : calls_of(exact.declaration, entry, {}))
+      all.push_back(describe_variant(exact.declaration, each->call().scope));
+    return all;
+  };
+  EXPECT_THAT(variants("[4, 6]"), ElementsAre("n=4", "n=5", "n=6"));
+  EXPECT_THAT(failure(WF_ERROR_ARGUMENT, [&] { variants("[1, 8192]"); }), HasSubstr("bucket(n)"));
+}
+
 }  // namespace
 }  // namespace warpfit::core

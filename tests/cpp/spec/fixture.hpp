@@ -14,9 +14,10 @@ using Files = std::map<std::string, std::string>;
 
 inline TemplateText scan(const std::string& source, Files files = {}) {
   files.emplace(kBaseHeader, "");
-  return scan_template("test.cu", source, [&](const std::string& name) {
+  const auto read = [&](const std::string& name) {
     return files.contains(name) ? std::optional(files.at(name)) : std::nullopt;
-  });
+  };
+  return scan_template("test.cu", source, {nullptr, read});
 }
 
 /// Each ';' in `lines` starts another `#pragma warpfit` line.

@@ -44,8 +44,14 @@ TEST(SearchSpace, StartsWithTheFirstConfigurationThatFits) {
 }
 
 TEST(SearchSpace, SeesBucketsAndDropsRepeats) {
-  EXPECT_THAT(space("tune A = rows, min(rows, 1024), COLS; launch grid(1) block(1)", {1025, 7}),
-              ElementsAre("A=1024", "A=7"));
+  EXPECT_THAT(
+      space("tune A = bucket(rows), min(rows, 1024), COLS; launch grid(1) block(1)", {1025, 7}),
+      ElementsAre("A=1024", "A=7"));
+}
+
+TEST(SearchSpace, SeesASizeItselfUnlessItAsksForTheBucket) {
+  EXPECT_THAT(space("tune A = rows, bucket(rows); launch grid(1) block(1)", {500, 7}),
+              ElementsAre("A=500", "A=256"));
 }
 
 TEST(SearchSpace, TakesCpuLinesOnlyInFastMode) {
