@@ -50,6 +50,17 @@ py::object arrays_function(const char* name) {
       "' has no memory that a kernel can use: " + cause.substr(0, cause.find('\n')));
 }
 
+/// PyTorch may leave a negation to the readers of a view, as in `z.conj().imag`, and DLPack cannot
+/// say so. Such a view skips every other element, so dense rows are spared the question.
+bool is_negated(py::handle value, const DLTensor& view) {
+  const int last = view.ndim - 1;
+  if (last >= 0 && view.shape[last] > 1 && (view.strides == nullptr || view.strides[last] == 1))
+    return false;
+  static const py::handle name = PyUnicode_InternFromString("is_neg");
+  const py::object method = py::getattr(value, name, py::none());
+  return !method.is_none() && method().cast<bool>();
+}
+
 wf_arg number(const wf_parameter& parameter, py::handle value) {
   const bool is_plain = PyFloat_Check(value.ptr()) != 0 || PyLong_Check(value.ptr()) != 0;
   // A tensor converts to a number too, but would wait for its device to do so.
@@ -108,6 +119,11 @@ void Arguments::borrow(const wf_parameter& parameter, py::handle value, wf_tenso
     }
   } catch (const py::error_already_set& error) {
     refuse_export(parameter, error);
+  }
+  if (is_negated(value, view)) {
+    if (parameter.role != WF_ROLE_IN) refuse(parameter, "free of a pending negation", value);
+    const py::object resolved = owners_.emplace_back(value.attr("resolve_neg")());
+    return borrow(parameter, resolved, tensor);
   }
   if (view.device.device_type == kDLCUDAHost) view.device = {kDLCPU, 0};
   std::memcpy(&tensor, &view, sizeof(tensor));

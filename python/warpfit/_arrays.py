@@ -54,11 +54,24 @@ def capsule_of(array: Any) -> object:
 
 
 def exportable(value: Any) -> Any:
-    """A copy of an array with negative strides, which CuPy exports wrongly and PyTorch refuses, or
-    with strides between elements. Any other value as it is.
+    """Returns the value, or a copy if DLPack would misdescribe it.
+
+    That is so of a tensor with a pending negation, and of an array with strides between elements or
+    with negative ones, which CuPy exports wrongly and PyTorch refuses.
     """
+    if isinstance(value, list | tuple):
+        return [exportable(member) for member in value]
+    if is_torch(value):
+        return value.resolve_neg()
     is_odd = is_array(value) and any(step < 0 or step % value.itemsize for step in value.strides)
     return value.copy() if is_odd else value
+
+
+def is_negated(value: Any) -> bool:
+    """Says whether the value is, or lists, a tensor whose memory holds its elements' negatives."""
+    if isinstance(value, list | tuple):
+        return any(map(is_negated, value))
+    return is_torch(value) and value.is_neg()
 
 
 def dense(value: Any) -> Any:

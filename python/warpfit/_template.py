@@ -68,7 +68,10 @@ class Template:
         if named:
             known = ", ".join(parameter.name for parameter in self._parameters)
             raise TypeError(f"{self} has no argument {next(iter(named))!r}. It has: {known}")
-        pairs = zip(self._parameters, values, strict=True)
+        pairs = list(zip(self._parameters, values, strict=True))
+        for parameter, value in pairs:
+            if parameter.role in (_OUT, _INOUT) and _arrays.is_negated(value):
+                raise TypeError(f"argument {parameter.name!r} must be free of a pending negation")
         return [_arrays.exportable(value) if p.role == _IN else value for p, value in pairs]
 
     def _pairs(self, values: list[Any]) -> list[tuple[_Parameter, Any]]:
