@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <ctime>
 #include <system_error>
 
@@ -23,6 +24,23 @@ bool is_absent(int error) { return error == ENOENT || error == ENOTDIR; }
 int open_descriptor(const fs::path& path, int flags) {
   // Opening a named pipe would wait for ever without O_NONBLOCK.
   return ::open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0664);
+}
+
+/// Runs a system call that may grow a file. Past RLIMIT_FSIZE it then fails with EFBIG, where the
+/// signal that comes with that would end the host's process.
+auto within_size_limit(auto call) {
+  sigset_t signal;
+  sigset_t before;
+  sigemptyset(&signal);
+  sigaddset(&signal, SIGXFSZ);
+  pthread_sigmask(SIG_BLOCK, &signal, &before);
+  const auto result = TEMP_FAILURE_RETRY(call());
+  const int error = errno;
+  const timespec at_once{};
+  if (result < 0 && error == EFBIG) sigtimedwait(&signal, nullptr, &at_once);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  errno = error;
+  return result;
 }
 
 /// Random, because process ids repeat between containers that share a folder.
@@ -52,6 +70,11 @@ std::vector<fs::path> files_in(const fs::path& folder) {
     throw Error(fmt::format("cannot list {}: {}", folder.string(), error.message()));
   }
   return files;
+}
+
+void resize(const fs::path& path, off_t bytes) {
+  if (within_size_limit([&] { return ::truncate(path.c_str(), bytes); }) != 0 && errno != ENOENT)
+    fail("write", path);
 }
 
 File::File(const fs::path& path, int flags) : File(open_descriptor(path, flags), path) {}
@@ -95,7 +118,8 @@ std::string File::read(uint64_t offset, size_t size) const {
 
 void File::write(std::string_view bytes) const {
   while (!bytes.empty()) {
-    const ssize_t count = TEMP_FAILURE_RETRY(::write(descriptor_, bytes.data(), bytes.size()));
+    const ssize_t count =
+        within_size_limit([&] { return ::write(descriptor_, bytes.data(), bytes.size()); });
     if (count < 0) fail("write", path_);
     bytes.remove_prefix(count);
   }

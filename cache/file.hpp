@@ -17,6 +17,9 @@ namespace warpfit::cache {
 /// The regular files in `folder`: none if there is no such folder. Throws Error.
 [[nodiscard]] std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder);
 
+/// Does nothing if there is no such file. Throws Error.
+void resize(const std::filesystem::path& path, off_t bytes);
+
 /// An open regular file. Every failure throws Error.
 class File {
  public:

@@ -175,7 +175,7 @@ void Folder::evict(uint64_t max_bytes) const {
 
   const off_t published_meanwhile = std::max<off_t>(counted_blocks() - counted_before, 0);
   const off_t blocks = static_cast<off_t>(blocks_of(bytes_left)) + published_meanwhile;
-  if (::truncate(usage.c_str(), blocks) != 0 && errno != ENOENT) fail("write", usage);
+  resize(usage, blocks);
 }
 
 void Folder::remove_damaged() const {

@@ -10,6 +10,7 @@ add_library(warpfit_core STATIC
   spec/call.cpp spec/conditions.cpp spec/declaration.cpp spec/directives.cpp spec/expression.cpp
   spec/expression_parser.cpp spec/fields.cpp spec/generate.cpp spec/layout.cpp spec/signatures.cpp
   spec/space.cpp spec/text.cpp spec/tokens.cpp
+  support/threads.cpp
   tune/bench.cpp tune/budget.cpp tune/compare.cpp tune/numbers.cpp tune/sample.cpp tune/search.cpp)
 target_include_directories(warpfit_core PUBLIC "${PROJECT_SOURCE_DIR}" include)
 target_link_libraries(warpfit_core

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
@@ -36,6 +37,16 @@ wf_tuning current_tuning() {
   if (untuned_depth > 0) return WF_TUNING_NEVER;
   const Clock::time_point end = urgency_end;
   return end != Clock::time_point() && Clock::now() < end ? WF_TUNING_NOW : WF_TUNING_WITHIN_BUDGET;
+}
+
+/// Whether Ctrl-C is waiting for the interpreter. Its handler runs only once the call has returned,
+/// since it could call warpfit while the search holds its locks.
+int is_interrupted(void* /*context*/) {
+  if (gettid() != getpid()) return 0;  // Only the main thread handles signals.
+  const py::gil_scoped_acquire gil;
+  if (PyOS_InterruptOccurred() == 0) return 0;
+  PyErr_SetInterrupt();  // Asking has cleared it.
+  return 1;
 }
 
 class Kernel {
@@ -124,6 +135,7 @@ class Runtime {
     options.mode = static_cast<wf_mode>(mode);
     options.emulate = emulate ? 1 : 0;
     options.tune_seconds = tune_seconds;
+    options.is_interrupted = is_interrupted;
     wf_runtime* created = nullptr;
     check(wf_runtime_create(&options, &created));
     handle_.reset(created);

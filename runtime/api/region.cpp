@@ -26,6 +26,12 @@ wf_status wf_region_run(wf_region* region, const wf_tensor* tensors, size_t coun
   };
   return guarded([&] {
     required(body, "body");
-    required(region, "region")->inner.run(array_of(tensors, count, "tensors"), run_body, stream);
+    required(region, "region")
+        ->inner.run(array_of(tensors, count, "tensors"), run_body, reinterpret_cast<intptr_t>(body),
+                    stream);
   });
+}
+
+wf_status wf_region_reset(wf_region* region) {
+  return guarded([&] { required(region, "region")->inner.reset(); });
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <future>
 #include <map>
 #include <set>
 
@@ -12,13 +11,11 @@
 #include "runtime/backend/cuda/cuda.hpp"
 #include "runtime/deploy/entry.hpp"
 #include "runtime/dispatch/variant.hpp"
-#include "runtime/support/cores.hpp"
 #include "runtime/support/error.hpp"
+#include "runtime/support/threads.hpp"
 
 namespace warpfit::core {
 namespace {
-
-constexpr auto kProgressPeriod = std::chrono::milliseconds(100);
 
 /// What kernels are built for: a device, or only an architecture.
 struct Destination {
@@ -157,30 +154,17 @@ class Prewarmer {
   }
 
   void compile(const std::vector<Compilation>& all) {
-    std::atomic<size_t> next = 0;
     std::atomic<size_t> done = 0;
-    const auto work = [&] {
-      for (size_t i = next++; i < all.size(); i = next++, ++done) {
-        try {
-          image_of(*all[i].item, all[i].configuration);
-        } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-          // The search drops a rival that fails, and `collect` reports a default that does.
-        }
+    const auto work = [&](size_t i) {
+      try {
+        image_of(*all[i].item, all[i].configuration);
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+        // The search drops a rival that fails, and `collect` reports a default that does.
       }
+      ++done;
     };
-    std::vector<std::future<void>> workers(std::min(usable_cores(), all.size()));
-    try {
-      for (auto& worker : workers) worker = std::async(std::launch::async, work);
-      for (auto& worker : workers) {
-        do {
-          request_.progress("compiling", done, all.size());
-        } while (worker.wait_for(kProgressPeriod) == std::future_status::timeout);
-        worker.get();
-      }
-    } catch (...) {
-      next = all.size();
-      throw;
-    }
+    for_each_in_parallel(all.size(), work,
+                         [&] { request_.progress("compiling", done, all.size()); });
     request_.progress("compiling", all.size(), all.size());
   }
 
@@ -192,6 +176,7 @@ class Prewarmer {
     Variant variant = variant_of(item);
     const StandIn& stand_in = *item.stand_in;
     const Plan& plan = variant.choose(stand_in.call(), stand_in.args(), nullptr, Tuning::kInFull);
+    if (services_.is_interrupted()) fail(WF_ERROR_INTERNAL, "the search was interrupted");
     if (const auto winner = services_.store.find_winner(variant.winner_key())) {
       keep_kernel(item, *std::ranges::find(space, plan.text(), &Configuration::text));
       records_.try_emplace({variant.winner_key(), cache::Kind::kWinner}, *winner);

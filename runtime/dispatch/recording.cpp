@@ -11,8 +11,9 @@ Recording::Recording(Backend& backend, std::span<const Span> tensors,
     : backend_(backend), tensors_(tensors.begin(), tensors.end()) {
   graph_ = backend.capture([&](Stream stream) {
     capture_stream_ = stream;
-    const RegionPass pass(backend, this);
+    RegionPass pass(backend, this);
     body(stream);
+    trace_ = pass.trace();
   });
   if (graph_->has_foreign_work()) is_movable_ = false;
 }
@@ -61,9 +62,15 @@ RegionPass::RegionPass(const Backend& backend, Recording* into)
   current_ = this;
 }
 
-void RegionPass::admit(const Backend& backend) const {
+void RegionPass::admit(const Backend& backend, cache::Key kernel, std::span<const wf_arg> args) {
   if (&backend != &backend_) {
     fail(WF_ERROR_ARGUMENT, "a call inside a region must use the region's runtime and device");
+  }
+  trace_.calls = trace_.calls.with(kernel.hex());
+  for (const wf_arg& arg : args) {
+    const bool is_number = arg.kind == WF_ARG_INT || arg.kind == WF_ARG_FLOAT;
+    const auto* bytes = reinterpret_cast<const char*>(&arg.value);
+    trace_.scalars = trace_.scalars.with({bytes, is_number ? sizeof(arg.value) : 0});
   }
 }
 

@@ -6,7 +6,9 @@
 #include <span>
 #include <vector>
 
+#include "cache/key.hpp"
 #include "runtime/plan/queue.hpp"
+#include "warpfit/warpfit.h"
 
 namespace warpfit::core {
 
@@ -18,6 +20,14 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 
+/// Hashes of what one run of a body asked for.
+struct Trace {
+  cache::Key calls;
+  cache::Key scalars;
+
+  bool operator==(const Trace&) const = default;
+};
+
 /// A region's launches as a graph, which knows the tensor that each of its addresses points into.
 class Recording final : public Queue {
  public:
@@ -27,6 +37,7 @@ class Recording final : public Queue {
   /// Points the graph at tensors of the same layout. False if it cannot be moved there.
   [[nodiscard]] bool move_to(std::span<const Span> tensors);
   void replay(Stream stream) { graph_->replay(stream); }
+  [[nodiscard]] const Trace& trace() const { return trace_; }
   [[nodiscard]] size_t launches() const { return nodes_.size(); }
 
   void* workspace(size_t bytes) override;
@@ -46,6 +57,7 @@ class Recording final : public Queue {
   std::vector<Span> tensors_;
   std::vector<Node> nodes_;
   std::vector<Buffer> workspaces_;  ///< Calls run in turn, so they share the largest so far.
+  Trace trace_;
   bool is_movable_ = true;
   Stream capture_stream_ = nullptr;
   std::unique_ptr<Graph> graph_;
@@ -60,16 +72,19 @@ class RegionPass {
   RegionPass& operator=(const RegionPass&) = delete;
   ~RegionPass() { current_ = nullptr; }
 
-  [[nodiscard]] static const RegionPass* current() { return current_; }
+  [[nodiscard]] static RegionPass* current() { return current_; }
 
-  /// Throws WF_ERROR_ARGUMENT for a call that the region's graph could not hold.
-  void admit(const Backend& backend) const;
+  /// Notes a call of the template whose fingerprint is `kernel`. Throws WF_ERROR_ARGUMENT if the
+  /// region's graph could not hold it.
+  void admit(const Backend& backend, cache::Key kernel, std::span<const wf_arg> args);
+  [[nodiscard]] const Trace& trace() const { return trace_; }
 
   Recording* const recording;
 
  private:
-  static inline thread_local const RegionPass* current_ = nullptr;
+  static inline thread_local RegionPass* current_ = nullptr;
   const Backend& backend_;
+  Trace trace_;
 };
 
 }  // namespace warpfit::core

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "runtime/spec/layout.hpp"
 #include "runtime/support/error.hpp"
@@ -16,32 +17,63 @@ constexpr size_t kMaxLayouts = 16;
 Region::Region(std::shared_ptr<Runtime> runtime, wf_device device)
     : runtime_(std::move(runtime)), device_(device), backend_(runtime_->device(device).backend()) {}
 
-void Region::run(std::span<const wf_tensor> tensors, const Body& body, Stream stream) {
+void Region::run(std::span<const wf_tensor> tensors, const Body& body, intptr_t identity,
+                 Stream stream) {
   // Inside another graph, the launches themselves are what must be recorded.
   if (RegionPass::current() != nullptr || backend_.is_capturing(stream)) return body(stream);
 
   const std::scoped_lock lock(mutex_);
-  describe(tensors);
+  describe(tensors, identity);
   Layout& layout = recall_layout();
   // Out of the layout while it moves, so that a failure cannot leave it half rebound.
   std::unique_ptr<Recording> recording = std::move(layout.recording);
-  if (!layout.is_rehearsed || (recording && !recording->move_to(spans_))) {
-    const RegionPass pass(backend_, nullptr);
+  if (recording && recording->move_to(spans_)) {
+    layout.recording = std::move(recording);
+    replay(*layout.recording, stream);
+  } else if (recording || !layout.trace || layout.has_varying_scalars) {
+    RegionPass pass(backend_, nullptr);
     body(stream);
-    layout.is_rehearsed = true;
+    layout.trace = pass.trace();
+  } else {
+    capture(layout, body, stream);
+  }
+}
+
+void Region::capture(Layout& layout, const Body& body, Stream stream) {
+  auto recording = std::make_unique<Recording>(backend_, spans_, body);
+  replay(*recording, stream);
+  const Trace now = recording->trace();
+  const auto before = std::exchange(layout.trace, now);
+  if (before == now) {
+    layout.recording = std::move(recording);
     return;
   }
-  layout.recording =
-      recording ? std::move(recording) : std::make_unique<Recording>(backend_, spans_, body);
-  layout.recording->replay(stream);
+  // The graph was right for this run alone, and its workspace must outlive the run.
+  backend_.synchronize(stream);
+  if (before && before->calls == now.calls) {
+    layout.has_varying_scalars = true;
+    runtime_->services().log(WF_LOG_WARNING,
+                             "a region's scalars differ between its runs, so it is not replayed. "
+                             "Keep a value that changes in a tensor");
+  }
+}
 
+void Region::replay(Recording& recording, Stream stream) {
+  recording.replay(stream);
   Counters& counters = runtime_->services().counters;
-  counters.launches.fetch_add(layout.recording->launches(), std::memory_order_relaxed);
+  counters.launches.fetch_add(recording.launches(), std::memory_order_relaxed);
   counters.graph_replays.fetch_add(1, std::memory_order_relaxed);
 }
 
-void Region::describe(std::span<const wf_tensor> tensors) {
-  signature_.clear();
+void Region::reset() {
+  if (RegionPass::current() != nullptr)
+    fail(WF_ERROR_ARGUMENT, "a region cannot be reset from inside a region's body");
+  const std::scoped_lock lock(mutex_);
+  layouts_.clear();
+}
+
+void Region::describe(std::span<const wf_tensor> tensors, intptr_t identity) {
+  signature_.assign({identity});
   spans_.clear();
   for (const wf_tensor& tensor : tensors) {
     if (const char* defect = defect_of(tensor)) {
@@ -68,7 +100,7 @@ Region::Layout& Region::recall_layout() {
     layouts_.splice(layouts_.begin(), layouts_, found);
   } else {
     if (layouts_.size() == kMaxLayouts) layouts_.pop_back();
-    layouts_.push_front({signature_, nullptr});
+    layouts_.push_front({signature_, nullptr, std::nullopt});
   }
   return layouts_.front();
 }

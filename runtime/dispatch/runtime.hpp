@@ -10,6 +10,7 @@
 #include "runtime/dispatch/settings.hpp"
 #include "runtime/plan/device.hpp"
 #include "runtime/plan/services.hpp"
+#include "runtime/support/fork.hpp"
 #include "runtime/tune/budget.hpp"
 
 namespace warpfit::core {
@@ -38,7 +39,7 @@ class Runtime {
   Budget budget_;
   cuda::Nvrtc nvrtc_;
   Recorder recorder_;
-  std::mutex mutex_;
+  ForkFreedMutex mutex_;
   std::map<std::pair<int, int>, std::unique_ptr<Device>> devices_;
 };
 

@@ -136,7 +136,10 @@ Settings::Settings(const wf_runtime_options& options)
                               ? options.bundles
                               : environment("WARPFIT_BUNDLES").value_or(""))),
       nvrtc_folders(split_paths(options.nvrtc_dirs != nullptr ? options.nvrtc_dirs : "")),
-      log(log_of(options)) {
+      log(log_of(options)),
+      is_interrupted([ask = options.is_interrupted, context = options.interruption_context] {
+        return ask != nullptr && ask(context) != 0;
+      }) {
   std::ranges::transform(bundles, bundles.begin(), pinned);
   warn_of_unknown_variables(log);
 }

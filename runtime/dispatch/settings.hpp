@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -28,6 +29,7 @@ struct Settings {
   std::vector<std::filesystem::path> bundles;
   std::vector<std::filesystem::path> nvrtc_folders;
   Log log;
+  std::function<bool()> is_interrupted;
 };
 
 }  // namespace warpfit::core

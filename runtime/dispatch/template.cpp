@@ -57,7 +57,7 @@ Template::Template(std::shared_ptr<Runtime> runtime, Blueprint blueprint)
       serial_(next_serial++) {}
 
 void Template::call(Args args, const wf_call_options& options) {
-  const RegionPass* pass = RegionPass::current();
+  RegionPass* pass = RegionPass::current();
   const CallSignature signature(serial_, args);
   const bool is_ordinary = pass == nullptr && options.configuration == nullptr;
   Shortcut* shortcut = is_ordinary ? Shortcut::slot_for(signature) : nullptr;
@@ -69,7 +69,7 @@ void Template::call(Args args, const wf_call_options& options) {
 
   Call call(blueprint_.declaration, args);
   Variant& variant = variants_[call];
-  if (pass != nullptr) pass->admit(variant.backend());
+  if (pass != nullptr) pass->admit(variant.backend(), blueprint_.fingerprint, args);
   const Plan& plan = options.configuration != nullptr
                          ? variant.named(options.configuration)
                          : variant.choose(call, args, options.stream, tuning_of(options, pass));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cache/lock.hpp"
 #include "runtime/deploy/entry.hpp"
 #include "runtime/support/error.hpp"
 #include "runtime/support/stopwatch.hpp"
@@ -99,7 +100,7 @@ void Variant::tune(const Call& call, std::span<const wf_arg> args, Stream stream
     const auto lock = services.store.lock(winner_key_, kLockPatience);
     if (!adopt(services.store.find_winner(winner_key_), all)) {
       const SearchResult best =
-          search({blueprint_, all, args, call, stream, subject(), in_full}, device_, services.log);
+          search({blueprint_, all, args, call, stream, subject(), in_full}, device_, services);
       ++services.counters.tunes;
       services.log(WF_LOG_DEBUG, "{}: {} wins with {:.2f} us, to the default's {:.2f}", subject(),
                    best.plan.text(), best.seconds * 1e6, best.default_seconds * 1e6);
@@ -108,12 +109,14 @@ void Variant::tune(const Call& call, std::span<const wf_arg> args, Stream stream
                                  best.default_seconds};
       if (!adopt(services.store.publish(winner_key_, winner), all)) adopt(winner, all);
     }
+  } catch (const Interrupted&) {
+    services.log(WF_LOG_DEBUG, "{}: the search was interrupted", subject());
   } catch (const Error& error) {
     if (error.status() == WF_ERROR_DEVICE) throw;
     services.log(error.status() == WF_ERROR_OUT_OF_MEMORY ? WF_LOG_INFO : WF_LOG_WARNING,
                  "{} runs untuned: {}", subject(), error.what());
     settled_ = current();
-  } catch (const std::exception& error) {  // The host has no memory or threads to spare.
+  } catch (const std::exception& error) {  // The host has no memory to spare.
     services.log(WF_LOG_WARNING, "{} runs untuned: {}", subject(), error.what());
     settled_ = current();
   }
@@ -134,11 +137,12 @@ const Plan& Variant::plan_for(const Configuration& configuration) {
   if (const auto found = plans_.find(configuration.text); found != plans_.end())
     return found->second;
   const Stopwatch clock;
-  Plan plan = device_.plan(blueprint_, configuration);
+  Plan plan = device_.plan(blueprint_, configuration, Device::Use::kCalls);
   if (plan.was_compiled()) {
     runtime_.services().counters.compile_seconds += clock.seconds();
     runtime_.budget().spend_on_default(clock.seconds());
   }
+  const std::scoped_lock whole(cache::fork_safe_mutex());
   return plans_.emplace(configuration.text, std::move(plan)).first->second;
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "runtime/dispatch/runtime.hpp"
+#include "runtime/support/fork.hpp"
 
 namespace warpfit::core {
 
@@ -63,7 +64,7 @@ class Variant {
   std::atomic<const Plan*> settled_;
   std::atomic<const Plan*> current_;
   Budget::Account account_;
-  std::mutex mutex_;
+  ForkFreedMutex mutex_;
   std::map<std::string, Plan, std::less<>> plans_;
 };
 

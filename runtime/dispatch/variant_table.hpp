@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/dispatch/variant.hpp"
+#include "runtime/support/fork.hpp"
 #include "runtime/support/hash.hpp"
 
 namespace warpfit::core {
@@ -65,7 +66,7 @@ class VariantTable {
   Runtime& runtime_;
   const Blueprint& blueprint_;
   std::array<std::atomic<Entry*>, size_t{1} << kChainBits> chains_;
-  std::mutex mutex_;
+  ForkFreedMutex mutex_;
   std::forward_list<Entry> entries_;
 };
 

@@ -1,7 +1,12 @@
 #include "runtime/plan/device.hpp"
 
+#include <algorithm>
+#include <mutex>
+
+#include "cache/lock.hpp"
 #include "runtime/spec/generate.hpp"
 #include "runtime/support/error.hpp"
+#include "runtime/support/threads.hpp"
 
 namespace warpfit::core {
 namespace {
@@ -12,11 +17,22 @@ cache::Key key_of(const Source& source, const Compiler& compiler) {
   return key;
 }
 
+/// A compiler recurses as deeply as the source nests, and the caller may be a fiber with 64 KiB.
+/// Pages that it does not reach cost nothing.
+size_t stack_bytes_for(const Source& source) {
+  constexpr size_t kLeastBytes = size_t{16} << 20;
+  constexpr size_t kBytesPerCharacter = 1024;
+  size_t longest = source.main.text.size();
+  for (const SourceFile& header : source.headers) longest = std::max(longest, header.text.size());
+  return kLeastBytes + kBytesPerCharacter * longest;
+}
+
 std::string compile(Services& services, const Source& source, const Compiler& compiler) {
   if (services.mode == WF_MODE_FROZEN) {
     fail(WF_ERROR_FROZEN, "the mode is frozen, and the cache has no kernel for this call");
   }
-  std::string image = compiler.compile(source);
+  std::string image;
+  run_on_stack(stack_bytes_for(source), [&] { image = compiler.compile(source); });
   ++services.counters.compiles;
   return image;
 }
@@ -43,27 +59,32 @@ Image obtain_image(Services& services, const Blueprint& blueprint,
   return obtain(services, blueprint.text.name, source, compiler, target);
 }
 
-Plan Device::plan(const Blueprint& blueprint, const Configuration& configuration) {
+Plan Device::plan(const Blueprint& blueprint, const Configuration& configuration, Use use) {
   const Source source = generate_source(blueprint.declaration, blueprint.text, configuration);
-  const cache::Key key = key_of(source, backend_->compiler());
-  if (Module* module = find_module(key))
-    return {blueprint.declaration, configuration, *module, key, false};
-
-  const Image image =
-      obtain(services_, blueprint.text.name, source, backend_->compiler(), backend_->target());
-  std::unique_ptr<Module> loaded = load(image, source);
-  const std::scoped_lock lock(mutex_);
-  Module& module = *modules_.try_emplace(key, std::move(loaded)).first->second;
-  return {blueprint.declaration, configuration, module, key, image.compiled};
+  Image image{key_of(source, backend_->compiler()), "", false};
+  std::unique_lock lock(cache::fork_safe_mutex());
+  Code& code = codes_[image.key];
+  std::unique_ptr<Module>& module = code.modules[static_cast<size_t>(use)];
+  std::unique_ptr<Module> loaded;
+  if (!module) {
+    image.bytes = code.image;
+    lock.unlock();
+    if (image.bytes.empty()) {
+      image =
+          obtain(services_, blueprint.text.name, source, backend_->compiler(), backend_->target());
+      loaded = load(image, source);
+    } else {
+      loaded = backend_->load(image.bytes);
+    }
+    lock.lock();
+    if (!module) module = std::move(loaded);  // Another thread may have been first.
+    code.image = std::move(image.bytes);
+  }
+  lock.unlock();
+  return {blueprint.declaration, configuration, *module, image.key, image.compiled};
 }
 
-Module* Device::find_module(cache::Key key) {
-  const std::scoped_lock lock(mutex_);
-  const auto found = modules_.find(key);
-  return found == modules_.end() ? nullptr : found->second.get();
-}
-
-std::unique_ptr<Module> Device::load(const Image& image, const Source& source) {
+std::unique_ptr<Module> Device::load(Image& image, const Source& source) {
   if (image.compiled) return backend_->load(image.bytes);
   try {
     std::unique_ptr<Module> module = backend_->load(image.bytes);
@@ -74,7 +95,8 @@ std::unique_ptr<Module> Device::load(const Image& image, const Source& source) {
     // The cache may be shared with a machine whose compiler is newer than this driver.
     services_.log(WF_LOG_DEBUG, "{}: the cached kernel does not load: {}", source.main.name,
                   error.what());
-    return backend_->load(compile(services_, source, backend_->compiler()));
+    image.bytes = compile(services_, source, backend_->compiler());
+    return backend_->load(image.bytes);
   }
 }
 

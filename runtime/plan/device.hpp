@@ -1,8 +1,8 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "runtime/backend/backend.hpp"
 #include "runtime/plan/blueprint.hpp"
@@ -38,17 +38,24 @@ class Device {
 
   [[nodiscard]] Backend& backend() const { return *backend_; }
 
+  /// A search has copies of the modules, so that it leaves a template's __device__ variables alone.
+  enum class Use : uint8_t { kCalls, kTrials };
+
   /// May be called from several threads, which then compile in parallel.
-  [[nodiscard]] Plan plan(const Blueprint& blueprint, const Configuration& configuration);
+  [[nodiscard]] Plan plan(const Blueprint& blueprint, const Configuration& configuration, Use use);
 
  private:
-  Module* find_module(cache::Key key);
-  std::unique_ptr<Module> load(const Image& image, const Source& source);
+  struct Code {
+    std::string image;                               ///< Empty until it has been loaded.
+    std::array<std::unique_ptr<Module>, 2> modules;  ///< By use.
+  };
+
+  /// Replaces the image if it has to be compiled again.
+  std::unique_ptr<Module> load(Image& image, const Source& source);
 
   Services& services_;
   std::unique_ptr<Backend> backend_;
-  std::mutex mutex_;
-  std::map<cache::Key, std::unique_ptr<Module>> modules_;
+  std::map<cache::Key, Code> codes_;  ///< Guarded by cache::fork_safe_mutex().
 };
 
 }  // namespace warpfit::core

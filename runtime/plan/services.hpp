@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 
 #include "cache/store.hpp"
 #include "runtime/support/log.hpp"
@@ -24,6 +25,7 @@ struct Counters {
 struct Services {
   wf_mode mode;
   Log log;
+  std::function<bool()> is_interrupted;  ///< Whether the host wants a search to end.
   cache::Store store;
   Counters counters;
 };

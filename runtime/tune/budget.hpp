@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 
+#include "runtime/support/fork.hpp"
 #include "runtime/support/stopwatch.hpp"
 
 namespace warpfit::core {
@@ -32,7 +33,7 @@ class Budget {
   [[nodiscard]] bool admits(Account& account, int64_t bytes, bool is_new);
 
   /// Keeps searches apart, since each would upset the other's timing.
-  [[nodiscard]] std::unique_lock<std::mutex> take_turn() { return std::unique_lock(turn_); }
+  [[nodiscard]] std::unique_lock<ForkFreedMutex> take_turn() { return std::unique_lock(turn_); }
   void spend(double seconds);
   /// Compiling a default holds a first step up as much as a search does.
   void spend_on_default(double seconds) { spent_ += seconds; }
@@ -40,7 +41,7 @@ class Budget {
  private:
   const std::optional<double> allowance_;
   const Stopwatch age_;
-  std::mutex turn_;
+  ForkFreedMutex turn_;
   std::atomic<double> spent_;
   std::atomic<double> last_search_;  ///< The age at which it ended.
   std::atomic<uint64_t> round_;

@@ -1,13 +1,10 @@
 #include "runtime/tune/search.hpp"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
-#include <thread>
 
-#include "runtime/support/cores.hpp"
 #include "runtime/support/error.hpp"
 #include "runtime/support/stopwatch.hpp"
+#include "runtime/support/threads.hpp"
 #include "runtime/tune/bench.hpp"
 #include "runtime/tune/compare.hpp"
 
@@ -35,13 +32,14 @@ struct Candidate {
 
 class Search {
  public:
-  Search(const SearchRequest& request, Device& device, const Log& log)
+  Search(const SearchRequest& request, Device& device, const Services& services)
       : request_(request),
         declaration_(request.blueprint.declaration),
         device_(device),
-        log_(log),
+        log_(services.log),
+        is_interrupted_(services.is_interrupted),
         bench_(declaration_, request.args, request.call, device.backend(), request.stream),
-        default_{device.plan(request.blueprint, request.space.front()), nullptr, {}} {}
+        default_{trial_of(request.space.front()), nullptr, {}} {}
 
   SearchResult run() && {
     compile_rivals();
@@ -64,6 +62,10 @@ class Search {
   }
 
  private:
+  [[nodiscard]] Plan trial_of(const Configuration& configuration) const {
+    return device_.plan(request_.blueprint, configuration, Device::Use::kTrials);
+  }
+
   /// The rivals, those that differ from the default in the fewest tunables first.
   [[nodiscard]] std::vector<const Configuration*> nearest_first() const {
     std::vector<const Configuration*> order;
@@ -82,24 +84,16 @@ class Search {
     const std::vector<const Configuration*> order = nearest_first();
     std::vector<std::optional<Plan>> plans(order.size());
     std::vector<std::string> failures(order.size());
-    std::atomic<size_t> next = 0;
-    const auto work = [&] {
-      for (size_t i = next++; i < order.size(); i = next++) {
-        if (!request_.exhaustive && i >= kAlwaysCompiled && clock_.seconds() > kCompileSeconds)
-          return;
-        try {
-          plans[i] = device_.plan(request_.blueprint, *order[i]);
-        } catch (const Error& error) {
-          failures[i] = error.what();
-        }
+    const auto compile = [&](size_t i) {
+      if (!request_.exhaustive && i >= kAlwaysCompiled && clock_.seconds() > kCompileSeconds)
+        return;
+      try {
+        plans[i] = trial_of(*order[i]);
+      } catch (const Error& error) {
+        failures[i] = error.what();
       }
     };
-    std::vector<std::future<void>> workers(std::min(usable_cores(), order.size()));
-    for (auto& worker : workers) worker = std::async(std::launch::async, work);
-    for (auto& worker : workers) {
-      while (worker.wait_for(kPatience / 10.0) == std::future_status::timeout) explain_if_slow();
-      worker.get();
-    }
+    for_each_in_parallel(order.size(), compile, [&] { heed_host(); });
 
     for (size_t i = 0; i < order.size(); ++i) {
       if (!failures[i].empty()) drop(order[i]->text, failures[i]);
@@ -112,7 +106,7 @@ class Search {
   void time(Candidate& candidate) {
     const double seconds = bench_.time(*candidate.graph);
     candidate.seconds.insert(std::ranges::upper_bound(candidate.seconds, seconds), seconds);
-    explain_if_slow();
+    heed_host();
   }
 
   /// Times the default and the first `count` rivals once more, and ranks those.
@@ -168,7 +162,9 @@ class Search {
     log_(WF_LOG_DEBUG, "{}: {} cannot run: {}", request_.subject, configuration, reason);
   }
 
-  void explain_if_slow() {
+  /// Ends the search if the host wants that, and tells it once of a search that is slow.
+  void heed_host() {
+    if (is_interrupted_()) throw Interrupted();
     if (explained_ || std::chrono::duration<double>(clock_.seconds()) < kPatience) return;
     explained_ = true;
     log_(WF_LOG_INFO, "tuning {} among {} configurations; the winner will be cached",
@@ -180,6 +176,7 @@ class Search {
   const Declaration& declaration_;
   Device& device_;
   const Log& log_;
+  const std::function<bool()>& is_interrupted_;
   Bench bench_;
   Candidate default_;
   std::vector<Candidate> rivals_;
@@ -189,8 +186,8 @@ class Search {
 
 }  // namespace
 
-SearchResult search(const SearchRequest& request, Device& device, const Log& log) {
-  return Search(request, device, log).run();
+SearchResult search(const SearchRequest& request, Device& device, const Services& services) {
+  return Search(request, device, services).run();
 }
 
 }  // namespace warpfit::core

@@ -23,8 +23,11 @@ struct SearchResult {
   double default_seconds;
 };
 
+/// What a search throws when the host asks it to end.
+struct Interrupted {};
+
 /// Finds the fastest configuration that gives the default's results. Never touches the call's data.
 /// Throws what Bench does if there is nothing to tune on.
-SearchResult search(const SearchRequest& request, Device& device, const Log& log);
+SearchResult search(const SearchRequest& request, Device& device, const Services& services);
 
 }  // namespace warpfit::core

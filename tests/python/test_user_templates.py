@@ -114,6 +114,39 @@ def test_a_bad_file_names_its_line(template, device, tmp_path):
         template(SCALE.replace("factor *", "fictor *"))(torch.ones(4, device=device), 2)
 
 
+def test_a_pending_negation_is_read_and_never_written(template, device):
+    z = torch.tensor([[1 + 2j], [3 - 4j]], device=device)
+    scale = template(SCALE)
+    for x in z.conj().imag, z[0].conj().imag, torch._neg_view(z.real.contiguous()):
+        assert x.is_neg()
+        assert torch.equal(scale(x, 2), x * 2)
+        with pytest.raises(TypeError, match="'y' must be free of a pending negation"):
+            scale(x, 2, y=x)
+    assert warpfit.ops.rms_norm(z.conj().imag).round().tolist() == [[-1], [1]]
+
+
+def test_ctrl_c_ends_a_search(tmp_path):
+    counts = ", ".join(map(str, range(1, 1001)))
+    (tmp_path / "many.cu").write_text(ACCUMULATE.replace("32, 64, 128", counts))
+    code = """
+import json, signal, threading, time, numpy, warpfit
+from warpfit import _runtime
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt():
+    while _runtime.counters()["compiles"] < 2:
+        time.sleep(0.01)
+    signal.raise_signal(signal.SIGINT)
+threading.Thread(target=interrupt).start()
+try:
+    warpfit.Template("many.cu")(numpy.zeros(64, "f4"))
+except KeyboardInterrupt:
+    print(json.dumps(_runtime.counters()))
+"""
+    counters = run_python(code, tmp_path, WARPFIT_TUNE_SECONDS="inf", OMP_NUM_THREADS="1")
+    assert counters["tunes"] == 0
+    assert counters["compiles"] < 500
+
+
 def test_nvrtc_takes_a_file_whose_name_looks_like_an_option(tmp_path):
     path = tmp_path / "-o $(x).cu"
     path.write_text((Path(__file__).parents[2] / "examples" / "axpy.cu").read_text())

@@ -14,8 +14,9 @@
 #include "runtime/backend/host/loader.hpp"
 #include "runtime/backend/host/recording.hpp"
 #include "runtime/backend/host/thread_pool.hpp"
-#include "runtime/support/cores.hpp"
 #include "runtime/support/error.hpp"
+#include "runtime/support/fork.hpp"
+#include "runtime/support/threads.hpp"
 
 namespace warpfit::core::host {
 namespace {
@@ -40,14 +41,6 @@ std::string read_field(const char* path, std::string_view name) {
   return "";
 }
 
-int count_threads() {
-  const auto cores = static_cast<int>(usable_cores());
-  // Launchers such as torchrun share out a machine's cores with OpenMP's variable.
-  const char* limit = std::getenv("OMP_NUM_THREADS");
-  const long asked = limit != nullptr ? std::strtol(limit, nullptr, 10) : 0;
-  return asked > 0 && asked < cores ? static_cast<int>(asked) : cores;
-}
-
 Target describe(Mode mode) {
   Bytes text{};
   check(plugin().architecture(&text));
@@ -60,7 +53,7 @@ Target describe(Mode mode) {
             .shared_bytes = kSharedBytes};
   }
   const std::string model = read_field("/proc/cpuinfo", "model name");
-  const int threads = count_threads();
+  const auto threads = static_cast<int>(usable_cores());
   return {
       .arch = arch,
       .device = fmt::format("{} x{}", model.empty() ? arch : model, threads),
@@ -108,6 +101,7 @@ class HostCompiler final : public Compiler {
       files.push_back({to_bytes(header.name), to_bytes(header.text)});
     }
     Bytes image{};
+    const ForkDelay delay;
     check(plugin().compile(mode_, files.data(), files.size(), &image));
     return to_string(image);
   }
@@ -119,13 +113,17 @@ class HostCompiler final : public Compiler {
 
 class HostModule final : public Module {
  public:
-  explicit HostModule(const std::string& image) { check(plugin().load(to_bytes(image), &handle_)); }
+  explicit HostModule(const std::string& image) {
+    const ForkDelay delay;
+    check(plugin().load(to_bytes(image), &handle_));
+  }
   HostModule(const HostModule&) = delete;
   HostModule& operator=(const HostModule&) = delete;
   ~HostModule() override { plugin().unload(handle_); }
 
   [[nodiscard]] Function function(const std::string& symbol, int64_t /*shared_bytes*/) override {
     Function function;
+    const ForkDelay delay;
     check(plugin().find(handle_, symbol.c_str(), &function.handle));
     return function;
   }

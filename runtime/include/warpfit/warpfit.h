@@ -88,6 +88,10 @@ typedef struct wf_runtime_options {
   double tune_seconds; /* to spend on tuning up front. 0: WARPFIT_TUNE_SECONDS, else 3 */
   void (*log)(void* context, wf_log_level level, const char* message); /* NULL: stderr */
   void* log_context;
+  /* Asked between the steps of a search, on the thread whose call started it. Nonzero ends the
+   * search with no winner, and the call runs the default configuration. May be NULL. */
+  int (*is_interrupted)(void* context);
+  void* interruption_context;
 } wf_runtime_options;
 
 typedef struct wf_stats {
@@ -237,12 +241,14 @@ typedef wf_status (*wf_region_body)(void* context, void* stream);
 
 WF_API wf_status wf_region_create(wf_runtime* runtime, wf_device device, wf_region** region);
 WF_API void wf_region_destroy(wf_region* region);
-/* Does the work of `body` once. The first run with tensors of a given layout calls it plainly, the
- * second captures it, and later ones replay the graph without calling it, pointed at wherever
- * `tensors` now lie. All else that the body uses, scalars included, stays as it was captured, so
- * a region serves one body. */
+/* Does the work of `body` once. The first run of a body with tensors of a given layout calls it
+ * plainly, the second captures it, and later ones replay the graph without calling it, pointed at
+ * wherever `tensors` now lie. If those two runs differ in a scalar, the body is called every time.
+ * Otherwise all else that it uses, `context` included, stays as it was captured until a reset. */
 WF_API wf_status wf_region_run(wf_region* region, const wf_tensor* tensors, size_t count,
                                wf_region_body body, void* context, void* stream);
+/* Forgets the region's graphs, for when something that a body uses has changed. */
+WF_API wf_status wf_region_reset(wf_region* region);
 
 /* ---- Deployment: docs/deployment.md is the guide ---- */
 

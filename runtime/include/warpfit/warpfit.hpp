@@ -193,6 +193,8 @@ class Region {
     run_on(tensors.data(), tensors.size(), body, stream);
   }
 
+  void reset() { check(wf_region_reset(get())); }
+
  private:
   template <typename Body>
   void run_on(const wf_tensor* tensors, size_t count, const Body& body, void* stream) {

@@ -79,7 +79,7 @@ VALUE(WF_LOG_WARNING, 1);
 VALUE(WF_LOG_INFO, 2);
 VALUE(WF_LOG_DEBUG, 3);
 
-GROWS(wf_runtime_options, 64, log_context);
+GROWS(wf_runtime_options, 80, interruption_context);
 FIELD(wf_runtime_options, 8, cache_dir, const char*);
 FIELD(wf_runtime_options, 16, bundles, const char*);
 FIELD(wf_runtime_options, 24, nvrtc_dirs, const char*);
@@ -88,6 +88,8 @@ FIELD(wf_runtime_options, 36, emulate, int32_t);
 FIELD(wf_runtime_options, 40, tune_seconds, double);
 FIELD(wf_runtime_options, 48, log, void (*)(void*, wf_log_level, const char*));
 FIELD(wf_runtime_options, 56, log_context, void*);
+FIELD(wf_runtime_options, 64, is_interrupted, int (*)(void*));
+FIELD(wf_runtime_options, 72, interruption_context, void*);
 
 GROWS(wf_stats, 64, tune_seconds);
 FIELD(wf_stats, 8, launches, uint64_t);
@@ -179,6 +181,7 @@ FUNCTION(wf_template_compile, wf_status, wf_template*, const wf_arg*, size_t, co
 
 CALLBACK(wf_region_body, wf_status, void*, void*);
 FUNCTION(wf_region_create, wf_status, wf_runtime*, wf_device, wf_region**);
+FUNCTION(wf_region_reset, wf_status, wf_region*);
 FUNCTION(wf_region_destroy, void, wf_region*);
 FUNCTION(wf_region_run, wf_status, wf_region*, const wf_tensor*, size_t, wf_region_body, void*,
          void*);

@@ -40,6 +40,7 @@ void use_the_wrapper(void* data, void* stream) try {
   region.run({x, y}, body, stream);
   region.run(list, body);
   region.run(list, body, stream);
+  region.reset();
   const warpfit::Region other_owner(static_cast<wf_region*>(region.get()));
 } catch (const warpfit::Error& error) {
   const std::runtime_error& base = error;

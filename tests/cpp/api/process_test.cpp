@@ -1,12 +1,18 @@
 // Only the children touch the default device: CUDA does not survive a fork.
 
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <fstream>
+#include <future>
 #include <set>
+#include <thread>
 
 #include "tests/cpp/api/fixture.hpp"
 
@@ -32,10 +38,23 @@ int join(pid_t child) {
 }
 
 void limit_files_to(rlim_t bytes) {
-  const rlimit none{0, 0};
   const rlimit size{bytes, bytes};
-  ASSERT_EQ(setrlimit(RLIMIT_CORE, &none), 0);
   ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &size), 0);
+}
+
+/// Has the system end this process at link(2), by which a draft becomes a record.
+void die_before_publishing() {
+  std::array<sock_filter, 4> filter{{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_link, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program{filter.size(), filter.data()};
+  const rlimit none{0, 0};
+  ASSERT_EQ(setrlimit(RLIMIT_CORE, &none), 0);
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
 }
 
 /// Returns the winner.
@@ -103,10 +122,10 @@ TEST_F(Processes, OneKilledWhileTuningHoldsNoOneUp) {
 
 TEST_F(Processes, OneKilledWhileWritingLeavesNoDamage) {
   const auto die = [&] {
-    limit_files_to(512);
+    die_before_publishing();
     run_axpy(start());
   };
-  EXPECT_PRED1(KilledBySignal(SIGXFSZ), join(spawn(die)));
+  EXPECT_PRED1(KilledBySignal(SIGSYS), join(spawn(die)));
   EXPECT_EQ(join(spawn([&] {
               run_axpy(start());
               EXPECT_THAT(warnings, testing::IsEmpty());
@@ -114,9 +133,8 @@ TEST_F(Processes, OneKilledWhileWritingLeavesNoDamage) {
             0);
 }
 
-TEST_F(Processes, AFullDiskCostsOneWarning) {
+TEST_F(Processes, ALimitOnFilesCostsOneWarning) {
   EXPECT_EQ(join(spawn([&] {
-              std::signal(SIGXFSZ, SIG_IGN);  // So that the write fails instead.
               limit_files_to(512);
               run_axpy(start());
               EXPECT_THAT(warnings, testing::SizeIs(1));
@@ -148,6 +166,45 @@ TEST_F(Processes, TheCpuServesAChildAfterItsParent) {
               EXPECT_EQ(runtime.stats().tunes, 2);
             })),
             0);
+}
+
+TEST_F(Processes, AChildForkedDuringASearchGoesOnWithoutIt) {
+  if (!has_cpu()) GTEST_SKIP() << "needs the host back end";
+  // Holds the first search, with all its locks, until the child has ended.
+  struct Pause {
+    std::promise<void> reached;
+    std::promise<void> released;
+    bool is_over = false;
+  } pause;
+  wf_runtime_options settings = options();
+  settings.cache_dir = "";  // Or the child would wait for its parent's winner, as it should.
+  settings.interruption_context = &pause;
+  settings.is_interrupted = [](void* pointer) {
+    Pause& held = *static_cast<Pause*>(pointer);
+    if (std::exchange(held.is_over, true)) return 0;
+    held.reached.set_value();
+    held.released.get_future().wait();
+    return 0;
+  };
+  const Runtime runtime(settings);
+  const Template axpy = runtime.parse("axpy.cu", kAxpy);
+  const auto run = [&](int64_t size) {
+    Floats values = iota(size);
+    const Tensor tensor(values.data(), {WF_CPU, 0}, kF32, {size});
+    axpy(tensor, tensor);
+    EXPECT_EQ(values, iota(size, 2));
+  };
+  std::thread searcher(run, 1000);
+  pause.reached.get_future().wait();
+  EXPECT_EQ(join(spawn([&] {
+              alarm(120);
+              run(1000);
+              run(10);
+              EXPECT_EQ(runtime.stats().tunes, 2);
+            })),
+            0);
+  pause.released.set_value();
+  searcher.join();
 }
 
 }  // namespace

@@ -146,15 +146,47 @@ TEST_F(Regions, ARegionInsideAnotherJoinsItsGraph) {
 }
 
 TEST_F(Regions, AFailedCaptureRunsNothingAndLeavesTheRegionUsable) {
-  step(x, y);
-  const auto failing = [&](void* stream) {
-    axpy.call(stream, x, y);
-    axpy.call(stream, x, 1.0);
+  const auto run = [&](bool fails) {
+    region.run({x, y}, [&](void* stream) {
+      axpy.call(stream, x, y);
+      if (fails) axpy.call(stream, x, 1.0);
+    });
   };
-  EXPECT_THAT(failure(WF_ERROR_ARGUMENT, [&] { region.run({x, y}, failing); }), HasSubstr("'y'"));
-  EXPECT_EQ(y.read(), iota(100, 3));
-  for (int i = 0; i < 3; ++i) step(x, y);
-  EXPECT_EQ(y.read(), iota(100, 12));
+  run(false);
+  EXPECT_THAT(failure(WF_ERROR_ARGUMENT, [&] { run(true); }), HasSubstr("'y'"));
+  EXPECT_EQ(y.read(), iota(100, 1));
+  for (int i = 0; i < 3; ++i) run(false);
+  EXPECT_EQ(y.read(), iota(100, 4));
+  EXPECT_EQ(runtime.stats().graph_replays, 3);
+}
+
+TEST_F(Regions, EachBodyHasAGraphOfItsOwn) {
+  for (int i = 1; i <= 4; ++i) {
+    step(x, y);
+    region.run({x, y}, [&](void* stream) { axpy.call(stream, x, y, 7); });
+    EXPECT_EQ(y.read(), iota(100, 10.F * i));
+  }
+  EXPECT_EQ(runtime.stats().graph_replays, 6);
+}
+
+TEST_F(Regions, ABodyWhoseScalarChangesIsNotReplayed) {
+  for (const double a : {1, 2, 3, 3, 3, 8}) {
+    region.run({x, y}, [&](void* stream) { axpy.call(stream, x, y, a); });
+  }
+  EXPECT_EQ(y.read(), iota(100, 20));
+  EXPECT_THAT(warnings, testing::ElementsAre(HasSubstr("scalars differ")));
+}
+
+TEST_F(Regions, AResetLetsABodyChange) {
+  for (const double a : {1, 5}) {
+    region.reset();
+    for (int i = 0; i < 3; ++i) {
+      region.run({x, y}, [&](void* stream) { axpy.call(stream, x, y, a); });
+    }
+    runtime.synchronize(runtime.default_device());
+  }
+  EXPECT_EQ(y.read(), iota(100, 18));
+  EXPECT_EQ(runtime.stats().graph_replays, 4);
 }
 
 }  // namespace

@@ -216,5 +216,38 @@ TEST_F(Tuning, ACallCanSearchPastTheBudget) {
   EXPECT_EQ(y.read(), iota(100, 4));
 }
 
+TEST_F(Tuning, ASearchLeavesATemplatesVariablesAlone) {
+  const Runtime runtime = start();
+  const Template count = runtime.parse("count.cu", R"(
+    #pragma warpfit out    y[1]: f32
+    #pragma warpfit tune   UNUSED = 1, 2
+    #pragma warpfit launch grid(1) block(1)
+    __device__ int calls;
+    __global__ void count(float* y) { *y = ++calls; })");
+  const Array y(runtime, Floats(1));
+  for (const float calls : {1.F, 2.F}) {
+    count(y);
+    EXPECT_EQ(y.read(), Floats{calls});
+  }
+  EXPECT_EQ(runtime.stats().tunes, 1);
+}
+
+TEST_F(Tuning, ATunableMadeFromASizeFitsThatSize) {
+  const Runtime runtime = start();
+  const Template copy = runtime.parse("copy.cu", R"(
+    #pragma warpfit in     x[n]: f32
+    #pragma warpfit out    y[n]: f32
+    #pragma warpfit tune   THREADS = n, ceil_pow2(n)
+    #pragma warpfit launch grid(1) block(THREADS)
+    __global__ void copy(const float* x, float* y, i64 n) {
+      if (threadIdx.x < n) y[threadIdx.x] = x[threadIdx.x];
+    })");
+  for (const int64_t size : {200, 500}) {
+    const Array y(runtime, Floats(size));
+    copy(Array(runtime, iota(size)), y);
+    EXPECT_EQ(y.read(), iota(size));
+  }
+}
+
 }  // namespace
 }  // namespace warpfit::test

@@ -208,7 +208,6 @@ TEST_F(Deployment, RecordingToAFullDiskLeavesNoHalfLine) {
   rlimit usual{};
   getrlimit(RLIMIT_FSIZE, &usual);
   const rlimit full{before.size() + 10, usual.rlim_max};
-  std::signal(SIGXFSZ, SIG_IGN);
   setrlimit(RLIMIT_FSIZE, &full);
   run_axpy(recording(), 1000);
   setrlimit(RLIMIT_FSIZE, &usual);
