@@ -23,16 +23,6 @@ class NotCapturable(Exception):
     """Its message ends the sentence "The step is not captured, because"."""
 
 
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
 class Recorder:
     """Its graphs share a memory pool, so a replay may overwrite whatever another one left there.
 
