@@ -123,12 +123,14 @@ def test_a_first_call_keeps_nothing_alive(device):
 def test_a_rehearsal_leaves_other_threads_on(device):
     seen = []
 
+    def is_undisturbed():
+        return warpfit._switch.enabled() and torch.autocast is torch.amp.autocast
+
     class Asks(nn.Module):
         def forward(self, x):
             if x.is_meta:
                 with ThreadPoolExecutor(1) as pool:
-                    seen.append(pool.submit(warpfit._switch.enabled).result())
-                seen.append(torch.autocast is torch.amp.autocast)
+                    seen.append(pool.submit(is_undisturbed).result())
             return x
 
     model = qwen(device)

@@ -115,7 +115,11 @@ class Tracer:
 
         given = [(args, kwargs)]  # The graph keeps `region`, which must not keep these.
         outputs: list[Any] = []
-        is_lasting = not _are_tensor_methods_replaced()
+        # A trace runs through such a method and guards nothing in it, so it is not stored.
+        replaced = _replaced_tensor_methods()
+        for name, method in replaced.items():
+            self.guards.same(f"getattr(Tensor, {name!r})", method)
+        is_lasting = not replaced
         self.guards.outcome("is_grad_enabled()", self._with_gradients)
         self.guards.equal("get_default_dtype()", torch.get_default_dtype())
         try:
@@ -390,10 +394,12 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _are_tensor_methods_replaced() -> bool:
-    """A trace runs through such a method without a guard, so it holds for this process only."""
-    methods = (each for each in vars(Tensor).values() if isinstance(each, FunctionType))
-    return not all(is_library(method.__globals__.get("__name__")) for method in methods)
+def _replaced_tensor_methods() -> dict[str, FunctionType]:
+    return {
+        name: method
+        for name, method in vars(Tensor).items()
+        if isinstance(method, FunctionType) and not is_library(method.__globals__.get("__name__"))
+    }
 
 
 class _Watch(TorchFunctionMode):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from warpfit import _capture, _ledger, _switch
+from warpfit import _capture, _hooks, _ledger, _switch
 from warpfit._pipeline.program import STOCK
 from warpfit._tensors import PLAIN_TYPES
 from warpfit._verify import findings
@@ -107,7 +107,8 @@ def generation(subject: str, _: Function, model: Any, /, *args: Any, **kwargs: A
         ).logits
 
     room = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    hooked = any(part._forward_hooks or part._forward_pre_hooks for part in model.modules())
+    hooks = (hook for part in model.modules() for hook in _hooks.of(part))
+    hooked = not all(map(_hooks.is_transformers_own, hooks))
     if not hooked and (room is None or prompt.shape[1] + 4 <= room):
         _compare(subject, id(model), decode, decode, (), {}, rounded_like=model.dtype)
 
