@@ -17,7 +17,6 @@ from warpfit._errors import summary
 from warpfit._graphs import values
 from warpfit._graphs.recorder import NotCapturable, Recorder
 from warpfit._graphs.state import Gradients, Rates, StepState
-from warpfit._patch.logits import settle_all
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -195,7 +194,6 @@ class _Runner:
                 state.move_gradients_home()
             return results, state.gradients()
 
-        settle_all()
         torch.clear_autocast_cache()  # A cast from outside the graph would never be renewed.
         try:
             with rates.in_use(), _capture.answering(inputs, answers):
@@ -208,7 +206,6 @@ class _Runner:
         return _Graph(replay, inputs, changed, results, gradients_after, rates)
 
     def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
-        settle_all()
         for ours, given in zip(graph.inputs, tensors, strict=True):
             ours.copy_(given)
         graph.rates.upload()
