@@ -22,14 +22,14 @@ _listener: ContextVar[Callable[["Boundaries | None"], None] | None] = ContextVar
 
 
 class Boundaries:
-    """Cuts a batch's tokens, taken row after row, into samples. None is empty or spans two rows.
+    """Cuts a batch's tokens, taken row after row, into samples. None spans two rows.
 
     It is no tuple or dataclass, which FSDP and accelerate would take apart and build again.
     """
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths = list(lengths)
-        self.longest = max(lengths)
+        self.longest, self.total = max(lengths), sum(lengths)
         # int32 [samples + 1], from 0 to the number of tokens
         self.offsets = torch.tensor(
             [0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device
@@ -37,13 +37,13 @@ class Boundaries:
 
     def owners(self) -> Tensor:
         """For each token, the number of its sample."""
-        tokens = torch.arange(sum(self.lengths), dtype=torch.int32, device=self.offsets.device)
+        tokens = torch.arange(self.total, dtype=torch.int32, device=self.offsets.device)
         return torch.bucketize(tokens, self.offsets[1:], right=True)
 
     def last_of_rows(self, rows: int) -> list[int]:
         """The number of the sample that ends each row."""
         ends = list(itertools.accumulate(self.lengths))
-        return [index for index, end in enumerate(ends) if end % (ends[-1] // rows) == 0]
+        return [index for index, end in enumerate(ends) if end % (self.total // rows) == 0]
 
     def apart(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Calls `function` for each sample. It takes and gives [batch, tokens, ...]."""

@@ -4,7 +4,7 @@ Anyone may read a padded position's output, so the forward pass computes all of 
 is known when the backward pass starts. If that is zero, only the real tokens need to be worked on.
 """
 
-import itertools
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,9 +32,7 @@ class Padding:
         order = (2 - has_begun.int() - is_real.int()).flatten().argsort(stable=True)
         self.shape, self.real_tokens = is_real.shape, int(is_real.sum())
         self.samples = Boundaries(is_real.sum(1)[is_filled].tolist(), device)
-        self.tails: list[int] = is_tail.sum(1)[is_filled].tolist()
-        offsets = [0, *itertools.accumulate(self.tails)]
-        self.tail_offsets = torch.tensor(offsets, dtype=torch.int32, device=device)
+        self.tails = Boundaries(is_tail.sum(1)[is_filled].tolist(), device)
         self.order, self.inverse = torch.stack((order, order.argsort())).to(device)
         # The layers get the tokens in sorted order, as one row.
         self.is_sorted = is_sorted
@@ -43,6 +41,23 @@ class Padding:
         # Rows that a recomputation skips hold other values, which no step's shape may depend on.
         self.skips_recomputation = False
         self._has_second_order = False
+        self._is_real, self._order_on_host = is_real, order
+        self._blind: dict[int | None, tuple[Tensor, Boundaries]] = {}
+
+    @functools.cached_property
+    def rows(self) -> Boundaries:
+        return Boundaries([self.shape[1]] * self.shape[0], self.order.device)
+
+    def blind(self, window: int | None) -> tuple[Tensor, Boundaries]:
+        """The tokens that see no real one: their places in the sorted padding, and their rows."""
+        if window not in self._blind:
+            seen = self._is_real.cumsum(1)
+            if window is not None:
+                seen[:, window:] -= seen[:, :-window].clone()
+            places = self._order_on_host.argsort()[(seen == 0).flatten()] - self.real_tokens
+            counts = Boundaries((seen == 0).sum(1).tolist(), self.order.device)
+            self._blind[window] = places.to(self.order.device), counts
+        return self._blind[window]
 
     def live(self, rows: Any) -> Any:
         """Those of a sorted matrix's rows that the running backward pass needs."""

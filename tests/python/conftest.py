@@ -78,7 +78,7 @@ def sdpa_masks(monkeypatch):
     masks, stock = [], functional.scaled_dot_product_attention
 
     def spy(query, key, value, attn_mask=None, *args, **kwargs):
-        if attn_mask is not None and warpfit._switch.enabled():
+        if attn_mask is not None and warpfit._switch.enabled() and attn_mask.any():  # Not a probe.
             masks.append(attn_mask)
         return stock(query, key, value, attn_mask, *args, **kwargs)
 

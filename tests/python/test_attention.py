@@ -9,6 +9,7 @@ import warpfit
 import warpfit.auto
 from warpfit import _capture
 from warpfit._ops import attention, attention_plans, blocked_attention
+from warpfit._ops import padded_attention as padded
 from warpfit._ops.padded_attention import padded_attention
 from warpfit._padding import Padding
 from warpfit._patch.masks import BandMask
@@ -157,11 +158,11 @@ def test_windows_and_wide_heads_in_one_model(reentrant, device, sdpa_masks):
     assert rows.replaced("attention")[BLOCKED] >= 2
 
 
-@pytest.mark.parametrize("padded", [slice(4, None), slice(4)], ids=["right", "left"])
-def test_padding_needs_no_dense_mask(padded, device, sdpa_masks):
+@pytest.mark.parametrize("columns", [slice(4, None), slice(4)], ids=["right", "left"])
+def test_padding_needs_no_dense_mask(columns, device, sdpa_masks):
     ids = tiny_models.tokens(device=device)
     mask = torch.ones_like(ids)
-    mask[0, padded] = 0
+    mask[0, columns] = 0
     run = loss_and_backward(input_ids=ids, labels=ids, attention_mask=mask)
     assert_like_stock(windowed(device), run)
     assert all(each.shape[-1] < 5 for each in sdpa_masks)  # at most a window's worth of keys
@@ -193,6 +194,24 @@ def test_padded_attention_is_sdpa_with_the_dense_mask(spans, window, is_sorted, 
     torch.testing.assert_close(found, expected, rtol=4 * tolerance, atol=4 * tolerance)
     if not is_sorted:
         assert torch.equal(padding.dense_mask(window, device), mask)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_blind_queries_where_sdpa_makes_a_mask_finite(window, monkeypatch):
+    def as_for_cudnn(query, key, value, mask=None, **options):
+        bias = None if mask is None else torch.where(mask, 0.0, -65504.0).to(query.dtype)
+        return sdpa(query, key, value, bias, **options)
+
+    sdpa, cpu = functional.scaled_dot_product_attention, torch.device("cpu")
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", as_for_cudnn)
+    monkeypatch.setattr(padded, "_probe", padded._probe.__wrapped__)
+    is_real = torch.tensor([[0, 0, 1, 1, 0, 0, 0, 0], [0] * 8, [1] * 8]).bool()
+    tensors, grad = operands(3, 2, 2, 8, 16, cpu, torch.float64)
+    found = with_gradients(padded_attention, tensors, grad, 0.25, window, Padding(is_real, cpu))
+    mask = attention.band((8, 8), window, cpu) & is_real[:, None, None]
+    expected = with_gradients(lambda *x: as_for_cudnn(*x, mask).transpose(1, 2), tensors, grad)
+    assert expected[0][1].all()
+    assert_near(found, expected, 1e-6)
 
 
 def test_inference_keeps_stocks_outputs_at_padded_positions(device):

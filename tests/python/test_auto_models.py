@@ -337,8 +337,7 @@ def test_the_report_names_experts_that_cannot_be_traced(experts, device):
     if experts == "batched_mm":
         assert_whole_layers(seen, model)
     else:
-        for part in ("Qwen3MoeDecoderLayer", "Qwen3MoeExperts"):
-            assert seen.left[part].startswith("its experts cannot be traced")
+        assert seen.left["Qwen3MoeDecoderLayer"].startswith("its experts cannot be traced")
 
 
 @pytest.mark.parametrize(
@@ -355,6 +354,7 @@ def test_an_error_among_experts_is_reported_as_theirs(step, cause, device, monke
 
     monkeypatch.setitem(functions, "batched_mm", experts)
     model = with_experts("batched_mm", device)
-    reason = compare(training_step(model, tiny_models.tokens(2, 8, device))).left["Qwen3MoeExperts"]
+    seen = compare(training_step(model, tiny_models.tokens(2, 8, device)))
+    reason = seen.left["Qwen3MoeDecoderLayer"]
     assert reason.startswith("its experts cannot be traced")
     assert cause in reason

@@ -171,7 +171,7 @@ def loss_of(step, output, batch):
 def differentiate(step, loss, output, parameters):
     if step.backward == "create_graph":
         slopes = torch.autograd.grad(loss, parameters, create_graph=True, allow_unused=True)
-        sum(x.square().sum() for x in slopes if x is not None).backward()
+        sum((x.square().sum() for x in slopes if x is not None), 0 * loss).backward()
     elif step.backward == "batched":
         weights = torch.tensor([1.0, -2.0], device=loss.device)
         return torch.autograd.grad(loss, parameters[-3:], weights, is_grads_batched=True)

@@ -57,6 +57,7 @@ def tiny(device, family="qwen3.5", dtype=torch.float32, **overrides):
 
 def recurrence(query, key, value, g, beta, **_):
     """The rule from its definition, with nothing from warpfit or from Transformers."""
+    query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], 2) for x in (query, key))
     query, key = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (query, key))
     state, outputs = key.new_zeros(*key[:, 0].shape, value.shape[-1]), []
     for q, k, v, decay, rate in zip(
@@ -316,7 +317,9 @@ def test_a_function_that_computes_something_else_is_left_alone(device, monkeypat
     with warpfit.disabled():
         Mixer()(torch.randn(1, 5, 2, 8, device=device))
     assert globals()["rule"] is clipped_rule
-    assert list(rows.left("rule")) == ["it computes something other than the kernel"]
+    assert list(rows.left("rule")) == [
+        "the library's function computes something other than the kernel"
+    ]
 
 
 @SLOW

@@ -136,7 +136,7 @@ def interrupt():
     while _runtime.counters()["compiles"] < 2:
         time.sleep(0.01)
     signal.raise_signal(signal.SIGINT)
-threading.Thread(target=interrupt).start()
+threading.Thread(target=interrupt, daemon=True).start()
 try:
     warpfit.Template("many.cu")(numpy.zeros(64, "f4"))
 except KeyboardInterrupt:

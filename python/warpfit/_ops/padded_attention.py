@@ -1,14 +1,17 @@
 """Causal attention on a padded batch with no dense mask, and stock's results for the padding too.
 
-A padded query sees the real keys before it in its row, and gives zeros if there are none.
+A padded query sees the real keys before it in its row. One that sees none is blind, and gets what
+SDPA gives it on this device: zeros, or from cuDNN attention to its whole row.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpfit._boundaries import Boundaries
 from warpfit._ops import attention
 from warpfit._ops.linears import as_autocast
 from warpfit._ops.routing import Op, vjp
@@ -23,10 +26,10 @@ def padded_attention(
     if not padding.is_sorted:
         tokens = [padding.sort(x) for x in tokens]
     count = padding.real_tokens
-    (q, padded), (k, _), (v, _) = (x.split((count, len(x) - count)) for x in tokens)
+    (q, padded), (k, pad_k), (v, pad_v) = (x.split((count, len(x) - count)) for x in tokens)
     reach = window if window is not None and window < padding.samples.longest else None
     real = attention.packed_attention(*map(_as_row, (q, k, v)), scale, reach, padding.samples)
-    rest = _PaddedQueries.record(padded, k, v, scale, window, padding)
+    rest = _PaddedQueries.record(padded, k, v, pad_k, pad_v, scale, window, padding)
     output = torch.cat((real.squeeze(0), rest))
     output = output if padding.is_sorted else padding.unsort(output)
     return output.unflatten(0, (len(query), -1))
@@ -40,13 +43,14 @@ class _PaddedQueries(Op):
     """Keeps nothing of its own for a backward pass, which seldom needs it."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
-        ctx.save_for_backward(query, key, value)
-        *_, padding = ctx.settings = settings
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        query, _, value, *_ = tensors = arguments[:5]
+        ctx.save_for_backward(*tensors)
+        *_, padding = ctx.settings = arguments[5:]
         if padding.is_idle and padding.skips_recomputation:
-            return value[:1, :1].repeat(*query.shape[:2], 1)
+            return value[:1, :1].repeat(*query.shape[:2], 1)  # type: ignore[no-any-return]
         with torch.autocast(query.device.type, enabled=False):
-            return _attend(query, key, value, *settings)
+            return _attend(*arguments)
 
     @staticmethod
     def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -58,28 +62,51 @@ class _PaddedQueries(Op):
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    padded_key: Tensor,
+    padded_value: Tensor,
+    scale: float,
+    window: int | None,
+    padding: Padding,
 ) -> Tensor:
-    """Takes the padded queries and the real keys and values, as sorted [tokens, heads, width]."""
-    lengths, tails = padding.samples.lengths, padding.tails
-    following = query[: sum(tails)]
+    """Takes the padded queries, and the real keys and values, as sorted [tokens, heads, width]."""
+    following = query[: padding.tails.total]
     if window is not None and window >= padding.shape[1]:
         window = None
-    if not len(following):
-        parts = []
-    elif window is None and attention.flash_serves(query, key, value):
-        offsets = (x.to(query.device) for x in (padding.tail_offsets, padding.samples.offsets))
+    parts = _attend_rows(following, key, value, padding.tails, padding.samples, scale, window)
+    leading = query.new_zeros(len(query) - len(following), query.shape[1], value.shape[2])
+    output = torch.cat((*parts, leading)) if len(leading) or len(parts) > 1 else parts[0]
+    blind, counts = padding.blind(window)
+    if not counts.total or not _blind_queries_see_all(query, value):
+        return output
+    rows = (padding.unsort(torch.cat(x)) for x in ((key, padded_key), (value, padded_value)))
+    blind = blind.to(query.device)
+    parts = _attend_rows(query[blind], *rows, counts, padding.rows, scale, None)
+    return output.index_copy(0, blind, torch.cat(parts))
+
+
+def _attend_rows(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Boundaries,
+    keys: Boundaries,
+    scale: float,
+    window: int | None,
+) -> list[Tensor]:
+    """Each row's queries come after all its keys. The results are to be joined."""
+    if queries.total and window is None and attention.flash_serves(query, key, value):
+        offsets = (each.offsets.to(query.device) for each in (queries, keys))
         # Told of one query at most, the kernel takes every row to have exactly one.
-        longest = max(2, *tails), padding.samples.longest
-        parts = [attention.flash_kernel(following, key, value, *offsets, *longest, False, scale)]
-    else:
-        rows = zip(following.split(tails), key.split(lengths), value.split(lengths), strict=True)
-        parts = [_attend_tail(*row, scale, window) for row in rows if len(row[0])]
-    blind = query.new_zeros(len(query) - len(following), query.shape[1], value.shape[2])
-    return torch.cat((*parts, blind))
+        longest = max(2, queries.longest), keys.longest
+        return [attention.flash_kernel(query, key, value, *offsets, *longest, False, scale)]
+    splits = query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths)
+    return [_attend_row(*row, scale, window) for row in zip(*splits, strict=True) if len(row[0])]
 
 
-def _attend_tail(
+def _attend_row(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
 ) -> Tensor:
     count, dtype, mask = len(query), query.dtype, None
@@ -88,7 +115,8 @@ def _attend_tail(
         return query.new_zeros(count, query.shape[1], value.shape[2])
     if window is not None:
         # In 16 bits cuDNN would build a plan for each of these shapes.
-        query, key, value = (x.float() for x in (query[: window - 1], *_last(window, key, value)))
+        within = query[: window - 1], key[1 - window :], value[1 - window :]
+        query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in within)
         seen = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device)
         mask = seen.triu(len(key) + 1 - window).repeat(groups, 1)
     # No order among the queries matters, so heads that share keys can be further queries.
@@ -100,6 +128,21 @@ def _attend_tail(
     return functional.pad(output, (0, 0, 0, 0, 0, count - len(query)))
 
 
-def _last(window: int, *tensors: Tensor) -> list[Tensor]:
-    """The tokens that lie within the window of the first padded one."""
-    return [x[1 - window :] for x in tensors]
+def _blind_queries_see_all(query: Tensor, value: Tensor) -> bool:
+    cuda = torch.backends.cuda
+    switches = cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
+    choice = *switches, torch.are_deterministic_algorithms_enabled()
+    return _probe(query.device, query.dtype, query.shape[2], value.shape[2], choice)
+
+
+@functools.cache
+def _probe(device: torch.device, dtype: torch.dtype, width: int, value_width: int, _: Any) -> bool:
+    """For cuDNN, PyTorch turns a mask into a finite bias, which softmax then cancels."""
+    query, key, value = (
+        torch.ones(1, 2, 64, each, dtype=dtype, device=device, requires_grad=True)
+        for each in (width, width, value_width)
+    )
+    mask = torch.zeros(1, 1, 64, 64, dtype=torch.bool, device=device)
+    # A checkpoint must not count what this saves.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(id, torch.zeros):
+        return bool(functional.scaled_dot_product_attention(query, key, value, mask).any())

@@ -61,7 +61,8 @@ def _plain(function: Any) -> Any:
     """Its PyTorch body, behind the wrappers that choose another package's kernels."""
     if issubclass(type(function), nn.Module):  # The package `kernels` makes a module of each.
         cells: Any = getattr(_forward_of(function), "__closure__", None) or ()
-        function = next(iter(cells)).cell_contents if len(cells) == 1 else None
+        held = [x.cell_contents for x in cells if type(x.cell_contents) is FunctionType]
+        function = held[0] if len(held) == 1 else None
     return inspect.unwrap(function) if type(function) is FunctionType else None
 
 
@@ -157,7 +158,7 @@ class Convolution(Replacement):
             return torch.empty_like(x)
         samples = _boundaries.among(kwargs)
         # A cache puts zeros before rows that are shorter than the convolution.
-        if samples is not None and (zeros := x.shape[1] - sum(samples.lengths) // len(x)):
+        if samples is not None and (zeros := x.shape[1] - samples.total // len(x)):
             mixed = self.mix(x[:, zeros:], weight, bias, activation, **kwargs)
             return torch.cat((x[:, :zeros], mixed), 1)
 

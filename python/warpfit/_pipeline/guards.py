@@ -84,6 +84,10 @@ def literal(value: Any) -> str:
     return repr(value)
 
 
+def spelled_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    return f"*{literal(args)}, **dict({literal(tuple(kwargs.items()))})"
+
+
 def is_name(text: str) -> bool:
     return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
 

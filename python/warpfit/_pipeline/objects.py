@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 from torch import autograd, nn
 
 from warpfit import _adapters, _hooks
-from warpfit._pipeline.guards import Source, is_library, is_name, literal
+from warpfit._pipeline.guards import (
+    Source,
+    is_library,
+    is_literal,
+    is_name,
+    literal,
+    spelled_arguments,
+)
 
 if TYPE_CHECKING:
     from warpfit._pipeline.trace import Tracer
@@ -207,8 +214,18 @@ class ClassReader(Reader):
         if name in ("__or__", "__ror__"):  # A union, which only `isinstance` has a use for.
             return self.real, real_of(args[0])
         if name == "__call__":
-            self.tracer.refuse(f"it makes a {self.real.__name__}")
+            return self._instance(args, kwargs)
         return super().special(name, *args, **kwargs)
+
+    def _instance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A module without state, such as an activation, which a guard then makes for each call."""
+        cls, label = self.real, self.real.__name__
+        if issubclass(cls, nn.Module) and is_literal((args, tuple(kwargs.values()))):
+            made = cls(*args, **kwargs)
+            if not made.state_dict():
+                expression = f"{self.source.variable}({spelled_arguments(args, kwargs)})"
+                return self.tracer.stand_in(made, expression, label)
+        return self.tracer.refuse(f"it makes a {label}")
 
 
 class LibraryReader(Reader):

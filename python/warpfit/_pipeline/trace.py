@@ -26,7 +26,14 @@ from warpfit._errors import summary
 from warpfit._ops.layout import stride_order
 from warpfit._padding import Padding
 from warpfit._pipeline.fakes import RememberingMode
-from warpfit._pipeline.guards import Guards, Source, is_library, is_literal, literal
+from warpfit._pipeline.guards import (
+    Guards,
+    Source,
+    is_library,
+    is_literal,
+    literal,
+    spelled_arguments,
+)
 from warpfit._pipeline.objects import OWN_BACKWARD, TRACED
 from warpfit._pipeline.opaque import Opaque
 from warpfit._pipeline.sizes import History, Sizes
@@ -165,8 +172,7 @@ class Tracer:
         def ask(*args: Any, **kwargs: Any) -> Any:
             answer = function(*args, **kwargs)
             if is_literal((args, tuple(kwargs.values()), answer)):
-                keywords = f"dict({literal(tuple(kwargs.items()))})"
-                self.guards.equal(f"{variable}(*{literal(args)}, **{keywords})", answer)
+                self.guards.equal(f"{variable}({spelled_arguments(args, kwargs)})", answer)
             return answer
 
         return ask
