@@ -15,6 +15,7 @@ from warpfit import _ledger, _switch
 from warpfit._check import registry
 from warpfit._errors import ArgumentError, summary
 from warpfit._fusion import stand_ins, tracing, writes
+from warpfit._fusion.admission import Unsupported
 from warpfit._fusion.lowering import Role
 from warpfit._fusion.partitioning import partition
 from warpfit._fusion.programs import Program
@@ -36,26 +37,29 @@ def backend(
         raise ArgumentError(f"the warpfit back end has no options, but got {', '.join(options)}")
     subject, is_enabled = _subject(), _switch.enabled
 
-    def as_stock(reason: str, args: Sequence[Any]) -> Any:
+    def as_stock(reason: str, *args: Any) -> Any:
         _ledger.left(subject, reason).calls += 1
         return module(*args)
 
     try:
+        writes.require_no_casts(module)
         holds = writes.precondition(module)
         fused = _fused(module, inputs, subject)
     except RestartAnalysis:
         raise
+    except Unsupported as refusal:
+        return partial(as_stock, str(refusal))
     except Exception as error:  # If the program is at fault, stock raises its own error.
         reason = f"tracing it raised {type(error).__name__}: {summary(error)}"
         _ledger.warn_once(f"{subject} runs as stock: {reason}")
-        return lambda *args: as_stock(reason, args)
+        return partial(as_stock, reason)
 
     def run(*args: Any) -> Any:
         if not is_enabled():
             return module(*args)
         if holds is None or holds(args):
             return fused(*args)
-        return as_stock("it writes to an argument that overlaps another, or is a slice", args)
+        return as_stock("it writes to an argument that overlaps another, or is a slice", *args)
 
     return run
 

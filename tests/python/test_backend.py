@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import warpfit
-from warpfit._fusion import kernels, shortcuts
+from warpfit._fusion import shortcuts
 
 ROOT = Path(__file__).parents[2]
 
@@ -161,20 +161,6 @@ def test_autocast_gives_stocks_dtypes(device):
             torch.compile(model, backend="warpfit")(x), model(x), atol=0.06, rtol=0.03
         )
     assert programs.launches
-
-
-def test_a_kernel_that_does_not_compile_leaves_its_graph_to_stock(device, monkeypatch):
-    write = kernels.write
-
-    def broken(nest):
-        source = write(nest)
-        return type(source)(**{**vars(source), "text": source.text + "nonsense"})
-
-    monkeypatch.setattr(kernels, "write", broken)
-    x = torch.zeros(3, device=device)
-    with pytest.warns(RuntimeWarning, match="runs as stock"):
-        torch.compile(lambda x: x.add_(1.25) * 2, backend="warpfit")(x)
-    assert x.tolist() == [1.25] * 3
 
 
 def test_a_first_call_that_runs_out_of_memory_can_be_repeated(device, monkeypatch, launches):

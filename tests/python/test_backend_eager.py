@@ -99,7 +99,7 @@ def test_a_write_goes_through_a_dropout_that_drops_nothing(idle, randn):
     def function(x):
         alias = idle(x)
         alias += 1
-        return alias * 2
+        return alias * 2, idle(x.expand(2, 3, 4)[:, :, 0])
 
     assert check(function, lambda: [randn(3, 4)]).launches
 
@@ -220,6 +220,12 @@ def test_a_position_out_of_range_is_an_error_though_it_changes_no_result(functio
     """On the CPU, since on a GPU it ends CUDA for the process, as it does in eager."""
     calls = (lambda last=last: [torch.randn(5, 8), torch.tensor([0, last])] for last in (4, 5))
     assert check(function, *calls).launches
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_selected_position_out_of_range_is_an_error(dynamic, randn):
+    calls = (lambda n=n: [randn(3, 4), n] for n in (2, 3, 4, -5))
+    assert check(lambda x, n: x.sin().select(1, n) * 2, *calls, dynamic=dynamic).launches
 
 
 def test_a_backward_pass_may_start_under_autocast(randn, device):

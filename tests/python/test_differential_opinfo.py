@@ -69,6 +69,11 @@ def _cast(x, old, new):
     return new if x is old else x
 
 
+def _caller(op):
+    call = op.op
+    return lambda *calls: [call(*args, **kwargs) for args, kwargs in calls]
+
+
 def assert_op_runs_as_eager(op, rng, device):
     """Runs a few of its samples as one graph. Returns how many kernels were generated."""
     dtypes = [each for each in _DTYPES if each in op.supported_dtypes(device.type)]
@@ -88,10 +93,7 @@ def assert_op_runs_as_eager(op, rng, device):
         samples = [each.transform(lambda x: _cast(x, dtype, other)) for each in samples[:1]]
         dtype = other
     calls, dynamic = [((x.input, *x.args), x.kwargs) for x in samples], rng.random() < 0.2
-    call = op.op
-
-    def function(*calls):
-        return [call(*args, **kwargs) for args, kwargs in calls]
+    function = _caller(op)
 
     def run(function, is_wide=False):
         return observe(function, pytree.tree_map(lambda x: _twin(x, is_wide, learns), calls))
@@ -107,6 +109,19 @@ def assert_op_runs_as_eager(op, rng, device):
     return len(programs.launches)
 
 
+def assert_op_fails_as_eager(op, rng, device, count=2):
+    refused = list(op.error_inputs(device.type)) if op.error_inputs_func else []
+    for each in rng.sample(refused, min(len(refused), count)):
+        sample = each.sample_input
+        calls = [((sample.input, *sample.args), sample.kwargs)]
+        # A fault of the sample's may well end the fusing, with a warning.
+        torch._dynamo.reset()
+        ours = observe(torch.compile(_caller(op), backend="warpfit"), calls)
+        assert ours.error is not None or observe(_caller(op), calls).error is None, (
+            f"{op.full_name} takes {sample.summary()}, for which eager says: {each.error_regex}"
+        )
+
+
 def test_samples_run_as_eager(device):
     ops, kernels, end = all_ops(), [], deadline()
     for seed in seeds():
@@ -118,4 +133,6 @@ def test_samples_run_as_eager(device):
                 warnings.simplefilter("ignore")
                 rng = random.Random(f"{seed} {op.full_name}")
                 kernels.append(assert_op_runs_as_eager(op, rng, device))
+                if device.type == "cpu":  # On a GPU some are assertions, which end CUDA.
+                    assert_op_fails_as_eager(op, rng, device)
     assert sum(map(bool, kernels)) > len(kernels) / 4

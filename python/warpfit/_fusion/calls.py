@@ -1,6 +1,6 @@
 """The steps of a program that PyTorch runs, and the values that those are given."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +8,9 @@ from torch.utils import _pytree as pytree
 
 from warpfit._fusion.products import Product
 from warpfit._fusion.tensors import Buffer, Reference, next_serial
+
+# For each op that launches a written kernel, the same in PyTorch's ops.
+PLAIN_FORMS: dict[Any, Callable[..., Any]] = {}
 
 
 @dataclass(eq=False)

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpfit import _reference
+from warpfit._fusion.calls import PLAIN_FORMS
+from warpfit._ops import activation
 from warpfit._ops.layout import dense_like
-from warpfit._ops.rms_norm import normed_dtype, promoted
+from warpfit._ops.rms_norm import normed_dtype, plain_norm, promoted
 from warpfit._ops.rope import empty_heads
 from warpfit._pipeline import kernels
 from warpfit._pipeline.program import Frame
@@ -78,6 +81,24 @@ def _forward(_: str, name: str, settings: str, tensors: list[Any]) -> list[Tenso
     return [each for each in found if each is not None and each is not tensors[0]]
 
 
+def _plain_forward(label: str, name: str, settings: str, tensors: list[Any]) -> list[Tensor]:
+    (x, second, *rest), given = tensors, _settings(settings)
+    if name == "Glu":
+        gate, up = x.chunk(2, -1) if second is None else (x, second)
+        found = [activation._plain(gate, *given) * up]
+    elif "Rope" in name:
+        heads = [x, second] if name == "Rope" else [plain_norm(x, second, given[0])]
+        axis = 1 if given[-1] else 2
+        found = [_reference.rotary(each, *rest, axis) for each in heads if each is not None]
+    elif rest[0] is None:
+        found = [plain_norm(x, second, *given)]
+    elif name == "RmsNorm":
+        found = [plain_norm(x, second, *given) + rest[0]]
+    else:
+        found = [plain_norm(total := x + rest[0], second, *given), total]
+    return [*map(Tensor.copy_, _traced_forward(label, name, settings, tensors), found)]
+
+
 def _traced_forward(_: str, name: str, settings: str, tensors: list[Any]) -> list[Tensor]:
     x, second = tensors[:2]
     third: Any = tensors[2] if len(tensors) > 2 else None
@@ -97,7 +118,13 @@ def _traced_forward(_: str, name: str, settings: str, tensors: list[Any]) -> lis
 
 
 def _gradients(
-    _: str, name: str, settings: str, saved: list[Any], grads: list[Tensor], *rest: Any
+    _: str,
+    name: str,
+    settings: str,
+    saved: list[Any],
+    grads: list[Tensor],
+    *rest: Any,
+    is_plain: bool = False,
 ) -> list[Tensor]:
     (needs_second, dtype), frame = rest, Frame()
     frame.saved_tensors, frame.needs_input_grad = tuple(saved), (True, needs_second, False)
@@ -107,8 +134,13 @@ def _gradients(
     if name == "Rope":
         strides = [None if x is None else empty_heads(x, dtype).stride() for x in padded]
         vars(frame).update(layout=(dtype, *strides, *given))
-    found = kernels.NODES[name].gradients(frame, *padded)
+    node = kernels.NODES[name]
+    found = (node.plain_gradients if is_plain else node.gradients)(frame, *padded)
     return [each for each in found[:2] if each is not None]
+
+
+def _plain_gradients(*args: Any) -> list[Tensor]:
+    return [*map(Tensor.copy_, _traced_gradients(*args), _gradients(*args, is_plain=True))]
 
 
 def _traced_gradients(
@@ -123,9 +155,10 @@ def _traced_gradients(
     return [first, dense_like(second)] if has_second else [first]
 
 
-for _name, _real, _traced in (
-    ("known", _forward, _traced_forward),
-    ("known_gradients", _gradients, _traced_gradients),
+for _name, _real, _plain, _traced in (
+    ("known", _forward, _plain_forward, _traced_forward),
+    ("known_gradients", _gradients, _plain_gradients, _traced_gradients),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"warpfit::{_name}", _traced, lib=_library)
+    PLAIN_FORMS[getattr(torch.ops.warpfit, _name).default] = _plain

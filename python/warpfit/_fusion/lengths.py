@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from warpfit._fusion.admission import SYMBOLIC, Unsupported
-from warpfit._fusion.sizes import Shape, Size, Unknown, tidy
+from warpfit._fusion.sizes import Shape, Size, Unknown, text, tidy
 from warpfit._pipeline.sizes import as_python
 
 _ASSUMPTIONS = {1: {"positive": True}, 0: {"nonnegative": True}, None: {}}
@@ -29,11 +29,12 @@ class Unknowns:
         self.all: dict[tuple[sympy.Expr, _Least], Unknown] = {}
         self._sizes: dict[tuple[sympy.Expr, _Least], Size] = {}
         self._inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+        self._conditions: list[str] = []
         self._texts: dict[sympy.Symbol, str] = {}
         self._hints: dict[sympy.Symbol, sympy.Expr] = {}
-        for number, text in _numbers(self._inputs):
+        for number, read in _numbers(self._inputs):
             if isinstance(number, torch.SymInt | torch.SymFloat) and number.node.expr.is_Symbol:
-                self._texts.setdefault(number.node.expr, text)
+                self._texts.setdefault(number.node.expr, read)
                 self._hints[number.node.expr] = sympy.sympify(number.node.hint)
         traced = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
         sizes = (size for each in traced if isinstance(each, torch.Tensor) for size in each.shape)
@@ -50,19 +51,26 @@ class Unknowns:
         """Converts a number that may have any sign."""
         return self._converted(number, None)
 
+    def expect_within(self, position: int | torch.SymInt, size: int | torch.SymInt) -> None:
+        """Notes a position that must lie on an axis, which a trace does not always check."""
+        at, end = (text(self.position(position)), text(*self.shape([size])))
+        if not (isinstance(position, int) and isinstance(size, int) and -size <= position < size):
+            self._conditions.append(f"-{end} <= {at} < {end}")
+
     def definitions(self, passed: Iterable[Any] = ()) -> list[str]:
         """Writes the lines that define every Unknown, and the symbols among `passed`."""
         used = [expression for expression, _ in self.all]
         used += [each.node.expr for each in passed if isinstance(each, SYMBOLIC)]
         needed = set().union(*(each.free_symbols for each in used))
         self._require_inputs(needed)
-        lines = [f"{symbol} = {text}" for symbol, text in self._texts.items() if symbol in needed]
+        lines = [f"{symbol} = {read}" for symbol, read in self._texts.items() if symbol in needed]
         return lines + [f"{each.name} = {each.python}" for each in self.all.values()]
 
     def foresight(self) -> Callable[[list[Any]], bool] | None:
-        """Makes the test of whether a call's inputs bear the signs out, if any were assumed."""
+        """Makes the test of whether a call's inputs bear out what was assumed, if anything was."""
         bounded = ((each, least) for (_, least), each in self.all.items() if least is not None)
-        if not (conditions := [f"{each.name} >= {least}" for each, least in bounded]):
+        conditions = [*self._conditions, *(f"{each.name} >= {least}" for each, least in bounded)]
+        if not conditions:
             return None
         lines = [f"[{', '.join(f'a{place}' for place in range(len(self._inputs)))}] = inputs"]
         lines += [*self.definitions(), f"return {' and '.join(conditions)}"]

@@ -173,6 +173,9 @@ class Lowering:
         ignored = [x for x in node.all_input_nodes if name == "cat" and is_empty(x.meta["val"])]
         self._require_kernels(node, traced[0], numbers + ignored)
         admission.require_numbers_in_range(node, traced[0].dtype, self._numbers, numbers)
+        if calls(node, aten.select.int, aten.select_scatter.default):
+            x, *_, axis, position = fx.map_arg(arguments_of(node), lambda each: each.meta["val"])
+            self.unknowns.expect_within(position, x.shape[axis])
         first_serial = next_serial()
         args = fx.map_arg(
             arguments_of(node),

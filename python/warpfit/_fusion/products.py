@@ -24,7 +24,7 @@ _MOST_PLAIN_WORK = 2**23
 # Past here a search takes many seconds, and the largest tile on tensor cores wins it.
 _MOST_TUNED_WORK = 2**34
 # To keep a large GPU busy.
-_FEWEST_TILES = 120
+_FEWEST_TILES, _FEWEST_STRIPS = 120, 2**16
 # Past these, a convolution is better off on tensor cores. Transposed ones waste much of those.
 _MOST_INPUTS, _MOST_TRANSPOSED_INPUTS, _MOST_WEIGHTS, _MOST_SPAN = 16, 32, 1024, 64
 # A block keeps no more in shared memory.
@@ -234,7 +234,7 @@ def _write_convolution(
     pixels = math.lcm(4, filters.axes[-1][1] if filters.is_transposed else 1)
     most = min(ceil_pow2(outputs), 16 if pixels == 4 else 4)
     most = min(most, _MOST_SHARED_WEIGHTS // ceil_pow2(inputs * taps))
-    is_plenty = hint(result.numel) >= 2**16 * most * pixels
+    is_plenty = hint(result.numel) >= _FEWEST_STRIPS * most * pixels
     channels = [most, most // 2] if is_plenty else [most // 2, most, most // 4]
 
     def fitting(wanted: int, shared_bytes: int) -> int:

@@ -15,7 +15,7 @@ from warpfit import _ledger, _runtime
 from warpfit._errors import Error, FrozenError
 from warpfit._fusion import kernels
 from warpfit._fusion.admission import Unsupported, arguments_of
-from warpfit._fusion.calls import Call
+from warpfit._fusion.calls import PLAIN_FORMS, Call
 from warpfit._fusion.compiling import compile_together
 from warpfit._fusion.contests import Match
 from warpfit._fusion.lowering import Lowering, Role
@@ -62,7 +62,9 @@ class Program:
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         if self._foresees is not None and not self._foresees(inputs):
-            _ledger.left(self._subject, "a length is 0, or a position has changed sign").calls += 1
+            _ledger.left(
+                self._subject, "a length is 0, or a position has left its range"
+            ).calls += 1
             return self._stock(inputs)
         spare = inputs.copy() if self._role != "backward" or self._may_compile(inputs) else None
         try:
@@ -70,8 +72,9 @@ class Program:
         except FrozenError:
             raise
         except Error as error:  # Inputs change only after the last kernel.
-            if spare is None or self.refusal:
+            if spare is None:
                 raise
+            self._make_plain()
             results = self._stock(spare)  # If this raises too, the inputs are at fault.
             self._fail(str(error))
         for row, calls in self._rows:
@@ -83,8 +86,6 @@ class Program:
 
         Kernels are compiled for their tensors' alignment, and for whether 32 bits index those.
         """
-        if self.refusal:
-            return False
         tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
         alignments = [each.data_ptr() % _WIDEST_ALIGNMENT for each in tensors]
         variant = max(map(torch.numel, tensors), default=0) // _LARGE, *alignments
@@ -182,6 +183,14 @@ class Program:
     def _give_up(self, reason: str) -> None:
         self.steps, self.refusal, self._run = [], reason, self._stock
         self._rows = [(_ledger.left(self._subject, reason), 1)]
+
+    def _make_plain(self) -> None:
+        """Takes the written kernels out of what `_stock` runs, since one may have failed."""
+        nodes = [node for node in self._module.graph.nodes if node.target in PLAIN_FORMS]
+        for node in nodes:
+            node.target = PLAIN_FORMS[node.target]
+        if nodes:
+            self._module.recompile()
 
     def _stock(self, inputs: list[Any]) -> Sequence[Any]:
         args = inputs.copy()

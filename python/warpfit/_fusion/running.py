@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from warpfit import _native, _runtime
-from warpfit._fusion.shortcuts import view
+from warpfit._fusion.shortcuts import alias
 
 # A program. It empties the list of its inputs.
 Run = Callable[[list[Any]], Sequence[Any]]
@@ -33,7 +33,7 @@ def laid(x: Tensor, strides: Sequence[int]) -> Tensor:
     if all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), strides, strict=True)):
         return x
     once = x[tuple(slice(None if stride else 1) for stride in strides)]
-    return view(x.new_empty_strided(once.shape, strides).copy_(once), x.shape, strides, 0)
+    return alias(x.new_empty_strided(once.shape, strides).copy_(once), x.shape, strides, 0)
 
 
 def twin(x: Tensor) -> Tensor:

@@ -22,8 +22,15 @@ _RESIZERS = {
 
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Gives the input itself where nothing is dropped. A trace would give a copy."""
-    is_idle = not training or (isinstance(p, int | float) and p == 0)
-    return input if is_idle else functional.dropout(input, p, training, inplace)
+    return (
+        input if _is_idle(input, p, training) else functional.dropout(input, p, training, inplace)
+    )
+
+
+def _is_idle(
+    input: Any, p: Any = 0.5, training: bool = True, inplace: bool = False, train: bool = True
+) -> bool:
+    return not (training and train) or (isinstance(p, int | float) and p == 0)
 
 
 def _native_dropout(input: Tensor, p: Any, train: bool) -> Tensor:
@@ -116,6 +123,12 @@ def put_into(module: fx.GraphModule) -> None:
                 node.op, node.target = "call_function", _STAND_INS[node.target]
             if nodes:
                 each.recompile()
+
+
+def passes_on(node: fx.Node) -> bool:
+    """Tells whether it gives its input itself, though Dynamo's run of the graph has copied that."""
+    is_dropout = _STAND_INS.get(node.target, node.target) in (_dropout, _native_dropout)
+    return is_dropout and _is_idle(*node.args, **node.kwargs)
 
 
 class Called(TorchFunctionMode):

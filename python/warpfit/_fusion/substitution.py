@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 from torch.fx.experimental import proxy_tensor
 
+from warpfit._fusion.calls import PLAIN_FORMS
 from warpfit._ops.registered import find
 from warpfit._pipeline import substitution
 from warpfit._pipeline.canonical import canonicalise
@@ -29,6 +30,10 @@ def _(name: str, tensors: list[Tensor], numbers: list[float]) -> Tensor:
     return like.new_empty(like.shape)
 
 
+def _by_reference(name: str, tensors: list[Tensor], numbers: list[float]) -> Tensor:
+    return find(name).by_reference(*tensors, *_typed(name, numbers)).contiguous()
+
+
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.name, tensors, ctx.numbers = inputs
     ctx.save_for_backward(*tensors)
@@ -41,6 +46,7 @@ def _gradients(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
 
 
 _registered.register_autograd(_gradients, setup_context=_keep)
+PLAIN_FORMS[torch.ops.warpfit.registered.default] = _by_reference
 
 
 def _typed(name: str, numbers: Sequence[float]) -> list[Any]:

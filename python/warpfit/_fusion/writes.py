@@ -14,15 +14,19 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
+from warpfit._fusion.admission import Unsupported
+from warpfit._fusion.stand_ins import passes_on
+
 
 def keep_layouts(module: fx.GraphModule, original: fx.GraphModule) -> None:
     """Has each result that owns its memory lie as it did in Dynamo's run of the original graph."""
     examples = [*map(_example, _results(original))]
     ends = [*map(_example, original.graph.find_nodes(op="placeholder")), *examples]
-    holders = Counter(x.untyped_storage() for x in ends if x is not None)
+    memory = _memory(original)
+    holders = Counter(memory(x) for x in ends if x is not None)
     graph, output = module.graph, module.graph.output_node()
     for node, x in zip(_results(module), examples, strict=True):
-        if x is not None and _is_dense(x) and holders[x.untyped_storage()] == 1:
+        if x is not None and _is_dense(x) and holders[memory(x)] == 1:
             with graph.inserting_before(output):
                 laid = graph.call_function(_laid_out, (node, _order(x)))
             laid.meta.update(node.meta)
@@ -37,16 +41,24 @@ def _laid_out(x: Tensor, order: list[int]) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
+def require_no_casts(module: fx.GraphModule) -> None:
+    """Refuses an `out=` of another dtype, which a trace would cast to where eager may raise."""
+    for node in module.graph.nodes:
+        outs, operands = (pytree.tree_leaves(x) for x in (node.kwargs.get("out"), node.args))
+        written, read = (
+            {x.dtype for x in map(_example, each) if x is not None} for each in (outs, operands)
+        )
+        if read and written - read:
+            raise Unsupported("it has an `out=` of another dtype")
+
+
 def precondition(module: fx.GraphModule) -> Callable[[Sequence[Any]], bool] | None:
     """Makes the test of whether a call's writes do what the traced ones did, if it has any."""
     inputs = module.graph.find_nodes(op="placeholder")
     examples = {at: x for at, node in enumerate(inputs) if (x := _example(node)) is not None}
-    # Some releases of Dynamo note an assignment to an item without running it.
-    assigned = module.graph.find_nodes(op="call_function", target=operator.setitem)
-    targets = {
-        x.untyped_storage() for node in assigned if (x := _example(node.args[0])) is not None
-    }
-    written = [at for at, x in examples.items() if x._version or x.untyped_storage() in targets]
+    memory = _memory(module)
+    targets = {memory(x) for node in module.graph.nodes if (x := _written(node)) is not None}
+    written = [at for at, x in examples.items() if memory(x) in targets]
     if not written:
         return None
     watched = [at for at, x in examples.items() if at in written or not isinstance(x, nn.Parameter)]
@@ -54,8 +66,8 @@ def precondition(module: fx.GraphModule) -> Callable[[Sequence[Any]], bool] | No
     # Where sizes vary, a view of a written argument is made again by the new tensor's offsets.
     results = [x for x in map(_example, _results(module)) if x is not None]
     varies = any(isinstance(node.meta.get("example_value"), torch.SymInt) for node in inputs)
-    shared = {x.untyped_storage() for x in results if varies}
-    viewed = [at for at in written if examples[at].untyped_storage() in shared]
+    shared = {memory(x) for x in results if varies}
+    viewed = [at for at in written if memory(examples[at]) in shared]
 
     def holds(args: Sequence[Any]) -> bool:
         if any(args[at].storage_offset() or not args[at].is_contiguous() for at in viewed):
@@ -67,6 +79,28 @@ def precondition(module: fx.GraphModule) -> Callable[[Sequence[Any]], bool] | No
         return not any(a.start < b.stop and b.start < a.stop for a, b in pairs)
 
     return holds
+
+
+def _memory(module: fx.GraphModule) -> Callable[[Tensor], torch.UntypedStorage]:
+    """Makes the function that says which storage an example would lie in, in eager PyTorch."""
+    originals: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+
+    def memory(x: Tensor) -> torch.UntypedStorage:
+        return originals.get(x.untyped_storage(), x.untyped_storage())
+
+    for node in filter(passes_on, module.graph.nodes):
+        copy, x = _example(node), _example(node.all_input_nodes[0])
+        if copy is not None and x is not None:
+            originals[copy.untyped_storage()] = memory(x)
+    return memory
+
+
+def _written(node: fx.Node) -> Tensor | None:
+    # Some releases of Dynamo note an assignment to an item without running it.
+    if node.target is operator.setitem:
+        return _example(node.args[0])
+    x = _example(node)
+    return x if x is not None and x._version else None
 
 
 def _results(module: fx.GraphModule) -> list[Any]:

@@ -143,6 +143,9 @@ def _pool(x: Tensor, out: Result, windows: Windows, total: str) -> Tensor:
 
 
 def _divided_by_counts(x: Tensor, windows: Windows, counts_padding: bool, divisor: Any) -> Tensor:
+    if divisor == 0:
+        raise Uncovered("its divisor is 0")
+
     def element(read: Read, at: Position) -> Scalar:
         pairs = zip(windows, at[-len(windows) :], strict=True)
         counts = (window.terms(output, counts_padding) for window, output in pairs)
