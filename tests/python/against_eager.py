@@ -126,13 +126,13 @@ def assert_same(ours, eager, exact=None, rounding=0):
     assert_same_values(ours.values, eager.values, exact.values, rounding)
     for place, (own, expected) in enumerate(zip(ours.layouts, eager.layouts, strict=True)):
         assert own == expected, f"value {place} lies as {own}, but eager's as {expected}"
+    # What eager has saved and lost to a write, the back end may not need, or may compute again.
     if isinstance(eager.gradients, Exception):
-        assert isinstance(ours.gradients, Exception), f"eager raises {eager.gradients}"
-    elif isinstance(ours.gradients, Exception):
+        return
+    if isinstance(ours.gradients, Exception):
         raise ours.gradients
-    else:
-        wide = exact.gradients if isinstance(exact.gradients, list) else None
-        assert_same_values(ours.gradients, eager.gradients, wide, rounding)
+    wide = exact.gradients if isinstance(exact.gradients, list) else None
+    assert_same_values(ours.gradients, eager.gradients, wide, rounding)
 
 
 def check(function, *calls, meddle=None, rounding=0, **options):

@@ -228,6 +228,24 @@ def test_a_selected_position_out_of_range_is_an_error(dynamic, randn):
     assert check(lambda x, n: x.sin().select(1, n) * 2, *calls, dynamic=dynamic).launches
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.softmax(0),
+        lambda x: x.var(),
+        lambda x: (x > 1).argmax(),
+        lambda x: x - (x > 1),
+        lambda x: F.mse_loss(x, x),
+        lambda x: F.hardshrink(x),
+        lambda x: torch.aminmax(x, out=(x.new_empty(()), x.new_empty((), dtype=torch.int32))),
+    ],
+    ids=["softmax", "var", "argmax", "sub", "mse_loss", "hardshrink", "out"],
+)
+def test_a_dtype_that_eager_refuses_is_refused(function, octets):
+    assert observe(function, [octets()]).error is not None
+    check(function, lambda: [octets()])
+
+
 def test_a_backward_pass_may_start_under_autocast(randn, device):
     x, w = randn(3, 2000, learns=True), randn(2000, 2000)
     with watching() as programs:

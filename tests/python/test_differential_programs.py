@@ -25,9 +25,6 @@ def assert_runs_as_eager(program, device):
                     (program.function(is_wide=True), True),
                 )
             )
-            if isinstance(eager.gradients, Exception):
-                # A value that eager has saved and lost may be one that the back end computes again.
-                ours.gradients = eager.gradients
             assert_same(ours, eager, exact, program.rounding)
     return len(made.launches)
 

@@ -6,6 +6,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import tiny_models
 import torch
 from torch import nn
 
@@ -66,6 +67,18 @@ def test_an_exported_module_is_a_drop_in(exported, launches):
         assert not agree(x)
     reasons = {each.detail for each in _ledger.entries() if each.subject == "Counting"}
     assert "it was optimized without gradients" in reasons
+
+
+def test_a_transformers_model_is_traced_and_serves_a_copy_from_disk(tmp_path, launches):
+    model, tokens = tiny_models.model("qwen3-4b").eval(), tiny_models.tokens(1, 9)
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        made = export.optimize(model, [tokens], {"use_cache": False})
+        script = delivery.write(made, tmp_path, "fused")[0]
+        ours = runpy.run_path(str(script))["optimized"](type(model).from_pretrained(tmp_path))
+        before, logits = launches(), ours(tokens, use_cache=False).logits
+        assert launches() > before
+        torch.testing.assert_close(logits, model(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_a_module_that_cannot_be_traced_says_why():

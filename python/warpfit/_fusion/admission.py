@@ -1,6 +1,7 @@
 """Decides which graphs and which calls in them are fit for kernels. The rest stay PyTorch's."""
 
 import math
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -8,11 +9,17 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from warpfit._fusion.scalars import C_TYPES
+from warpfit._fusion.scalars import C_TYPES, kind_of
 from warpfit._fusion.tensors import Uncovered
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBER_TYPES = ("number", "Optional[number]", "Tensor")
+# For each kind of operand, the ops that eager PyTorch may refuse it to, though a trace does not.
+_REFUSED = {
+    "f32": re.compile(r"^bitwise_"),
+    "i64": re.compile(r"softmax|pool|norm|^var|^std"),
+    "bool": re.compile(r"softmax|pool|norm|^var|^std|^abs|^addc|^arg|clamp|relu|sub$|^threshold$"),
+}
 
 
 class Unsupported(Exception):
@@ -57,6 +64,14 @@ def require_kernels(traced: Iterable[Any], device: torch.device) -> None:
             raise Uncovered(f"it uses a tensor on {each.device}")
         if is_empty(each):
             raise Uncovered("it has an empty tensor")
+
+
+def require_accepted(node: Node, name: str) -> None:
+    """Refuses a call that eager PyTorch may raise for, because of its operands' dtypes."""
+    for operand in node.args[: 2 if name.endswith("sub") else 1]:
+        x = operand.meta.get("val") if isinstance(operand, Node) else None
+        if isinstance(x, torch.Tensor) and _REFUSED[kind_of(x.dtype)].search(name):
+            raise Uncovered(f"it is not covered for {_name(x.dtype)}")
 
 
 def require_numbers_in_range(

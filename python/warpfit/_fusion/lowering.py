@@ -172,6 +172,7 @@ class Lowering:
         numbers = [x for x in node.all_input_nodes if self._is_late(x, name in _ARITHMETIC)]
         ignored = [x for x in node.all_input_nodes if name == "cat" and is_empty(x.meta["val"])]
         self._require_kernels(node, traced[0], numbers + ignored)
+        admission.require_accepted(node, name)
         admission.require_numbers_in_range(node, traced[0].dtype, self._numbers, numbers)
         if calls(node, aten.select.int, aten.select_scatter.default):
             x, *_, axis, position = fx.map_arg(arguments_of(node), lambda each: each.meta["val"])

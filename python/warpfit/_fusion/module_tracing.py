@@ -17,6 +17,8 @@ from torch.utils import _pytree as pytree
 from warpfit._errors import Error, summary
 from warpfit._fusion import provenance, recurrent, stand_ins, tracing
 
+_LOOKS = DataDependentOutputException, DynamicOutputShapeException
+
 
 class Trace(NamedTuple):
     """The graph returns the leaves of `results`, and then a new tensor for each of `rebound`."""
@@ -33,7 +35,7 @@ class _Traced(BaseException):
 
 def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[str]) -> Trace:
     """`inputs` are the tensors that `state` names, the arguments, and the values of `keywords`."""
-    found: dict[str, Any] = {"names": set()}
+    found: dict[str, Any] = {}
     name = type(model).__name__
 
     def flat(*values: Any) -> list[Any]:
@@ -59,12 +61,21 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
         "decompositions": tracing.decompositions(),
         "keep_inference_input_mutations": True,
     }
-    try:
+
+    def run() -> None:
+        found["names"] = set()
         with torch.no_grad(), contextlib.suppress(_Traced):
             aot_function(flat, keep, **options)(*examples)
+
+    try:
+        try:
+            run()
+        except _LOOKS:
+            with _announced():
+                run()
     except Error:
         raise
-    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+    except _LOOKS as error:
         raise Error(
             f"what {name} does depends on the values in a tensor ({error.func}), so it cannot be "
             'traced whole; torch.compile(model, backend="warpfit") fuses its parts'
@@ -77,6 +88,17 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
     if tracing.arity(traced.graph) != (len(inputs), outputs):
         raise Error(f"{name} changes the shape of an argument, or two that overlap")
     return traced
+
+
+def _announced() -> contextlib.AbstractContextManager[Any]:
+    """Makes `torch.compiler.is_compiling()` true, at which Transformers stops looking at the data.
+
+    Older releases of PyTorch keep that flag for the whole process. So it is a last resort, and only
+    for `warpfit optimize`, which has its process to itself.
+    """
+    from torch._export import utils
+
+    return getattr(utils, "_compiling_state_context", contextlib.nullcontext)()
 
 
 @contextlib.contextmanager

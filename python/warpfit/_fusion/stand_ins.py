@@ -12,6 +12,8 @@ from torch import Tensor, fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from warpfit._fusion.admission import Unsupported
+
 _INTERPOLATE = inspect.signature(functional.interpolate)
 _RESIZERS = {
     "nearest": "upsample_nearest",
@@ -57,8 +59,7 @@ def _interpolate(*args: Any, **kwargs: Any) -> Any:
     if size is not None or recomputes:
         factors = [None] * len(factors)
     is_even = all(map(_is_whole, x.shape[2:], factors))
-    is_exact = x.is_floating_point() or mode.startswith("nearest")
-    if (is_even and is_exact) or antialiases or mode not in _RESIZERS:
+    if (is_even and x.is_floating_point()) or antialiases or mode not in _RESIZERS:
         return traced
     scales = [None if each is None else float(each) for each in factors]
     settings = repr(scales if mode.startswith("nearest") else [bool(aligns), *scales])
@@ -111,8 +112,16 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 
 
+# Eager refuses them integers, but their decompositions do not.
+_OF_FLOATS = functional.hardshrink, functional.multi_margin_loss, functional.multilabel_margin_loss
+
+
 def put_into(module: fx.GraphModule) -> None:
     """Has Dynamo's graph, and the graphs within it, call the stand-ins."""
+    for node in module.graph.nodes:
+        examples = (each.meta["example_value"] for each in node.all_input_nodes)
+        if node.target in _OF_FLOATS and not next(examples).is_floating_point():
+            raise Unsupported(f"it gives integers to {node.target.__name__}")
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
             called = (

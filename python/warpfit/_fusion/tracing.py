@@ -17,37 +17,42 @@ from warpfit._tensors import PLAIN_TYPES
 # Ops without a rule, which PyTorch itself can write in terms of ops that have one.
 _DECOMPOSED = """
     native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
-    _fused_rms_norm_backward native_dropout_backward slice_backward select_backward stack
+    _fused_rms_norm_backward native_dropout_backward slice_backward select_backward
     elu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward
     mish_backward softplus_backward _prelu_kernel_backward glu glu_backward
     log_sigmoid_forward log_sigmoid_backward hardshrink softshrink logit logit_backward
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss
     huber_loss_backward binary_cross_entropy_with_logits soft_margin_loss xlogy logaddexp
-    nan_to_num frac heaviside isposinf isneginf sinc deg2rad rad2deg nansum count_nonzero aminmax
-    norm _weight_norm_interface pixel_shuffle pixel_unshuffle channel_shuffle rot90
-    reflection_pad1d reflection_pad2d reflection_pad3d
+    nan_to_num frac isposinf isneginf sinc deg2rad rad2deg nansum
+    norm _weight_norm_interface reflection_pad1d reflection_pad2d reflection_pad3d
     replication_pad1d replication_pad2d replication_pad3d
     nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
-    binary_cross_entropy binary_cross_entropy_backward eye diag_embed diagonal_copy
+    binary_cross_entropy binary_cross_entropy_backward
+"""
+# The same, for those that PyTorch has for every dtype.
+_DECOMPOSED_IN_ANY_DTYPE = """
+    stack count_nonzero aminmax pixel_shuffle pixel_unshuffle rot90 eye diag_embed diagonal_copy
 """
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    names = (name for name in _DECOMPOSED.split() if hasattr(aten, name))
-    found = get_decompositions([getattr(aten, name) for name in names])
-    return {op: _where_covered(function) for op, function in found.items()}
+    table = {}
+    for text, needs_floats in ((_DECOMPOSED, True), (_DECOMPOSED_IN_ANY_DTYPE, False)):
+        ops = [getattr(aten, name) for name in text.split() if hasattr(aten, name)]
+        for op, function in get_decompositions(ops).items():
+            table[op] = functools.partial(_where_covered, function, needs_floats)
+    return table
 
 
-def _where_covered(decomposition: Callable[..., Any]) -> Callable[..., Any]:
-    """In a dtype that kernels do not take, an op is better off whole."""
-
-    def decompose(*args: Any, **kwargs: Any) -> Any:
-        tensors = (each for each in pytree.tree_leaves(args) if isinstance(each, Tensor))
-        is_covered = all(each.dtype in C_TYPES for each in tensors)
-        return decomposition(*args, **kwargs) if is_covered else NotImplemented
-
-    return decompose
+def _where_covered(
+    decomposition: Callable[..., Any], needs_floats: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Leaves an op whole in a dtype that kernels do not take, or that PyTorch may refuse."""
+    dtypes = [each.dtype for each in pytree.tree_leaves(args) if isinstance(each, Tensor)]
+    if not C_TYPES.keys() >= {*dtypes} or (needs_floats and not dtypes[0].is_floating_point):
+        return NotImplemented
+    return decomposition(*args, **kwargs)
 
 
 def arity(module: fx.GraphModule) -> tuple[int, int]:
