@@ -16,6 +16,7 @@ import os
 import sys
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -67,6 +68,7 @@ def main() -> int:
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--results", type=Path, default=Path("build/coverage.json"))
     parser.add_argument("--table", type=Path, help="a page whose table to rewrite")
+    parser.add_argument("--jobs", type=int, default=1, help="how many types to run at once")
     options = parser.parse_args()
     if unknown := set(options.types) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         parser.error(f"Transformers has no causal LM of type {', '.join(sorted(unknown))}")
@@ -85,8 +87,10 @@ def main() -> int:
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     options.results.parent.mkdir(parents=True, exist_ok=True)
     missing = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in results]
-    for model_type in options.types or missing:
-        results[model_type] = result = _in_own_process(model_type)
+    types = options.types or missing
+    outcomes = ThreadPoolExecutor(options.jobs).map(_in_own_process, types)
+    for model_type, result in zip(types, outcomes, strict=True):
+        results[model_type] = result
         print(f"{model_type:28} {', '.join(_verdicts(result)):50} {result['reason']}", flush=True)
         draft = options.results.with_suffix(".draft")
         draft.write_text(json.dumps(results, indent=1))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import warpfit
-from tools.coverage.tiny import Step, backward, step, tiny_model
+from tools.coverage.tiny import Step, backward, tiny_model
 from tools.coverage.training import TOLERANCE, Result, difference, summary
 from warpfit import _ledger
 
@@ -17,9 +17,14 @@ _LENGTHS = (22, 9)
 
 
 def _padded(model: Any, tokens: Tensor) -> Step:
+    """The logits count too, those of the padding included, and weigh as much as a gradient."""
     mask = torch.arange(_LENGTHS[0]) < torch.tensor(_LENGTHS)[:, None]
     mask = mask.to(tokens.device)
-    return step(model, tokens, attention_mask=mask.long(), labels=tokens.masked_fill(~mask, -100))
+    labels = tokens.masked_fill(~mask, -100)
+    model.zero_grad()
+    outputs = model(input_ids=tokens, attention_mask=mask.long(), labels=labels, use_cache=False)
+    loss, gradients = backward(model, outputs.loss)
+    return loss, gradients | {"logits": outputs.logits.detach() / outputs.logits.norm().item()}
 
 
 def _packed(model: Any, tokens: Tensor, *, apart: bool = False) -> Step:
@@ -75,7 +80,7 @@ def _judge(model_type: str, subject: str, tolerance: float) -> Result:
     is_served = any(row.replaced or row.detail.startswith("each runs") for row in rows)
     verdict = "served" if is_served else "left"
     if distance > tolerance:
-        verdict = "leaks" if ours is not stock and not is_served else "wrong"
+        verdict = "wrong"
     return {"verdict": verdict, "error": distance, "reason": reason}
 
 

@@ -136,7 +136,8 @@ def _stays_within_tokens(
         return not token_axes(operands[0]) or None
     if name not in _ALONG_AXES:
         return None
-    if name == "slice" and operands[0].shape == results[0].shape:
+    is_all_or_nothing = operands[0].shape == results[0].shape or not results[0].numel()
+    if name in ("slice", "cat") and is_all_or_nothing:
         return True
     if not any(map(token_axes, operands)):  # A table is cut to the length of the row.
         return False
