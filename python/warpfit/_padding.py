@@ -87,7 +87,7 @@ class Padding:
         queries, keys = places[:, None, :, None], places[:, None, None, :]
         first = queries - queries % self.shape[1]
         first = first if window is None else first.maximum(queries + 1 - window)
-        return (first <= keys) & (keys <= queries) & is_real[:, None, None, :]
+        return torch.logical_and(first <= keys, keys <= queries) & is_real[:, None, None, :]
 
     def _meet_gradient(self, gradient: Tensor) -> None:
         # A second-order pass enters the layers by other ways than this one.

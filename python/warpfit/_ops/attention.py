@@ -125,12 +125,12 @@ def _flash(
     boundaries: Boundaries | None = None,
 ) -> Tensor:
     batch, heads, length, width = query.shape
-    operands = [x.transpose(1, 2) for x in (query, key, value)]
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     offsets, longest = None, length
     if boundaries is not None:
-        operands = [x.flatten(0, 1) for x in operands]
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
         offsets, longest = boundaries.offsets.to(query.device), boundaries.longest
-    output = flash_kernel(*operands, offsets, offsets, longest, longest, True, scale, window)
+    output = flash_kernel(q, k, v, offsets, offsets, longest, longest, True, scale, window)
     return output if boundaries is None else output.view(batch, length, heads, width)
 
 

@@ -28,11 +28,12 @@ def padded_attention(
     count = padding.real_tokens
     (q, padded), (k, pad_k), (v, pad_v) = (x.split((count, len(x) - count)) for x in tokens)
     reach = window if window is not None and window < padding.samples.longest else None
-    real = attention.packed_attention(*map(_as_row, (q, k, v)), scale, reach, padding.samples)
+    row = _as_row(q), _as_row(k), _as_row(v)
+    real = attention.packed_attention(*row, scale, reach, padding.samples)
     rest = _PaddedQueries.record(padded, k, v, pad_k, pad_v, scale, window, padding)
     output = torch.cat((real.squeeze(0), rest))
     output = output if padding.is_sorted else padding.unsort(output)
-    return output.unflatten(0, (len(query), -1))
+    return output.view(len(query), -1, *output.shape[1:])
 
 
 def _as_row(tokens: Tensor) -> Tensor:
@@ -81,9 +82,9 @@ def _attend(
     blind, counts = padding.blind(window)
     if not counts.total or not _blind_queries_see_all(query, value):
         return output
-    rows = (padding.unsort(torch.cat(x)) for x in ((key, padded_key), (value, padded_value)))
+    key, value = (padding.unsort(torch.cat(x)) for x in ((key, padded_key), (value, padded_value)))
     blind = blind.to(query.device)
-    parts = _attend_rows(query[blind], *rows, counts, padding.rows, scale, None)
+    parts = _attend_rows(query[blind], key, value, counts, padding.rows, scale, None)
     return output.index_copy(0, blind, torch.cat(parts))
 
 
@@ -98,7 +99,7 @@ def _attend_rows(
 ) -> list[Tensor]:
     """Each row's queries come after all its keys. The results are to be joined."""
     if queries.total and window is None and attention.flash_serves(query, key, value):
-        offsets = (each.offsets.to(query.device) for each in (queries, keys))
+        offsets = queries.offsets.to(query.device), keys.offsets.to(query.device)
         # Told of one query at most, the kernel takes every row to have exactly one.
         longest = max(2, queries.longest), keys.longest
         return [attention.flash_kernel(query, key, value, *offsets, *longest, False, scale)]

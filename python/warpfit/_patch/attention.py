@@ -16,8 +16,12 @@ from warpfit._patch.eager import is_on
 
 
 def install() -> None:
-    model_classes.on_model_class(lambda _: is_routed())
+    model_classes.on_model_class(_on_model_class)
     attention_plans.install()
+
+
+def _on_model_class(_: type[nn.Module]) -> None:
+    is_routed()
 
 
 @functools.cache

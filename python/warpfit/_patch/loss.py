@@ -48,7 +48,7 @@ def _patch_loss_function() -> Callable[..., Tensor] | None:
 
     stock = loss_utils.ForCausalLMLoss
     helpers = (getattr(loss_utils, name, None) for name in stock.__code__.co_names)
-    functions = [stock, *(each for each in helpers if hasattr(each, "__code__"))]
+    functions: list[Any] = [stock, *(each for each in helpers if hasattr(each, "__code__"))]
     fused = _fused(stock, set().union(*map(probes.keywords_read_by, functions)))
     loss_utils.LOSS_MAPPING.update(
         {name: fused for name, function in loss_utils.LOSS_MAPPING.items() if function is stock}
@@ -60,7 +60,8 @@ def _patch_loss_function() -> Callable[..., Tensor] | None:
 def _probe(sample: probes.Sample) -> tuple[Any, Any]:
     from transformers.loss.loss_utils import LOSS_MAPPING
 
-    stock, logits = LOSS_MAPPING["ForCausalLM"], 5 * sample(2, 4, 7)
+    stock: Any = LOSS_MAPPING["ForCausalLM"]
+    logits = 5 * sample(2, 4, 7)
     labels = torch.tensor([[1, -100, 3, 6], [0, 2, 2, 5]])
     total = _reference.cross_entropy(logits[:, :-1], labels[:, 1:], reduction="sum")
     shifted = _reference.cross_entropy(logits, labels.abs() % 7, ignore_index=2)

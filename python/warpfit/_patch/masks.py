@@ -198,9 +198,10 @@ def _banded(stock: Callable[..., Any], masking_utils: Any) -> Callable[..., Any]
         batch, given, found = kwargs["batch_size"], kwargs.get("attention_mask"), known.samples
         if given is not None and (found is not None or given.shape != (batch, length)):
             return stock(**kwargs)
-        is_padded = given is not None and not _capture.holds(samples.is_full, given)
-        if is_padded and (found := _padding(given, device)) is None:
-            return stock(**kwargs)
+        if given is not None and not _capture.holds(samples.is_full, given):
+            found = _padding(given, device)
+            if found is None:
+                return stock(**kwargs)
         if found is not None:
             longest = found.longest if isinstance(found, Boundaries) else found.shape[1]
             reach = window if window is not None and window < longest else None

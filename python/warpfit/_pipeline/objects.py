@@ -206,7 +206,7 @@ class ClassReader(Reader):
         if name == "apply" and issubclass(cls, autograd.Function):
             self.tracer.refuse(OWN_BACKWARD)
         value = getattr(cls, name)
-        if isinstance(value, BuiltinFunctionType) and value.__self__ is cls:
+        if isinstance(value, BuiltinFunctionType) and value.__self__ is self.real:
             self.tracer.refuse(f"it calls {cls.__name__}.{name}")
         return self.tracer.stand_in(value, _member(variable, name), f"{cls.__name__}.{name}")
 

@@ -75,7 +75,7 @@ class Segment:
             }
         )
         # What it takes beside tensors: sizes, and the padding that its GEMMs may skip.
-        self._symbols += sorted({name for node in run if (name := padding_of(node))})
+        self._symbols += sorted({*filter(None, map(padding_of, run))})
         for node in run:
             self._sources[node] = set().union(*(self._sources[x] for x in node.all_input_nodes))
         self._write(run)
