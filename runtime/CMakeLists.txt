@@ -8,8 +8,8 @@ add_library(warpfit_core STATIC
   dispatch/shortcut.cpp dispatch/template.cpp dispatch/variant.cpp
   plan/blueprint.cpp plan/device.cpp plan/launch.cpp plan/plan.cpp
   spec/call.cpp spec/conditions.cpp spec/declaration.cpp spec/directives.cpp spec/expression.cpp
-  spec/expression_parser.cpp spec/fields.cpp spec/generate.cpp spec/layout.cpp spec/signatures.cpp
-  spec/space.cpp spec/text.cpp spec/tokens.cpp
+  spec/expression_parser.cpp spec/fields.cpp spec/flags.cpp spec/generate.cpp spec/includes.cpp
+  spec/layout.cpp spec/macros.cpp spec/signatures.cpp spec/space.cpp spec/text.cpp spec/tokens.cpp
   support/threads.cpp
   tune/bench.cpp tune/budget.cpp tune/compare.cpp tune/numbers.cpp tune/sample.cpp tune/search.cpp)
 target_include_directories(warpfit_core PUBLIC "${PROJECT_SOURCE_DIR}" include)

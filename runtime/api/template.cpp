@@ -7,7 +7,8 @@ namespace {
 wf_status create(wf_runtime* runtime, wf_template** result, auto read) {
   return guarded([&] {
     *required(result, "result") = nullptr;
-    *result = new wf_template(required(runtime, "runtime")->shared, read());
+    const std::shared_ptr<Runtime>& owner = required(runtime, "runtime")->shared;
+    *result = new wf_template(owner, read());
   });
 }
 
@@ -33,13 +34,16 @@ wf_status wf_template_builtin(wf_runtime* runtime, const char* name, wf_template
 }
 
 wf_status wf_template_open(wf_runtime* runtime, const char* path, wf_template** result) {
-  return create(runtime, result, [&] { return Blueprint::open(required(path, "path")); });
+  return create(runtime, result, [&] {
+    return Blueprint::open(required(path, "path"), runtime->shared->nvrtc().header_folders());
+  });
 }
 
 wf_status wf_template_parse(wf_runtime* runtime, const char* name, const char* source,
                             wf_template** result) {
   return create(runtime, result, [&] {
-    return Blueprint::parse(required(name, "name"), required(source, "source"));
+    return Blueprint::parse(required(name, "name"), required(source, "source"),
+                            runtime->shared->nvrtc().header_folders());
   });
 }
 

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "runtime/support/embedded.hpp"
+#include "runtime/support/environment.hpp"
 #include "runtime/support/error.hpp"
 
 namespace warpfit::core {
@@ -23,30 +24,31 @@ std::optional<std::string> read_embedded(const std::string& name) {
   return found == files.end() ? std::nullopt : std::optional<std::string>(found->text);
 }
 
-/// Reads one byte more than a template may have, so that the parser refuses a huge file quickly.
-std::optional<std::string> read_file(const fs::path& path) {
+/// Reads one byte more than the file may have, so that the parser refuses a huge file quickly.
+std::optional<std::string> read_file(const fs::path& path, size_t most_bytes) {
   std::error_code error;
   if (!fs::is_regular_file(path, error)) return std::nullopt;
   std::ifstream file(path, std::ios::binary);
   if (!file) return std::nullopt;
-  std::string text(std::min<uintmax_t>(fs::file_size(path, error), kMaxTemplateBytes + 1), '\0');
+  std::string text(std::min<uintmax_t>(fs::file_size(path, error), most_bytes + 1), '\0');
   file.read(text.data(), static_cast<std::streamsize>(text.size()));
   text.resize(file.gcount());
   return text;
 }
 
 std::optional<std::string> read_library(const std::string& name) {
-  return name.starts_with(kLibraryFolder) ? read_embedded(name) : std::nullopt;
+  const bool is_public = name.starts_with(kLibraryFolder) || name.starts_with("std/");
+  return is_public ? read_embedded(name) : std::nullopt;
 }
 
-/// However a file is reached, it gets one name, so that its `#pragma once` holds.
-std::optional<SourceFile> read_header(const fs::path& folder, const std::string& name) {
-  const fs::path path = folder / name;
-  auto text = read_file(path);
+std::optional<IncludePath::OnDisk> read_header(const fs::path& path) {
+  auto text = read_file(path, kMaxLibraryBytes);
   if (!text) return std::nullopt;
-  const fs::path plain = fs::relative(path.parent_path(), folder) / path.filename();
-  return SourceFile{plain.lexically_normal(), std::move(*text)};
+  // A link to a file keeps its place, since its own includes are looked for beside the link.
+  return {{fs::canonical(path.parent_path()) / path.filename(), std::move(*text)}};
 }
+
+Blueprint::Folders user_folders() { return split_paths(environment("CPATH").value_or("")); }
 
 }  // namespace
 
@@ -62,23 +64,24 @@ Blueprint::Blueprint(TemplateText scanned)
 Blueprint Blueprint::builtin(std::string_view name) {
   for (const EmbeddedFile& file : embedded_templates()) {
     if (file.name.ends_with(".cu") && fs::path(file.name).stem() == name) {
-      return Blueprint(scan_template(std::string(file.name), file.text, {nullptr, read_embedded}));
+      return Blueprint(scan_template(std::string(file.name), file.text, {read_embedded}));
     }
   }
   fail(WF_ERROR_TEMPLATE, "there is no built-in template '{}'. There are: {}", name,
        fmt::join(builtin_names(), ", "));
 }
 
-Blueprint Blueprint::open(const fs::path& path) {
-  const auto source = read_file(path);
+Blueprint Blueprint::open(const fs::path& path, const Folders& cuda) {
+  const auto source = read_file(path, kMaxTemplateBytes);
   if (!source) fail(WF_ERROR_TEMPLATE, "{}: there is no readable file of this name", path.string());
   const fs::path folder = fs::absolute(path).parent_path();
-  const auto own = [&](const std::string& name) { return read_header(folder, name); };
-  return Blueprint(scan_template(path.string(), *source, {own, read_library}));
+  return Blueprint(scan_template(path.string(), *source,
+                                 {read_library, read_header, folder, user_folders(), cuda}));
 }
 
-Blueprint Blueprint::parse(const std::string& name, std::string_view source) {
-  return Blueprint(scan_template(name, source, {nullptr, read_embedded}));
+Blueprint Blueprint::parse(const std::string& name, std::string_view source, const Folders& cuda) {
+  return Blueprint(
+      scan_template(name, source, {read_embedded, read_header, "", user_folders(), cuda}));
 }
 
 const std::vector<std::string>& Blueprint::builtin_names() {

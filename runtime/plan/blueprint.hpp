@@ -13,10 +13,13 @@ namespace warpfit::core {
 
 /// A template as it was read: the same in every runtime and on every device.
 struct Blueprint {
-  /// These throw WF_ERROR_TEMPLATE.
+  using Folders = std::vector<std::filesystem::path>;
+
+  /// These throw WF_ERROR_TEMPLATE. `cuda` are the folders of CUDA's headers.
   static Blueprint builtin(std::string_view name);
-  static Blueprint open(const std::filesystem::path& path);
-  static Blueprint parse(const std::string& name, std::string_view source);
+  static Blueprint open(const std::filesystem::path& path, const Folders& cuda = {});
+  static Blueprint parse(const std::string& name, std::string_view source,
+                         const Folders& cuda = {});
 
   /// In the order of their paths.
   static const std::vector<std::string>& builtin_names();

@@ -14,6 +14,7 @@ namespace {
 cache::Key key_of(const Source& source, const Compiler& compiler) {
   cache::Key key = cache::Key().with(compiler.identity()).with(source.main.text);
   for (const SourceFile& header : source.headers) key = key.with(header.name).with(header.text);
+  for (const std::string& option : source.options) key = key.with(option);
   return key;
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/spec/declaration.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "runtime/spec/fields.hpp"
 
@@ -28,7 +29,10 @@ class Parser {
       Tokens line(pragma.text, text_.place(pragma.header, pragma.line));
       statement(line);
       if (!line.done()) line.unexpected("the end of the line");
-      if (result_.stages.size() > launches.size()) launches.push_back(line);
+      if (result_.stages.size() == launches.size()) continue;
+      launches.push_back(line);
+      std::tie(result_.stages.back().header, result_.stages.back().line) =
+          std::tie(pragma.header, pragma.line);
     }
     if (launches.empty()) {
       fail(WF_ERROR_TEMPLATE, "{}: there is no '#pragma warpfit launch' line", text_.origin);
@@ -56,9 +60,10 @@ class Parser {
     if (line.accept("require")) return require(line);
     if (line.accept("tolerance")) return tolerance(line);
     if (line.accept("launch")) return launch(line);
+    if (line.accept("nvcc")) return static_cast<void>(Flags().read(line));  // The scanner has them.
     line.unexpected(
-        "in, out, inout, workspace, scalar, option, type, let, tune, cpu, require, tolerance or "
-        "launch");
+        "in, out, inout, workspace, scalar, option, type, let, tune, cpu, require, tolerance, "
+        "launch or nvcc");
   }
 
   // ---- Arguments ----
@@ -297,7 +302,7 @@ class Parser {
 
   void launch(Tokens& line) {
     Stage& stage = result_.stages.emplace_back();
-    if (line.at_name() && line.peek_second() != "(") stage.kernel = line.name("a kernel");
+    if (line.peek() != "grid") read_callee(stage, line);
     line.expect("grid");
     std::ranges::copy(arguments(line, 1, 3), stage.grid.begin());
     line.expect("block");

@@ -98,7 +98,11 @@ struct Field {
 /// One `launch` line.
 struct Stage {
   std::string kernel;
-  std::string header;  ///< Where the kernel's signature is. Empty in the template's own file.
+  std::string callee;  ///< The kernel with its namespaces and template arguments.
+  /// The call's arguments in C++, if the line has them. Then no signature is read.
+  std::optional<std::string> arguments;
+  std::string header;  ///< Where the kernel's signature is, or else this line. Empty in the
+                       ///< template's own file.
   int line = 0;
   std::vector<Field> fields;
   size_t members = 0;  ///< How many members of the lists one launch serves; 0 if it takes no list.

@@ -55,9 +55,37 @@ Field find_field(const std::string& name, const Declaration& declaration, const 
     case Symbol::Kind::kWorkspace:
       return {Field::Kind::kWorkspace, index_in(declaration.workspaces, &Workspace::name)};
     default:
-      if (is_upper(name[0])) kernel.fail("'{}' is compiled in, so it needs no parameter", name);
+      if (is_upper(name[0]))
+        kernel.fail(
+            "'{}' is compiled in, so it needs no parameter. To pass it, write the arguments in the "
+            "launch line",
+            name);
       return {Field::Kind::kSymbol, *id};
   }
+}
+
+/// Passes over a bracket, and all up to the one that closes it.
+void skip_brackets(Tokens& line, std::string_view opening, std::string_view closing) {
+  line.expect(opening);
+  for (int depth = 1; depth > 0; line.take()) {
+    if (line.done()) line.unexpected(fmt::format("'{}'", closing));
+    depth += int{line.peek() == opening} - int{line.peek() == closing};
+  }
+}
+
+/// Each once. The compiler knows all other names itself.
+std::vector<std::string> run_time_names_in(std::string_view code, const Declaration& declaration) {
+  const bool has_lists = std::ranges::any_of(declaration.parameters, &Parameter::list);
+  std::vector<std::string> names;
+  for (Tokens tokens(code, ""); !tokens.done(); tokens.take()) {
+    const std::string_view name = tokens.peek();
+    const auto id = declaration.symbols.find(name);
+    const bool is_passed = id ? !declaration.symbols[*id].is_constant() &&
+                                    declaration.symbols[*id].kind != Symbol::Kind::kType
+                              : has_lists && (name == "block" || name == "list_block");
+    if (is_passed && std::ranges::count(names, name) == 0) names.emplace_back(name);
+  }
+  return names;
 }
 
 size_t words_of(const Field& field, const Declaration& declaration) {
@@ -69,15 +97,36 @@ size_t words_of(const Field& field, const Declaration& declaration) {
 
 }  // namespace
 
+void read_callee(Stage& stage, Tokens& launch) {
+  const std::string_view first = launch.peek();
+  stage.kernel = launch.name("a kernel or 'grid'");
+  while (launch.accept(":")) {
+    launch.expect(":");
+    stage.kernel = launch.name("a kernel");
+  }
+  if (launch.peek() == "<") skip_brackets(launch, "<", ">");
+  stage.callee = launch.since(first);
+  if (const std::string_view opening = launch.peek(); opening == "(") {
+    skip_brackets(launch, "(", ")");
+    stage.arguments = launch.since(opening);
+  }
+}
+
 void connect_kernel(Stage& stage, const Declaration& declaration, const TemplateText& text,
                     const Tokens& launch) {
-  if (stage.kernel.empty()) stage.kernel = sole_kernel(text, launch);
-  const Signature& signature = find_kernel(stage.kernel, text, launch);
-  const Tokens kernel("", text.place(signature.header, signature.line));
-  stage.header = signature.header;
-  stage.line = signature.line;
-  for (const std::string& name : signature.parameters) {
-    if (std::ranges::count(signature.parameters, name) > 1) {
+  std::vector<std::string> names;
+  if (stage.arguments) {
+    names = run_time_names_in(*stage.arguments, declaration);
+  } else {
+    if (stage.kernel.empty()) stage.callee = stage.kernel = sole_kernel(text, launch);
+    const Signature& signature = find_kernel(stage.kernel, text, launch);
+    stage.header = signature.header;
+    stage.line = signature.line;
+    names = signature.parameters;
+  }
+  const Tokens kernel("", text.place(stage.header, stage.line));
+  for (const std::string& name : names) {
+    if (std::ranges::count(names, name) > 1) {
       kernel.fail("the kernel has two parameters called '{}'", name);
     }
     stage.fields.push_back(find_field(name, declaration, kernel));

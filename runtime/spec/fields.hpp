@@ -18,4 +18,7 @@ inline constexpr size_t kMaxWords = 4096 / 8;
 void connect_kernel(Stage& stage, const Declaration& declaration, const TemplateText& text,
                     const Tokens& launch);
 
+/// Reads `space::kernel<A, B>(arguments)` from a launch line. Only the kernel's name is required.
+void read_callee(Stage& stage, Tokens& launch);
+
 }  // namespace warpfit::core

@@ -8,16 +8,40 @@
 namespace warpfit::core {
 namespace {
 
-std::string constants(const Declaration& declaration, const Scope& scope) {
+/// How the generated code names what lib/base.cuh has. A file for nvcc has names of its own, which
+/// those must not clash with, and CUDA's 16-bit types.
+struct Dialect {
+  bool is_for_nvcc;
+
+  [[nodiscard]] std::string prelude() const {
+    std::string include = fmt::format("#include \"{}\"\n", kBaseHeader);
+    if (!is_for_nvcc) return include;
+    return fmt::format("namespace warpfit {{\n{}}}\nstruct __half;\nstruct __nv_bfloat16;\n",
+                       include);
+  }
+
+  [[nodiscard]] std::string name(std::string_view own) const {
+    return fmt::format("{}{}", is_for_nvcc ? "warpfit::" : "", own);
+  }
+
+  [[nodiscard]] std::string type(Dtype dtype) const {
+    if (is_for_nvcc && dtype == Dtype::kF16) return "__half";
+    if (is_for_nvcc && dtype == Dtype::kBf16) return "__nv_bfloat16";
+    return dtype == Dtype::kBool ? "bool" : name(info(dtype).name);
+  }
+};
+
+std::string constants(const Declaration& declaration, const Scope& scope, Dialect dialect) {
   std::string code;
   for (size_t id = 0; id < declaration.symbols.size(); ++id) {
     const Symbol& symbol = declaration.symbols[id];
     const int64_t value = scope[id];
     if (symbol.kind == Symbol::Kind::kType) {
-      code += fmt::format("using {} = {};\n", symbol.name, info(static_cast<Dtype>(value)).name);
+      code += fmt::format("using {} = {};\n", symbol.name, dialect.type(static_cast<Dtype>(value)));
     } else if (symbol.is_constant()) {
       code += fmt::format("[[maybe_unused]] constexpr {} {} = {};\n",
-                          value == static_cast<int32_t>(value) ? "int" : "i64", symbol.name, value);
+                          value == static_cast<int32_t>(value) ? "int" : dialect.name("i64"),
+                          symbol.name, value);
     }
   }
   return code;
@@ -74,52 +98,65 @@ struct Member {
   std::string name;
 };
 
-Member member_for(const Field& field, const Declaration& declaration, const Scope& scope) {
-  if (field.kind == Field::Kind::kSymbol) return {"i64", declaration.symbols[field.index].name};
+Member member_for(const Field& field, const Declaration& declaration, const Scope& scope,
+                  Dialect dialect) {
+  if (field.kind == Field::Kind::kSymbol)
+    return {dialect.name("i64"), declaration.symbols[field.index].name};
   if (field.kind == Field::Kind::kWorkspace) {
     const Workspace& workspace = declaration.workspaces[field.index];
-    return {fmt::format("{}*", info(workspace.type(scope)).name), workspace.name};
+    return {fmt::format("{}*", dialect.type(workspace.type(scope))), workspace.name};
   }
   const Parameter& parameter = declaration.parameters[field.index];
-  std::string type(info(parameter.type(scope)).name);
+  std::string type = dialect.type(parameter.type(scope));
   if (parameter.role == WF_ROLE_IN) type = "const " + type;
   if (parameter.strided)
-    return {fmt::format("Strided<{}, {}>", type, parameter.axes.size()), parameter.name};
+    return {dialect.name(fmt::format("Strided<{}, {}>", type, parameter.axes.size())),
+            parameter.name};
   return {parameter.is_tensor() ? type + "*" : type, parameter.name};
 }
 
 /// All on one line, so that a mismatch is reported at the kernel's signature. `file` is the rest of
 /// the #line directive.
-std::string entry(const Declaration& declaration, size_t index, const Scope& scope,
+std::string entry(const Declaration& declaration, size_t index, const Scope& scope, Dialect dialect,
                   const std::string& file) {
   const Stage& stage = declaration.stages[index];
   std::string members;
   std::string prologue;
   std::vector<std::string> arguments;
+  std::vector<std::string> names;
   for (const Field& field : stage.fields) {
     if (field.kind == Field::Kind::kBlock) {
       arguments.emplace_back("wf_block - params.wf_first[wf_member]");
+      names.emplace_back("block");
     } else if (field.kind == Field::Kind::kListBlock) {
       arguments.emplace_back("wf_block");
+      names.emplace_back("list_block");
     } else {
-      const auto [type, name] = member_for(field, declaration, scope);
+      const auto [type, name] = member_for(field, declaration, scope, dialect);
       const std::string extent = field.per_member ? fmt::format("[{}]", stage.members) : "";
       members += fmt::format("alignas(8) {} {}{}; ", type, name, extent);
       arguments.push_back(fmt::format("params.{}{}", name, field.per_member ? "[wf_member]" : ""));
+      names.push_back(name);
     }
   }
   if (stage.members != 0) {
-    members += fmt::format("i64 wf_first[{}]; ", stage.members);
-    prologue =
-        "const i64 wf_block = params.wf_first[0] + blockIdx.x; "
-        "const int wf_member = wf_member_of(wf_block, params.wf_first); ";
+    members += dialect.name(fmt::format("i64 wf_first[{}]; ", stage.members));
+    prologue = fmt::format(
+        "const {} wf_block = params.wf_first[0] + blockIdx.x; "
+        "const int wf_member = {}(wf_block, params.wf_first); ",
+        dialect.name("i64"), dialect.name("wf_member_of"));
+  }
+  std::string callee = stage.callee;
+  if (stage.arguments) {  // They are evaluated where each value has its declared name.
+    for (std::string& name : names) name.insert(0, "auto ");
+    callee = fmt::format("[]({}) {{ {}{}; }}", fmt::join(names, ", "), callee, *stage.arguments);
   }
   const int64_t threads = stage.block[0](scope) * stage.block[1](scope) * stage.block[2](scope);
   return fmt::format(
       "#line {}{}\nstruct wf_params_{} {{ {}}}; WF_ENTRY({}, {}, {}, wf_params_{}) {{ {}{}({}); "
       "}}\n",
       stage.line, file, index, members, entry_symbol(declaration, index), threads,
-      stage.occupancy(scope), index, prologue, stage.kernel, fmt::join(arguments, ", "));
+      stage.occupancy(scope), index, prologue, callee, fmt::join(arguments, ", "));
 }
 
 }  // namespace
@@ -129,19 +166,22 @@ Source generate_source(const Declaration& declaration, const TemplateText& text,
   const std::string file = text.name + ".cu";
   const Scope& scope = configuration.scope;
   std::vector<SourceFile> headers = text.headers;
-  std::string code = fmt::format("#include \"{}\"\n{}{}#line 1 \"{}\"\n{}", kBaseHeader,
-                                 constants(declaration, scope),
-                                 define_tested(declaration, text, scope, headers), file, text.code);
+  const Dialect dialect{text.flags.is_for_nvcc};
+  std::string code = fmt::format(
+      "{}{}{}{}#line 1 \"{}\"\n{}", dialect.prelude(), constants(declaration, scope, dialect),
+      define_tested(declaration, text, scope, headers), text.flags.macros, file, text.code);
   std::string reported;  // The header that diagnostics now name, as #line leaves it.
   for (size_t stage = 0; stage < declaration.stages.size(); ++stage) {
     const std::string& header = declaration.stages[stage].header;
     const bool moves = std::exchange(reported, header) != header;
-    code += entry(declaration, stage, scope,
+    code += entry(declaration, stage, scope, dialect,
                   moves ? fmt::format(" \"{}\"", header.empty() ? file : header) : "");
   }
   code += checks(declaration, text, scope);
   // NVRTC would take a name that starts with a dash for an option.
-  return {{file.starts_with('-') ? "_" + file : file, std::move(code)}, std::move(headers)};
+  return {{file.starts_with('-') ? "_" + file : file, std::move(code)},
+          std::move(headers),
+          text.flags.options};
 }
 
 std::string entry_symbol(const Declaration& declaration, size_t stage) {

@@ -1,18 +1,20 @@
 #include "runtime/spec/text.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <filesystem>
 #include <ranges>
 #include <utility>
 
 #include "runtime/spec/conditions.hpp"
 #include "runtime/spec/directives.hpp"
+#include "runtime/spec/macros.hpp"
 #include "runtime/spec/tokens.hpp"
 
 namespace warpfit::core {
 namespace {
 
-constexpr size_t kMaxFiles = 64;
+constexpr int kMaxDepth = 200;
 
 std::string safe_stem(const std::string& origin) {
   std::string stem = std::filesystem::path(origin).stem().string().substr(0, 64);
@@ -20,42 +22,68 @@ std::string safe_stem(const std::string& origin) {
   return stem.empty() ? "template" : stem;
 }
 
-std::vector<std::string> names_in(Tokens tokens) {
-  std::vector<std::string> names;
-  for (; !tokens.done(); tokens.expect(tokens.peek())) {
-    if (tokens.at_name()) names.emplace_back(tokens.peek());
-  }
-  return names;
+std::string rest_of(Tokens tokens) {
+  const std::string_view first = tokens.peek();
+  while (!tokens.done()) tokens.take();
+  return tokens.since(first);
 }
 
-struct File {
-  /// What the compiler knows the file as. A user's have no folder, so that no compiler's own rules
-  /// of search can find another file, and none can be taken for an embedded one.
-  [[nodiscard]] std::string alias() const {
-    if (is_embedded) return path;
-    std::string flat;
-    for (const char c : path) {
-      flat += c == '/' || c == '%' ? fmt::format("%{:X}", int{c}) : std::string(1, c);
-    }
-    return flat;
-  }
+struct HeaderName {
+  std::string name;
+  bool is_quoted;
+};
 
-  std::string path;  ///< From the template's folder. Empty for the template itself.
-  std::string text;
-  bool is_embedded = false;
+/// Nothing if a macro would have to give it.
+std::optional<HeaderName> header_name(Tokens& tokens) {
+  if (tokens.peek().starts_with('"')) return HeaderName{tokens.quoted(), true};
+  if (!tokens.accept("<")) return std::nullopt;
+  std::string name;
+  while (!tokens.done() && !tokens.accept(">")) name += tokens.take();
+  return HeaderName{name, false};
+}
+
+/// How many files and bytes have been read, of those that one limit bounds.
+struct Quota {
+  const char* subject;
+  size_t most_files;
+  size_t most_bytes;
+  size_t files = 0;
+  size_t bytes = 0;
+
+  void charge(const File& file, const Tokens& place) {
+    if (++files > most_files || (bytes += file.text.size()) > most_bytes)
+      place.fail("{} may have at most {} files and {} bytes", subject, most_files, most_bytes);
+  }
 };
 
 /// Walks a template and its includes in the order in which the preprocessor will.
+///
+/// The compiler gets every header from memory, under a name that the scanner has chosen. So it
+/// cannot read a file that is not in the key, and its own rules of search play no part.
 class Scanner {
  public:
-  Scanner(TemplateText& result, const IncludeReaders& read) : result_(result), read_(read) {}
+  Scanner(TemplateText& result, IncludePath path) : result_(result), path_(std::move(path)) {}
 
   void run(std::string_view text) && {
-    bytes_ = text.size();
+    const File main{File::Source::kOwn, "", "", normalized(text, result_.origin)};
     const std::string quoted = fmt::format(R"("{}")", kBaseHeader);
     Tokens base(quoted, result_.origin);
-    include({"", "", true}, base, Fate::kKept);
-    result_.code = scan({"", normalized(text, result_.origin)}, Fate::kKept);
+    own_quota_.charge(main, base);
+    include({File::Source::kEmbedded, "", "", ""}, base, Fate::kKept);
+    result_.code = scan(main, Fate::kKept);
+    while (!postponed_.empty()) {
+      for (; !postponed_.empty(); postponed_.pop_front()) {
+        const auto& [index, file] = postponed_.front();
+        fill(index, file, Fate::kUndecided);
+      }
+      for (const std::string& use : std::set(computed_includes_))
+        forward(cuda_macros_.expansions(Tokens(use, result_.origin)), base);
+    }
+    result_.macros = macros_.names();
+    for (const auto& [condition, place] : expanded_) {
+      for (const std::string& name : macros_.reached_from(condition))
+        result_.tested.try_emplace(name, place);
+    }
   }
 
  private:
@@ -78,73 +106,61 @@ class Scanner {
       blank(bare, unread, done = directive.end);
     }
     for (const auto& [at, text] : std::views::reverse(insertions)) code.insert(at, text);
-    std::ranges::move(signatures(file.path, bare), std::back_inserter(result_.kernels));
+    if (file.source != File::Source::kCuda)
+      std::ranges::move(signatures(file.name, bare), std::back_inserter(result_.kernels));
     return code;
   }
 
   /// Returns the directive's replacement, if the compiler must not see it as it is.
   std::optional<std::string> follow(const File& file, const Directive& directive,
                                     Conditions& conditions) {
-    Tokens tokens(directive.text, result_.place(file.path, directive.line));
+    Tokens tokens(directive.text, result_.place(file.name, directive.line));
     if (!tokens.at_name()) return std::nullopt;
     const std::string keyword = tokens.name("a directive");
+    const bool is_cudas = file.source == File::Source::kCuda;
     if (conditions.follow(keyword, tokens)) {
       if (conditions.fate() == Fate::kDropped) return std::nullopt;
-      for (const std::string& name : names_in(tokens)) note_test(name, tokens.place());
+      if (!is_cudas) note_tests(keyword, tokens);
       return answer_probes(file, keyword, tokens);
     }
     const Fate fate = conditions.fate();
     if (fate == Fate::kDropped) return std::nullopt;
     if (keyword == "include") return include(file, tokens, fate);
-    if (keyword == "define" && tokens.at_name()) note_macro(tokens);
+    if (keyword == "define") (is_cudas ? cuda_macros_ : macros_).add(tokens);
     if (keyword != "pragma" || !tokens.accept("warpfit")) return std::nullopt;
+    return declare(file, directive, tokens, conditions);
+  }
 
+  void note_tests(std::string_view keyword, Tokens condition) {
+    bool is_expanded = keyword != "ifdef" && keyword != "ifndef";
+    for (; !condition.done(); condition.take()) {
+      if (!condition.at_name()) continue;
+      const std::string name(condition.peek());
+      (is_expanded ? expanded_ : result_.tested).try_emplace(name, condition.place());
+      is_expanded = name != "defined";
+    }
+  }
+
+  std::string declare(const File& file, const Directive& directive, Tokens& tokens,
+                      Conditions& conditions) {
     if (!conditions.admit_declaration()) {
       tokens.fail(
           "the declaration is read before any macro has a value, so #if cannot choose its "
           "lines. Use '? :' or when()");
     }
-    const std::string witness =
-        fate == Fate::kKept ? "" : fmt::format("WF_DECLARED_{}", result_.pragmas.size());
+    const std::string witness = conditions.fate() == Fate::kKept
+                                    ? ""
+                                    : fmt::format("WF_DECLARED_{}", result_.pragmas.size());
     const char* end = directive.text.data() + directive.text.size();
-    result_.pragmas.push_back({file.path, directive.line, {tokens.peek().data(), end}, witness});
+    result_.pragmas.push_back({file.name, directive.line, {tokens.peek().data(), end}, witness});
+    if (tokens.accept("nvcc")) {
+      for (const std::string& folder : result_.flags.read(tokens))
+        path_.user.insert(path_.user.begin() + flagged_folders_++, path_.own / folder);
+    }
     return witness.empty() ? "" : "#define " + witness;
   }
 
-  // ---- Macros ----
-
-  void note_test(const std::string& name, const std::string& place) {
-    for (std::vector<std::string> waiting{name}; !waiting.empty();) {
-      const std::string next = std::move(waiting.back());
-      waiting.pop_back();
-      result_.tested.try_emplace(next, place);
-      if (auto body = untested_bodies_.extract(next))
-        std::ranges::move(body.mapped(), std::back_inserter(waiting));
-    }
-  }
-
-  void note_macro(Tokens& definition) {
-    const std::string name = definition.name("a macro");
-    result_.macros.insert(name);
-    std::ranges::move(names_in(definition), std::back_inserter(untested_bodies_[name]));
-    // A header that is included twice may test a macro that is defined in between.
-    if (result_.tested.contains(name)) note_test(name, definition.place());
-  }
-
   // ---- Includes ----
-
-  /// As nvcc would look, if it had the template's folder and then warpfit's on its path.
-  [[nodiscard]] std::optional<File> find(const File& includer, const std::string& name) const {
-    if (name.starts_with('/')) return std::nullopt;
-    if (!includer.is_embedded && read_.own) {
-      const std::filesystem::path folder = std::filesystem::path(includer.path).parent_path();
-      for (const std::string& path : {(folder / name).string(), name}) {
-        if (auto own = read_.own(path)) return File{std::move(own->name), std::move(own->text)};
-      }
-    }
-    auto text = read_.embedded(name);
-    return text ? std::optional(File{name, std::move(*text), true}) : std::nullopt;
-  }
 
   std::optional<std::string> include(const File& includer, Tokens& tokens, Fate fate) {
     // Where an #if may drop the line, only the compiler can tell whether it is a fault.
@@ -152,34 +168,100 @@ class Scanner {
       if (fate == Fate::kKept) tokens.fail("{}", reason);
       return "#error " + reason;
     };
-    if (tokens.peek() == "<")
-      return refuse(R"(no CUDA or standard header is available; see "lib/" in the template guide)");
-    if (!tokens.peek().starts_with('"')) return refuse("an include must name its file in quotes");
-    const std::string name = tokens.quoted();
+    const auto header = header_name(tokens);
+    if (!header && includer.source == File::Source::kCuda) {
+      computed_includes_.insert(rest_of(tokens));  // Its macros may be in a postponed file.
+      return std::nullopt;
+    }
+    if (!header) {
+      if (forward(macros_.expansions(tokens), tokens)) return std::nullopt;
+      return refuse("a macro in an include must give a name in angle brackets");
+    }
+    const auto& [name, is_quoted] = *header;
     if (name.starts_with('/'))
       return refuse(fmt::format(R"(include "{}" by a path relative to the template)", name));
-    auto file = find(includer, name);
-    if (!file) return refuse(fmt::format(R"(cannot read "{}", which it includes)", name));
-
-    const std::string alias = file->alias();
-    if (std::ranges::count(result_.headers, alias, &SourceFile::name) == 0)
-      add(std::move(*file), tokens, fate);
-    return alias == name ? std::nullopt : std::optional(fmt::format(R"(#include "{}")", alias));
+    auto file = path_.find(includer, name, is_quoted);
+    if (!file && is_quoted)
+      return refuse(fmt::format(R"(cannot read "{}", which it includes)", name));
+    if (!file) {
+      return refuse(fmt::format(
+          "cannot find <{}>. The headers of CUDA come from a toolkit in CUDA_HOME, or from the "
+          "wheels "
+          "nvidia-cuda-runtime, nvidia-cuda-cccl and nvidia-cuda-crt. Name another folder with -I "
+          "or CPATH. Keep a header for host code under #ifndef __CUDACC_RTC__",
+          name));
+    }
+    const std::string alias = add(std::move(*file), tokens, fate);
+    if (is_quoted && alias == name) return std::nullopt;
+    return fmt::format(R"(#include "{}")", alias);
   }
 
-  void add(File file, const Tokens& place, Fate fate) {
-    std::vector<SourceFile>& headers = result_.headers;
-    bytes_ += file.text.size();
-    if (bytes_ > kMaxTemplateBytes || headers.size() + 1 == kMaxFiles) {
-      place.fail("a template with its includes may have at most {} files and {} bytes", kMaxFiles,
-                 kMaxTemplateBytes);
+  /// Serves an include whose name a macro gives, as in Thrust and CuTe: each of the names that it
+  /// may give gets a header that forwards to the file. False if one is not in angle brackets.
+  bool forward(const std::vector<std::string>& names, const Tokens& place) {
+    bool are_all_angled = true;
+    for (const std::string& text : names) {
+      Tokens tokens(text, place.place());
+      const auto header = text.starts_with('<') ? header_name(tokens) : std::nullopt;
+      are_all_angled &= header.has_value();
+      if (!header || is_taken(header->name)) continue;
+      auto file = path_.find({File::Source::kCuda, "", "", ""}, header->name, false);
+      if (!file) continue;
+      const std::string alias = add(std::move(*file), place, Fate::kUndecided);
+      if (!is_taken(header->name))
+        result_.headers.push_back({header->name, fmt::format("#include \"{}\"\n", alias)});
     }
-    const size_t index = headers.size();
-    headers.push_back({file.alias(), ""});
-    file.text = normalized(file.text, file.path);
+    return are_all_angled;
+  }
+
+  [[nodiscard]] bool is_taken(const std::string& alias) const {
+    return std::ranges::count(result_.headers, alias, &SourceFile::name) != 0;
+  }
+
+  /// Returns what the compiler knows the file as.
+  std::string add(File file, const Tokens& place, Fate fate) {
+    using Source = File::Source;
+    const auto [known, is_new] =
+        aliases_.try_emplace(file.source == Source::kEmbedded ? file.name : file.location.string());
+    if (!is_new) return known->second;
+    const bool is_own = file.source == Source::kOwn || file.source == Source::kEmbedded;
+    (is_own ? own_quota_ : library_quota_).charge(file, place);
+    known->second = new_alias(file);
+    const size_t index = result_.headers.size();
+    result_.headers.push_back({known->second, ""});
+    file.text = normalized(file.text, file.name);
+    // CUDA's declare nothing, so their order is free, and they nest too deeply for a small stack.
+    if (file.source == Source::kCuda) {
+      postponed_.emplace_back(index, std::move(file));
+    } else {
+      if (++depth_ > kMaxDepth) place.fail("includes may nest at most {} deep", kMaxDepth);
+      fill(index, file, fate);
+      --depth_;
+    }
+    return known->second;
+  }
+
+  /// One without a folder, for a compiler looks beside a header first. Embedded files keep theirs.
+  [[nodiscard]] std::string new_alias(const File& file) const {
+    if (file.source == File::Source::kEmbedded) return file.name;
+    std::string alias = file.name;
+    std::ranges::replace(alias, '/', '%');
+    while (is_taken(alias)) alias += '%';
+    return alias;
+  }
+
+  void fill(size_t index, const File& file, Fate fate) {
     std::string code = scan(file, fate);
-    if (file.alias() != file.path) code.insert(0, fmt::format("#line 1 \"{}\"\n", file.path));
-    headers[index].text = std::move(code);
+    SourceFile& header = result_.headers[index];
+    const std::string line = fmt::format("#line 1 \"{}\"\n", file.name);
+    if (file.source == File::Source::kCuda) {
+      header.text = fmt::format(
+          "#ifdef WF_HOST\n{}#error this header of CUDA is for GPUs, so the template cannot run on "
+          "the CPU or in emulation\n#else\n{}{}#endif\n",
+          line, line, code);
+    } else {
+      header.text = header.name == file.name ? std::move(code) : line + code;
+    }
   }
 
   /// Puts the answer in the place of each __has_include, since the compiler has other files.
@@ -191,14 +273,15 @@ class Scanner {
     bool has_probe = false;
     while (!tokens.done()) {
       if (tokens.peek() != "__has_include" || tokens.peek_second() != "(") {
-        tokens.expect(tokens.peek());
+        tokens.take();
         continue;
       }
       line.append(rest.data(), tokens.peek().data());
       tokens.expect("__has_include");
       tokens.expect("(");
-      line += tokens.peek().starts_with('"') && find(includer, tokens.quoted()) ? "(1" : "(0";
-      while (!tokens.done() && tokens.peek() != ")") tokens.expect(tokens.peek());
+      const auto header = header_name(tokens);
+      line += header && path_.find(includer, header->name, header->is_quoted) ? "(1" : "(0";
+      while (!tokens.done() && tokens.peek() != ")") tokens.take();
       rest = tokens.peek();
       tokens.expect(")");
       has_probe = true;
@@ -207,9 +290,18 @@ class Scanner {
   }
 
   TemplateText& result_;
-  const IncludeReaders& read_;
-  size_t bytes_ = 0;
-  std::map<std::string, std::vector<std::string>> untested_bodies_;  ///< The names in each macro.
+  IncludePath path_;
+  ptrdiff_t flagged_folders_ = 0;  ///< Those from -I, which come before the rest of the user's.
+  Quota own_quota_{"a template with its includes", 64, kMaxTemplateBytes};
+  Quota library_quota_{"the headers from a template's include path", 4096, kMaxLibraryBytes};
+  std::map<std::filesystem::path, std::string> aliases_;  ///< By location.
+  std::deque<std::pair<size_t, File>> postponed_;
+  int depth_ = 0;
+  Macros macros_;
+  Macros cuda_macros_;
+  /// The names whose values conditions use, and where each first is.
+  std::map<std::string, std::string> expanded_;
+  std::set<std::string> computed_includes_;  ///< Those in CUDA's headers.
 };
 
 }  // namespace
@@ -218,14 +310,14 @@ std::string TemplateText::place(const std::string& header, int line) const {
   return fmt::format("{}:{}", header.empty() ? origin : header, line);
 }
 
-TemplateText scan_template(std::string origin, std::string_view text, const IncludeReaders& read) {
+TemplateText scan_template(std::string origin, std::string_view text, IncludePath path) {
   if (text.size() > kMaxTemplateBytes) {
     fail(WF_ERROR_TEMPLATE, "{}: a template may have at most {} bytes", origin, kMaxTemplateBytes);
   }
   TemplateText result;
   result.name = safe_stem(origin);
   result.origin = std::move(origin);
-  Scanner(result, read).run(text);
+  Scanner(result, std::move(path)).run(text);
   return result;
 }
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <functional>
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "runtime/spec/flags.hpp"
+#include "runtime/spec/includes.hpp"
 #include "runtime/spec/signatures.hpp"
 #include "runtime/support/source.hpp"
 
@@ -16,6 +16,8 @@
 namespace warpfit::core {
 
 inline constexpr size_t kMaxTemplateBytes = size_t{1} << 20;
+/// Of the headers from the include path, which hold whole libraries.
+inline constexpr size_t kMaxLibraryBytes = size_t{64} << 20;
 
 struct Pragma {
   std::string header;  ///< Empty in the template's own file.
@@ -32,6 +34,7 @@ struct TemplateText {
   std::string origin;  ///< The path or name, for errors only.
   std::string name;    ///< The file's name without its extension, made safe to put in code.
   std::string code;    ///< With the declarations blanked out.
+  Flags flags;
   std::vector<Pragma> pragmas;
   std::vector<Signature> kernels;
   std::vector<SourceFile> headers;  ///< All that it includes, directly or not.
@@ -40,20 +43,10 @@ struct TemplateText {
   std::set<std::string> macros;  ///< The names that it defines.
 };
 
-/// Where included files come from. Each reader returns nothing for a file that it lacks.
-struct IncludeReaders {
-  /// Takes a path from the template's folder, and names the file by the plainest such path.
-  std::function<std::optional<SourceFile>(const std::string& path)> own;
-  /// What is built into warpfit. It comes second.
-  std::function<std::optional<std::string>(const std::string& name)> embedded;
-};
-
-/// Of the embedded headers, those that are for every template.
-inline constexpr std::string_view kLibraryFolder = "lib/";
 /// The header that every template gets without asking.
 inline constexpr std::string_view kBaseHeader = "lib/base.cuh";
 
 /// Throws WF_ERROR_TEMPLATE.
-TemplateText scan_template(std::string origin, std::string_view text, const IncludeReaders& read);
+TemplateText scan_template(std::string origin, std::string_view text, IncludePath path);
 
 }  // namespace warpfit::core

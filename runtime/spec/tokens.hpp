@@ -20,6 +20,7 @@ class Tokens {
   [[nodiscard]] bool at_name() const;
   [[nodiscard]] const std::string& place() const { return place_; }
 
+  std::string_view take();
   bool accept(std::string_view token);
   void expect(std::string_view token);
   std::string name(std::string_view what);
@@ -38,8 +39,6 @@ class Tokens {
   [[noreturn]] void unexpected(std::string_view wanted) const;
 
  private:
-  std::string_view take();
-
   std::string_view rest_;
   std::string_view next_;
   const char* consumed_;

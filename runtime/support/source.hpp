@@ -21,6 +21,7 @@ struct SourceFile {
 struct Source {
   SourceFile main;
   std::vector<SourceFile> headers;
+  std::vector<std::string> options{};  ///< For NVRTC. They allow what other compilers need not do.
 };
 
 }  // namespace warpfit::core

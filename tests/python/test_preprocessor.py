@@ -52,6 +52,11 @@ def test_a_condition_sees_the_constants(condition, added):
     assert added(HEAD + LAUNCH + "#define TWICE (2 * MODE)\n" + choice(condition) + KERNEL) == 1
 
 
+def test_a_macro_may_use_a_tensors_name_that_no_condition_evaluates(added):
+    macros = "#define ODD(x) ((x) % 2)\n#define LANE threadIdx.x\n"
+    assert added(HEAD + LAUNCH + macros + choice("defined(LANE) && ODD(COLS)") + KERNEL) == 1
+
+
 def test_a_condition_in_a_header_follows_the_call(added, device):
     source = HEAD + LAUNCH + '#include "choice.cuh"\n' + KERNEL
     headers = {"choice.cuh": choice("HAS_BIAS && -MODE == 5")}
@@ -138,10 +143,11 @@ def test_an_include_finds_the_file_that_nvcc_would(name, headers, added):
         ("#define THREADS 64", "a #define overrides THREADS"),
         (f"#if MODE == 1\n{LAUNCH}#endif", r"add\.cu[:(]7.* an #if drops this line"),
         (f"#ifdef A\n{LAUNCH}#else\n{LAUNCH}#endif", r"add\.cu:9: .* #if cannot choose its lines"),
-        ("#if MODE\n#include <vector>\n#endif", r"add\.cu[:(]7.* no CUDA or standard header"),
+        ("#if MODE\n#include <vector>\n#endif", r"add\.cu[:(]7.* cannot find <vector>"),
         ('#if MODE\n#include "absent.cuh"\n#endif', r'add\.cu[:(]7.* cannot read "absent\.cuh"'),
         ('#include "a/wrong.cuh"', r"a/wrong\.cuh[:(]2.*nonsense"),
         ("#ifdef A\n__global__ void add(float* bias) {}\n#endif", "has other parameters at"),
+        ('#define NAME "a.cuh"\n#include NAME', "must give a name in angle brackets"),
         ("#endif", r"add\.cu:6: this #endif has no #if"),
     ],
 )

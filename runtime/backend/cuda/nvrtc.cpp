@@ -28,17 +28,22 @@ constexpr std::string_view kPreamble = R"(#undef __global__
   void symbol(const __grid_constant__ Params params)
 )";
 
-/// The files to try, best first. A bare name leaves the search to the loader.
-std::vector<fs::path> candidates(std::vector<fs::path> folders, int driver_major) {
-  if (const auto chosen = environment("WARPFIT_NVRTC")) return {*chosen};
+/// `folders`, and then the other places of NVRTC. An empty one leaves the search to the loader.
+std::vector<fs::path> usual_folders(std::vector<fs::path> folders) {
   folders.emplace_back();
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
     if (const auto toolkit = environment(variable)) folders.push_back(fs::path(*toolkit) / "lib64");
   }
   folders.emplace_back("/usr/local/cuda/lib64");
+  return folders;
+}
+
+/// The files to try, best first.
+std::vector<fs::path> candidates(const std::vector<fs::path>& folders, int driver_major) {
+  if (const auto chosen = environment("WARPFIT_NVRTC")) return {*chosen};
   std::vector<fs::path> files;
   for (int major = std::min(driver_major, Nvrtc::kNewestMajor); major >= kOldestMajor; --major) {
-    for (const fs::path& folder : folders)
+    for (const fs::path& folder : usual_folders(folders))
       files.push_back(folder / fmt::format("libnvrtc.so.{}", major));
   }
   return files;
@@ -174,12 +179,31 @@ const Nvrtc::Library& Nvrtc::library(Needs needs) {
        kOldestMajor, kOldestMinor, fmt::join(tried, ", "));
 }
 
+std::vector<fs::path> Nvrtc::header_folders() const {
+  std::vector<fs::path> roots;
+  if (const auto chosen = environment("WARPFIT_NVRTC"))
+    roots.push_back(fs::path(*chosen).parent_path());
+  std::ranges::copy(usual_folders(folders_), std::back_inserter(roots));
+  std::vector<fs::path> folders;
+  for (const fs::path& root : roots) {
+    if (root.empty()) continue;
+    // CUDA 12's wheels each have a folder of their own.
+    for (const char* folder : {"../include", "../include/cccl", "../../cuda_runtime/include",
+                               "../../cuda_cccl/include", "../../cuda_nvcc/include"}) {
+      std::error_code error;
+      if (fs::is_directory(root / folder, error)) folders.push_back(fs::absolute(root / folder));
+    }
+  }
+  return folders;
+}
+
 void Nvrtc::check(Needs needs) { find(needs); }
 
 std::string Nvrtc::describe(Needs needs) { return library(needs).describe(); }
 
 std::string Nvrtc::compile(const Source& source, std::vector<std::string> options, Needs needs) {
   const Library& nvrtc = library(needs);
+  options.insert(options.end(), source.options.begin(), source.options.end());
   // NVRTC's own cache would start the driver, which a process that forks later cannot afford.
   if (nvrtc.is_at_least(12, 9)) options.emplace_back("--no-cache");
 

@@ -33,6 +33,8 @@ class Nvrtc {
   /// Throws WF_ERROR_UNAVAILABLE if there are NVRTCs and none will do. To have none is no fault,
   /// since the cache may hold every kernel.
   void check(Needs needs);
+  /// Those that lie beside each place where NVRTC is looked for. Loads nothing.
+  [[nodiscard]] std::vector<std::filesystem::path> header_folders() const;
 
  private:
   struct Library;

@@ -122,7 +122,8 @@ TEST(Includes, AreCollectedOnceEvenInACycle) {
 TEST(Includes, NameTheLineThatCannotBeServed) {
   EXPECT_THAT(refusal("#include \"a.cuh\"", {{"a.cuh", "\n#include \"gone.cuh\""}}),
               StartsWith("a.cuh:2: cannot read \"gone.cuh\""));
-  EXPECT_THAT(refusal("#include <cuda_fp16.h>"), StartsWith("test.cu:1: no CUDA or standard"));
+  EXPECT_THAT(refusal("#include <cuda_fp16.h>"),
+              StartsWith("test.cu:1: cannot find <cuda_fp16.h>"));
 }
 
 // Worth most under the sanitizers.

@@ -17,7 +17,7 @@ inline TemplateText scan(const std::string& source, Files files = {}) {
   const auto read = [&](const std::string& name) {
     return files.contains(name) ? std::optional(files.at(name)) : std::nullopt;
   };
-  return scan_template("test.cu", source, {nullptr, read});
+  return scan_template("test.cu", source, {read});
 }
 
 /// Each ';' in `lines` starts another `#pragma warpfit` line.
