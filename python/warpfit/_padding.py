@@ -5,7 +5,7 @@ is known when the backward pass starts. If that is zero, only the real tokens ne
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,10 @@ class Padding:
     def live(self, rows: Any) -> Any:
         """Those of a sorted matrix's rows that the running backward pass needs."""
         return rows[: self.real_tokens] if self.is_idle and rows is not None else rows
+
+    def split(self, tokens: Tensor) -> Sequence[Tensor]:
+        """The real ones among sorted tokens, and the padding."""
+        return tokens.split_with_sizes((self.real_tokens, tokens.shape[0] - self.real_tokens))
 
     def sort(self, tokens: Tensor) -> Tensor:
         sorted_: Tensor = _Permutation.apply(tokens, self.order, self.inverse)

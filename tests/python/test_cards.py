@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 import torch
-from steps import Rows, assert_near
+from batches import RIGHT, padded, qwen
+from steps import Rows, assert_like_stock, assert_near
 from test_attention import by_formula, operands, with_gradients
 from torch.nn import functional
 
+import warpfit.auto
 from warpfit import _cards, _reference, ops
 from warpfit._boundaries import Boundaries
 from warpfit._ops import attention
@@ -40,9 +42,12 @@ def card(request, monkeypatch):
 
         return imitation
 
-    def sdpa(query, key, value, mask=None, *, enable_gqa=False, **options):
+    def sdpa(query, key, value, attn_mask=None, *, enable_gqa=False, **options):
+        mask = attn_mask
         has_flash = capability >= (8, 0) and query.dtype != torch.float32 and mask is None
-        assert has_flash or not enable_gqa, "only the quadratic kernel takes these groups"
+        assert has_flash or not (enable_gqa and warpfit._switch.enabled()), (
+            "only the quadratic kernel takes these groups"
+        )
         return SDPA(query, key, value, mask, enable_gqa=enable_gqa, **options)
 
     def flash(q, k, v, q_offsets, k_offsets, most_q, most_k, is_causal, scale, window=None):
@@ -50,7 +55,7 @@ def card(request, monkeypatch):
         assert q.dtype != torch.float32
         assert q.shape[-1] <= 256
         if q_offsets is None:
-            return one_call(q, k, v, is_causal, scale, window)
+            return [one_call(q, k, v, is_causal, scale, window)]
         spans = (itertools.starmap(slice, itertools.pairwise(x)) for x in (q_offsets, k_offsets))
         assert q_offsets.diff().max() <= most_q
         assert k_offsets.diff().max() <= most_k
@@ -58,7 +63,19 @@ def card(request, monkeypatch):
             one_call(q[None, a], k[None, b], v[None, b], is_causal, scale, window)[0]
             for a, b in zip(*spans, strict=True)
         ]
-        return torch.cat(parts)
+        unwritten = q.new_full((len(q) - q_offsets[-1], *q.shape[1:]), torch.nan)
+        return torch.cat([*parts, unwritten]), q.new_empty(q.shape[1], len(q)), None, None
+
+    def flash_gradients(dy, saved, samples, scale, window):
+        leaves, span = [x.detach().requires_grad_() for x in saved[:3]], samples.offsets
+        with torch.enable_grad():
+            output = flash(
+                *leaves, span, span, samples.longest, samples.longest, True, scale, window
+            )
+        found = torch.autograd.grad(output[0], leaves, dy)
+        for each in found:
+            each[samples.total :] = torch.nan
+        return found
 
     def one_call(q, k, v, is_causal, scale, window):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -71,6 +88,7 @@ def card(request, monkeypatch):
     monkeypatch.setattr(torch, "addmm", widening(torch.addmm))
     monkeypatch.setattr(functional, "scaled_dot_product_attention", sdpa)
     monkeypatch.setattr(attention, "flash_kernel", flash)
+    monkeypatch.setattr(attention, "flash_gradients", flash_gradients)
     return capability
 
 
@@ -123,6 +141,20 @@ def test_attention_in_unequal_samples_keeps_no_more_than_stock(layout, window, d
     found, size = results_and_bytes(ours, tensors)
     assert_near(found, results_and_bytes(stock, [x.double() for x in tensors])[0], tolerance(dtype))
     assert size <= results_and_bytes(stock, tensors)[1]
+
+
+@pytest.mark.parametrize("reads_padding", [False, True])
+def test_a_padded_step_with_checkpointing(reads_padding, card):
+    def run(model):
+        outputs = model(**padded(CPU, *RIGHT, slice(4)))
+        (outputs.logits.float().square().sum() if reads_padding else outputs.loss).backward()
+        return outputs.logits
+
+    model, rows = qwen(CPU, dtype=torch.float16), Rows()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_like_stock(model, run, 1e-2)
+    assert bool(rows.replaced("padding")) != reads_padding
+    assert ("variable-length flash attention" in rows.replaced("attention")) == (card >= (8, 0))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -60,6 +60,21 @@ class TestPadded:
         assert_like_stock(model, run, 1e-3)
         assert (rows.replaced(PADDING), rows.left(PADDING)) == (SKIPPED, {"gradients reach it": 1})
 
+    @pytest.mark.gpu
+    @pytest.mark.parametrize("reads_padding", [False, True])
+    @pytest.mark.parametrize("family", ["qwen3-4b", "gemma-4-e4b"])
+    def test_on_flash_attention(self, family, reads_padding):
+        def run(model):
+            outputs = model(**padded("cuda", slice(3, None), slice(4), slice(12, None), slice(0)))
+            (outputs.logits.float().square().sum() if reads_padding else outputs.loss).backward()
+            return outputs.logits
+
+        model, rows = tiny_models.model(family, "cuda", torch.float16), Rows()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        assert_like_stock(model, run, 2e-2)
+        assert bool(rows.replaced(PADDING)) != reads_padding
+        assert "variable-length flash attention" in rows.replaced("attention")
+
     def test_two_batches_in_one_backward_pass(self, device):
         def run(model):
             first, second = (model(**padded(device, *each)) for each in (RIGHT, RIGHT[::-1]))

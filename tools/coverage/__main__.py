@@ -14,11 +14,13 @@ import json
 import multiprocessing
 import os
 import sys
+import time
 import warnings
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -43,20 +45,27 @@ def _verdicts(result: Result) -> list[str]:
     return [result["verdict"], *(use["verdict"] for use in result.get("uses", {}).values())]
 
 
-def _in_own_process(model_type: str) -> Result:
+def _in_own_processes(types: list[str], jobs: int) -> Iterator[tuple[str, Result]]:
     """A fork starts at once, and leaves the next type an empty report and all of the memory."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_report_to, args=(sender, model_type))
-    child.start()
-    sender.close()
-    result = {"verdict": "unfinished", "reason": "it crashed or ran out of time"}
-    with contextlib.suppress(EOFError):
-        if receiver.poll(_SECONDS_PER_TYPE):
-            result = receiver.recv()
-    child.kill()
-    child.join()
-    return result
+    context, waiting = multiprocessing.get_context("fork"), types[::-1]
+    running: dict[Any, tuple[str, Any, float]] = {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            receiver, sender = context.Pipe(duplex=False)
+            child = context.Process(target=_report_to, args=(sender, waiting[-1]))
+            child.start()
+            sender.close()
+            running[receiver] = waiting.pop(), child, time.monotonic() + _SECONDS_PER_TYPE
+        ready = wait(list(running), timeout=1)
+        for receiver, (model_type, child, deadline) in list(running.items()):
+            if receiver in ready or time.monotonic() > deadline:
+                result = {"verdict": "unfinished", "reason": "it crashed or ran out of time"}
+                with contextlib.suppress(EOFError):
+                    result = receiver.recv() if receiver in ready else result
+                child.kill()
+                child.join()
+                del running[receiver]
+                yield model_type, result
 
 
 def main() -> int:
@@ -74,6 +83,7 @@ def main() -> int:
         parser.error(f"Transformers has no causal LM of type {', '.join(sorted(unknown))}")
 
     os.nice(10)
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or no fork could start CUDA.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -87,9 +97,7 @@ def main() -> int:
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     options.results.parent.mkdir(parents=True, exist_ok=True)
     missing = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in results]
-    types = options.types or missing
-    outcomes = ThreadPoolExecutor(options.jobs).map(_in_own_process, types)
-    for model_type, result in zip(types, outcomes, strict=True):
+    for model_type, result in _in_own_processes(options.types or missing, options.jobs):
         results[model_type] = result
         print(f"{model_type:28} {', '.join(_verdicts(result)):50} {result['reason']}", flush=True)
         draft = options.results.with_suffix(".draft")

@@ -130,7 +130,7 @@ def _flash(
     if boundaries is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
         offsets, longest = boundaries.offsets.to(query.device), boundaries.longest
-    output = flash_kernel(q, k, v, offsets, offsets, longest, longest, True, scale, window)
+    output = flash_kernel(q, k, v, offsets, offsets, longest, longest, True, scale, window)[0]
     return output if boundaries is None else output.view(batch, length, heads, width)
 
 
@@ -145,15 +145,34 @@ def flash_kernel(
     is_causal: bool,
     scale: float,
     window: int | None = None,
-) -> Tensor:
-    """The flash kernel behind PyTorch's SDPA, which exposes neither its window nor its offsets."""
-    output: Tensor = torch.ops.aten._flash_attention_forward.default(
+) -> Sequence[Tensor]:
+    """The flash kernel behind PyTorch's SDPA, which exposes neither its window nor its offsets.
+
+    It returns the output and what its backward pass needs. Tokens past the last offset are skipped.
+    """
+    output, *state, _ = torch.ops.aten._flash_attention_forward.default(
         *(query, key, value, query_offsets, key_offsets, most_queries, most_keys),
         0.0,  # dropout
         is_causal,
         False,  # return a debug mask
-        scale=scale,
-        window_size_left=None if window is None else window - 1,
-        window_size_right=None if window is None else 0,
-    )[0]
-    return output.contiguous()
+        **_flash_options(scale, window),
+    )
+    return output.contiguous(), *state
+
+
+def flash_gradients(
+    dy: Tensor, saved: Sequence[Tensor], samples: Boundaries, scale: float, window: int | None
+) -> Sequence[Tensor]:
+    """For a causal call on samples. `saved` are its query, key and value, and its results."""
+    *tensors, seed, unused = saved
+    offsets, longest = samples.offsets.to(dy.device), samples.longest
+    gradients: Sequence[Tensor] = torch.ops.aten._flash_attention_backward.default(
+        *(dy, *tensors, offsets, offsets, longest, longest, 0.0, True, seed, unused),
+        **_flash_options(scale, window),
+    )
+    return gradients
+
+
+def _flash_options(scale: float, window: int | None) -> dict[str, float | None]:
+    left, right = (None, None) if window is None else (window - 1, 0)
+    return {"scale": scale, "window_size_left": left, "window_size_right": right}

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpfit import _ledger
 from warpfit._boundaries import Boundaries
 from warpfit._ops import attention
 from warpfit._ops.linears import as_autocast
-from warpfit._ops.routing import Op, vjp
+from warpfit._ops.routing import REFERENCE, Op, route, vjp
 from warpfit._padding import Padding
 
 
@@ -22,22 +23,98 @@ def padded_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
 ) -> Tensor:
     """From [batch, heads, tokens, width] to dense [batch, tokens, heads, width]."""
-    tokens = [x.transpose(1, 2).flatten(0, 1) for x in as_autocast(query, key, value)]
+    operands = as_autocast(query, key, value)
+    if padding.is_sorted and _suit_flash(*operands):
+        output: Tensor = _SortedFlash.record(*operands, scale, window, padding)
+        return output
+    tokens = [x.transpose(1, 2).flatten(0, 1) for x in operands]
     if not padding.is_sorted:
         tokens = [padding.sort(x) for x in tokens]
-    count = padding.real_tokens
-    (q, padded), (k, pad_k), (v, pad_v) = (x.split((count, len(x) - count)) for x in tokens)
-    reach = window if window is not None and window < padding.samples.longest else None
+    row = [_as_row(x) for x in tokens]
+    if _suit_flash(*row):
+        output = _SortedFlash.record(*row, scale, window, padding)
+    else:
+        output = _in_parts(*row, scale, window, padding)
+    output = output if padding.is_sorted else padding.unsort(output.squeeze(0))
+    return output.view(len(query), -1, *output.shape[-2:])
+
+
+def _suit_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    is_plain = route(query, key, value) != REFERENCE and query.dtype == key.dtype == value.dtype
+    return is_plain and attention.flash_serves(query, key, value)
+
+
+def _in_parts(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
+) -> Tensor:
+    """For one sorted row: the real tokens as packed samples, and then the padding."""
+    parts = (padding.split(_as_tokens(x)) for x in (query, key, value))
+    (q, padded), (k, pad_k), (v, pad_v) = parts
     row = _as_row(q), _as_row(k), _as_row(v)
-    real = attention.packed_attention(*row, scale, reach, padding.samples)
+    real = attention.packed_attention(*row, scale, _reach(window, padding), padding.samples)
     rest = _PaddedQueries.record(padded, k, v, pad_k, pad_v, scale, window, padding)
-    output = torch.cat((real.squeeze(0), rest))
-    output = output if padding.is_sorted else padding.unsort(output)
-    return output.view(len(query), -1, *output.shape[1:])
+    return torch.cat((real, rest.unsqueeze(0)), 1)
+
+
+def _reach(window: int | None, padding: Padding) -> int | None:
+    return window if window is not None and window < padding.samples.longest else None
+
+
+def _as_tokens(row: Tensor) -> Tensor:
+    return row.squeeze(0).transpose(0, 1)
 
 
 def _as_row(tokens: Tensor) -> Tensor:
     return tokens.unsqueeze(0).transpose(1, 2)
+
+
+class _SortedFlash(Op):
+    """`_in_parts` as one node that copies nothing, since a checkpointed step waits for the host."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        scale, window, padding = ctx.settings = settings
+        q, k, v = _as_tokens(query), _as_tokens(key), _as_tokens(value)
+        offsets, longest = padding.samples.offsets.to(q.device), padding.samples.longest
+        output, log_sums, *ctx.unused = attention.flash_kernel(
+            q, k, v, offsets, offsets, longest, longest, True, scale, _reach(window, padding)
+        )
+        real, padded = padding.split(output)
+        if padding.is_idle and padding.skips_recomputation:
+            padded.copy_(real[0])
+        else:
+            with torch._C._DisableAutocast():
+                padded.copy_(_of_padding(q, k, v, *settings))
+        output = output.unsqueeze(0).detach()  # The caller may not change a view from in here.
+        ctx.save_for_backward(query, key, value, output, log_sums)
+        _ledger.replaced(attention.SUBJECT, "variable-length flash attention").calls += 1
+        return output
+
+    @staticmethod
+    def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        *operands, output, log_sums = ctx.saved_tensors
+        (scale, window, padding), dy = ctx.settings, dy.squeeze(0)
+        tokens = [_as_tokens(x) for x in operands]
+        saved = *tokens, output.squeeze(0), log_sums, *ctx.unused
+        found = attention.flash_gradients(
+            dy, saved, padding.samples, scale, _reach(window, padding)
+        )
+        for each in found:
+            each[padding.real_tokens :].zero_()
+        if not padding.is_idle:
+            inputs, needs = [*map(Tensor.detach, tokens), *ctx.settings], [True] * 3 + [False] * 3
+            rest = vjp(_of_padding, inputs, needs, dy[padding.real_tokens :])
+            found = [a if b is None else a.add_(b) for a, b in zip(found, rest, strict=False)]
+        return *map(_as_row, found), None, None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return vjp(_in_parts, (*ctx.saved_tensors[:3], *ctx.settings), ctx.needs_input_grad, dy)
+
+
+def _of_padding(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+    (_, padded), (k, pad_k), (v, pad_v) = map(settings[-1].split, (query, key, value))
+    return _attend(padded, k, v, pad_k, pad_v, *settings)
 
 
 class _PaddedQueries(Op):
@@ -50,7 +127,7 @@ class _PaddedQueries(Op):
         *_, padding = ctx.settings = arguments[5:]
         if padding.is_idle and padding.skips_recomputation:
             return value[:1, :1].repeat(*query.shape[:2], 1)  # type: ignore[no-any-return]
-        with torch.autocast(query.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             return _attend(*arguments)
 
     @staticmethod
@@ -102,7 +179,7 @@ def _attend_rows(
         offsets = queries.offsets.to(query.device), keys.offsets.to(query.device)
         # Told of one query at most, the kernel takes every row to have exactly one.
         longest = max(2, queries.longest), keys.longest
-        return [attention.flash_kernel(query, key, value, *offsets, *longest, False, scale)]
+        return [attention.flash_kernel(query, key, value, *offsets, *longest, False, scale)[0]]
     splits = query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths)
     return [_attend_row(*row, scale, window) for row in zip(*splits, strict=True) if len(row[0])]
 

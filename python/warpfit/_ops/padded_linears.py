@@ -20,17 +20,20 @@ def live_linear(
     out: Tensor | None = None,
 ) -> Tensor:
     """`residual + linear(x, weight, bias)` of matrices that share a dtype, outside autograd."""
-    out = x.new_empty(len(x), len(weight)) if out is None else out
-    rows = padding.real_tokens if padding.is_idle and padding.skips_recomputation else len(x)
-    addend = bias if residual is None else residual[:rows]
-    if addend is None:
-        torch.mm(x[:rows], weight.t(), out=out[:rows])
+    skips = padding.is_idle and padding.skips_recomputation
+    if out is None and residual is None and not skips:
+        return functional.linear(x, weight, bias)
+    live = out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
+    if skips:
+        x, residual, (live, idle) = padding.live(x), padding.live(residual), padding.split(out)
+    if (addend := bias if residual is None else residual) is None:
+        torch.mm(x, weight.t(), out=live)
     else:
-        torch.addmm(addend, x[:rows], weight.t(), out=out[:rows])
+        torch.addmm(addend, x, weight.t(), out=live)
     if bias is not None and residual is not None:
-        out[:rows] += bias
-    if rows < len(x):  # Zeros have no norm, and a NaN would outlive a gradient of zero.
-        out[rows:] = out[0]
+        live += bias
+    if skips:  # Zeros have no norm, and a NaN would outlive a gradient of zero.
+        idle.copy_(live[0])
     return out
 
 
@@ -43,9 +46,10 @@ def live_input_gradient(
         return total
     if not padding.is_idle:
         return dy.mm(weight)
-    dx, rows = dy.new_empty(len(dy), weight.shape[1]), padding.real_tokens
-    torch.mm(dy[:rows], weight, out=dx[:rows])
-    dx[rows:].zero_()
+    dx = dy.new_empty(dy.shape[0], weight.shape[1])
+    live, idle = padding.split(dx)
+    torch.mm(padding.live(dy), weight, out=live)
+    idle.zero_()
     return dx
 
 
@@ -59,7 +63,7 @@ class _Projection(Op):
     def forward(ctx: Any, padding: Padding, x: Tensor, weight: Tensor, *_: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
         ctx.padding = padding
-        return x.new_empty(len(x), len(weight))
+        return x.new_empty(x.shape[0], weight.shape[0])
 
     @staticmethod
     def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -48,7 +48,10 @@ class Batch:
     def adopt_description(self, outer: Mapping[str, Any]) -> None:
         """Takes the positions or offsets of the model around the body, if that got neither."""
         positions, offsets = outer.get("position_ids"), outer.get("cu_seq_lens_q")
-        if self.positions is None and self.offsets is None and self._takes(positions, offsets):
+        # Without their mask, the positions of left padding look like runs.
+        is_whole = self.mask is not None or outer.get("attention_mask") is None
+        is_open = is_whole and self.positions is None and self.offsets is None
+        if is_open and self._takes(positions, offsets):
             self.positions, self.offsets = positions, offsets
             self.is_described_outside = positions is not None or offsets is not None
 

@@ -45,8 +45,10 @@ def _with_layout(
     def forward(body: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_on() and len(args) <= len(names) and not kwargs.keys() & names[: len(args)]:
             arguments = dict(zip(names, args, strict=False), **kwargs)
+            outer = calls.first_to_be_called()
             # Within another body the layout is settled.
             if masks.layout() is None and (batch := Batch.of(arguments, names)) is not None:
+                batch.adopt_description(outer)
                 return _Run(body, stock, arguments, batch, takes_layouts).output()
         return stock(body, *args, **kwargs)
 
@@ -80,8 +82,6 @@ class _Run:
         wanted = arguments.get("use_cache")
         wanted = getattr(self._config, "use_cache", False) if wanted is None else wanted
         self._caches = wanted and not (self._trains and getattr(body, "gradient_checkpointing", 0))
-        if self._call is not None and self._call.is_causal_lm:
-            batch.adopt_description(self._call.arguments)
 
     def output(self) -> Any:
         batch = self._batch

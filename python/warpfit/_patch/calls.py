@@ -21,6 +21,7 @@ class Call:
     is_causal_lm: bool
     # Boolean [batch, tokens]: the first token of each packed sample, once the body has found them.
     starts: Tensor | None = None
+    has_called_body: bool = False
     has_deferred_logits: bool = False
 
     def unscored(self, shape: torch.Size) -> Tensor | None:
@@ -44,3 +45,12 @@ def running(call: Call) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def first_to_be_called() -> Mapping[str, Any]:
+    """A causal language model's arguments for its own body, and none for those within that."""
+    call = _current.get()
+    if call is None or call.has_called_body or not call.is_causal_lm:
+        return {}
+    call.has_called_body = True
+    return call.arguments

@@ -185,7 +185,7 @@ def _kernel(segment: "Segment", node: Node) -> None:
     segment.forward.append(f"{targets} = {name}.forward({frame}, {operands})")
     gradient = segment.grad_or_zeros if name == "Rope" else segment.grad
     gradients = ", ".join("None" if each is None else gradient(each) for each in outputs)
-    segment.step_back(f"{frame}.saved_tensors = saved[{frame}.span]")
+    segment.step_back(f"{frame}.saved_tensors = [saved[place] for place in {frame}.places]")
     segment.step_back(f"found = {name}.first_order_gradients({frame}, {gradients})")
     segment.step_back(f"del {frame}.saved_tensors")
     is_mixed = len({value(each).dtype for each in (*node.all_input_nodes, *results(node))}) > 1

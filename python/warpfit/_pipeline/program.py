@@ -130,7 +130,7 @@ class Frame:
 
     saved_tensors: tuple[torch.Tensor | None, ...]
     needs_input_grad: tuple[bool, ...]
-    span: slice
+    places: list[int]  # of its saved tensors, among the segment's
 
     def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
         self.saved_tensors = tensors
@@ -141,10 +141,12 @@ class Frame:
 
 def _stash(ctx: Any, tensors: list[torch.Tensor | None], frames: list[Frame]) -> None:
     """Hands what a segment's ops saved to autograd, so that checkpointing and offloading see it."""
-    for frame in frames:
-        start = len(tensors)
-        tensors += frame.saved_tensors
-        frame.span = slice(start, len(tensors))
+    places = {id(each): place for place, each in enumerate(tensors)}
+    for frame in frames:  # Each tensor goes once, since every one costs a checkpoint three calls.
+        for each in frame.saved_tensors:
+            if places.setdefault(id(each), len(tensors)) == len(tensors):
+                tensors.append(each)
+        frame.places = [places[id(each)] for each in frame.saved_tensors]
         del frame.saved_tensors
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
