@@ -39,7 +39,7 @@ def backend(
 
     def as_stock(reason: str, *args: Any) -> Any:
         _ledger.left(subject, reason).calls += 1
-        return module(*args)
+        return module.forward(*args)
 
     try:
         writes.require_no_casts(module)
@@ -56,7 +56,7 @@ def backend(
 
     def run(*args: Any) -> Any:
         if not is_enabled():
-            return module(*args)
+            return module.forward(*args)
         if holds is None or holds(args):
             return fused(*args)
         return as_stock("it writes to an argument that overlaps another, or is a slice", *args)
@@ -120,8 +120,8 @@ def _with_written_kernels(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _subject() -> str:
-    """The function that is being compiled."""
-    codes = TracingContext.get_traced_code() or ()
+    """Names the function that is being compiled."""
+    codes: Any = getattr(TracingContext, "get_traced_code", tuple)() or ()
     names = (
         getattr(code, "co_qualname", code.co_name)
         for code in codes

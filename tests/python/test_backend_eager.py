@@ -104,6 +104,14 @@ def test_a_write_goes_through_a_dropout_that_drops_nothing(idle, randn):
     assert check(function, lambda: [randn(3, 4)]).launches
 
 
+def test_the_caller_may_write_to_a_product_that_pytorch_has_reshaped(randn):
+    def function(x, w):
+        return F.linear(x, w).sin(), F.linear(x.double(), w.double())
+
+    args = lambda: [randn(2, 3, 4, learns=True), randn(5, 4)]  # noqa: E731
+    assert check(function, args, meddle=lambda results, _: results[1].mul_(2)).launches
+
+
 def test_a_result_keeps_its_layout_through_writes(randn):
     def function(x, y):
         return (x * 2).zero_() - 1, x[:, :1].sin().expand_as(x).t().clone().t().copy_(y)

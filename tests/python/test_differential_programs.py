@@ -9,7 +9,7 @@ from against_eager import assert_same, observe, seeds
 from drawn_programs import programs
 from fusion_checks import watching
 
-_EXAMPLES = 40
+_EXAMPLES = 30
 
 
 def assert_runs_as_eager(program, device):

@@ -3,6 +3,7 @@
 import copy
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -144,6 +145,18 @@ def test_a_tensor_that_the_model_replaces_is_replaced(launches):
 
 def test_a_module_from_the_first_release_still_runs(launches):
     _assert_steps_as_stock(runpy.run_path(str(FIRST_DELIVERY))["optimized"](Cell()), launches)
+
+
+def test_a_delivered_kernel_that_does_not_compile_leaves_the_calls_to_the_model(tmp_path):
+    folder = shutil.copytree(FIRST_DELIVERY.parent, tmp_path / "broken")
+    with (folder / "fused_mul.cu").open("a") as template:
+        template.write("nonsense")
+    optimized = runpy.run_path(str(folder / FIRST_DELIVERY.name))["optimized"](Cell())
+    stock, x = Cell(), torch.arange(6.0).view(2, 3).t()
+    with pytest.warns(RuntimeWarning, match="a kernel that fails") as caught:
+        found = [optimized(x, gain=2) for _ in range(3)]
+    torch.testing.assert_close(found, [stock(x, gain=2) for _ in range(3)])
+    assert (optimized.model.calls, len(caught)) == (3, 1)
 
 
 def test_a_delivery_needs_no_more_of_warpfit_than_the_first_did(tmp_path):

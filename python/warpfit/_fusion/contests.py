@@ -119,7 +119,9 @@ def _host_and_device_seconds(
     with torch.cuda.device(device):
         before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda.current_stream().synchronize()
-        torch.cuda._sleep(calls * 200_000)  # cycles, so that the host stays ahead of the GPU
+        # The GPU idles for some cycles first, so that the host stays ahead of it.
+        if sleep := getattr(torch.cuda, "_sleep", None):
+            sleep(calls * 200_000)
         before.record()
         start = time.perf_counter()
         for _ in range(calls):

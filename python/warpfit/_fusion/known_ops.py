@@ -88,8 +88,8 @@ def _plain_forward(label: str, name: str, settings: str, tensors: list[Any]) -> 
         found = [activation._plain(gate, *given) * up]
     elif "Rope" in name:
         heads = [x, second] if name == "Rope" else [plain_norm(x, second, given[0])]
-        axis = 1 if given[-1] else 2
-        found = [_reference.rotary(each, *rest, axis) for each in heads if each is not None]
+        (cos, sin), axis = rest, 1 if given[-1] else 2
+        found = [_reference.rotary(each, cos, sin, axis) for each in heads if each is not None]
     elif rest[0] is None:
         found = [plain_norm(x, second, *given)]
     elif name == "RmsNorm":

@@ -37,7 +37,9 @@ class Unknowns:
                 self._texts.setdefault(number.node.expr, read)
                 self._hints[number.node.expr] = sympy.sympify(number.node.hint)
         traced = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
-        sizes = (size for each in traced if isinstance(each, torch.Tensor) for size in each.shape)
+        sizes: Any = (
+            size for each in traced if isinstance(each, torch.Tensor) for size in each.shape
+        )
         self._lengths = {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
 
     def shape(self, sizes: Iterable[int | torch.SymInt]) -> Shape:

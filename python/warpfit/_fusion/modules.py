@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from warpfit import _hooks, _ledger, _switch
-from warpfit._errors import ArgumentError
+from warpfit._errors import ArgumentError, Error, FrozenError
 from warpfit._fusion.running import Run, allows_tf32, is_autocast_enabled
 from warpfit._fusion.settings import Settings, attribute_names
 from warpfit._fusion.shortcuts import likeness
@@ -132,14 +132,26 @@ class _Guarded:
         inputs = [holder.get(key) for holder, key in fit.slots]
         inputs += (*args, *kwargs.values()) if kwargs else args
         if obstacle := fit.obstacle or self._obstacle(inputs, kwargs):
-            _ledger.left(self._subject, f"it was optimized {obstacle}").calls += 1
-            return self._model(*args, **kwargs)
-        found = self._run(inputs)
+            return self._as_stock(obstacle, args, kwargs)
+        try:
+            found = self._run(inputs)
+        except FrozenError:
+            raise
+        except Error as error:  # The model's state changes only after the last kernel.
+            obstacle = f"with a kernel that fails: {error}"
+            result = self._as_stock(obstacle, args, kwargs)  # If it raises, the call is at fault.
+            _ledger.warn_once(f"{self._subject} runs as stock: it was optimized {obstacle}")
+            self._fit = fit._replace(obstacle=obstacle)
+            return result
         if count := len(fit.rebound):
             for (holder, key), tensor in zip(fit.rebound, found[-count:], strict=True):
                 holder[key] = tensor
             found = found[:-count]
         return found[0] if self._is_single else pytree.tree_unflatten(found, self._results)
+
+    def _as_stock(self, obstacle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _ledger.left(self._subject, f"it was optimized {obstacle}").calls += 1
+        return self._model(*args, **kwargs)
 
     def _fitted(self) -> _Fit:
         model, signature = self._model, self._signature

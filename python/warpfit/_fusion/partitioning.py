@@ -52,11 +52,13 @@ def partition(
 def _trace_draw(node: Node, joint: fx.GraphModule) -> None:
     """Says what a random op gives that a checkpoint repeats. The partitioner wraps it untraced."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
-    start = next(place for place, each in enumerate(args) if isinstance(each, OpOverload))
+    start, op = next(
+        (place, each) for place, each in enumerate(args) if isinstance(each, OpOverload)
+    )
     kwargs = {key: value for key, value in kwargs.items() if key != "rng_state"}
     traced = (each.meta.get("val") for each in joint.graph.nodes)
     with next(each.fake_mode for each in traced if isinstance(each, FakeTensor)):
-        made = args[start](*args[start + 1 :], **kwargs)
+        made = op(*args[start + 1 :], **kwargs)
         state = torch.empty((), dtype=torch.uint8, device="cpu")  # No kernel reads it.
     node.meta["val"] = (state, made) if "save" in str(node.target) else made
     for user in node.users:

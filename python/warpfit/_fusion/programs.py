@@ -195,7 +195,7 @@ class Program:
     def _stock(self, inputs: list[Any]) -> Sequence[Any]:
         args = inputs.copy()
         inputs.clear()
-        results: Sequence[Any] = self._module(*args)
+        results: Sequence[Any] = self._module.forward(*args)  # A call would print its errors.
         return results
 
 

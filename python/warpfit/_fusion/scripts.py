@@ -127,7 +127,9 @@ class Script:
         args = ", ".join([*map(self._text, call.args), *keywords])
         function = _FUNCTIONS.get(call.target) or self._text(call.target)
         target = f"{self._target(call.results)} = " if call.writes else ""
-        self._lines.append(f"{target}{function}({args})")
+        # Autograd would refuse a write to a result that it takes for a view.
+        ending = ".detach()" * (call.target is aten._unsafe_view.default)
+        self._lines.append(f"{target}{function}({args}){ending}")
         self._require_layouts(call.writes)
 
     def _target(self, results: Any) -> str:

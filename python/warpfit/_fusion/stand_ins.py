@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from warpfit._fusion.admission import Unsupported
+from warpfit._pipeline.graphs import aten
 
 _INTERPOLATE = inspect.signature(functional.interpolate)
 _RESIZERS = {
@@ -30,7 +31,7 @@ def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool =
 
 
 def _is_idle(
-    input: Any, p: Any = 0.5, training: bool = True, inplace: bool = False, train: bool = True
+    input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False, train: Any = True
 ) -> bool:
     return not (training and train) or (isinstance(p, int | float) and p == 0)
 
@@ -66,6 +67,10 @@ def _interpolate(*args: Any, **kwargs: Any) -> Any:
     return _resized(x, f"{_RESIZERS[mode]}{len(factors)}d", traced.shape, settings)
 
 
+def _upsample_bilinear(*args: Any, **kwargs: Any) -> Any:
+    return _interpolate(*args, **kwargs, mode="bilinear", align_corners=True)
+
+
 def _is_whole(size: int | torch.SymInt, factor: Any) -> bool:
     if factor is None:
         return True
@@ -75,13 +80,13 @@ def _is_whole(size: int | torch.SymInt, factor: Any) -> bool:
 
 @torch.library.custom_op("warpfit::resized", mutates_args=())
 def _resized(x: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
-    found: Tensor = getattr(torch.ops.aten, op).default(x, shape[2:], *_parsed(settings))
+    found: Tensor = getattr(aten, op).default(x, shape[2:], *_parsed(settings))
     return found
 
 
 @torch.library.custom_op("warpfit::resized_gradient", mutates_args=())
 def _resized_gradient(grad: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
-    backward = getattr(torch.ops.aten, f"{op}_backward").default
+    backward = getattr(aten, f"{op}_backward").default
     found: Tensor = backward(grad, grad.shape[2:], shape, *_parsed(settings))
     return found
 
@@ -106,8 +111,11 @@ _resized.register_autograd(
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.dropout: _dropout,
-    torch.dropout: _native_dropout,
+    **dict.fromkeys((torch.dropout, aten.dropout, aten.dropout.default), _native_dropout),
     functional.interpolate: _interpolate,
+    functional.upsample: _interpolate,
+    functional.upsample_nearest: _interpolate,
+    functional.upsample_bilinear: _upsample_bilinear,
     **dict.fromkeys(("zero_", Tensor.zero_, torch.zero_), _zero),
 }
 

@@ -37,7 +37,7 @@ _DECOMPOSED_IN_ANY_DTYPE = """
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {}
+    table: dict[Any, Callable[..., Any]] = {}
     for text, needs_floats in ((_DECOMPOSED, True), (_DECOMPOSED_IN_ANY_DTYPE, False)):
         ops = [getattr(aten, name) for name in text.split() if hasattr(aten, name)]
         for op, function in get_decompositions(ops).items():

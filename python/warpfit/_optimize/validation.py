@@ -1,6 +1,7 @@
 """Holds an optimized model to the original: its results, and what it changes in place."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -64,8 +65,9 @@ def _validated(
         stock = _observed(model, model, inputs)
     ours = _observed(optimized, model, inputs)
     against = "float64" if exact else "stock"
-    if _calls_left_to(model) > passed_over:
-        cause = "get_inputs() gives other shapes or other Python numbers each time"
+    if cause := next(iter(_calls_left_to(model) - passed_over), ""):
+        if cause.endswith("other arguments"):
+            cause = "get_inputs() gives other shapes or other Python numbers each time"
         return Validation(False, against, cause=cause)
     if [_kind(each) for each in ours] != [_kind(each) for each in stock]:
         return Validation(False, against, cause="its results have other shapes or dtypes")
@@ -139,9 +141,9 @@ def _may_use_tf32(device: torch.device, ops: set[str]) -> bool:
     return device.type == "cuda" and (convolves or multiplies)
 
 
-def _calls_left_to(model: nn.Module) -> int:
+def _calls_left_to(model: nn.Module) -> Counter[str]:
     rows = (row for row in _ledger.entries() if row.subject == type(model).__name__)
-    return sum(row.calls for row in rows if row.detail.startswith("it was optimized"))
+    return Counter({x.detail: x.calls for x in rows if x.detail.startswith("it was optimized")})
 
 
 def _kind(result: Any) -> Any:
