@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -120,3 +121,25 @@ def test_threads_may_share_a_compiled_function_from_its_first_backward_pass(devi
         torch.testing.assert_close(x.grad, torch.autograd.grad(x.softmax(1).square().sum(), x)[0])
     assert len(programs.launches) >= 2
     assert programs.left == []
+
+
+@pytest.mark.gpu
+def test_another_thread_reads_back_and_draws_while_a_model_is_compiled_and_captured(device):
+    done, draws = threading.Event(), []
+
+    def bystander():
+        while not done.is_set():
+            draws.append(torch.rand((), device=device).item())
+
+    model, x = Layer().to(device), torch.randn(2, 5, 16, device=device)
+    angles, before = torch.randn(1, 5, 8, device=device), warpfit.stats()["graph_replays"]
+    with ThreadPoolExecutor(1) as pool, watching(), torch.no_grad():
+        other, compiled = pool.submit(bystander), torch.compile(model, backend="warpfit")
+        try:
+            for _ in range(10):
+                torch.testing.assert_close(compiled(x, angles), model(x, angles))
+        finally:
+            done.set()
+        other.result()
+    assert draws
+    assert warpfit.stats()["graph_replays"] > before

@@ -17,6 +17,11 @@ def assert_runs_as_eager(program, device):
     with watching() as made, torch.set_grad_enabled(program.trains):
         compiled = torch.compile(program.function(), backend="warpfit", dynamic=program.dynamic)
         for call in program.calls:
+            if (
+                device.type != "cpu"
+                and observe(program.function(), program.arguments(call, "cpu")).error
+            ):
+                continue  # On a GPU it may be an assertion, which ends CUDA for the process.
             ours, eager, exact = (
                 observe(function, program.arguments(call, device, is_wide), program.meddle)
                 for function, is_wide in (

@@ -115,6 +115,15 @@ def test_what_the_trace_did_not_read_may_differ(optimized, is_fused, tmp_path):
     assert is_fused(optimized(model))
 
 
+def test_the_wrappers_of_the_import_are_no_change(optimized, is_fused, tmp_path):
+    import warpfit.auto  # noqa: F401
+
+    model = _loaded(tmp_path)["model"]
+    module = optimized(model)
+    assert [is_fused(module), is_fused(module)] == [True, True]
+    assert hasattr(type(model).forward, "__wrapped__")
+
+
 def test_the_program_is_back_once_a_hook_is_removed(optimized, is_fused, tmp_path):
     module, seen = optimized(_loaded(tmp_path)["model"]), []
     for register in (

@@ -46,6 +46,20 @@ def is_users(value: Any) -> bool:
     return not _is_library_file(file)
 
 
+def is_warpfits(value: Any) -> bool:
+    """Tells whether `warpfit.auto` may have put this function or object in a model."""
+    if isinstance(value, FunctionType):
+        return value.__code__.co_filename.startswith(_WARPFIT)
+    return type(value).__module__.startswith("warpfit._patch")
+
+
+def unpatched(value: Any) -> Any:
+    """Finds the function behind those of `warpfit.auto`, which give the same results."""
+    while is_warpfits(value) and hasattr(value, "__wrapped__"):
+        value = value.__wrapped__
+    return value
+
+
 def names_in(code: CodeType) -> set[str]:
     """Finds the globals and attributes that it may read, `getattr(x, "name")` included."""
     names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from warpfit import _hooks
-from warpfit._fusion.provenance import fingerprint, is_users, names_in
+from warpfit._fusion.provenance import fingerprint, is_users, is_warpfits, names_in, unpatched
 
 _PLAIN = (
     *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum, PurePath),
@@ -93,6 +93,7 @@ class Settings:
         return self._first_paths.setdefault(id(value), (path, value))[0] == path
 
     def _visit(self, path: str, value: Any) -> None:
+        value = unpatched(value)
         if isinstance(value, _PLAIN):
             self.described[path] = repr(value)
         elif isinstance(value, tuple):
@@ -183,7 +184,7 @@ class Settings:
         hooks = module._forward_pre_hooks, module._forward_hooks
         self._counted += [own, module._modules, module._parameters, module._buffers, *hooks]
         self._watch(own, "training")
-        keys = sorted(self._names & own.keys() - _BOOKKEEPING)
+        keys = sorted(x for x in self._names & own.keys() - _BOOKKEEPING if not is_warpfits(own[x]))
         state = [key for key in keys if isinstance(own[key], Tensor)]
         # A recurrent layer lists its parameters again.
         self._items(path, own, (x for x in keys if x not in state and "_flat_weight" not in x))
@@ -202,7 +203,7 @@ class Settings:
 
 
 def _is_patch(member: Any) -> bool:
-    return isinstance(member, FunctionType) and is_users(member)
+    return isinstance(member, FunctionType) and is_users(unpatched(member))
 
 
 def attribute_names(model: nn.Module, kinds: type | tuple[type, ...] = object) -> set[str]:
