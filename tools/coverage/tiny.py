@@ -126,7 +126,8 @@ def tiny_model(model_type: str, tokens: torch.Tensor, *, is_random: bool = True)
             with torch.no_grad():
                 for parameter in model.parameters():
                     if parameter.dim() == 1:  # A norm's weight of all ones would hide its loss.
-                        parameter.add_(0.2 * torch.randn_like(parameter))
+                        size = min(parameter.abs().max().item() or 1, 1)
+                        parameter.add_(0.2 * size * torch.randn_like(parameter))
             loss, gradients = step(model.to(tokens.device), tokens)
             if not all(each.isfinite().all() for each in (loss, *gradients.values())):
                 raise FloatingPointError("stock's loss or gradients are not finite")

@@ -2,15 +2,17 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import warpfit
-from tools.coverage.tiny import step, tiny_model
+from tools.coverage.tiny import Step, step, tiny_model
 from warpfit import _ledger
 
 Result = dict[str, Any]
+Use = Callable[[Any, torch.Tensor], Step]
 
 TOLERANCE = 1e-4  # In float32. A lost epsilon or offset is far above it.
 _MOST_SENSITIVE = 0.05  # Beyond it, a wrong result could pass as stock's own change.
@@ -29,7 +31,7 @@ def difference(expected: Any, actual: Any) -> float:
     return float(torch.stack(errors).nan_to_num(float("inf")).max())
 
 
-def _sensitivity(model: Any, batches: list[torch.Tensor]) -> float:
+def sensitivity_of(model: Any, batches: list[torch.Tensor], step: Use = step) -> float:
     """How far stock's own results move when each weight moves by one rounding.
 
     Some random models saturate a softmax, or have an activation on the edge of a kink.
@@ -80,7 +82,7 @@ def compare(model_type: str) -> Result:
     left = {row.subject: row.detail for row in rows if not row.replaced and row.subject in classes}
     reason = next((left[name] for name in sorted(layers) if name in left), "")
     with warpfit.disabled():
-        sensitivity = _sensitivity(twin, batches) if max(errors) > TOLERANCE else 0.0
+        sensitivity = sensitivity_of(twin, batches) if max(errors) > TOLERANCE else 0.0
     if max(errors) > max(TOLERANCE, 2 * sensitivity):
         verdict = "wrong"
     elif sensitivity > _MOST_SENSITIVE:

@@ -1,7 +1,6 @@
 """Padded batches, packed rows and generate(), stock and with warpfit."""
 
 import copy
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,11 @@ from torch import Tensor
 
 import warpfit
 from tools.coverage.tiny import Step, backward, tiny_model
-from tools.coverage.training import TOLERANCE, Result, difference, summary
+from tools.coverage.training import TOLERANCE, Result, Use, difference, sensitivity_of, summary
 from warpfit import _ledger
 
 _LENGTHS = (22, 9)
+_MOST_TOLERANCE = 0.02  # A leak between samples moves the results by more.
 
 
 def _padded(model: Any, tokens: Tensor) -> Step:
@@ -49,9 +49,8 @@ def _generated(model: Any, tokens: Tensor) -> Step:
     return output.sequences.float().sum(), {"logits": torch.stack(output.logits)}
 
 
-_Use = Callable[[Any, Tensor], Step]
 # By their rows in the report: how each runs with warpfit, and how as stock.
-USES: dict[str, tuple[_Use, _Use]] = {
+USES: dict[str, tuple[Use, Use]] = {
     "padding": (_padded, _padded),
     "packed samples": (_packed, partial(_packed, apart=True)),
     "generate()": (_generated, _generated),
@@ -79,6 +78,9 @@ def _judge(model_type: str, subject: str, tolerance: float) -> Result:
     reason = "; ".join(row.detail for row in rows)
     is_served = any(row.replaced or row.detail.startswith("each runs") for row in rows)
     verdict = "served" if is_served else "left"
+    with warpfit.disabled():
+        if distance > tolerance:
+            tolerance = min(2 * sensitivity_of(twin, [tokens], stock), _MOST_TOLERANCE)
     if distance > tolerance:
         verdict = "wrong"
     return {"verdict": verdict, "error": distance, "reason": reason}
