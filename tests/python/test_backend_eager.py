@@ -119,6 +119,15 @@ def test_a_result_keeps_its_layout_through_writes(randn):
     assert check(function, lambda: [randn(4, 3).t(), randn(3, 4)]).launches
 
 
+def test_a_pointwise_result_lies_as_eagers_whatever_its_operands_do(randn):
+    def function(a, b):
+        turned = a.permute(2, 1, 0)
+        return torch.copysign(b.byte(), turned.byte()) * 2, torch.logical_and(b > 0, turned)
+
+    for shape in ((3,), (5, 1, 1), (4, 3)):
+        assert check(function, lambda shape=shape: [randn(3, 4, 5), randn(*shape)]).launches
+
+
 def test_arguments_may_begin_to_overlap(randn):
     def function(x, y):
         x[0] = 7

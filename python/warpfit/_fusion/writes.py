@@ -15,28 +15,30 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from warpfit._fusion.admission import Unsupported
+from warpfit._fusion.miniatures import hint, order_of, orders
 from warpfit._fusion.stand_ins import passes_on
 
 
 def keep_layouts(module: fx.GraphModule, original: fx.GraphModule) -> None:
-    """Has each result that owns its memory lie as it did in Dynamo's run of the original graph."""
+    """Has each result that owns its memory lie as it would in eager's run of the original."""
     examples = [*map(_example, _results(original))]
     ends = [*map(_example, original.graph.find_nodes(op="placeholder")), *examples]
     memory = _memory(original)
     holders = Counter(memory(x) for x in ends if x is not None)
     graph, output = module.graph, module.graph.output_node()
-    for node, x in zip(_results(module), examples, strict=True):
+    known = orders(original.graph, _example)
+    for node, first, x in zip(_results(module), _results(original), examples, strict=True):
         if x is not None and _is_dense(x) and holders[memory(x)] == 1:
             with graph.inserting_before(output):
-                laid = graph.call_function(_laid_out, (node, _order(x)))
+                laid = graph.call_function(_laid_out, (node, known.get(first) or order_of(x)))
             laid.meta.update(node.meta)
             output.replace_input_with(node, laid)
     module.recompile()
 
 
 def _laid_out(x: Tensor, order: list[int]) -> Tensor:
-    long = [axis for axis in order if _hint(x.shape[axis]) > 1]
-    if long == [axis for axis in _order(x) if axis in long]:
+    long = [axis for axis in order if hint(x.shape[axis]) > 1]
+    if long == [axis for axis in order_of(x) if axis in long]:
         return x
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
@@ -114,21 +116,11 @@ def _example(node: Any) -> Tensor | None:
     return x if is_plain and not hasattr(x, "__tensor_flatten__") else None
 
 
-def _hint(size: Any) -> int:
-    """Gives a size as it was traced, without a guard."""
-    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else int(size)
-
-
-def _order(x: Tensor) -> list[int]:
-    """Lists the axes from the outermost in memory to the innermost."""
-    return sorted(range(x.dim()), key=lambda axis: -_hint(x.stride(axis)))
-
-
 def _is_dense(x: Tensor) -> bool:
     step = 1
-    for axis in reversed(_order(x)):
-        size = _hint(x.shape[axis])
-        if size == 0 or (size > 1 and _hint(x.stride(axis)) != step):
+    for axis in reversed(order_of(x)):
+        size = hint(x.shape[axis])
+        if size == 0 or (size > 1 and hint(x.stride(axis)) != step):
             return False
         step *= size
     return x.dim() > 1
