@@ -98,11 +98,14 @@ def assert_op_runs_as_eager(op, rng, device):
     def run(function, is_wide=False):
         return observe(function, pytree.tree_map(lambda x: _twin(x, is_wide, learns), calls))
 
+    eager = run(function)
     with watching() as programs:
+        if isinstance(eager.gradients, Exception):  # Then the backward pass cannot be traced.
+            warnings.filterwarnings("ignore", "warpfit.*tracing it raised")
         ours = run(torch.compile(function, backend="warpfit", dynamic=dynamic))
     rounding = torch.finfo(dtype).eps if dtypes and dtype.is_floating_point else 0
     try:
-        assert_same(ours, run(function), run(function, is_wide=True), rounding)
+        assert_same(ours, eager, run(function, is_wide=True), rounding)
     except Exception as error:
         error.args = (f"{op.full_name}, {dtype}, {learns=}, {dynamic=}: {error}",)
         raise

@@ -45,7 +45,7 @@ def orders(graph: fx.Graph, example: Callable[[Any], Tensor | None]) -> dict[fx.
         if result is None or result.dim() > _MOST_AXES or not _is_pointwise(node):
             continue
         operands = (made.get(each, example(each)) for each in node.all_input_nodes)
-        if all(x is None or _is_row_major(x) for x in operands):
+        if all(x is None or is_row_major(x) for x in operands):
             continue
         with contextlib.suppress(Exception), torch.no_grad():  # The trace's own order then stands.
             args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
@@ -70,7 +70,7 @@ def _has_pointwise_tag(name: str) -> bool:
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
-def _is_row_major(x: Tensor) -> bool:
+def is_row_major(x: Tensor) -> bool:
     long = [axis for axis in order_of(x) if hint(x.shape[axis]) > 1 and hint(x.stride(axis))]
     return long == sorted(long)
 

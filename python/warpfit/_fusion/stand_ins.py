@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from warpfit._fusion.admission import Unsupported
+from warpfit._fusion.miniatures import is_row_major
 from warpfit._pipeline.graphs import aten
 
 _INTERPOLATE = inspect.signature(functional.interpolate)
@@ -60,7 +61,12 @@ def _interpolate(*args: Any, **kwargs: Any) -> Any:
     if size is not None or recomputes:
         factors = [None] * len(factors)
     is_even = all(map(_is_whole, x.shape[2:], factors))
-    if (is_even and x.is_floating_point()) or antialiases or mode not in _RESIZERS:
+    is_laid_right = x.dim() == 4 or is_row_major(x)  # A trace minds only the layouts of images.
+    if (
+        (is_even and is_laid_right and x.is_floating_point())
+        or antialiases
+        or mode not in _RESIZERS
+    ):
         return traced
     scales = [None if each is None else float(each) for each in factors]
     settings = repr(scales if mode.startswith("nearest") else [bool(aligns), *scales])
@@ -92,7 +98,7 @@ def _resized_gradient(grad: Tensor, op: str, shape: Sequence[int], settings: str
 
 
 def _laid_alike(x: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
-    is_channels_last = x.dim() > 3 and x.stride(1) < x.stride(-1)
+    is_channels_last = x.dim() > 3 and is_row_major(x.movedim(1, -1)) and not is_row_major(x)
     order = [0, *range(2, x.dim()), 1] if is_channels_last else [*range(x.dim())]
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
@@ -111,12 +117,16 @@ _resized.register_autograd(
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.dropout: _dropout,
-    **dict.fromkeys((torch.dropout, aten.dropout, aten.dropout.default), _native_dropout),
+    torch.dropout: _native_dropout,
+    aten.dropout: _native_dropout,
+    aten.dropout.default: _native_dropout,
     functional.interpolate: _interpolate,
     functional.upsample: _interpolate,
     functional.upsample_nearest: _interpolate,
     functional.upsample_bilinear: _upsample_bilinear,
-    **dict.fromkeys(("zero_", Tensor.zero_, torch.zero_), _zero),
+    "zero_": _zero,
+    Tensor.zero_: _zero,
+    torch.zero_: _zero,
 }
 
 
@@ -140,6 +150,11 @@ def put_into(module: fx.GraphModule) -> None:
                 node.op, node.target = "call_function", _STAND_INS[node.target]
             if nodes:
                 each.recompile()
+
+
+def resizes(node: fx.Node) -> bool:
+    """Tells whether it is a resize, whose layout in Dynamo's run of the graph may be wrong."""
+    return node.target in (_interpolate, _upsample_bilinear)
 
 
 def passes_on(node: fx.Node) -> bool:

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from warpfit._fusion.admission import Unsupported
 from warpfit._fusion.miniatures import hint, order_of, orders
-from warpfit._fusion.stand_ins import passes_on
+from warpfit._fusion.stand_ins import passes_on, resizes
 
 
 def keep_layouts(module: fx.GraphModule, original: fx.GraphModule) -> None:
@@ -28,7 +28,7 @@ def keep_layouts(module: fx.GraphModule, original: fx.GraphModule) -> None:
     graph, output = module.graph, module.graph.output_node()
     known = orders(original.graph, _example)
     for node, first, x in zip(_results(module), _results(original), examples, strict=True):
-        if x is not None and _is_dense(x) and holders[memory(x)] == 1:
+        if x is not None and _is_dense(x) and holders[memory(x)] == 1 and not resizes(first):
             with graph.inserting_before(output):
                 laid = graph.call_function(_laid_out, (node, known.get(first) or order_of(x)))
             laid.meta.update(node.meta)
