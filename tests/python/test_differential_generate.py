@@ -1,15 +1,9 @@
-"""Drawn calls of generate(), each beside stock's.
-
-The seed is fixed. With DIFFERENTIAL_MINUTES=N the test runs on new seeds for that long, and prints
-each; DIFFERENTIAL_SEED=N runs one of them again.
-"""
+"""Drawn calls of generate(), each beside stock's. `differential` has the long mode."""
 
 import functools
-import os
-import secrets
-import time
 from dataclasses import dataclass
 
+import differential
 import hypothesis
 import torch
 import transformers
@@ -159,7 +153,7 @@ def is_decided(scores):
     return bool((best[:, 0] - best[:, 1] > TOLERANCE).all())
 
 
-def check(call, device, tally):
+def check(call, device):
     with warpfit.disabled():
         expected, scores, refusal = converse(call, device)
     hypothesis.assume(all(map(is_decided, scores)))
@@ -167,38 +161,11 @@ def check(call, device, tally):
     found, _, error = converse(call, device)
     assert error is refusal
     torch.testing.assert_close(found, expected, rtol=TOLERANCE, atol=TOLERANCE)
-    tally.append(bool(rows.replaced(SUBJECT)) and not rows.left(SUBJECT))
-
-
-def explore(seed, families, examples, device):
-    tally = []
-    settings = hypothesis.settings(
-        max_examples=examples,
-        deadline=None,
-        database=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-
-    @hypothesis.seed(seed)
-    @settings
-    @hypothesis.given(calls(families))
-    def agrees(call):
-        check(call, device, tally)
-
-    agrees()
-    assert sum(tally) > len(tally) / 3, "too few of the calls were served to show anything"
+    return bool(rows.replaced(SUBJECT)) and not rows.left(SUBJECT)
 
 
 def test_generate_gives_what_stock_gives(device, capsys):
-    if seed := os.environ.get("DIFFERENTIAL_SEED"):
-        explore(int(seed), ALL, 100, device)
-    elif minutes := os.environ.get("DIFFERENTIAL_MINUTES"):
-        end = time.monotonic() + 60 * float(minutes)
-        while time.monotonic() < end:
-            seed = secrets.randbits(32)
-            with capsys.disabled():
-                print(f"DIFFERENTIAL_SEED={seed}")
-            explore(seed, ALL, 100, device)
-    else:
-        explore(0, QUICK, 40, device)
+    families, examples = (ALL, 100) if differential.is_long() else (QUICK, 40)
+    for seed in differential.seeds(capsys):
+        served = differential.explore(calls(families), lambda x: check(x, device), seed, examples)
+        assert sum(served) > len(served) / 3, "too few of the calls were served to show anything"
