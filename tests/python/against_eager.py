@@ -1,8 +1,5 @@
 """Holds a compiled function to all that a caller can observe of the eager one."""
 
-import os
-import random
-import time
 from dataclasses import dataclass, field
 
 import torch
@@ -16,29 +13,6 @@ class Observation:
     values: list = field(default_factory=list)  # the results, and then the arguments
     layouts: list = field(default_factory=list)
     gradients: list | Exception = field(default_factory=list)
-
-
-def seeds():
-    """Yields one fixed seed, or new ones for as many minutes as DIFFERENTIAL_MINUTES says."""
-    end = deadline()
-    if not is_long():
-        yield 0
-    while time.monotonic() < end:
-        seed = random.SystemRandom().randrange(2**32)
-        print(f"seed {seed}", flush=True)
-        yield seed
-
-
-def _minutes():
-    return float(os.environ.get("DIFFERENTIAL_MINUTES") or 0)
-
-
-def is_long():
-    return _minutes() > 0
-
-
-def deadline():
-    return time.monotonic() + 60 * _minutes()
 
 
 def _tensors(tree):

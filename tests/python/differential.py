@@ -15,15 +15,18 @@ def is_long():
     return bool(os.environ.get("DIFFERENTIAL_SEED") or os.environ.get("DIFFERENTIAL_MINUTES"))
 
 
-def seeds(capsys):
-    if not (minutes := os.environ.get("DIFFERENTIAL_MINUTES")):
+def deadline():
+    return time.monotonic() + 60 * float(os.environ.get("DIFFERENTIAL_MINUTES") or "inf")
+
+
+def seeds():
+    if not os.environ.get("DIFFERENTIAL_MINUTES"):
         yield int(os.environ.get("DIFFERENTIAL_SEED", 0))
         return
-    end = time.monotonic() + 60 * float(minutes)
+    end = deadline()
     while time.monotonic() < end:
         seed = secrets.randbits(32)
-        with capsys.disabled():
-            print(f"DIFFERENTIAL_SEED={seed}", flush=True)
+        print(f"DIFFERENTIAL_SEED={seed}", flush=True)
         yield seed
 
 

@@ -164,8 +164,8 @@ def check(call, device):
     return bool(rows.replaced(SUBJECT)) and not rows.left(SUBJECT)
 
 
-def test_generate_gives_what_stock_gives(device, capsys):
+def test_generate_gives_what_stock_gives(device):
     families, examples = (ALL, 100) if differential.is_long() else (QUICK, 40)
-    for seed in differential.seeds(capsys):
+    for seed in differential.seeds():
         served = differential.explore(calls(families), lambda x: check(x, device), seed, examples)
         assert sum(served) > len(served) / 3, "too few of the calls were served to show anything"

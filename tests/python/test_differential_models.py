@@ -279,10 +279,10 @@ def check(step, device):
     return warpfit.stats()["launches"] > launches
 
 
-def test_a_step_shows_what_stock_shows(device, capsys):
+def test_a_step_shows_what_stock_shows(device):
     families, examples = (ALL, 100) if differential.is_long() else (QUICK, 60)
     rows = Rows()
-    for seed in differential.seeds(capsys):
+    for seed in differential.seeds():
         ran = differential.explore(steps(families), lambda x: check(x, device), seed, examples)
         assert sum(ran) > len(ran) / 2, "too few of the steps ran a kernel to show anything"
     assert rows.replaced("padding"), "no step skipped its padding"

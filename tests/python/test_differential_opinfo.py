@@ -11,7 +11,8 @@ import time
 import warnings
 
 import torch
-from against_eager import assert_same, deadline, is_long, observe, seeds
+from against_eager import assert_same, observe
+from differential import deadline, is_long, seeds
 from fusion_checks import watching
 from torch.utils import _pytree as pytree
 

@@ -5,7 +5,8 @@ With DIFFERENTIAL_MINUTES=N it draws from new seeds for N minutes.
 
 import hypothesis
 import torch
-from against_eager import assert_same, observe, seeds
+from against_eager import assert_same, observe
+from differential import seeds
 from drawn_programs import programs
 from fusion_checks import watching
 
