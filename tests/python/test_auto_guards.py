@@ -110,6 +110,9 @@ CHANGES = {
     "a helper": lambda block, patch: patch.setattr(THIS, "squared", lambda x: x.pow(4)),
     "a parent's forward": lambda block, patch: patch.setattr(Norm, "forward", lambda _, x: x),
     "a part's forward": lambda block, patch: setattr(block.linear, "forward", torch.sin),
+    "how a part is called": lambda block, patch: patch.setattr(
+        nn.Linear, "__call__", lambda self, x: -self.forward(x), raising=False
+    ),
     "a hook": lambda block, patch: block.linear.register_forward_pre_hook(lambda _, x: -x[0]),
     "a backward hook": lambda block, patch: block.linear.register_full_backward_hook(
         lambda _, grads, __: (grads[0] * 2,)

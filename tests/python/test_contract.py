@@ -16,6 +16,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import warpfit
 import warpfit.auto
+from warpfit._pipeline import trace
 
 LAYER = "Qwen3DecoderLayer"
 
@@ -136,6 +137,26 @@ def test_a_rehearsal_leaves_other_threads_on(device):
     model = qwen(device)
     model.model.norm = Asks()
     model(**padded(device, *RIGHT))
+    assert seen
+    assert all(seen)
+
+
+def test_a_trace_leaves_other_threads_compiled_functions_running(device, monkeypatch):
+    x, seen = torch.randn(3, 8, device=device), []
+    compiled, call = torch.compile(lambda x: x + 1, backend="eager"), nn.Module.__call__
+    compiled(x)
+    count_turn = trace.Tracer.count_turn
+
+    def meanwhile(tracer):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(lambda: torch.equal(compiled(x), x + 1)).result())
+        seen.append(nn.Module.__call__ is call)
+        count_turn(tracer)
+
+    monkeypatch.setattr(trace.Tracer, "count_turn", meanwhile)
+    rows = Rows()
+    LlamaRMSNorm(8, eps=4.56e-5).to(device)(x)
+    assert rows.replaced("LlamaRMSNorm")
     assert seen
     assert all(seen)
 

@@ -169,7 +169,8 @@ class Reader:
         return self.member("forward")(*args, **kwargs)
 
     def _bound(self, member: Any, expression: str, name: str) -> Any:
-        if member in (nn.Module._wrapped_call_impl, nn.Module.__call__):  # FX wraps the second.
+        if member is nn.Module._wrapped_call_impl:
+            self.tracer.guards.same(expression, member)
             return self.call_module
         if isinstance(self.real, dict) and member is dict.__getitem__:
             return Dictionary(self.tracer, self.real, self.source).item

@@ -26,7 +26,7 @@ _MOST_PROGRAMS = 128
 _MOST_HINTS = 4096
 _MOST_TRACES_PER_MODULE = 24
 
-# FX patches PyTorch for the whole process while it traces.
+# PyTorch has one stack of pre-dispatch modes for all threads.
 _building = threading.RLock()
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import itertools
-import logging
 import operator
 import traceback
 from collections import Counter
@@ -36,6 +35,7 @@ from warpfit._pipeline.guards import (
 )
 from warpfit._pipeline.objects import OWN_BACKWARD, TRACED
 from warpfit._pipeline.opaque import Opaque
+from warpfit._pipeline.recording import isolated, recording
 from warpfit._pipeline.sizes import History, Sizes
 from warpfit._pipeline.stand_ins import stand_in
 from warpfit._tensors import PLAIN_TYPES
@@ -113,15 +113,6 @@ class Tracer:
     def run(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Trace:
-        def region() -> None:
-            self._fx = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-            with _Watch(self):
-                stand_ins = self._arguments(function, *given.pop())
-                result = stand_in(self, function, "stock", "")(*stand_ins[0], **stand_ins[1])
-                outputs.append(self._argument(result))
-
-        given = [(args, kwargs)]  # The graph keeps `region`, which must not keep these.
-        outputs: list[Any] = []
         # A trace runs through such a method and guards nothing in it, so it is not stored.
         replaced = _replaced_tensor_methods()
         for name, method in replaced.items():
@@ -130,8 +121,10 @@ class Tracer:
         self.guards.outcome("is_grad_enabled()", self._with_gradients)
         self.guards.equal("get_default_dtype()", torch.get_default_dtype())
         try:
-            with _isolated(), self._fake_mode:
-                graph = proxy_tensor.make_fx(region, pre_dispatch=True)().graph
+            with isolated(), self._fake_mode, recording() as self._fx, _Watch(self):
+                positional, keywords = self._arguments(function, args, kwargs)
+                result = stand_in(self, function, "stock", "")(*positional, **keywords)
+                self._fx.graph.output(self._argument(result))
             for holds, label in self._invariants:
                 if not holds():
                     self.refuse(f"it changes {label}")
@@ -148,11 +141,10 @@ class Tracer:
             self._sizes.guard(self.guards)
         if self._refusal:
             return Trace(self.guards, None, self._refusal, is_lasting)
-        graph.output_node().args = (outputs[0],)
         for real, variable, _ in self.met.values():
             if type(real) is Padding and variable in self._placeholders:
                 self._placeholders[variable].meta["is_padding"] = True
-        return Trace(self.guards, graph, is_lasting=is_lasting)
+        return Trace(self.guards, self._fx.graph, is_lasting=is_lasting)
 
     def holding(self, holder: object) -> None:
         """Notes a stand-in that has a live object among its attributes."""
@@ -444,20 +436,3 @@ class _Watch(TorchFunctionMode):
         elif issubclass(cls, tuple | list | dict):
             for item in value.values() if issubclass(cls, dict) else value:
                 self._notice(item)
-
-
-@contextlib.contextmanager
-def _isolated() -> Iterator[None]:
-    """Keeps fake tensors from a checkpoint around the call, and their errors from the log."""
-    log = logging.getLogger(FakeTensor.__module__)
-    was_disabled, log.disabled = log.disabled, True
-    with_gradients = torch.is_grad_enabled()
-    try:
-        with (
-            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
-            torch.inference_mode(False),  # Inference tensors would be traced as decompositions.
-            torch.set_grad_enabled(with_gradients),
-        ):
-            yield
-    finally:
-        log.disabled = was_disabled
