@@ -143,6 +143,16 @@ def test_attention_in_unequal_samples_keeps_no_more_than_stock(layout, window, d
     assert size <= results_and_bytes(stock, tensors)[1]
 
 
+def test_grouped_heads_in_float32_keep_stocks_second_derivative(card):
+    def penalty_gradients(attend):
+        leaves = [x.requires_grad_() for x in operands(1, 4, 2, 9, 16, CPU, torch.float32)[0]]
+        loss = attend(*leaves, 0.3, None).square().sum()
+        slopes = torch.autograd.grad(loss, leaves, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in slopes), leaves)
+
+    assert_near(penalty_gradients(attention.causal_attention), penalty_gradients(by_formula), 1e-4)
+
+
 @pytest.mark.parametrize("reads_padding", [False, True])
 def test_a_padded_step_with_checkpointing(reads_padding, card):
     def run(model):

@@ -161,7 +161,7 @@ def loss_of(step, output, batch):
     if step.loss == "the model's":
         return output.loss
     if step.loss == "of states":
-        return output.hidden_states[-1].float().mean(1)[:, 0].square().sum()
+        return (output.hidden_states[-1].float().mean(1)[:, 0] + 3).square().sum()
     sizes = output.logits.float().logsumexp(-1).square()
     if step.loss == "of real logits":
         return (sizes * is_real).mean()
@@ -260,6 +260,8 @@ def check(step, device):
     is_packed, is_rounded = step.layout == "packed", step.autocast or step.backward == "autocast"
     # Stock's run of each sample alone has other hooks, caches and graphs than a packed row has.
     hypothesis.assume(not is_packed or step.observer in (None, "late hook", "hidden states"))
+    # A batched gradient that is retained outlives its batch, and can no longer be compared.
+    hypothesis.assume((step.observer, step.backward) != ("retain_grad", "batched"))
     # One rounding can change a router's choice, and second derivatives magnify it.
     hypothesis.assume(
         not (step.autocast and (step.family == "mixtral" or step.backward == "create_graph"))

@@ -49,7 +49,7 @@ def _uses(results: dict[str, Result]) -> list[str]:
     lines = ["| Use | Result | Count | Types |", "|---|---|---|---|"]
     for use in USES:
         verdicts = {name: x["uses"][use]["verdict"] for name, x in results.items() if "uses" in x}
-        for verdict in ("served", "left", "stock fails", "wrong"):
+        for verdict in ("served", "left", "refused", "stock fails", "wrong"):
             names = [f"`{name}`" for name in sorted(verdicts) if verdicts[name] == verdict]
             if names or verdict == "wrong":
                 listed = "The rest" if verdict == "left" else ", ".join(names)

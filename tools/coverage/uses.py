@@ -73,7 +73,8 @@ def _judge(model_type: str, subject: str, tolerance: float) -> Result:
     try:
         distance = difference(expected, ours(model, tokens))
     except Exception as error:
-        return {"verdict": "wrong", "reason": summary(error)}
+        is_refusal = ours is not stock and isinstance(error, warpfit.Error)
+        return {"verdict": "refused" if is_refusal else "wrong", "reason": summary(error)}
     rows = [row for row in _ledger.entries() if row.subject == subject and row.calls]
     reason = "; ".join(row.detail for row in rows)
     is_served = any(row.replaced or row.detail.startswith("each runs") for row in rows)

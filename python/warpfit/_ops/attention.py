@@ -1,18 +1,19 @@
 """Causal attention with grouped heads and an optional window, on the kernel that suits the call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit import _cards, _ledger
+from warpfit import _cards, _ledger, _reference
 from warpfit._boundaries import Boundaries
 from warpfit._fallback import attempt
 from warpfit._ops import attention_plans
 from warpfit._ops.blocked_attention import blocked_attention
 from warpfit._ops.linears import as_autocast
-from warpfit._ops.routing import REFERENCE, route
+from warpfit._ops.routing import RECORDED, REFERENCE, Op, route, vjp
 from warpfit._tensors import KERNEL_DTYPES
 
 SUBJECT = "attention"
@@ -99,7 +100,29 @@ def _pytorch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: in
     output = functional.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=is_grouped
     )
-    return output.transpose(1, 2).contiguous()
+    output = output.transpose(1, 2).contiguous()
+    if heads_per_key > 1 and is_usual and not is_grouped and route(query, key, value) == RECORDED:
+        return _TwiceDifferentiable.record(output, query, key, value, scale)  # type: ignore[no-any-return]
+    return output
+
+
+class _TwiceDifferentiable(Op):
+    """Keeps the second derivative of the quadratic kernel, to which stock's grouped heads fall."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *arguments: Any) -> Tensor:
+        *tensors, ctx.scale = arguments
+        ctx.save_for_backward(*tensors)
+        return output.detach()
+
+    @staticmethod
+    def gradients(_: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return dy, None, None, None, None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, needs = (*ctx.saved_tensors, ctx.scale, None), (*ctx.needs_input_grad[1:], False)
+        return None, *vjp(_reference.causal_attention, inputs, needs, dy)[:4]
 
 
 def flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:

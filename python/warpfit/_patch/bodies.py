@@ -278,7 +278,8 @@ class _Run:
             if all(shape[:1] == (1,) and shape == shapes[0] for shape in shapes):
                 firsts = found.starts.flatten().cumsum(0)[:: self._batch.shape[1]] - 1
                 return torch.cat(parts)[firsts]  # A pooler reads the first token of each row.
-            raise Error(f"an output of {type(self._body).__name__} cannot be joined over samples")
+            name = type(self._body).__name__
+            raise Error(f"{name} has an output that cannot be joined over samples: pad them")
 
         lengths = found.lengths()
         outputs = [self._stock(self._body, **each) for each in self._batch.each_sample(lengths)]
