@@ -64,7 +64,7 @@ def main():
         ours = train(parallel, device)
         with warpfit.disabled():
             assert_near(ours, train(parallel, device), 1e-4)
-        assert rows.replaced("language-model loss") == {"head and cross_entropy": 3}
+        assert rows.replaced("language-model loss") == {"cross_entropy": 3}
         if parallel.__name__.startswith("ddp"):
             assert rows.replaced("AdamW") == {"adamw": 3}
         else:

@@ -181,6 +181,7 @@ def test_run_reaches_spawned_children_and_leaves_errors_to_the_script(tmp_path):
 def test_run_names_a_missing_module(capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)  # A process group wraps it.
     monkeypatch.setattr(run, "_Import", lambda: None)  # The import would outlast this test.
     assert main(["run", "-m", "absent"]) == 1
     assert capsys.readouterr().err == "ImportError: No module named absent\n"

@@ -12,5 +12,5 @@ def test_a_model_that_does_not_repeat_itself_counts_as_untested(monkeypatch):
 
 def test_an_error_beyond_even_a_large_sensitivity_is_wrong(monkeypatch):
     monkeypatch.setattr(training, "difference", lambda *_: 1.0)
-    monkeypatch.setattr(training, "_sensitivity", lambda *_: 0.1)
+    monkeypatch.setattr(training, "sensitivity_of", lambda *_: 0.1)
     assert training.compare("llama")["verdict"] == "wrong"

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import differential
 import hypothesis
@@ -238,8 +238,10 @@ def observe(step, device, *, is_stock):
     return seen, loss, logits, logits.stride(), output.hidden_states, gradients
 
 
-def assert_same(found, expected, tolerance):
+def assert_same(found, expected, tolerance, exact):
+    """Beyond the tolerance, it may be three times as far from stock as stock is from `exact`."""
     found, expected = (tree_flatten_with_path(each)[0] for each in (found, expected))
+    exact = dict(tree_flatten_with_path(exact)[0])
     assert [path for path, _ in found] == [path for path, _ in expected]
     gradients = [x for path, x in expected if path[0].idx == 5 and x is not None]
     # Some gradients, such as that of a key's bias, are zero but for rounding.
@@ -252,6 +254,7 @@ def assert_same(found, expected, tolerance):
         assert torch.equal(ours.isnan(), stock.isnan()), keystr(path)
         ours, stock = (x.detach().nan_to_num().double() for x in (ours, stock))
         allowed = tolerance * (stock.norm() + floor * (path[0].idx == 5))
+        allowed += 3 * (stock - exact[path].detach().nan_to_num().double()).norm()
         assert (ours - stock).norm() <= allowed, keystr(path)
 
 
@@ -268,7 +271,12 @@ def check(step, device):
     )
     try:
         with warpfit.disabled():
-            expected = observe(step, device, is_stock=True)
+            exact = expected = observe(step, device, is_stock=True)
+            if is_rounded:
+                backward = "once" if step.backward == "autocast" else step.backward
+                exact = observe(
+                    replace(step, autocast=False, backward=backward), device, is_stock=True
+                )
     except (RuntimeError, NotImplementedError):
         hypothesis.reject()
     hypothesis.assume(expected[1].isfinite())
@@ -277,7 +285,7 @@ def check(step, device):
             patch.setattr(logits_memory, "chunk_rows", lambda *_: 8)
         launches = warpfit.stats()["launches"]
         found = observe(step, device, is_stock=False)
-    assert_same(found, expected, 0.15 if is_rounded else 5e-4)
+    assert_same(found, expected, 0.03 if is_rounded else 5e-4, exact)
     return warpfit.stats()["launches"] > launches
 
 

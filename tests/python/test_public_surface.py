@@ -74,7 +74,7 @@ FLAGS = {
         "--use=train|generate --dtype=bfloat16|float16|float32 "
         "--autocast=bfloat16|float16 --save-workload"
     ),
-    "warpfit run": "--report -m COMMAND",
+    "warpfit run": "--report --verify -m COMMAND",
 }
 
 VARIABLES = {

@@ -14,7 +14,7 @@ from steps import Rows, assert_near, beside_stock
 
 import warpfit
 import warpfit.auto
-from warpfit._patch.logits import Projection
+from warpfit._patch import logits, logits_memory
 
 HERE = Path(__file__).parent
 LOSS = "language-model loss"
@@ -114,19 +114,19 @@ def test_trainer(family, overrides, device, tmp_path):
         family, device, **{"sliding_window": 5} if "mistral" in family else {}
     )
     rows = assert_trains_like_stock(model, lambda twin: plain_trainer(twin, tmp_path, **overrides))
-    assert rows.replaced(LOSS).keys() == {"head and cross_entropy"}
+    assert rows.replaced(LOSS).keys() == {"cross_entropy"}
     assert not rows.left("attention")
 
 
 def test_trainer_with_autocast(device, tmp_path, monkeypatch):
     # Accelerate casts the logits to fp32 and Trainer drops them. Neither may compute or keep them.
-    for name in ("logits", "settle"):
-        monkeypatch.setattr(Projection, name, lambda _: pytest.fail("the logits were needed"))
+    monkeypatch.setattr(logits_memory, "chunk_rows", lambda *_: 8)
+    monkeypatch.setattr(logits.LazyLogits, "value", lambda _: pytest.fail("they were needed"))
     model = tiny_models.model("qwen3-4b", device)
     rows = assert_trains_like_stock(
         model, lambda twin: plain_trainer(twin, tmp_path, bf16=True), 0.05
     )
-    assert rows.replaced(LOSS) == {"head and cross_entropy": STEPS}
+    assert rows.replaced(LOSS) == {"head and cross_entropy, in chunks": STEPS}
 
 
 def test_trainer_with_lora(device, tmp_path):
@@ -136,7 +136,7 @@ def test_trainer_with_lora(device, tmp_path):
     model = peft.get_peft_model(tiny_models.model("qwen3-4b", device), config)
     overrides = checkpointing(reentrant=False)
     rows = assert_trains_like_stock(model, lambda twin: plain_trainer(twin, tmp_path, **overrides))
-    assert rows.replaced(LOSS) == {"head and cross_entropy": STEPS}
+    assert rows.replaced(LOSS) == {"cross_entropy": STEPS}
 
 
 def test_trainer_with_label_smoothing_and_metrics(device, tmp_path):

@@ -1,5 +1,6 @@
 """Runs a causal LM that has no weights, to hear which kernels it would call."""
 
+import contextvars
 import importlib
 import itertools
 from collections.abc import Callable, Collection
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from warpfit._deploy.listener import Line, listening
 from warpfit._deploy.ranges import Shape, stretched
 from warpfit._errors import ArgumentError, Error
+from warpfit._ops import tensor_lists
 
 
 class HollowModel:
@@ -34,7 +36,7 @@ class HollowModel:
         if "train" in uses:
             lines |= stretched(self._heard_in(self._train_and_evaluate), least, most)
             with listening() as heard:
-                self._update()
+                contextvars.copy_context().run(self._update)
             lines |= heard
         if "generate" in uses:
             lines |= stretched(self._heard_in(self._generate), least, most)
@@ -84,6 +86,7 @@ class HollowModel:
 
     def _update(self) -> None:
         """With all parameters in one group, and with the matrices apart, as Trainer has them."""
+        tensor_lists.may_overlap.set(True)
         trained = [p for p in self._model.parameters() if p.requires_grad]
         for parameter in trained:
             parameter.grad = self._zeros_like(parameter)

@@ -2,12 +2,16 @@
 
 import operator
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from warpfit._ops.routing import REFERENCE, route
 from warpfit._tensors import KERNEL_DTYPES, PLAIN_TYPES
+
+# Prewarming sets it: its parameters stand in for a model's, and all lie in one block of zeros.
+may_overlap = ContextVar("warpfit_may_overlap", default=False)
 
 _nbytes = operator.attrgetter("nbytes")
 
@@ -32,7 +36,7 @@ def obstacle(written: Sequence[Tensor], *others: Sequence[Tensor]) -> str | None
         return "PyTorch is tracing or transforming it"
     if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, written)):
         return "a tensor was made in inference mode"
-    if _overlap(written):
+    if not may_overlap.get() and _overlap(written):
         return "two tensors share memory"
     return None
 

@@ -36,7 +36,7 @@ def _patch_model_class(cls: type[nn.Module]) -> None:
         parameters = code.co_varnames[1 : code.co_argcount]
         # Some bodies of multimodal models take the labels too, and leave the loss to their owner.
         has_loss = any("loss" in name.lower() for name in (*code.co_varnames, *code.co_names))
-        if has_loss and not calls.TARGETS.isdisjoint(parameters):
+        if (has_loss or hasattr(owner, "generate")) and not calls.TARGETS.isdisjoint(parameters):
             owner.forward = _scored(forward, parameters, "loss_function" in code.co_names)
 
 
