@@ -41,6 +41,9 @@ TEST_F(Guest, AFirstCallFitsAFibersStack) {
 }
 
 TEST_F(Guest, ALongExpressionOverflowsNoStack) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "Clang takes many minutes over this sum with the sanitizer's allocator";
+#endif
   std::string sum = "one";
   for (int term = 1; term < 30000; ++term) sum += "+one";
   const Runtime runtime = start();
