@@ -284,3 +284,14 @@ def test_a_band_mask_is_an_ordinary_mask_to_other_code():
     mask[0][0, 2, 0] = True
     assert not mask.is_intact
     assert mask[0, 0, 2].all()
+
+
+def test_a_slice_of_all_of_a_band_mask_is_still_a_description_of_it():
+    mask = BandMask(1, 3, 2, torch.device("cpu"))
+    whole = mask[:, :, 0:, :]
+    assert type(whole) is BandMask
+    assert type(mask[:, :, 1:]) is torch.Tensor
+    whole[0, 0, 2, 0] = True
+    assert not mask.is_intact
+    assert not whole.is_intact
+    assert mask[0, 0, 2].all()

@@ -75,6 +75,14 @@ class TestPadded:
         assert bool(rows.replaced(PADDING)) != reads_padding
         assert "variable-length flash attention" in rows.replaced("attention")
 
+    def test_a_body_that_is_asked_for_its_last_tokens_only(self, device):
+        inputs = padded(device, *RIGHT)
+        del inputs["labels"]
+        model = tiny_models.model("gemma-4-e4b", device)
+        assert_like_stock(
+            model, lambda x: [x(**inputs, logits_to_keep=n).logits for n in (0, 2)], 1e-3
+        )
+
     def test_two_batches_in_one_backward_pass(self, device):
         def run(model):
             first, second = (model(**padded(device, *each)) for each in (RIGHT, RIGHT[::-1]))

@@ -30,7 +30,7 @@ def padded_attention(
     tokens = [x.transpose(1, 2).flatten(0, 1) for x in operands]
     if not padding.is_sorted:
         tokens = [padding.sort(x) for x in tokens]
-    row = [_as_row(x) for x in tokens]
+    row = _as_row(tokens[0]), _as_row(tokens[1]), _as_row(tokens[2])
     if _suit_flash(*row):
         output = _SortedFlash.record(*row, scale, window, padding)
     else:

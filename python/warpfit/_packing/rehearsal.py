@@ -88,6 +88,8 @@ def _sketch(item: tuple[str, Any]) -> tuple[str, object]:
     name, value = item
     if isinstance(value, Tensor):
         return name, value.shape
+    if type(value) is int:  # A count of tokens changes with each call, but 0 means all or none.
+        return name, (int, value != 0)
     return name, value if isinstance(value, bool | str) else type(value)
 
 

@@ -275,7 +275,7 @@ class _Run:
                 return torch.cat(parts, 1).view(*self._batch.shape, *shapes[0][2:])
             if [shape[:1] for shape in shapes] == [(length,) for length in lengths]:
                 return torch.cat(parts)  # A router's logits have one axis for all tokens.
-            if all(shape[:1] == (1,) and shape == shapes[0] for shape in shapes):
+            if all(shape == (1, *shapes[0][-1:]) for shape in shapes):
                 firsts = found.starts.flatten().cumsum(0)[:: self._batch.shape[1]] - 1
                 return torch.cat(parts)[firsts]  # A pooler reads the first token of each row.
             name = type(self._body).__name__

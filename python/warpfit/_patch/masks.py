@@ -48,6 +48,11 @@ class Interceptor:
     def __init__(self, attend: Callable[[Tensor, Tensor, bool, str | None], Tensor]) -> None:
         self.attend = attend
 
+    def __getitem__(self, index: Any) -> "Interceptor":
+        if not all(each in (slice(None), slice(0, None)) for each in index):
+            raise TypeError("only the whole of an Interceptor can be taken")
+        return self
+
 
 class BandMask(LazyTensor):
     """The mask by which a token sees itself and the `window - 1` before it, or all if None.
@@ -58,6 +63,7 @@ class BandMask(LazyTensor):
     window: int | None
     samples: Boundaries | Padding | None
     _dense: Tensor | None
+    _whole: "BandMask | None"  # the mask of which this one is an alias
 
     def __new__(
         cls,
@@ -70,15 +76,19 @@ class BandMask(LazyTensor):
         shape = (batch, 1, length, length)
         mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
         mask.window, mask.samples = window, samples
-        mask._dense = None
+        mask._dense = mask._whole = None
         return mask
 
     @property
     def is_intact(self) -> bool:
         """Reading must not count as a change: a checkpointed layer asks again in the backward."""
+        if self._whole is not None:
+            return self._whole.is_intact
         return self._dense is None or (not self.is_inference() and self._version == 0)
 
     def value(self) -> Tensor:
+        if self._whole is not None:
+            return self._whole.value()
         if self._dense is not None:
             return self._dense
         if isinstance(self.samples, Padding):
@@ -93,12 +103,21 @@ class BandMask(LazyTensor):
         return dense
 
     def deferred(self, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-        # Checkpointing detaches a layer's inputs, and Accelerate moves them to the layer's GPU.
+        # Checkpointing detaches a layer's inputs, Accelerate moves them to the layer's GPU, and
+        # Gemma 4 takes a slice that may hold every query.
         is_moved = op is aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool)
-        if self._dense is not None or not (is_moved or op is aten.detach.default):
+        is_alias = op in (aten.detach.default, aten.alias.default) or (
+            op is aten.slice.Tensor and self._is_all(*args)
+        )
+        if not (is_moved or is_alias) or not self.is_intact:
             return None
         device = kwargs.get("device") or self.device
-        return BandMask(len(self), self.shape[-1], self.window, device, self.samples)
+        mask = BandMask(len(self), self.shape[-1], self.window, device, self.samples)
+        mask._whole = self if is_alias else None
+        return mask
+
+    def _is_all(self, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> bool:
+        return not start and step == 1 and (end is None or end >= self.shape[dim])
 
 
 @functools.cache
