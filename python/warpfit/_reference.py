@@ -1,7 +1,7 @@
 """Each op's arithmetic in plain PyTorch, under the signature that it has in `warpfit.ops`."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -152,13 +152,18 @@ def cross_entropy(
     return loss.view(labels.shape) if reduction == "none" else loss
 
 
+def band(shape: Sequence[int], window: int | None, device: torch.device) -> Tensor:
+    """Which keys each query sees, as a dense mask."""
+    causal = torch.ones(shape, dtype=torch.bool, device=device).tril()
+    return causal if window is None else causal.triu(1 - window)
+
+
 def causal_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
 ) -> Tensor:
     length, groups = query.shape[2], query.shape[1] // key.shape[1]
     key, value = (_widened(x).repeat_interleave(groups, 1) for x in (key, value))
-    sees = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
-    sees = sees if window is None else sees.triu(1 - window)
+    sees = band((length, length), window, query.device)
     scores = (_widened(query) @ key.mT * scale).masked_fill(~sees, -torch.inf)
     return (scores.softmax(-1) @ value).transpose(1, 2).to(query.dtype)
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import warpfit
 import warpfit.auto
-from warpfit import _capture
+from warpfit import _capture, _reference
 from warpfit._ops import attention, attention_plans, blocked_attention
 from warpfit._ops import padded_attention as padded
 from warpfit._ops.padded_attention import padded_attention
@@ -177,7 +177,7 @@ def test_padded_attention_is_sdpa_with_the_dense_mask(spans, window, is_sorted, 
     is_real = torch.stack([(start <= columns) & (columns < end) for start, end in spans])
     padding = Padding(is_real, device, is_sorted=is_sorted)
     tensors, grad = operands(len(spans), 4, 2, 33, 16, device, dtype)
-    mask = attention.band((33, 33), window, device) & is_real[:, None, None].to(device)
+    mask = _reference.band((33, 33), window, device) & is_real[:, None, None].to(device)
 
     def ours(*heads):
         if not is_sorted:
@@ -208,7 +208,7 @@ def test_blind_queries_where_sdpa_makes_a_mask_finite(window, monkeypatch):
     is_real = torch.tensor([[0, 0, 1, 1, 0, 0, 0, 0], [0] * 8, [1] * 8]).bool()
     tensors, grad = operands(3, 2, 2, 8, 16, cpu, torch.float64)
     found = with_gradients(padded_attention, tensors, grad, 0.25, window, Padding(is_real, cpu))
-    mask = attention.band((8, 8), window, cpu) & is_real[:, None, None]
+    mask = _reference.band((8, 8), window, cpu) & is_real[:, None, None]
     expected = with_gradients(lambda *x: as_for_cudnn(*x, mask).transpose(1, 2), tensors, grad)
     assert expected[0][1].all()
     assert_near(found, expected, 1e-6)

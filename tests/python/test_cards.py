@@ -79,7 +79,7 @@ def card(request, monkeypatch):
 
     def one_call(q, k, v, is_causal, scale, window):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        mask = None if window is None else attention.band([q.shape[2]] * 2, window, CPU)
+        mask = None if window is None else _reference.band([q.shape[2]] * 2, window, CPU)
         options = {"is_causal": is_causal and mask is None, "scale": scale, "enable_gqa": True}
         return SDPA(q, k, v, mask, **options).transpose(1, 2).contiguous()
 
@@ -112,7 +112,7 @@ def test_causal_attention(width, window, dtype, card):
 @pytest.mark.parametrize("layout", ["padded", "packed"])
 def test_attention_in_unequal_samples_keeps_no_more_than_stock(layout, window, dtype, card):
     tensors, grad = operands(2, 4, 2, 64, 16, CPU, dtype)
-    mask = attention.band((64, 64), window, CPU)
+    mask = _reference.band((64, 64), window, CPU)
     if layout == "padded":
         is_real = torch.arange(64) < torch.tensor([[64], [30]])
         ours, samples, mask = padded_attention, Padding(is_real, CPU), mask & is_real[:, None, None]

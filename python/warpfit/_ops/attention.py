@@ -73,12 +73,6 @@ def packed_attention(
     return boundaries.apart(attend, *(x.transpose(1, 2) for x in (query, key, value)))
 
 
-def band(shape: Sequence[int], window: int | None, device: torch.device) -> Tensor:
-    """Which keys each query sees, as a dense mask."""
-    causal = torch.ones(shape, dtype=torch.bool, device=device).tril()
-    return causal if window is None else causal.triu(1 - window)
-
-
 def _are_ordinary(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return (
         route(query, key, value) != REFERENCE
@@ -90,7 +84,7 @@ def _are_ordinary(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 def _pytorch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
     heads_per_key = query.shape[1] // key.shape[1]
-    mask = None if window is None else band([query.shape[2]] * 2, window, query.device)
+    mask = None if window is None else _reference.band([query.shape[2]] * 2, window, query.device)
     # The kernels that take a mask, or unusual widths, do not take groups.
     is_usual = mask is None and key.shape[-1] == value.shape[-1] <= WIDEST_FUSED_HEAD
     takes_groups = _cards.of(query.device).always_groups_heads or flash_serves(query, key, value)

@@ -23,20 +23,14 @@ def padded_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
 ) -> Tensor:
     """From [batch, heads, tokens, width] to dense [batch, tokens, heads, width]."""
-    operands = as_autocast(query, key, value)
-    if padding.is_sorted and _suit_flash(*operands):
-        output: Tensor = _SortedFlash.record(*operands, scale, window, padding)
-        return output
-    tokens = [x.transpose(1, 2).flatten(0, 1) for x in operands]
+    row = as_autocast(query, key, value)
     if not padding.is_sorted:
-        tokens = [padding.sort(x) for x in tokens]
-    row = _as_row(tokens[0]), _as_row(tokens[1]), _as_row(tokens[2])
-    if _suit_flash(*row):
-        output = _SortedFlash.record(*row, scale, window, padding)
-    else:
-        output = _in_parts(*row, scale, window, padding)
-    output = output if padding.is_sorted else padding.unsort(output.squeeze(0))
-    return output.view(len(query), -1, *output.shape[-2:])
+        row = tuple(_as_row(padding.sort(x.transpose(1, 2).flatten(0, 1))) for x in row)
+    attend: Any = _SortedFlash.record if _suit_flash(*row) else _in_parts
+    output: Tensor = attend(*row, scale, window, padding)
+    if padding.is_sorted:
+        return output
+    return padding.unsort(output.squeeze(0)).view(*padding.shape, *output.shape[2:])
 
 
 def _suit_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:

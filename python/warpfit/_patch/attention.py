@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from warpfit import _ledger, _reference, _verify
 from warpfit._ops import attention_plans
-from warpfit._ops.attention import SUBJECT, band, causal_attention, packed_attention
+from warpfit._ops.attention import SUBJECT, causal_attention, packed_attention
 from warpfit._ops.padded_attention import padded_attention
 from warpfit._padding import Padding
 from warpfit._patch import masks, model_classes, probes
@@ -41,7 +41,7 @@ def _probe(sample: probes.Sample) -> tuple[Any, Any]:
     stock, module = AttentionInterface()["sdpa"], nn.Module()
     vars(module).update(is_causal=True, num_key_value_groups=2)
     tensors = sample(1, 4, 5, 8), sample(1, 2, 5, 8), sample(1, 2, 5, 8)
-    given = {None: None, 2: band((1, 1, 5, 5), 2, tensors[0].device)}
+    given = {None: None, 2: _reference.band((1, 1, 5, 5), 2, tensors[0].device)}
     return (
         [stock(module, *tensors, mask, 0.0, 0.7, None) for mask in given.values()],
         [(_reference.causal_attention(*tensors, 0.7, window), None) for window in given],

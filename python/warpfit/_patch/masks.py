@@ -13,11 +13,11 @@ from torch import Tensor
 from warpfit import _capture
 from warpfit._boundaries import Boundaries
 from warpfit._lazy import LazyTensor
-from warpfit._ops.attention import band
 from warpfit._packing import samples
 from warpfit._padding import Padding
 from warpfit._patch import probes
 from warpfit._patch.eager import is_on
+from warpfit._reference import band
 
 aten = torch.ops.aten
 
