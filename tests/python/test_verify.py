@@ -25,6 +25,8 @@ def on_call(name, kernel, values):
     kernel(*values)
     if name == fault:
         values[3].mul_(1.2)
+    if fault == f"{{name}} on copies" and warpfit._verify.trials._is_running.get():
+        raise MemoryError("no room for the copies")
 
 
 with spying(on_call):
@@ -59,6 +61,7 @@ def test_a_sound_job_passes_and_gives_what_it_gives_without(run):
     verified, plain = run("--verify", dtype="bfloat16"), run(dtype="bfloat16")
     assert verified.returncode == plain.returncode == 0, verified.stderr
     assert verified.stdout == plain.stdout
+    assert "could not be verified" not in verified.stderr
     parts = "Qwen3DecoderLayer", "attention", "language-model loss", "AdamW", "gradient clipping"
     for part in (*parts, "generate()"):
         assert re.search(rf"{re.escape(part)} .* same", verified.stderr), verified.stderr
@@ -69,3 +72,9 @@ def test_a_fault_in_a_backward_kernel_is_named(run):
     assert done.returncode == 1
     assert re.search(r"Qwen3DecoderLayer +gradient .* DIFFERS", done.stderr), done.stderr
     assert done.stderr.endswith("warpfit: these parts differ from stock: Qwen3DecoderLayer\n")
+
+
+def test_a_part_that_cannot_be_run_on_copies_is_named(run):
+    done = run("--verify", fault="glu_backward on copies")
+    assert done.returncode == 0
+    assert "Qwen3DecoderLayer could not be verified: MemoryError: no room" in done.stderr

@@ -22,9 +22,11 @@ class Copies:
         self.padding: Padding | None = None
         self._widens = widens
         self._made: dict[int, Any] = {}
+        self._originals: list[Any] = []  # They are kept, so that no id is used twice.
 
     def of(self, value: Any) -> Any:
         if id(value) not in self._made:
+            self._originals.append(value)
             self._made[id(value)] = self._new(value)
         return self._made[id(value)]
 
@@ -50,7 +52,7 @@ class Copies:
     def _tensor(self, tensor: Tensor) -> Tensor:
         if type(tensor) not in PLAIN_TYPES:  # A lazy mask, whose samples are copied too.
             made = tensor.detach()
-            vars(made).update(self.of(vars(made).copy()))
+            vars(made).update(self.of(vars(tensor)))
             return made
         # A tensor without axes counts steps or scales a loss, in the dtype that PyTorch requires.
         dtype = _WIDER.get(tensor.dtype) if self._widens and tensor.dim() else None

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warpfit._errors import summary
+
 # Another order of summation may be this many times further from the wider result than stock's.
 _LEEWAY = 3
 # In roundings of the result's dtype: for any result, and for one with no wider run to go by.
@@ -34,6 +36,12 @@ class Finding:
 
 
 _findings: dict[str, Finding] = {}
+_failures: dict[str, str] = {}
+
+
+def note_failure(subject: str, error: Exception) -> None:
+    """Notes that a call of the part could not be run on copies."""
+    _failures.setdefault(subject, f"{type(error).__name__}: {summary(error)}")
 
 
 def note(
@@ -77,6 +85,8 @@ def show() -> list[str]:
     if not console.is_terminal:
         console.width = max(console.width, 120)
     console.print(table if _findings else "Nothing was verified, since nothing was replaced.")
+    for subject, reason in _failures.items():
+        console.print(Text(f"A call of {subject} could not be verified: {reason}"))
     return [subject for subject, each in _findings.items() if each.differs]
 
 

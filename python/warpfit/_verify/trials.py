@@ -134,7 +134,8 @@ def _compare(
             return
         with _unseen(), _switch.suspended():
             expected = run(stock, Copies())
-    except Exception:  # The job's own call will meet the same error, or run without the copies.
+    except Exception as error:  # The job's own call meets it too, or runs without the copies.
+        findings.note_failure(subject, error)
         return
     wide = None
     if expected is not None and rounded_like is None and not expected.draws:
