@@ -20,7 +20,7 @@ from benchmarks import models
 from benchmarks.harness import Harness, Job
 from benchmarks.machine import DEVICE
 from benchmarks.rows import Row
-from warpfit import _runtime
+from warpfit._core import runtime
 
 _WARM_UP_STEPS = 3
 _TIMED_STEPS = 7
@@ -45,7 +45,7 @@ def _lines_of(command: list[Any], timeout: float, *, stderr: int | None = None) 
 
 def _native(harness: Harness) -> Iterator[Row]:
     # A program without Python does not look in PyTorch's wheels.
-    if (nvrtc := {found.subject: found for found in _runtime.diagnose()}["nvrtc"]).ok:
+    if (nvrtc := {found.subject: found for found in runtime.diagnose()}["nvrtc"]).ok:
         os.environ["WARPFIT_NVRTC"] = nvrtc.detail.partition(" at ")[2]
     calls = 10_000 if harness.is_tiny else 1_000_000
     command = [harness.build / "bin" / "benchmark_deployment", harness.new_folder(), str(calls)]
@@ -113,7 +113,7 @@ class _Job:
 def _use(harness: Harness, mode: str) -> Iterator[Row]:
     def row(use: str, **figures: Any) -> Row:
         counts = {name: round(count, 1) for name, count in warpfit.stats().items()}
-        has_nvrtc = any(found.subject == "nvrtc" and found.ok for found in _runtime.diagnose())
+        has_nvrtc = any(found.subject == "nvrtc" and found.ok for found in runtime.diagnose())
         return {"part": mode, "use": use, **figures, "nvrtc": has_nvrtc, "so far": counts}
 
     job, most = _Job(harness), _most_tokens(harness)

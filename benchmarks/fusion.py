@@ -18,8 +18,8 @@ from benchmarks.harness import Harness, processes, without_compiler_pool
 from benchmarks.kernel_time import kernels_of
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
-from warpfit._fusion.export import optimize
-from warpfit._timing import seconds_per_call
+from warpfit._compile.export.optimize import optimize
+from warpfit._tools.timing import seconds_per_call
 
 _PEERS = ("compile", "reduce-overhead")
 # "optimized" is the module that `warpfit optimize` delivers, which is called without Dynamo.
@@ -106,7 +106,7 @@ def _measure(
 
 
 def _run(harness: Harness, part: str, cases: dict[str, programs.Case]) -> None:
-    for module in ("torch._inductor.compile_fx", "warpfit._backend"):
+    for module in ("torch._inductor.compile_fx", "warpfit._compile.dynamo.backend"):
         importlib.import_module(module)
     without_compiler_pool()
     names = harness.cases_among(cases)[: 3 if harness.is_tiny else None]

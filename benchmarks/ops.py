@@ -77,11 +77,12 @@ def _liger(op: str) -> _Op | None:
 
 
 def _implementation(stack: str, op: str) -> _Op | None:
-    from warpfit import _reference, ops
+    from warpfit import ops
+    from warpfit._ops import references
 
     if stack == "liger":
         return _liger(op)
-    function: _Op = getattr(ops if stack == "warpfit" else _reference, op)
+    function: _Op = getattr(ops if stack == "warpfit" else references, op)
     return torch.compile(function, dynamic=False) if stack == "compile" else function
 
 

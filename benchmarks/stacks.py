@@ -50,9 +50,9 @@ def counts(stack: str) -> Row:
     if stack != "warpfit":
         return {}
     import warpfit
-    from warpfit import _ledger
+    from warpfit._core import ledger
 
-    left = [f"{entry.subject}: {entry.detail}" for entry in _ledger.entries() if not entry.replaced]
+    left = [f"{entry.subject}: {entry.detail}" for entry in ledger.entries() if not entry.replaced]
     return {"stats": {name: round(n, 2) for name, n in warpfit.stats().items()}, "left": left}
 
 

@@ -3,15 +3,15 @@
 import importlib as _importlib
 import typing as _typing
 
-from warpfit._errors import Error
+from warpfit._core.errors import Error
+from warpfit._core.report import report, stats
+from warpfit._core.switch import disabled
+from warpfit._core.template import Template
 from warpfit._native import version as _version
-from warpfit._report import report, stats
-from warpfit._switch import disabled
-from warpfit._template import Template
 
 if _typing.TYPE_CHECKING:
     from warpfit import ops, optim, pack
-    from warpfit._graphs.step import graphed
+    from warpfit._replay.step import graphed
 
 __all__ = ["Error", "Template", "disabled", "graphed", "ops", "optim", "pack", "report", "stats"]
 __version__ = _version()
@@ -31,5 +31,5 @@ def __getattr__(name: str) -> _typing.Any:
     if name in _SUBMODULES:
         return _importlib.import_module(f"warpfit.{name}")
     if name == "graphed":
-        return _importlib.import_module("warpfit._graphs.step").graphed
+        return _importlib.import_module("warpfit._replay.step").graphed
     raise AttributeError(f"module 'warpfit' has no attribute {name!r}")

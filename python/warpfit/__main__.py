@@ -1,5 +1,5 @@
 import sys
 
-from warpfit._cli import main
+from warpfit._tools.cli import main
 
 sys.exit(main())

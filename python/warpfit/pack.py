@@ -3,7 +3,7 @@
 A model keeps the samples of such a row apart once `warpfit.auto` is imported.
 """
 
-from warpfit._packing.loading import Collator, Dataset, Sampler
+from warpfit._hf.packing.loading import Collator, Dataset, Sampler
 
 __all__ = ["Collator", "Dataset", "Sampler"]
 

@@ -7,7 +7,7 @@ import torch
 
 import warpfit
 import warpfit.auto
-from warpfit import _ledger
+from warpfit._core import ledger
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -22,10 +22,10 @@ class Seen:
 @contextlib.contextmanager
 def watching():
     seen, launches = Seen(), warpfit.stats()["launches"]
-    before = {entry: entry.calls for entry in _ledger.entries()}
+    before = {entry: entry.calls for entry in ledger.entries()}
     yield seen
     seen.launches = warpfit.stats()["launches"] - launches
-    for entry in _ledger.entries():
+    for entry in ledger.entries():
         if entry.calls > before.get(entry, 0):
             if entry.replaced:
                 seen.replaced.setdefault(entry.subject, set()).update(entry.detail.split(", "))

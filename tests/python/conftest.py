@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import warpfit
-from warpfit import _ledger, _runtime
+from warpfit._core import ledger, runtime
 
 NO_HOST_BACK_END = "the host back end is missing"
 
@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _calls_left_for_want_of_it():
-    return sum(entry.calls for entry in _ledger.entries() if NO_HOST_BACK_END in entry.detail)
+    return sum(entry.calls for entry in ledger.entries() if NO_HOST_BACK_END in entry.detail)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -48,7 +48,7 @@ def pytest_runtest_call():
         return (yield)
     except (Exception, pytest.fail.Exception) as error:
         has_asked = NO_HOST_BACK_END in str(error) or _calls_left_for_want_of_it() > before
-        if has_asked and torch.cuda.is_available() and _runtime.unavailable(torch.device("cpu")):
+        if has_asked and torch.cuda.is_available() and runtime.unavailable(torch.device("cpu")):
             pytest.skip("needs the host back end")
         raise
 
@@ -61,7 +61,7 @@ def device():
 @pytest.fixture
 def nvrtc():
     """Its path, for a program without Python, which does not look in PyTorch's wheels."""
-    found = {each.subject: each.detail for each in _runtime.diagnose()}
+    found = {each.subject: each.detail for each in runtime.diagnose()}
     return found["nvrtc"].partition(" at ")[2]
 
 
@@ -78,7 +78,9 @@ def sdpa_masks(monkeypatch):
     masks, stock = [], functional.scaled_dot_product_attention
 
     def spy(query, key, value, attn_mask=None, *args, **kwargs):
-        if attn_mask is not None and warpfit._switch.enabled() and attn_mask.any():  # Not a probe.
+        if (
+            attn_mask is not None and warpfit._core.switch.enabled() and attn_mask.any()
+        ):  # Not a probe.
             masks.append(attn_mask)
         return stock(query, key, value, attn_mask, *args, **kwargs)
 

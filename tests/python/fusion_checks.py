@@ -8,10 +8,12 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from warpfit import _backend, _native, _runtime
-from warpfit._fusion.calls import Call
-from warpfit._fusion.programs import Program, op_name
-from warpfit._fusion.scripts import Launch
+from warpfit import _native
+from warpfit._codegen.calls import Call
+from warpfit._codegen.scripts import Launch
+from warpfit._compile.dynamo import backend
+from warpfit._compile.dynamo.programs import Program, op_name
+from warpfit._core import runtime as _runtime
 
 
 class Programs(list):
@@ -43,7 +45,7 @@ def watching():
         return made[-1]
 
     torch._dynamo.reset()
-    with mock.patch.object(_backend, "Program", program), warnings.catch_warnings():
+    with mock.patch.object(backend, "Program", program), warnings.catch_warnings():
         warnings.filterwarnings("error", "warpfit")
         yield made
 

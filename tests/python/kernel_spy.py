@@ -3,7 +3,8 @@
 import contextlib
 from pathlib import Path
 
-from warpfit import _native, _runtime
+from warpfit import _native
+from warpfit._core import runtime as _runtime
 
 
 class _SpiedRuntime:
@@ -21,7 +22,7 @@ class _SpiedRuntime:
 @contextlib.contextmanager
 def spying(on_call, runtime=None):
     """Calls `on_call(name, kernel, values)` in place of each built-in template."""
-    original = _runtime.runtime()
+    original = _runtime.shared()
     _runtime._shared = _SpiedRuntime(runtime or original, on_call)
     _runtime.builtin.cache_clear()
     try:

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn import functional
 
-from warpfit import _reference, ops
+from warpfit import ops
+from warpfit._ops import references
 from warpfit._ops.rms_norm import rms_norm_passing
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -65,13 +66,13 @@ class Case:
     def reference(self, *inputs):
         options = dict(self.options)
         if self.op == "rms_norm_passing":
-            return _reference.rms_norm(*inputs, **options), inputs[0] * 1
+            return references.rms_norm(*inputs, **options), inputs[0] * 1
         if self.op == "linear_cross_entropy":
             options.pop("chunk_rows", None)
-            return _reference.cross_entropy(functional.linear(*inputs[:2]), inputs[2], **options)
+            return references.cross_entropy(functional.linear(*inputs[:2]), inputs[2], **options)
         if inputs[0].dtype == torch.float64:
             options.pop("dtype", None)
-        return getattr(_reference, self.op)(*inputs, **options)
+        return getattr(references, self.op)(*inputs, **options)
 
 
 def slices_of_qkv(make):

@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 
 import warpfit
-from warpfit import _ledger
+from warpfit._core import ledger
 
 # For Gemma 4, where a test has no use for its other four kinds, which each take a trace.
 TWO_KINDS_OF_LAYER = {
@@ -18,7 +18,7 @@ TWO_KINDS_OF_LAYER = {
 
 
 def _calls():
-    return Counter({(e.replaced, e.subject, e.detail): e.calls for e in _ledger.entries()})
+    return Counter({(e.replaced, e.subject, e.detail): e.calls for e in ledger.entries()})
 
 
 class Rows:

@@ -9,7 +9,7 @@ import torch
 
 import warpfit
 from tools.coverage.tiny import Step, step, tiny_model
-from warpfit import _ledger
+from warpfit._core import ledger
 
 Result = dict[str, Any]
 Use = Callable[[Any, torch.Tensor], Step]
@@ -75,7 +75,7 @@ def compare(model_type: str) -> Result:
         for layer in stack
         if layer is not None and layer._modules
     }
-    rows = [row for row in _ledger.entries() if row.calls]
+    rows = [row for row in ledger.entries() if row.calls]
     regions = [row for row in rows if row.replaced and row.subject.isidentifier()]
     regions = [row for row in regions if row.subject != "attention"]
     ops = {op for row in regions for op in row.detail.split(", ")} - {"linears", "linear_add"}

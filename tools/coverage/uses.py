@@ -10,7 +10,7 @@ from torch import Tensor
 import warpfit
 from tools.coverage.tiny import Step, backward, tiny_model
 from tools.coverage.training import TOLERANCE, Result, Use, difference, sensitivity_of, summary
-from warpfit import _ledger
+from warpfit._core import ledger
 
 _LENGTHS = (22, 9)
 _MOST_TOLERANCE = 0.02  # A leak between samples moves the results by more.
@@ -75,7 +75,7 @@ def _judge(model_type: str, subject: str, tolerance: float) -> Result:
     except Exception as error:
         is_refusal = ours is not stock and isinstance(error, warpfit.Error)
         return {"verdict": "refused" if is_refusal else "wrong", "reason": summary(error)}
-    rows = [row for row in _ledger.entries() if row.subject == subject and row.calls]
+    rows = [row for row in ledger.entries() if row.subject == subject and row.calls]
     reason = "; ".join(row.detail for row in rows)
     is_served = any(row.replaced or row.detail.startswith("each runs") for row in rows)
     verdict = "served" if is_served else "left"

@@ -1,1 +1,1 @@
-"""Turns a graph of ATen ops into generated templates, and the Python that calls them."""
+"""Keeps the path by which the modules that `warpfit optimize` delivers import warpfit."""

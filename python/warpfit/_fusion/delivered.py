@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import treespec_loads
 
-from warpfit._fusion.modules import Signature, Specialised
-from warpfit._fusion.replay import Replayed
-from warpfit._fusion.running import Run, Staged, laid, open_template
-from warpfit._fusion.shortcuts import allocator, view
+from warpfit._compat.fast_paths import allocator, view
+from warpfit._compat.pytree import treespec_loads
+from warpfit._compile.export.modules import Signature, Specialised
+from warpfit._ir.running import Run, Staged, laid, open_template
+from warpfit._replay.programs import Replayed
 
 __all__ = ["Staged", "allocator", "drop_in", "laid", "open_template", "view"]
 

@@ -1,1 +1,1 @@
-"""The ops: for each, the launches of its templates and its node in autograd."""
+"""Makes PyTorch ops of the templates. Each file holds one op, or a family that shares a kernel."""

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit import _reference
-from warpfit._errors import ArgumentError
+from warpfit._core.errors import ArgumentError
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like, in_memory_order
+from warpfit._ops.references import Approximation
 from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route, vjp
-from warpfit._reference import Approximation
-from warpfit._runtime import builtin
 
 # The templates' option FUNCTION.
 SILU = 0
@@ -26,8 +26,8 @@ def _activate(x: Tensor, function: int, dy: Tensor | None = None) -> Tensor:
 
 def _plain(x: Tensor, function: int) -> Tensor:
     if function == SILU:
-        return _reference.silu(x)
-    return _reference.gelu(x, "tanh" if function == GELU["tanh"] else "none")
+        return references.silu(x)
+    return references.gelu(x, "tanh" if function == GELU["tanh"] else "none")
 
 
 class _Activation(Op):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpfit import _ledger, _runtime
-from warpfit._fallback import attempt
+from warpfit._core import ledger, runtime
+from warpfit._core.fallback import attempt
 from warpfit._ops import tensor_lists
 
 SUBJECT = "AdamW"
@@ -46,13 +46,13 @@ def step(stock: Callable[..., None], tensors: Tensors, options: dict[str, Any]) 
     if not tensors.params:
         return
     if (doubt := _doubt(tensors, options)) is not None:
-        _ledger.left(SUBJECT, doubt).calls += 1
+        ledger.decline(SUBJECT, doubt)
         stock(*tensors, **options)
         return
     for indices in tensor_lists.groups(tensors.params):
         group = tensors.select(indices)
         if (obstacle := _obstacle(group, options)) is not None:
-            _ledger.left(SUBJECT, obstacle).calls += 1
+            ledger.decline(SUBJECT, obstacle)
             stock(*group, **options)
             continue
         for part, steps_taken in _by_count(group, options):
@@ -103,7 +103,7 @@ def _by_count(group: Tensors, options: dict[str, Any]) -> Iterator[tuple[Tensors
 def _update(group: Tensors, steps_taken: float | None, options: dict[str, Any]) -> bool:
     device, lr = group.params[0].device, options["lr"]
     is_lr_on_device = isinstance(lr, Tensor) and lr.device.type == device.type
-    _runtime.builtin("adamw")(
+    runtime.builtin("adamw")(
         group.params,
         group.grads,
         group.exp_avgs,

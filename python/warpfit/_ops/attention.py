@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit import _cards, _ledger, _reference
-from warpfit._boundaries import Boundaries
-from warpfit._fallback import attempt
-from warpfit._ops import attention_plans
+from warpfit._compat import cards
+from warpfit._compat.tensors import KERNEL_DTYPES
+from warpfit._core import ledger
+from warpfit._core.fallback import attempt
+from warpfit._ops import attention_plans, references
 from warpfit._ops.blocked_attention import blocked_attention
+from warpfit._ops.boundaries import Boundaries
 from warpfit._ops.linears import as_autocast
 from warpfit._ops.routing import RECORDED, REFERENCE, Op, route, vjp
-from warpfit._tensors import KERNEL_DTYPES
 
 SUBJECT = "attention"
 # PyTorch has no fast kernel for wider heads.
@@ -39,7 +40,7 @@ def causal_attention(
         if window is None and attention_plans.deserves_plan(query):
             return _pytorch(query, key, value, scale, window)
         by = "flash attention" if window is None else "flash attention with a window"
-        _ledger.replaced(SUBJECT, by).calls += 1
+        ledger.replaced(SUBJECT, by).calls += 1
         return _flash(query, key, value, scale, window)
     if window is not None or query.shape[-1] > WIDEST_FUSED_HEAD:
         arguments = query, key, value, scale, window
@@ -61,7 +62,7 @@ def packed_attention(
     if _are_ordinary(query, key, value):
         query, key, value = as_autocast(query, key, value)
         if query.dtype == key.dtype == value.dtype and flash_serves(query, key, value):
-            _ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
+            ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
             return _flash(query, key, value, scale, window, boundaries)
 
     def attend(*sample: Tensor) -> Tensor:
@@ -69,7 +70,7 @@ def packed_attention(
         reach = window if window is not None and window < q.shape[2] else None
         return causal_attention(q, k, v, scale, reach)
 
-    _ledger.replaced(SUBJECT, "one call for each sample").calls += 1
+    ledger.replaced(SUBJECT, "one call for each sample").calls += 1
     return boundaries.apart(attend, *(x.transpose(1, 2) for x in (query, key, value)))
 
 
@@ -84,10 +85,10 @@ def _are_ordinary(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 def _pytorch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
     heads_per_key = query.shape[1] // key.shape[1]
-    mask = None if window is None else _reference.band([query.shape[2]] * 2, window, query.device)
+    mask = None if window is None else references.band([query.shape[2]] * 2, window, query.device)
     # The kernels that take a mask, or unusual widths, do not take groups.
     is_usual = mask is None and key.shape[-1] == value.shape[-1] <= WIDEST_FUSED_HEAD
-    takes_groups = _cards.of(query.device).always_groups_heads or flash_serves(query, key, value)
+    takes_groups = cards.of(query.device).always_groups_heads or flash_serves(query, key, value)
     is_grouped = bool(heads_per_key > 1 and is_usual and takes_groups)
     if heads_per_key > 1 and not is_grouped:
         key, value = (x.repeat_interleave(heads_per_key, 1) for x in (key, value))
@@ -116,13 +117,13 @@ class _TwiceDifferentiable(Op):
     @staticmethod
     def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         inputs, needs = (*ctx.saved_tensors, ctx.scale, None), (*ctx.needs_input_grad[1:], False)
-        return None, *vjp(_reference.causal_attention, inputs, needs, dy)[:4]
+        return None, *vjp(references.causal_attention, inputs, needs, dy)[:4]
 
 
 def flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     return (
-        _cards.of(query.device).has_flash
+        cards.of(query.device).has_flash
         and query.dtype in (torch.float16, torch.bfloat16)
         and width == value.shape[-1]
         and width % 8 == 0

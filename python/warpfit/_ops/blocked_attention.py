@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit import _cards, _reference, _runtime
+from warpfit._compat import cards
+from warpfit._core import runtime
+from warpfit._ops import references
 from warpfit._ops.routing import Op, vjp
 
 # A larger block computes more scores that the band hides; a smaller one leaves processors idle.
@@ -79,7 +81,7 @@ def _unfold(folded: Tensor, like: Tensor) -> Tensor:
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
-    if left.dtype != torch.float32 and _cards.of(left.device).widens_products:
+    if left.dtype != torch.float32 and cards.of(left.device).widens_products:
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
 
@@ -89,7 +91,7 @@ class _BlockedAttention(Op):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        softmax = _runtime.builtin("_band_softmax")
+        softmax = runtime.builtin("_band_softmax")
         batch, heads, length, _ = query.shape
         key_heads = key.shape[1]
         q, k, v = (_fold(x, key_heads) for x in (query, key, value))
@@ -108,7 +110,7 @@ class _BlockedAttention(Op):
 
     @staticmethod
     def gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        softmax_backward = _runtime.builtin("_band_softmax_backward")
+        softmax_backward = runtime.builtin("_band_softmax_backward")
         query, key, value, log_sums = ctx.saved_tensors
         key_heads = key.shape[1]
         q, k, v, dy = (
@@ -135,4 +137,4 @@ class _BlockedAttention(Op):
     @staticmethod
     def plain_gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         inputs = *ctx.saved_tensors[:3], ctx.scale, ctx.window
-        return vjp(_reference.causal_attention, inputs, ctx.needs_input_grad, grad_output)
+        return vjp(references.causal_attention, inputs, ctx.needs_input_grad, grad_output)

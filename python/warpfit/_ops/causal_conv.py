@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from warpfit import _reference
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.layout import dense_like
 from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
-from warpfit._runtime import builtin
 
 # For the names that Transformers gives activations, whether it is SiLU or none.
 ACTIVATED = {None: False, "silu": True, "swish": True}
@@ -54,7 +54,7 @@ class CausalConv(Op):
 
     @staticmethod
     def plain_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        plain = partial(_reference.causal_conv, activated=ctx.activated)
+        plain = partial(references.causal_conv, activated=ctx.activated)
         return *vjp(plain, ctx.saved_tensors, ctx.needs_input_grad, *grads), None, None
 
 
@@ -75,7 +75,7 @@ def causal_conv(
     """
     how = route(x, weight, bias, initial)
     if how not in (BARE, RECORDED) or not x.numel():
-        y, final = _reference.causal_conv(x, weight, bias, offsets, initial, activated=activated)
+        y, final = references.causal_conv(x, weight, bias, offsets, initial, activated=activated)
         return y, final if keeps_state else None
     run = _forward if how == BARE else CausalConv.record
     return run(x, weight, bias, offsets, initial, activated, keeps_state)

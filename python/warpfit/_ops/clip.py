@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from warpfit import _ledger, _runtime
-from warpfit._fallback import attempt
+from warpfit._core import ledger, runtime
+from warpfit._core.fallback import attempt
 from warpfit._ops import tensor_lists
 
 SUBJECT = "gradient clipping"
@@ -26,7 +26,7 @@ def total_norm(tensors: list[Tensor]) -> Tensor | None:
 def clip(tensors: list[Tensor], max_norm: float, norm: Tensor) -> bool:
     """Scales the tensors down to `max_norm`. False, with nothing changed, if stock has to run."""
     groups = _groups(tensors)
-    if not groups or any(_runtime.unavailable(group[0].device) for group in groups):
+    if not groups or any(runtime.unavailable(group[0].device) for group in groups):
         return False
     factor = torch.clamp(max_norm / (norm + 1e-6), max=1.0).reshape(())
     for group in groups:
@@ -42,18 +42,18 @@ def _groups(tensors: list[Tensor]) -> list[list[Tensor]]:
         return []
     groups = [[tensors[i] for i in indices] for indices in tensor_lists.groups(tensors)]
     if obstacle := next(filter(None, map(tensor_lists.obstacle, groups)), None):
-        _ledger.left(SUBJECT, obstacle).calls += 1
+        ledger.decline(SUBJECT, obstacle)
         return []
     return groups
 
 
 def _norm(group: list[Tensor]) -> Tensor:
     norm = group[0].new_empty(())
-    _runtime.builtin("norm_of_all")(group, norm)
+    runtime.builtin("norm_of_all")(group, norm)
     return norm
 
 
 def _scale(group: list[Tensor], factor: Tensor) -> bool:
-    _runtime.builtin("scale_all")(group, factor)
+    runtime.builtin("scale_all")(group, factor)
     torch.autograd.graph.increment_version(group)
     return True

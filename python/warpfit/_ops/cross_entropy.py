@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpfit import _reference
-from warpfit._errors import ArgumentError, Error
+from warpfit._core.errors import ArgumentError, Error
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
 from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, is_graph_retained, route, vjp
-from warpfit._runtime import builtin
 
 Divisor = Tensor | float | None
 
@@ -62,7 +62,7 @@ class Criterion(NamedTuple):
         return losses
 
     def plain_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return _reference.cross_entropy(logits, labels, reduction="none", **self._asdict())
+        return references.cross_entropy(logits, labels, reduction="none", **self._asdict())
 
     def consume(self, logits: Tensor, labels: Tensor, dloss: Tensor) -> Tensor:
         """The rows' losses. The logits become their own gradient, in the same pass."""
@@ -188,7 +188,7 @@ def cross_entropy(
     if how == ARRAYS:
         return on_arrays(cross_entropy, logits, labels, reduction=reduction, **criterion._asdict())
     if how == REFERENCE:
-        return _reference.cross_entropy(logits, labels, reduction=reduction, **criterion._asdict())
+        return references.cross_entropy(logits, labels, reduction=reduction, **criterion._asdict())
     rows = as_rows(logits, labels)
     losses = criterion.losses(*rows) if how == BARE else _RowLosses.record(*rows, criterion)
     return reduced(losses, labels, criterion, reduction)

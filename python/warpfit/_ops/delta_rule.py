@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit import _reference
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.layout import dense_like
 from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
-from warpfit._runtime import builtin
 
 
 def _forward(
@@ -48,7 +48,7 @@ class DeltaRule(Op):
 
     @staticmethod
     def plain_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *vjp(_reference.delta_rule, ctx.saved_tensors, ctx.needs_input_grad, *grads), None
+        return *vjp(references.delta_rule, ctx.saved_tensors, ctx.needs_input_grad, *grads), None
 
 
 def delta_rule(
@@ -71,7 +71,7 @@ def delta_rule(
     """
     how = route(q, k, v, g, beta, initial)
     if how not in (BARE, RECORDED) or not v.numel():
-        o, final = _reference.delta_rule(q, k, v, g, beta, offsets, initial)
+        o, final = references.delta_rule(q, k, v, g, beta, offsets, initial)
         return o, final if keeps_state else None
     run = _forward if how == BARE else DeltaRule.record
     return run(q, k, v, g, beta, offsets, initial, keeps_state)

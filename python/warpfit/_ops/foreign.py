@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from warpfit import _arrays
+from warpfit._core import arrays as _arrays
 
 _Result = TypeVar("_Result")
 

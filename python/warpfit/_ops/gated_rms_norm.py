@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from warpfit import _reference
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.layout import dense_like
 from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
-from warpfit._runtime import builtin
 
 
 def _forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -34,12 +34,12 @@ class GatedRmsNorm(Op):
     @staticmethod
     def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         inputs = *ctx.saved_tensors, ctx.eps
-        return vjp(_reference.gated_rms_norm, inputs, ctx.needs_input_grad, dy)
+        return vjp(references.gated_rms_norm, inputs, ctx.needs_input_grad, dy)
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     """`rms_norm(x, weight) * silu(gate)`, in x's dtype."""
     how = route(x, gate, weight)
     if how not in (BARE, RECORDED):
-        return _reference.gated_rms_norm(x, gate, weight, eps)
+        return references.gated_rms_norm(x, gate, weight, eps)
     return (_forward if how == BARE else GatedRmsNorm.record)(x, gate, weight, eps)

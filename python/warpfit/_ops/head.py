@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit import _cards
-from warpfit._errors import ArgumentError
+from warpfit._compat import cards
+from warpfit._core.errors import ArgumentError
 from warpfit._ops.cross_entropy import (
     DIVISORS,
     Criterion,
@@ -117,7 +117,7 @@ class Head(NamedTuple):
 
 
 def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.dtype is not torch.float32 and _cards.of(a.device).widens_products:
+    if a.dtype is not torch.float32 and cards.of(a.device).widens_products:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     else:
         total.addmm_(a.float(), b.float())

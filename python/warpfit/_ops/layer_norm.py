@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from warpfit import _reference
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
 from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route, vjp
-from warpfit._runtime import builtin
 
 
 def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -37,7 +37,7 @@ class _LayerNorm(Op):
 
     @staticmethod
     def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return vjp(_reference.layer_norm, (*ctx.saved_tensors, ctx.eps), ctx.needs_input_grad, dy)
+        return vjp(references.layer_norm, (*ctx.saved_tensors, ctx.eps), ctx.needs_input_grad, dy)
 
 
 def layer_norm(
@@ -48,7 +48,7 @@ def layer_norm(
     if how == ARRAYS:
         return on_arrays(layer_norm, x, weight, bias, eps)
     if how == REFERENCE:
-        return _reference.layer_norm(x, weight, bias, eps)
+        return references.layer_norm(x, weight, bias, eps)
     if weight is not None and bias is not None and weight.dtype is not bias.dtype:
         weight, bias = weight.float(), bias.float()
     return (_forward if how == BARE else _LayerNorm.record)(x, weight, bias, eps)

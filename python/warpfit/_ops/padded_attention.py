@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit import _ledger
-from warpfit._boundaries import Boundaries
+from warpfit._compat import modes
+from warpfit._core import ledger
 from warpfit._ops import attention
+from warpfit._ops.boundaries import Boundaries
 from warpfit._ops.linears import as_autocast
+from warpfit._ops.padding import Padding
 from warpfit._ops.routing import REFERENCE, Op, route, vjp
-from warpfit._padding import Padding
 
 
 def padded_attention(
@@ -77,11 +78,11 @@ class _SortedFlash(Op):
         if padding.is_idle and padding.skips_recomputation:
             padded.copy_(real[0])
         else:
-            with torch._C._DisableAutocast():
+            with modes.without_autocast():
                 padded.copy_(_of_padding(q, k, v, *settings))
         output = output.unsqueeze(0).detach()  # The caller may not change a view from in here.
         ctx.save_for_backward(query, key, value, output, log_sums)
-        _ledger.replaced(attention.SUBJECT, "variable-length flash attention").calls += 1
+        ledger.replaced(attention.SUBJECT, "variable-length flash attention").calls += 1
         return output
 
     @staticmethod
@@ -121,7 +122,7 @@ class _PaddedQueries(Op):
         *_, padding = ctx.settings = arguments[5:]
         if padding.is_idle and padding.skips_recomputation:
             return value[:1, :1].repeat(*query.shape[:2], 1)  # type: ignore[no-any-return]
-        with torch._C._DisableAutocast():
+        with modes.without_autocast():
             return _attend(*arguments)
 
     @staticmethod

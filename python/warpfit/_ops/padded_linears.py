@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpfit._ops.linears import as_autocast
+from warpfit._ops.padding import Padding
 from warpfit._ops.routing import RECORDED, Op, route
-from warpfit._padding import Padding
 
 
 def live_linear(

@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from warpfit import _ledger
-from warpfit._check import reference, registry
+from warpfit._core import ledger, reference_file, registry
+from warpfit._core.template import Template
 from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
-from warpfit._template import Template
 
 
 class Registered:
@@ -19,17 +18,17 @@ class Registered:
         entry = registry.entries()[name]
         self.contract, self.name = entry.contract, name
         self._names = [*self.contract["inputs"], *self.contract["numbers"]]
-        self._function = reference.load(entry.folder / registry.REFERENCE)
+        self._function = reference_file.load(entry.folder / registry.REFERENCE)
         self._template = Template(entry.template)
 
     def by_reference(self, *operands: Any) -> Tensor:
         values = dict(zip(self._names, operands, strict=True))
-        result = reference.call(self._function, self.contract["pairs"], values)
+        result = reference_file.call(self._function, self.contract["pairs"], values)
         return result if isinstance(result, Tensor) else result[0]
 
     def by_template(self, *operands: Any) -> Tensor:
         result: Tensor = self._template(**dict(zip(self._names, operands, strict=True)))
-        _ledger.replaced(f"the reference of {self.name}", "the registered template").calls += 1
+        ledger.replaced(f"the reference of {self.name}", "the registered template").calls += 1
         return result
 
     def gradients(

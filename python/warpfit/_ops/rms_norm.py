@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit import _reference
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like, in_memory_order
+from warpfit._ops.references import Rounding
 from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route, vjp
-from warpfit._reference import Rounding
-from warpfit._runtime import builtin
 
 ROUNDS_FIRST = Choices("rounding", before_weight=True, after_weight=False)
 
@@ -59,7 +59,7 @@ def _backward(ctx: Any, dy: Tensor, dbypass: Tensor | None) -> tuple[Tensor, Ten
 def plain_norm(x: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
     eps, offset, rounds_first = norm
     rounding: Rounding = "before_weight" if rounds_first else "after_weight"
-    return _reference.rms_norm(x, weight, eps, offset=offset, rounding=rounding)
+    return references.rms_norm(x, weight, eps, offset=offset, rounding=rounding)
 
 
 class RmsNorm(Op):
@@ -129,7 +129,7 @@ def rms_norm(
     if how == ARRAYS:
         return on_arrays(rms_norm, x, weight, eps, offset=offset, rounding=rounding)
     if how == REFERENCE:
-        return _reference.rms_norm(x, weight, eps, offset=offset, rounding=rounding)
+        return references.rms_norm(x, weight, eps, offset=offset, rounding=rounding)
     run = _forward if how == BARE else RmsNorm.record
     if x.is_contiguous():
         return run(x, weight, None, norm)
@@ -187,5 +187,5 @@ def rms_norm_passing(
     norm = (eps, offset, ROUNDS_FIRST[rounding])
     how = route(x, weight)
     if how == REFERENCE:
-        return _reference.rms_norm(x, weight, eps, offset=offset, rounding=rounding), x
+        return references.rms_norm(x, weight, eps, offset=offset, rounding=rounding), x
     return (_forward_of_sum if how == BARE else RmsNormOfSum.record)(x, weight, None, norm)

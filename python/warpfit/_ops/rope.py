@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit import _ledger, _reference
-from warpfit._errors import ArgumentError
+from warpfit._core import ledger
+from warpfit._core.errors import ArgumentError
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
+from warpfit._ops.references import Rounding
 from warpfit._ops.rms_norm import ROUNDS_FIRST, Norm, normed_dtype, plain_norm, promoted, rms_norm
 from warpfit._ops.routing import ARRAYS, BARE, RECORDED, REFERENCE, Op, route, vjp
-from warpfit._reference import Rounding
-from warpfit._runtime import builtin
 
 
 def _heads_first(x: Tensor, unsqueeze_dim: int) -> bool:
@@ -42,7 +43,7 @@ def empty_heads(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _route(x: Tensor, other: Tensor | None, cos: Tensor, sin: Tensor) -> int:
     how = route(x, other, cos, sin)
     if how == RECORDED and (cos.requires_grad or sin.requires_grad):
-        _ledger.left("rope", "its tables need a gradient").calls += 1
+        ledger.decline("rope", "its tables need a gradient")
         return REFERENCE
     return how
 
@@ -101,7 +102,7 @@ class Rope(Op):
 
         def turned_back(dy: Tensor) -> Tensor:
             head, tail = dy.split((cos.shape[-1], dy.shape[-1] - cos.shape[-1]), -1)
-            return torch.cat((head * cos - _reference.rotate_half(head * sin), tail), -1).to(dtype)
+            return torch.cat((head * cos - references.rotate_half(head * sin), tail), -1).to(dtype)
 
         return *(None if dy is None else turned_back(dy) for dy in grads), None, None, None
 
@@ -149,7 +150,7 @@ class RmsNormRope(Op):
         norm, heads_first = ctx.settings
 
         def plain(x: Tensor, weight: Tensor | None) -> Tensor:
-            return _reference.rotary(plain_norm(x, weight, norm), cos, sin, 1 if heads_first else 2)
+            return references.rotary(plain_norm(x, weight, norm), cos, sin, 1 if heads_first else 2)
 
         return *vjp(plain, (x, weight), ctx.needs_input_grad, dy), None, None, None, None
 
@@ -160,7 +161,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Tenso
     if how == ARRAYS:
         return on_arrays(rotary, x, cos, sin, unsqueeze_dim)
     if how == REFERENCE:
-        return _reference.rotary(x, cos, sin, unsqueeze_dim)
+        return references.rotary(x, cos, sin, unsqueeze_dim)
     run = _turn if how == BARE else Rope.record
     return run(x, None, _batched(cos), _batched(sin), _heads_first(x, unsqueeze_dim))[0]
 
@@ -177,7 +178,7 @@ def rope(
     if how == ARRAYS:
         return on_arrays(rope, q, k, cos, sin, unsqueeze_dim)
     if how == REFERENCE:
-        return _reference.rope(q, k, cos, sin, unsqueeze_dim)
+        return references.rope(q, k, cos, sin, unsqueeze_dim)
     if q.dtype is not k.dtype or q.shape[-1:] != k.shape[-1:]:
         return rotary(q, cos, sin, unsqueeze_dim), rotary(k, cos, sin, unsqueeze_dim)
     run = _turn if how == BARE else Rope.record

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit import _reference
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like, in_memory_order
 from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route
-from warpfit._runtime import builtin
 
 
 def _rotate(x: Tensor, transposed: bool = False) -> Tensor:
@@ -39,6 +39,6 @@ def rotate_half(x: Tensor) -> Tensor:
     if how == ARRAYS:
         return on_arrays(rotate_half, x)
     if how == REFERENCE:
-        return _reference.rotate_half(x)
+        return references.rotate_half(x)
     run = _rotate if how == BARE else _RotateHalf.record
     return run(x) if x.is_contiguous() else in_memory_order(run, x, by_rows=True)

@@ -6,10 +6,11 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from warpfit import _ledger
-from warpfit._arrays import is_array
-from warpfit._errors import ArgumentError, Error, FrozenError
-from warpfit._tensors import PLAIN_TYPES
+from warpfit._compat import modes
+from warpfit._compat.tensors import PLAIN_TYPES
+from warpfit._core import ledger
+from warpfit._core.arrays import is_array
+from warpfit._core.errors import ArgumentError, Error
 
 BARE, RECORDED, REFERENCE, ARRAYS = range(4)
 
@@ -78,7 +79,7 @@ class Op(torch.autograd.Function):
     @classmethod
     def backward(cls, ctx: Any, *grads: Tensor | None) -> Any:
         if _is_autocasting():  # The forward pass has chosen every dtype.
-            with torch._C._DisableAutocast():
+            with modes.without_autocast():
                 return cls.backward(ctx, *grads)
         if _is_grad_enabled() or not suit_kernels(grads):
             return cls.plain_gradients(_Unpacked(ctx), *grads)
@@ -89,11 +90,8 @@ class Op(torch.autograd.Function):
         """Runs the kernels, or PyTorch's ops with one warning if a kernel fails."""
         try:
             return cls.gradients(ctx, *grads)
-        except FrozenError:
-            raise
         except Error as error:
-            _ledger.warn_once(f"running stock PyTorch instead: {error}")
-            _ledger.left(f"the backward pass of {cls.__name__.lstrip('_')}", str(error)).calls += 1
+            ledger.decline(f"the backward pass of {cls.__name__.lstrip('_')}", error)
         return cls.plain_gradients(ctx, *grads)
 
 

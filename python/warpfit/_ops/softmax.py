@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit import _reference
+from warpfit._core.runtime import builtin
+from warpfit._ops import references
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
 from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route
-from warpfit._runtime import builtin
 
 
 def _forward(x: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -45,7 +45,7 @@ def softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tenso
     if how == ARRAYS:
         return on_arrays(softmax, x, dim, dtype)
     if how == REFERENCE:
-        return _reference.softmax(x, dim, dtype)
+        return references.softmax(x, dim, dtype)
     if dtype is None and x.is_cuda and torch.is_autocast_enabled("cuda"):
         dtype = torch.float32
     if dtype not in (None, torch.float32):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from warpfit._runtime import builtin
+from warpfit._core.runtime import builtin
 
 
 class Slots:

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from warpfit._compat.tensors import KERNEL_DTYPES, PLAIN_TYPES
 from warpfit._ops.routing import REFERENCE, route
-from warpfit._tensors import KERNEL_DTYPES, PLAIN_TYPES
 
 # Prewarming sets it: its parameters stand in for a model's, and all lie in one block of zeros.
 may_overlap = ContextVar("warpfit_may_overlap", default=False)

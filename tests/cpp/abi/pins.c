@@ -1,5 +1,5 @@
 /* All that a program built against warpfit.h relies on. This file compiles only while it holds,
- * and tests/python/test_c_surface.py checks that it leaves nothing out.
+ * and tests/python/core/test_c_surface.py checks that it leaves nothing out.
  *
  * Lines may be added. None may change, but for the size of a struct that GROWS.
  */

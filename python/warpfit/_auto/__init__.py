@@ -1,0 +1,1 @@
+"""Discovers the modules of a process, and applies the patches of `import warpfit.auto`."""

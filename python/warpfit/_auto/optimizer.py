@@ -1,0 +1,95 @@
+"""Puts kernels under PyTorch's AdamW and `clip_grad_norm_`.
+
+What those two call is rebound. They themselves stay, so it does not matter who imported them first.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad
+
+from warpfit._compat.eager import is_on
+from warpfit._core import ledger, verify
+from warpfit._ops import adamw, clip
+
+_Tensors = Tensor | Iterable[Tensor]
+
+
+@functools.cache
+def install() -> None:
+    module: Any = importlib.import_module("torch.optim.adam")
+    module.adam = _fast_adam(module.adam)
+    if not all(hasattr(clip_grad, half) for half in ("_get_total_norm", "_clip_grads_with_norm_")):
+        ledger.left(clip.SUBJECT, "this PyTorch clips gradients in an unknown way")
+        return
+    clip_grad._get_total_norm = _fast_norm(clip_grad._get_total_norm)
+    clip_grad._clip_grads_with_norm_ = _fast_clip(clip_grad._clip_grads_with_norm_)
+    # Accelerate calls the two halves by their public names.
+    torch.nn.utils.get_total_norm = clip_grad._get_total_norm
+    torch.nn.utils.clip_grads_with_norm_ = clip_grad._clip_grads_with_norm_
+
+
+def _listed(tensors: _Tensors) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _are_idle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether these, the arguments from `foreach` on, leave the result alone."""
+    others = *args[1:], *(given for name, given in kwargs.items() if name != "foreach")
+    return all(given is None for given in others)
+
+
+def _fast_adam(stock: Callable[..., None]) -> Callable[..., None]:
+    @verify.part("in_place", adamw.SUBJECT)
+    @functools.wraps(stock)
+    def adam(*args: Any, **options: Any) -> None:
+        # Any other form of call is not the optimizer's, or has an option from a newer PyTorch.
+        if is_on() and len(args) == len(adamw.Tensors._fields) and options.keys() == adamw.OPTIONS:
+            return adamw.step(stock, adamw.Tensors(*args), options)
+        if is_on():
+            ledger.decline(adamw.SUBJECT, "it is called in an unknown way")
+        return stock(*args, **options)
+
+    return adam
+
+
+def _fast_norm(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @verify.part("norm", "the norm of the gradients")
+    @functools.wraps(stock)
+    def total_norm(
+        tensors: _Tensors,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        if is_on() and float(norm_type) == 2 and _are_idle(args, kwargs):
+            tensors = _listed(tensors)
+            norm = clip.total_norm(tensors)
+            if norm is not None and (not error_if_nonfinite or norm.isfinite()):
+                return norm
+        return stock(tensors, norm_type, error_if_nonfinite, *args, **kwargs)
+
+    return total_norm
+
+
+def _fast_clip(stock: Callable[..., None]) -> Callable[..., None]:
+    @verify.part("clipping", clip.SUBJECT)
+    @functools.wraps(stock)
+    def clip_with_norm(
+        parameters: _Tensors, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        is_scalar = type(total_norm) is Tensor and total_norm.dim() == 0
+        if is_on() and is_scalar and _are_idle(args, kwargs):
+            parameters = _listed(parameters)
+            grads = [grad for p in parameters if (grad := p.grad) is not None]
+            with torch.no_grad():
+                if clip.clip(grads, float(max_norm), total_norm):
+                    return
+        stock(parameters, max_norm, total_norm, *args, **kwargs)
+
+    return clip_with_norm

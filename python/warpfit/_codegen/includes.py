@@ -1,0 +1,34 @@
+"""The CUDA C++ that generated templates are written in.
+
+A template includes a copy that lies beside it and is named for its text. So a delivered template
+goes on working, and releases can share a cache, however these headers change.
+"""
+
+import functools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from warpfit._codegen.files import digest
+
+_HEADERS = Path(__file__).with_name("headers")  # In a checkout, a link to templates/lib/fused.
+_INCLUDE = re.compile(r'^#include "(\w+)\.cuh"\n', re.MULTILINE)
+
+
+class Header(NamedTuple):
+    name: str
+    text: str
+
+
+@functools.cache
+def header(topic: str) -> Header:
+    """One file, with all that it includes."""
+    text = _joined(topic, set())
+    return Header(f"fused_{topic}_{digest(text)[:12]}.cuh", text)
+
+
+def _joined(topic: str, seen: set[str]) -> str:
+    seen.add(topic)
+    text = (_HEADERS / f"{topic}.cuh").read_text(encoding="utf-8")
+    included = (_joined(each, seen) for each in _INCLUDE.findall(text) if each not in seen)
+    return "".join(f"{each}\n" for each in included) + _INCLUDE.sub("", text)

@@ -1,0 +1,256 @@
+"""Templates for elementwise work, reductions and scans, with their search spaces."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+
+from warpfit._codegen.indices import Axis, Index
+from warpfit._codegen.loop_nests import Nest, Store
+from warpfit._codegen.loop_order import Arrangement
+from warpfit._codegen.scalars import Scalar, walk
+from warpfit._codegen.sizes import at_most, divides, generous_hint, hint, unknowns_in
+from warpfit._codegen.sources import Draft, Source
+
+# About as many threads as fill a large GPU, and as many blocks as keep it evenly busy.
+_FULL_THREADS, _FULL_BLOCKS = 2**17, 2048
+# Below this many elements a kernel takes as long as its launch, and a search would find nothing.
+_FEWEST_TUNED = 2**18
+_SECTOR_BYTES = 32
+
+
+def write(nest: Nest) -> Source:
+    draft = Draft(nest, Arrangement(nest))
+    if nest.is_scan:
+        return _scan(draft)
+    return _Reduction(draft).source() if nest.reduced else _elementwise(draft)
+
+
+def ceil_pow2(number: float) -> int:
+    return 1 << max(int(-(-number // 1)) - 1, 0).bit_length()
+
+
+def _is_tuned(arrangement: Arrangement) -> bool:
+    elements = arrangement.count(arrangement.sizes)
+    moved = sum(each.weight for each in arrangement.accesses) // 8
+    return bool(unknowns_in(elements)) or max(hint(elements), moved) >= _FEWEST_TUNED
+
+
+def _choose_lanes(draft: Draft) -> int:
+    """Declares VEC, and returns its default."""
+    arrangement, widest = draft.arrangement, draft.widest_lanes()
+    if arrangement.favours_lanes:
+        draft.tune("VEC", [widest])
+        return arrangement.lanes
+    draft.tune("VEC", ["alignment(1, out0)", widest][: 1 + _is_tuned(arrangement)])
+    return 1
+
+
+def _elementwise(draft: Draft) -> Source:
+    arrangement, code = draft.arrangement, draft.code
+    lanes, count = _choose_lanes(draft), arrangement.count(arrangement.kept)
+    has_loop = any(each.op == "fold" for each in walk(store.value for store in draft.stores))
+    packs = 1 if has_loop or hint(count) < 8 * _FULL_THREADS * lanes else 2 if lanes > 2 else 4
+    if arrangement.crossing is not None and lanes > 2:
+        packs = 1  # Its gathers already keep several loads in flight.
+    draft.tune("PACKS", [packs, 1, 2, 4] if _is_tuned(arrangement) else [1], on_cpu=1024)
+    draft.tune("THREADS", [256 if hint(count) >= _FULL_THREADS * lanes else 128], on_cpu=1)
+    if arrangement.crossing is None:
+        blocks = f"ceil_div({code.size(count)}, THREADS * PACKS * VEC)"
+        draft.declare("launch", f"grid({blocks}) block(THREADS)")
+        flat, axes = code.flat_name(arrangement.kept, "at"), arrangement.kept
+        loop = f"for_elements<THREADS, PACKS, VEC, Index>({code.size(count)}, [&](Index {flat}) {{"
+    else:
+        loop, flat, axes = _tiles(draft, arrangement.crossing, lanes)
+    with code.block(loop, "});"):
+        code.counters(flat, axes)
+        for store in draft.stores:
+            code.store(store)
+    return draft.finish("loops")
+
+
+def _tiles(draft: Draft, crossing: Axis, lanes: int) -> tuple[str, str, list[Axis]]:
+    """The opening of the loop's body, and the counter in it that runs through the other axes."""
+    arrangement, code, vector = draft.arrangement, draft.code, draft.arrangement.vector
+    axes = [axis for axis in arrangement.kept if axis not in (crossing, vector)]
+    rows, columns = arrangement.sizes[crossing], arrangement.sizes[vector]
+    width = min(ceil_pow2(hint(columns) / lanes), 8 if lanes > 2 else 16)
+    draft.declare("let", f"ROWS = clamp(THREADS / {width}, 1, {ceil_pow2(hint(rows))})")
+    draft.declare("let", "RUN = min(THREADS / ROWS, VEC == 1 ? 8 : 4)")
+    down, across, sheets = map(code.size, (rows, columns, arrangement.count(axes)))
+    tiles = f"ceil_div({down}, ROWS) * ceil_div({across}, THREADS / ROWS * PACKS * VEC)"
+    draft.declare("launch", f"grid({sheets} * {tiles}) block(THREADS)")
+
+    flat, store = code.flat_name(axes, "sheet"), max(draft.stores, key=lambda s: s.buffer.bytes)
+    parameters = f"Index {flat}, Index {code.axes[crossing]}"
+    sector = _SECTOR_BYTES // store.buffer.dtype.itemsize
+    is_turned = arrangement.is_packed(store.address) and at_most(sector, columns)
+    with code.block(f"const auto skew = [&]({parameters}) {{", "};"):
+        if is_turned and not divides(sector, columns):
+            code.counters(flat, axes)
+            code.line(f"return ({code.index(store.address - Index.of(vector))}) % {sector};")
+        else:
+            code.line("return 0;")
+    code.line(f"for_tiles<THREADS, PACKS, VEC, ROWS, RUN, Index>({down}, {across}, skew,")
+    return f"    [&]({parameters}, Index {code.axes[vector]}) {{", flat, axes
+
+
+def _form_teams(draft: Draft, is_split: bool) -> tuple[str, str]:
+    """Gives each team its row. Returns the launch's number of blocks, and its `block`."""
+    arrangement, code, is_along = draft.arrangement, draft.code, draft.arrangement.is_along_rows
+    rows, terms = (code.size(arrangement.count(x)) for x in (arrangement.kept, arrangement.reduced))
+    direction, parts = "kAlongRows" if is_along else "kAcrossRows", "PARTS" if is_split else 1
+    code.line(
+        f"const Team<{direction}, VEC, MEMBERS, TEAMS, {parts}, Index> team({rows}, {terms});"
+    )
+    code.counters("team.row", arrangement.kept)
+    if is_along:
+        return f"ceil_div({rows}, TEAMS)", "block(MEMBERS, TEAMS)"
+    return f"ceil_div({rows}, TEAMS * VEC)", "block(TEAMS, MEMBERS)"
+
+
+def _scan(draft: Draft) -> Source:
+    """Up to a warp runs along a row, or else one thread takes it beside its neighbours."""
+    arrangement, code, lanes = draft.arrangement, draft.code, _choose_lanes(draft)
+    steps = hint(arrangement.count(arrangement.reduced)) / lanes
+    draft.tune("MEMBERS", [min(ceil_pow2(steps), 32) if arrangement.is_along_rows else 1], on_cpu=1)
+    draft.tune("TEAMS", ["128 / MEMBERS"], on_cpu=1)
+    blocks, block = _form_teams(draft, is_split=False)
+    draft.declare("launch", f"grid({blocks}) {block}")
+    found = walk(store.value for store in draft.stores)
+    totals = {each: code.fresh("earlier") for each in found if each.op == "running"}
+    for total, earlier in totals.items():
+        code.line(f"Lanes<{total.detail}<{total.kind}>, VEC> {earlier};")
+    flat = code.flat_name(arrangement.reduced, "at")
+    with code.block(f"team.in_step([&](Index {flat}, bool is_own) {{", "});"):
+        code.counters(flat, arrangement.reduced)
+        for total, earlier in totals.items():
+            term, name = code.value(total.args[0]), code.fresh("total")
+            code.line(f"const auto {name} = team.running({earlier}, {term});")
+            code.bind(total, name)
+        code.line("if (!is_own) return;")
+        for store in draft.stores:
+            code.store(store)
+    return draft.finish("team")
+
+
+class _Reduction:
+    """A team passes over its row once for each round of totals, and once more to store."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._code, self._arrangement = draft, draft.code, draft.arrangement
+        self._rows = self._arrangement.count(self._arrangement.kept)
+        self._terms = self._arrangement.count(self._arrangement.reduced)
+        self._is_along = self._arrangement.is_along_rows
+        values = [store.value for store in draft.stores]
+        self._totals = [each for each in walk(values) if each.op == "total"]
+        self._passes = max((each.passes for each in self._totals), default=0)
+        self._of_terms = [each for each in draft.stores if self._is_by_term(each)]
+        self._has_last_pass = any(each.value.passes == self._passes for each in self._of_terms)
+
+    def _is_by_term(self, store: Store) -> bool:
+        return not store.address.axes.isdisjoint(self._arrangement.reduced)
+
+    def source(self) -> Source:
+        draft, code = self._draft, self._code
+        is_split = self._declare_space()
+        blocks, block = _form_teams(draft, is_split)
+        for done in range(self._passes):
+            self._pass(done, is_split)
+        if self._has_last_pass:
+            self._sweep([], self._passes)
+        if of_rows := [each for each in draft.stores if not self._is_by_term(each)]:
+            with code.block("if (team.leads()) {"):
+                for store in of_rows:
+                    code.store(store)
+
+        if not is_split:
+            draft.declare("launch", f"grid({blocks}) {block}")
+            return draft.finish("team")
+        for stage in range(self._passes + 1):
+            parts = ", PARTS" if stage < self._passes or self._has_last_pass else ""
+            draft.declare("launch", f"{draft.name}_{stage} grid({blocks}{parts}) {block}")
+        return draft.finish("team", self._passes + 1)
+
+    def _declare_space(self) -> bool:
+        """Returns whether blocks share rows, which they do where there are too few to go round."""
+        draft, lanes = self._draft, _choose_lanes(self._draft)
+        rows = hint(self._rows) / (1 if self._is_along else lanes)
+        steps = generous_hint(self._terms) / (lanes if self._is_along else 1)
+        # Eight teams side by side read whole lines, and make four times as many blocks as 32 do.
+        teams = 1 if self._is_along else min(ceil_pow2(rows), 32 if rows >= 2**14 else 8)
+        # Several passes want rows that end soon, so that they are still in the cache.
+        is_reread = self._passes + self._has_last_pass > 1
+        wanted = max(_FULL_THREADS / 2 / rows, steps / (8 if self._is_along or is_reread else 1e9))
+        most = (1024 if is_reread else 512) // teams
+        members = min(ceil_pow2(wanted), ceil_pow2(steps / 2), most)
+        if self._is_along:  # Fewer than 8 would not use whole lines of memory.
+            members = max(members, min(ceil_pow2(steps), 8))
+        parts = 1
+        if rows / teams < _FULL_BLOCKS / 4 and steps / members >= 16 and self._passes:
+            members = min(members, (256 if self._is_along else 512) // teams)
+            # Each block of a later launch reads all the parts of its rows.
+            blocks = _FULL_BLOCKS if self._is_along else _FULL_BLOCKS / 4
+            parts = min(ceil_pow2(blocks * teams / rows), ceil_pow2(steps / members / 8))
+            parts = min(parts, 4 * members)
+        is_tuned = _is_tuned(self._arrangement)
+        rivals = [members * 2, members // 2, members // 4] if is_tuned and parts == 1 else []
+        draft.tune("MEMBERS", [members, *(n for n in rivals if 0 < n * teams <= 1024)], on_cpu=1)
+        draft.tune("TEAMS", [f"max(128 / MEMBERS, {teams})"], on_cpu=1)
+        if parts > 1:
+            draft.tune("PARTS", [parts, *([parts * 2, max(parts // 2, 2)] * is_tuned)], on_cpu=4)
+        return parts > 1
+
+    def _pass(self, done: int, is_split: bool) -> None:
+        code = self._code
+        totals = [each for each in self._totals if each.passes == done + 1]
+        with code.block(f"if constexpr (STAGE == {done}) {{") if is_split else nullcontext():
+            shares = self._sweep(totals, done)
+            if is_split:
+                workspaces = [self._workspace() for _ in totals]
+                for share, workspace in zip(shares, workspaces, strict=True):
+                    code.line(f"team.publish({share}, {workspace});")
+                code.line("return;")
+        for place, total in enumerate(totals):
+            name = code.fresh("total")
+            if is_split:
+                found = f"team.template collect<{total.detail}<{total.kind}>>({workspaces[place]})"
+            else:
+                found = f"team.merged({shares[place]})"
+            code.line(f"const auto {name} = {found};")
+            code.bind(total, name)
+
+    def _workspace(self) -> str:
+        name = self._code.fresh("parts")
+        self._draft.workspaces.append(name)
+        self._draft.declare("workspace", f"{name}[6, PARTS, {self._code.size(self._rows)}]: i32")
+        return name
+
+    def _sweep(self, totals: Sequence[Scalar], done: int) -> list[str]:
+        """One loop over the row. Returns the names of this thread's shares of the totals."""
+        code = self._code
+        stores = [each for each in self._of_terms if each.value.passes == done]
+        wanted = [*(term for total in totals for term in total.args), *(s.value for s in stores)]
+        for each in dict.fromkeys(self._of_row(wanted, set())):
+            code.value(each, named=True)
+        shares = [code.fresh("share") for _ in totals]
+        for total, share in zip(totals, shares, strict=True):
+            code.line(f"Lanes<{total.detail}<{total.kind}>, VEC> {share};")
+        flat = code.flat_name(self._arrangement.reduced, "at")
+        with code.block(f"team.each([&](Index {flat}) {{", "});"):
+            code.counters(flat, self._arrangement.reduced)
+            for total, share in zip(totals, shares, strict=True):
+                code.line(f"add({share}, {', '.join(map(code.value, total.args))});")
+            if stores:
+                code.line("if (!team.live) return;")
+            for store in stores:
+                code.store(store)
+        return shares
+
+    def _of_row(self, scalars: Sequence[Scalar], seen: set[Scalar]) -> Iterator[Scalar]:
+        """What they need that is the same for the whole row, and is read under no condition."""
+        for each in scalars:
+            if each not in seen:
+                seen.add(each)
+                if each.axes.isdisjoint(self._arrangement.reduced):
+                    yield each
+                elif each.op in ("call", "infix"):
+                    yield from self._of_row(each.args, seen)

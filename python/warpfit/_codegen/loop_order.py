@@ -1,0 +1,128 @@
+"""In which order a kernel takes its axes, so that memory is read and written in long runs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from warpfit._codegen.indices import Axis, Index
+from warpfit._codegen.loop_nests import Nest
+from warpfit._codegen.sizes import Size, divides, hint, product, tidy
+from warpfit._codegen.tensors import Buffer
+
+_WIDEST_ACCESS, _MOST_LANES = 16, 8
+# Below a quarter of these bytes, another launch costs more than wasted sectors do.
+_LEAST_TORN = 2**22
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: Buffer
+    index: Index
+    weight: int  # the bytes that it moves, if caches catch every repeat
+
+
+class Arrangement:
+    """Neighbouring axes that every index walks as one are joined, under the inner one's name."""
+
+    def __init__(self, nest: Nest, vector: Axis | None = None) -> None:
+        """With `vector`, the axes stay as they are, and that is the one that lanes run along."""
+        places = [(each.detail, each.indices[0]) for each in nest.loads()]
+        places = [(store.buffer, store.address) for store in nest.stores.values()] + places
+        self.accesses = [Access(*place, _weight(*place)) for place in places]
+        indices = [index for each in nest.scalars() for index in each.indices]
+        self.indices = {
+            inner for index in (*indices, *(i for _, i in places)) for inner in index.nested()
+        }
+        self.sizes: dict[Axis, Size] = {axis: axis.size for axis in nest.kept + nest.reduced}
+        self.dropped: set[Axis] = set()
+        self.kept, self.reduced = nest.kept, nest.reduced
+        self.crossing: Axis | None = None  # The axis along which some other tensor is dense.
+        if vector is not None:
+            self.vector = vector
+            self.sizes.setdefault(vector, 1)
+        else:
+            self._arrange(len(nest.stores), nest.is_scan)
+        self.lanes = self._most_lanes()
+
+    def _arrange(self, stores: int, keeps_order: bool) -> None:
+        candidates = self.accesses if self.reduced else self.accesses[:stores]
+        leader = max(candidates, key=lambda each: each.weight)
+
+        def slope(axis: Axis) -> float:
+            return leader.index.slope(axis) or float("inf")
+
+        self.kept = self._joined(sorted(self.kept, key=slope, reverse=True)) or self._one()
+        terms = self.reduced if keeps_order else sorted(self.reduced, key=slope, reverse=True)
+        self.reduced = self._joined(terms)
+        self.vector = min(self.reduced[-1:] + self.kept[-1:], key=slope)
+        if self.reduced:
+            return
+        for access in sorted(self.accesses, key=lambda each: -each.weight):
+            nearest = min(self.kept, key=lambda axis: access.index.slope(axis) or float("inf"))
+            is_far = access.index.slope(self.vector) >= 8 > access.index.slope(nearest) > 0
+            if is_far and 4 * access.weight >= leader.weight and hint(self.sizes[nearest]) >= 4:
+                self.crossing = nearest
+                break
+
+    def _one(self) -> list[Axis]:
+        axis = Axis(1)
+        self.sizes[axis] = 1
+        return [axis]
+
+    def _joined(self, axes: Sequence[Axis]) -> list[Axis]:
+        joined: list[Axis] = []
+        for axis in reversed(axes):
+            inner = joined[0] if joined else None
+            if inner is not None and all(
+                index.step(axis) == tidy(index.step(inner) * self.sizes[inner])
+                for index in self.indices
+            ):
+                self.sizes[inner] = tidy(self.sizes[inner] * self.sizes.pop(axis))
+                self.dropped.add(axis)
+            else:
+                joined.insert(0, axis)
+        return joined
+
+    def _most_lanes(self) -> int:
+        heaviest = max(each.weight for each in self.accesses)
+        narrowest = min(
+            max(each.buffer.dtype.itemsize, 4 * (not each.buffer.dtype.is_floating_point))
+            for each in self.accesses
+            if 4 * each.weight >= heaviest
+        )
+        lanes = min(max(_WIDEST_ACCESS // narrowest, 4), _MOST_LANES)
+        while not divides(lanes, self.sizes[self.vector]):
+            lanes //= 2
+        return lanes
+
+    @property
+    def is_along_rows(self) -> bool:
+        return self.vector in self.reduced
+
+    def count(self, axes: Iterable[Axis]) -> Size:
+        return product(self.sizes[axis] for axis in axes)
+
+    def is_packed(self, index: Index) -> bool:
+        """Whether the lanes are neighbours in memory, from an aligned start."""
+        others = [step for atom, step in index.terms if atom not in (self.vector, *self.dropped)]
+        is_dense = index.step(self.vector) == 1 and index.is_linear_in(self.vector)
+        return is_dense and divides(self.lanes, index.offset, *others)
+
+    @property
+    def is_torn(self) -> bool:
+        """Whether a team would have to walk a large tensor across its grain, having no tiles."""
+        heaviest = max(each.weight for each in self.accesses)
+        large = [each for each in self.accesses if 4 * each.weight >= max(heaviest, _LEAST_TORN)]
+        return bool(self.reduced) and any(each.index.slope(self.vector) >= 8 for each in large)
+
+    @property
+    def favours_lanes(self) -> bool:
+        """Lanes that must be gathered one by one pull a warp's accesses apart."""
+        moving = [each for each in self.accesses if self.vector in each.index.axes]
+        near = [each for each in moving if 0 < each.index.slope(self.vector) < 8]
+        scattered = sum(each.weight for each in near if not self.is_packed(each.index))
+        return 2 * scattered <= sum(each.weight for each in near)
+
+
+def _weight(buffer: Buffer, index: Index) -> int:
+    visits = hint(product(axis.size for axis in index.axes))
+    return min(visits * buffer.dtype.itemsize, buffer.bytes)

@@ -1,0 +1,284 @@
+"""Reductions and scans, and the ops that are made of them: softmax and the norms."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from warpfit._codegen.rules.elementwise import absolute, equal, exp, log, maximum, rsqrt, sqrt
+from warpfit._codegen.rules.table import Result, rule
+from warpfit._codegen.scalars import Scalar, call, constant, where
+from warpfit._codegen.sizes import Size, divided, hint, product
+from warpfit._codegen.tensors import (
+    Tensor,
+    Uncovered,
+    as_stored,
+    pointwise,
+    reduce,
+    reshape,
+    retyped,
+    scan,
+)
+
+Axes = int | Sequence[int] | None
+
+# A row's scan is the work of one warp, so long ones must be many to fill a GPU.
+_MOST_TERMS_OF_FEW_SCANS, _FEWEST_LONG_SCANS = 2048, 2048
+
+
+def _axes(x: Tensor, axes: Axes) -> list[int]:
+    """None or an empty list stands for all."""
+    named = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
+    return sorted(axis % len(x.shape) for axis in named) if x.shape else []
+
+
+def _count(x: Tensor, axes: Axes) -> Scalar:
+    return constant(product(x.shape[axis] for axis in _axes(x, axes)), "f32")
+
+
+def _total(name: str, x: Tensor, axes: Axes) -> Tensor:
+    return reduce(x, _axes(x, axes), name)[0]
+
+
+def _cast_first(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """What a `dtype` argument does to the operand."""
+    return x if x.dtype == dtype else pointwise(lambda v: v.held_in(dtype), x, dtype=dtype)
+
+
+def _truth(out: Result) -> Result:
+    """Of uint8, `any` and `all` give uint8, but still only 0 or 1."""
+    return out._replace(dtype=torch.bool)
+
+
+def _plain(name: str, out: Result, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
+    axes = None if isinstance(axes, torch.dtype) else axes
+    return _total(name, _cast_first(x, out.dtype), axes)
+
+
+rule("sum", "prims.sum")(partial(_plain, "Sum"))
+rule("prod")(partial(_plain, "Product"))
+rule("amax", "max.default")(partial(_plain, "Max"))
+rule("amin", "min.default")(partial(_plain, "Min"))
+rule("any.default", "any.dim")(lambda out, *args: _plain("Max", _truth(out), *args))
+rule("all.default", "all.dim")(lambda out, *args: _plain("Min", _truth(out), *args))
+rule("argmax")(lambda out, x, axis, _: reduce(as_stored(x), _axes(x, axis), "ArgMax")[1])
+rule("argmin")(lambda out, x, axis, _: reduce(as_stored(x), _axes(x, axis), "ArgMin")[1])
+
+
+def _extreme(name: str, out: Result, x: Tensor, axis: int, _: bool) -> tuple[Tensor, Tensor]:
+    # Most callers drop the positions, and the values alone are much cheaper.
+    return _total(name, x, axis), reduce(as_stored(x), _axes(x, axis), f"Arg{name}")[1]
+
+
+rule("max.dim")(partial(_extreme, "Max"))
+rule("min.dim")(partial(_extreme, "Min"))
+
+
+@rule("mean")
+def _mean(out: Result, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
+    axes = None if isinstance(axes, torch.dtype) else axes
+    return pointwise(lambda total: total / _count(x, axes), _plain("Sum", out, x, axes))
+
+
+def _variance_and_mean(x: Tensor, axes: Axes, correction: Any = 0) -> tuple[Tensor, Tensor]:
+    mean, squares = reduce(x, _axes(x, axes), "Moments")
+    count = _count(x, axes)
+    if correction != 0:
+        count = maximum(count - (1 if correction is None else correction), 0)
+    return pointwise(lambda total: total / count, squares), mean
+
+
+@rule("var_mean.correction")
+def _var_mean(out: Result, x: Tensor, axes: Axes, correction: Any, *_: Any) -> Sequence[Tensor]:
+    return _variance_and_mean(x, axes, correction)
+
+
+@rule("std_mean.correction")
+def _std_mean(out: Result, x: Tensor, axes: Axes, correction: Any, *_: Any) -> Sequence[Tensor]:
+    variance, mean = _variance_and_mean(x, axes, correction)
+    return pointwise(sqrt, variance), mean
+
+
+rule("var.correction", "prims.var")(lambda *args: _var_mean(*args)[0])
+rule("std.correction")(lambda *args: _std_mean(*args)[0])
+
+
+@rule("linalg_vector_norm")
+def _vector_norm(out: Result, x: Tensor, order: float, axes: Axes, *_: Any) -> Tensor:
+    if not isinstance(order, int | float):
+        raise Uncovered("its order varies")
+    if order in (1, math.inf, -math.inf):
+        name = "Sum" if order == 1 else "Max" if order > 0 else "Min"
+        return _total(name, pointwise(absolute, x), axes)
+    if order == 0:
+        return _total("Sum", pointwise(lambda v: ~equal(v, 0), x), axes)
+    if order == 2:
+        return pointwise(sqrt, _total("Sum", pointwise(lambda v: v * v, x), axes))
+    powers = pointwise(lambda v: call("powf", absolute(v), order), x)
+    return pointwise(lambda total: call("powf", total, 1 / order), _total("Sum", powers, axes))
+
+
+def _cumulative(name: str, out: Result, x: Tensor, axis: int, _: Any) -> Tensor:
+    if not x.shape or x.shape[axis] == 1 or out.dtype == torch.bool:
+        raise Uncovered("it has nothing to add up")
+    terms = x.shape[axis]
+    is_short = isinstance(terms, int) and terms <= _MOST_TERMS_OF_FEW_SCANS
+    if not is_short and hint(x.numel) // hint(terms) < _FEWEST_LONG_SCANS:
+        raise Uncovered("it has few rows, which may be long")
+    return scan(_cast_first(x, out.dtype), axis % len(x.shape), name)
+
+
+rule("cumsum.default")(partial(_cumulative, "Sum"))
+rule("cumprod.default")(partial(_cumulative, "Product"))
+
+
+# ---- Softmax ----
+
+
+def _exponentials(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """The largest term, and the sum of e^(term - largest)."""
+    return reduce(
+        x if x.dtype.is_floating_point else retyped(x, torch.float32),
+        _axes(x, axes),
+        "Exponentials",
+    )
+
+
+@rule("logsumexp")
+def _logsumexp(out: Result, x: Tensor, axes: Axes, _: bool) -> Tensor:
+    return pointwise(lambda most, total: most + log(total), *_exponentials(x, axes))
+
+
+def _unless_infinite(most: Scalar, value: Scalar) -> Scalar:
+    """An infinite term spoils its whole row."""
+    return where(equal(most, math.inf), math.nan, value)
+
+
+def _probabilities(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """And the largest terms."""
+    most, total = _exponentials(x, axis)
+    share = pointwise(lambda m, t: _unless_infinite(m, 1.0 / t), most, total)
+    return pointwise(lambda v, m, s: exp(v - m) * s, x, most, share), most
+
+
+@rule("_softmax")
+def _softmax(out: Result, x: Tensor, axis: int, _: bool) -> Tensor:
+    return _probabilities(x, axis)[0]
+
+
+@rule("_safe_softmax")
+def _safe_softmax(out: Result, x: Tensor, axis: int, _: Any) -> Tensor:
+    found = _probabilities(_cast_first(x, out.dtype), axis)
+    return pointwise(lambda p, most: where(equal(most, -math.inf), 0, p), *found)
+
+
+@rule("_log_softmax")
+def _log_softmax(out: Result, x: Tensor, axis: int, _: bool) -> Tensor:
+    most, total = _exponentials(x, axis)
+    logarithm = pointwise(lambda m, t: _unless_infinite(m, log(t)), most, total)
+    return pointwise(lambda v, m, excess: v - m - excess, x, most, logarithm)
+
+
+@rule("_softmax_backward_data")
+def _softmax_backward(out: Result, grad: Tensor, y: Tensor, axis: int, _: Any) -> Tensor:
+    total = _total("Sum", pointwise(lambda g, p: g * p, grad, y), axis)
+    return pointwise(lambda g, p, t: p * (g - t), grad, y, total)
+
+
+@rule("_log_softmax_backward_data")
+def _log_softmax_backward(out: Result, grad: Tensor, y: Tensor, axis: int, _: Any) -> Tensor:
+    return pointwise(lambda g, p, t: g - exp(p) * t, grad, y, _total("Sum", grad, axis))
+
+
+# ---- Norms ----
+
+
+def _scale(variance: Tensor, eps: float) -> Tensor:
+    return pointwise(lambda v: rsqrt(v + eps), variance)
+
+
+def _normalised(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+    return pointwise(lambda v, m, s: (v - m) * s, x, mean, scale)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else pointwise(lambda v, w: v * w, x, weight)
+    return x if bias is None else pointwise(lambda v, b: v + b, x, bias)
+
+
+def _by_channel(x: Tensor, values: Tensor | None) -> Any:
+    return values and reshape(values, [x.shape[1], *[1] * (len(x.shape) - 2)])
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    out: Result, x: Tensor, row: Sequence[Size], weight: Any, bias: Any, eps: float
+) -> Sequence[Tensor]:
+    variance, mean = _variance_and_mean(x, range(-len(row), 0))
+    scale = _scale(variance, eps)
+    return _affine(_normalised(x, mean, scale), weight, bias), mean, scale
+
+
+@rule("_fused_rms_norm")
+def _rms_norm(
+    out: Result, x: Tensor, row: Sequence[Size], weight: Any, eps: float | None
+) -> Sequence[Tensor]:
+    if eps is None:
+        raise Uncovered("its eps is left to PyTorch's release")
+    axes = range(-len(row), 0)
+    squares = _total("Sum", pointwise(lambda v: v * v, x), axes)
+    scale = pointwise(lambda total: rsqrt(total / _count(x, axes) + eps), squares)
+    return _affine(pointwise(lambda v, s: v * s, x, scale), weight, None), scale
+
+
+@rule("native_group_norm")
+def _group_norm(out: Result, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Sequence[Tensor]:
+    groups, eps = rest[-2:]
+    if (members := divided(x.shape[1], groups)) is None:
+        raise Uncovered("its number of channels varies")
+    grouped = reshape(x, [x.shape[0], groups, members, *x.shape[2:]])
+    variance, mean = _variance_and_mean(grouped, range(2, len(grouped.shape)))
+    scale = _scale(variance, eps)
+    y = reshape(_normalised(grouped, mean, scale), x.shape)
+    return _affine(y, _by_channel(x, weight), _by_channel(x, bias)), mean, scale
+
+
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, variance: Tensor, mean: Tensor, eps: float
+) -> Sequence[Tensor]:
+    scale = _scale(variance, eps)
+    y = _affine(_normalised(x, mean, scale), _by_channel(x, weight), _by_channel(x, bias))
+    return y, mean, scale
+
+
+def _all_but_channels(x: Tensor) -> list[int]:
+    return [0, *range(2, len(x.shape))]
+
+
+@rule("_native_batch_norm_legit_no_training")
+def _frozen_batch_norm(out: Result, x: Tensor, *args: Any) -> Sequence[Tensor]:
+    weight, bias, mean, variance, _, eps = args
+    return _batch_norm(x, weight, bias, _by_channel(x, variance), _by_channel(x, mean), eps)
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def _unrecorded_batch_norm(out: Result, x: Tensor, *args: Any) -> Sequence[Tensor]:
+    weight, bias, _, _, eps = args
+    return _batch_norm(x, weight, bias, *_variance_and_mean(x, _all_but_channels(x)), eps)
+
+
+@rule("_native_batch_norm_legit_functional")
+def _recorded_batch_norm(out: Result, x: Tensor, *args: Any) -> Sequence[Tensor]:
+    weight, bias, running_mean, running_variance, is_training, momentum, eps = args
+    if not is_training:
+        raise Uncovered("it keeps statistics that it does not use")
+    variance, mean = _variance_and_mean(x, _all_but_channels(x))
+    count = _count(x, _all_but_channels(x))
+    unbiased = pointwise(lambda v: v * (count / (count - 1)), variance)
+    updated = [
+        pointwise(lambda a, b: (1 - momentum) * a + momentum * b, old, reshape(new, old.shape))
+        for old, new in ((running_mean, mean), (running_variance, unbiased))
+    ]
+    return *_batch_norm(x, weight, bias, variance, mean, eps), *updated

@@ -1,0 +1,256 @@
+"""Decides which tensors are stored, and which of those share a kernel."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warpfit._codegen.calls import Call, references_in
+from warpfit._codegen.loop_nests import Mismatch, Nest
+from warpfit._codegen.loop_order import Arrangement
+from warpfit._codegen.lowering import Lowering
+from warpfit._codegen.sizes import dense_strides, hint, unknowns_in
+from warpfit._codegen.tensors import Buffer, Tensor
+
+# A template takes 32 arguments, of which a product needs some, and formulas are walked recursively.
+_MOST_ARGUMENTS, _MOST_READS = 24, 12
+_MOST_ROOTS, _MOST_DEPTH, _MOST_SCALAR_DEPTH = 12, 20, 120
+# How many steps back to look for a kernel that reads the same tensor.
+_REACH = 8
+
+
+@dataclass(eq=False)
+class Kernel:
+    nest: Nest
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {each.detail for each in self.nest.loads()}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [store.buffer for store in self.nest.stores.values()]
+
+
+@dataclass(eq=False)
+class Contest:
+    """A product and what follows it: either one template, or the library and then a kernel."""
+
+    template: Kernel
+    call: Call
+    epilogue: Kernel | None
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return self.call.reads | self.template.reads
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.template.writes
+
+
+Step = Call | Kernel | Contest
+
+
+class _Cost(NamedTuple):
+    """Of computing a tensor's element again."""
+
+    reads: frozenset[Tensor]
+    depth: int
+    has_loop: bool
+
+
+def schedule(lowering: Lowering) -> list[Step]:
+    steps = _Steps()
+    items: list[Tensor | Call] = [*_roots(lowering.demanded), *lowering.calls]
+    for item in sorted(items, key=lambda each: each.serial):
+        steps.add(item)
+    returned = {each.buffer for each in references_in(lowering.outputs)} | lowering.checked
+    readers: dict[Buffer, list[Step]] = defaultdict(list)
+    for step, reads in steps.reads.items():
+        for buffer in reads:
+            readers[buffer].append(step)
+    for step in steps.order:
+        if isinstance(step, Kernel):
+            _drop_unread(step.nest, returned | readers.keys())
+    return _with_contests(steps.order, readers, returned)
+
+
+def _roots(demanded: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that get a buffer, unless all their readers turn out to share their kernel."""
+    needed, waiting = set(demanded), list(demanded)
+    while waiting:
+        found = {each for each in waiting.pop().inputs if each.is_computed} - needed
+        needed |= found
+        waiting += found
+    in_order = sorted(needed, key=lambda each: each.serial)
+    roots = {each for each in in_order if each.buffer or each.reduction}
+
+    served: dict[Tensor, set[Tensor]] = defaultdict(set)
+    for tensor in reversed(in_order):
+        is_fork = len(served[tensor]) > 1 and not tensor.is_view
+        for each in tensor.inputs:
+            served[each] |= {tensor} if tensor in roots or is_fork else served[tensor]
+
+    costs: dict[Tensor, _Cost] = {}
+
+    def cost_of(tensor: Tensor) -> _Cost:
+        if tensor in roots or not tensor.is_computed:
+            return _Cost(frozenset([tensor]), 0, False)
+        if tensor.is_view:
+            return cost_of(tensor.inputs[0])
+        return costs[tensor]
+
+    def combined(tensor: Tensor) -> _Cost:
+        parts = [cost_of(each) for each in tensor.inputs]
+        return _Cost(
+            frozenset().union(*(part.reads for part in parts)),
+            max((part.depth for part in parts), default=0) + 1,
+            tensor.window > 1 or any(part.has_loop for part in parts),
+        )
+
+    for tensor in in_order:
+        whole = combined(tensor)
+        is_too_much = len(whole.reads) > _MOST_READS or whole.depth > _MOST_DEPTH
+        is_too_much |= _arguments([x.buffer or x for x in (tensor, *whole.reads)]) > _MOST_ARGUMENTS
+        for each in filter(lambda each: each.is_computed, map(_unviewed, tensor.inputs)):
+            cost = cost_of(each)
+            is_repeated = hint(tensor.numel) * tensor.window > hint(each.numel)
+            # The kernel that finds a row's total can as well finish it, once for all the row.
+            ends_total = any(read.reduction and read.numel == each.numel for read in cost.reads)
+            if (is_repeated and (cost.has_loop or ends_total)) or (is_too_much and cost.reads):
+                roots.add(each)
+        costs[tensor] = cost = combined(tensor)
+        is_dear = cost.has_loop or sum(map(_bytes, cost.reads)) >= 2 * _bytes(tensor)
+        if len(served[tensor]) > 1 and is_dear and not tensor.is_view:
+            roots.add(tensor)
+    return [each for each in in_order if each in roots]
+
+
+def _arguments(passed: Collection[Buffer | Tensor]) -> int:
+    """How many a template needs for these, with their varying lengths and strides."""
+    sizes = (x.shape + x.strides if isinstance(x, Buffer) else x.shape for x in passed)
+    return len(passed) + len({n for each in sizes for size in each for n in unknowns_in(size)})
+
+
+def _unviewed(tensor: Tensor) -> Tensor:
+    return _unviewed(tensor.inputs[0]) if tensor.is_view and not tensor.buffer else tensor
+
+
+def _bytes(tensor: Tensor) -> int:
+    return hint(tensor.numel) * tensor.dtype.itemsize
+
+
+class _Steps:
+    def __init__(self) -> None:
+        self.order: list[Call | Kernel] = []
+        self.reads: dict[Step, set[Buffer]] = {}
+        self._writers: dict[Buffer, Call | Kernel] = {}
+
+    def add(self, item: Call | Tensor) -> None:
+        step = item if isinstance(item, Call) else Kernel(_alone(item))
+        reads = step.reads
+        if isinstance(step, Kernel):
+            for host in self._hosts(step, reads):
+                if self._join(host, step, reads):
+                    return
+        self.order.append(step)
+        self._note(step, reads)
+
+    def _note(self, step: Call | Kernel, reads: set[Buffer]) -> None:
+        self.reads[step] = reads
+        self._writers.update(dict.fromkeys(step.writes, step))
+
+    def _hosts(self, kernel: Kernel, reads: set[Buffer]) -> list[Kernel]:
+        """Those that write what it reads, and then those that read the same."""
+        writers = {self._writers[each] for each in reads if each in self._writers}
+        largest = max((each.bytes for each in reads), default=0)
+        wide = {each for each in reads if 2 * each.bytes >= largest}
+        siblings = [
+            step
+            for step in self.order[-_REACH:]
+            if isinstance(step, Kernel) and self.reads[step] & wide and _alike(step, kernel)
+        ]
+        candidates = [*sorted(writers, key=self.order.index, reverse=True), *siblings[::-1]]
+        return [each for each in dict.fromkeys(candidates) if isinstance(each, Kernel)]
+
+    def _join(self, host: Kernel, kernel: Kernel, reads: set[Buffer]) -> bool:
+        later, written = self.order[self.order.index(host) + 1 :], set(host.writes)
+        must_wait = any(self._writers.get(each) in later for each in reads)
+        if must_wait and any(self.reads[step] & written for step in later):
+            return False
+        roots = [*host.nest.roots, *kernel.nest.roots]
+        buffers = self.reads[host] | reads | written | {*kernel.writes}
+        if len(roots) > _MOST_ROOTS or _arguments(buffers) > _MOST_ARGUMENTS:
+            return False
+        try:
+            nest = Nest(roots)
+        except Mismatch:
+            return False
+        if any(store.value.depth > _MOST_SCALAR_DEPTH for store in nest.stores.values()):
+            return False
+        if nest.reduced and Arrangement(nest).is_torn:
+            return False
+        host.nest = nest
+        if must_wait:
+            self.order.remove(host)
+            self.order.append(host)
+        self._note(host, host.reads)
+        return True
+
+
+def _alike(a: Kernel, b: Kernel) -> bool:
+    """Whether they run over the same shape, or one reduces the shape that the other runs over."""
+
+    def shapes(kernel: Kernel) -> Iterable[object]:
+        for root in kernel.nest.roots:
+            if root.reduction is None:
+                yield root.shape
+            else:
+                yield tuple(root.reduction.source.shape[axis] for axis in root.reduction.order)
+
+    return bool(set(shapes(a)) & set(shapes(b)))
+
+
+def _alone(root: Tensor) -> Nest:
+    """A root that nobody has asked for lies in memory as its largest operand does."""
+    if root.buffer is not None:
+        return Nest([root])
+    root.buffer = Buffer(root.shape, root.dtype, dense_strides(root.shape))
+    nest = Nest([root])
+    if loads := nest.loads():
+        (leader,) = max(loads, key=lambda each: each.detail.bytes).indices
+        slopes = [
+            min((leader.slope(axis) or float("inf") for axis in index.axes), default=float("inf"))
+            for index in nest.stores[root].position
+        ]
+        order = sorted(range(len(slopes)), key=lambda axis: -slopes[axis])
+        root.buffer.strides = dense_strides(root.shape, order)
+    return nest
+
+
+def _drop_unread(nest: Nest, needed: set[Buffer]) -> None:
+    nest.stores = {root: store for root, store in nest.stores.items() if store.buffer in needed}
+
+
+def _with_contests(
+    order: Sequence[Step], readers: dict[Buffer, list[Step]], returned: set[Buffer]
+) -> list[Step]:
+    replacements: dict[Step, Step | None] = {}
+    for call in order:
+        if not isinstance(call, Call) or call.product is None:
+            continue
+        reader, *others = readers.get(call.results) or [call]
+        is_private = not others and call.results not in returned and reader not in replacements
+        if is_private and isinstance(reader, Kernel) and not reader.nest.reduced:
+            try:
+                nest = Nest(reader.nest.roots, call.product.seed)
+            except Mismatch:
+                pass
+            else:
+                _drop_unread(nest, set(reader.writes))
+                replacements |= {call: None, reader: Contest(Kernel(nest), call, reader)}
+                continue
+        bare = Nest([call.product.seed.tensor], call.product.seed)
+        replacements[call] = Contest(Kernel(bare), call, None)
+    return [step for each in order if (step := replacements.get(each, each)) is not None]

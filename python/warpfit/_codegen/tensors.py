@@ -1,0 +1,205 @@
+"""Tensors as formulas for their elements. Only those that are given a buffer ever exist."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from warpfit._codegen import scalars
+from warpfit._codegen.indices import Axis, Index, Position, flattened, reshaped
+from warpfit._codegen.scalars import ALWAYS, Scalar
+from warpfit._codegen.sizes import Shape, Size, dense_strides, hint, product, tidy
+
+Read = Callable[["Tensor", Position], Scalar]
+Formula = Callable[[Read, Position], Scalar]
+
+# Up to this many terms, one thread sums them as a part of its element's formula.
+_MOST_SERIAL_TERMS = 4
+
+next_serial = itertools.count().__next__
+
+
+class Uncovered(Exception):
+    """An op is left to PyTorch. The message says why."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    shape: Shape
+    dtype: torch.dtype
+    strides: Shape
+
+    @property
+    def extent(self) -> Size:
+        """The elements from its first to its last."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return tidy(1 + sum((size - 1) * stride for size, stride in pairs))
+
+    @property
+    def bytes(self) -> int:
+        return hint(self.extent) * self.dtype.itemsize
+
+    def has_strides(self, strides: Shape) -> bool:
+        triples = zip(self.shape, self.strides, strides, strict=True)
+        return all(size == 1 or own == other for size, own, other in triples)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.has_strides(dense_strides(self.shape))
+
+
+# Holds 1 in a real call. In the data that is invented for a search it holds 0, which lets
+# positions that are computed from that data be out of range without ending the process.
+CHECKS = Buffer((), torch.int32, ())
+
+
+class Reference(NamedTuple):
+    """A buffer, or a view of one, as PyTorch is given it."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @staticmethod
+    def to(buffer: Buffer) -> "Reference":
+        return Reference(buffer, buffer.shape, buffer.strides)
+
+
+class Reduction(NamedTuple):
+    """One result of a total over the last axes of `source`."""
+
+    source: "Tensor"
+    total: str
+    which: str  # "first", "second", or "running" for the total up to each term
+    order: tuple[int, ...]  # of the source's axes, as they came before they were moved
+
+
+@dataclass(eq=False)
+class Tensor:
+    shape: Shape
+    dtype: torch.dtype
+    inputs: tuple["Tensor", ...] = ()
+    formula: Formula | None = None
+    reduction: Reduction | None = None
+    buffer: Buffer | None = None
+    is_view: bool = False
+    window: int = 1  # how many times the formula reads its inputs
+    origin: str = ""  # the op that it is part of
+    serial: int = field(default_factory=next_serial)
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def is_scan(self) -> bool:
+        return self.reduction is not None and self.reduction.which == "running"
+
+    @property
+    def is_computed(self) -> bool:
+        return self.formula is not None or self.reduction is not None
+
+
+def load(buffer: Buffer, index: Index) -> Scalar:
+    return scalars.make("load", scalars.kind_of(buffer.dtype), (), buffer, [index])
+
+
+def view(x: Tensor, shape: Sequence[Size], locate: Callable[[Position], Sequence[Index]]) -> Tensor:
+    """`locate` gives an element's position in x."""
+    return Tensor(
+        tuple(shape), x.dtype, (x,), lambda read, at: read(x, tuple(locate(at))), is_view=True
+    )
+
+
+def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    return x if x.shape == tuple(shape) else view(x, shape, lambda at: reshaped(at, shape, x.shape))
+
+
+def permute(x: Tensor, order: Sequence[int]) -> Tensor:
+    back = [order.index(axis) for axis in range(len(order))]
+    return view(x, [x.shape[axis] for axis in order], lambda at: [at[axis] for axis in back])
+
+
+def broadcast_position(x: Tensor, at: Position) -> Position:
+    own = at[len(at) - len(x.shape) :]
+    return tuple(Index() if size == 1 else index for size, index in zip(x.shape, own, strict=True))
+
+
+def pointwise(
+    formula: Callable[..., Scalar], *operands: Any, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The formula gets an element of each tensor, and the other operands as they are."""
+    inputs = tuple(each for each in operands if isinstance(each, Tensor))
+    columns = itertools.zip_longest(*(reversed(x.shape) for x in inputs), fillvalue=1)
+    shape = tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
+
+    def element(read: Read, at: Position) -> Scalar:
+        values = (read(x, broadcast_position(x, at)) if x in inputs else x for x in operands)
+        return formula(*values)
+
+    return Tensor(shape, dtype, inputs, element)
+
+
+def retyped(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else copied(x, dtype)
+
+
+def copied(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return pointwise(lambda value: value, x, dtype=dtype or x.dtype)
+
+
+def as_stored(x: Tensor) -> Tensor:
+    """Rounds it, for an op whose result would jump with its operand's last digit."""
+    return pointwise(lambda v: v.held_in(x.dtype), x, dtype=x.dtype)
+
+
+def filled(shape: Sequence[Size], value: Any, dtype: torch.dtype) -> Tensor:
+    element = scalars.constant(value, scalars.kind_of(dtype)).held_in(dtype)
+    return Tensor(tuple(shape), dtype, (), lambda read, at: element)
+
+
+def reduce(x: Tensor, axes: Sequence[int], total: str) -> tuple[Tensor, Tensor]:
+    """Both results of a total of lib/fused/totals.cuh. The reduced axes stay, with size 1."""
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    order = [*kept, *sorted(axes)]
+    source = permute(retyped(x, torch.int64) if x.dtype == torch.bool else x, order)
+    shape, terms = source.shape[: len(kept)], source.shape[len(kept) :]
+    count = product(terms)
+
+    def part(which: str) -> Tensor:
+        is_integer = which == "second" and total.startswith("Arg")
+        dtype = torch.float32 if x.dtype.is_floating_point and not is_integer else torch.int64
+        if isinstance(count, int) and count <= _MOST_SERIAL_TERMS:
+            made = Tensor(shape, dtype, (source,), serially(which), window=count)
+        else:
+            back = tuple(order.index(axis) for axis in range(len(order)))
+            made = Tensor(shape, dtype, (source,), None, Reduction(source, total, which, back))
+        return reshape(made, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+    def serially(which: str) -> Formula:
+        def element(read: Read, at: Position) -> Scalar:
+            within = reshaped([Index.of(counter)], [count], terms)
+            values = terms_of(total, read(source, (*at, *within)), flattened(within, terms))
+            return scalars.result(scalars.fold(total, [counter], ALWAYS, *values), which)
+
+        return element
+
+    counter = Axis(count)
+    return part("first"), part("second")
+
+
+def scan(x: Tensor, axis: int, total: str) -> Tensor:
+    """The running total along an axis that has several terms."""
+    order = [*(each for each in range(len(x.shape)) if each != axis), axis]
+    back = tuple(order.index(each) for each in range(len(order)))
+    source, dtype = permute(x, order), torch.float32 if x.dtype.is_floating_point else torch.int64
+    running = Reduction(source, total, "running", back)
+    return permute(Tensor(source.shape, dtype, (source,), None, running), back)
+
+
+def terms_of(total: str, value: Scalar, position: Index) -> tuple[Scalar, ...]:
+    """What a total is given for one element."""
+    return (value, scalars.constant(position, "i64")) if total.startswith("Arg") else (value,)

@@ -1,0 +1,1 @@
+"""Holds every private name of PyTorch that warpfit uses, and what differs between its releases."""

@@ -1,0 +1,66 @@
+"""Makes a checkpoint's recomputation take the path that its forward pass took.
+
+`torch.utils.checkpoint` requires both to save the same tensors, and a program saves other ones than
+stock does. In between, `warpfit.disabled()` may end, or a hook may come or go.
+"""
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+from warpfit._compat import modes
+from warpfit._core import switch
+
+_ATTRIBUTE = "_warpfit_journal"
+_SWITCH = "switch"
+
+
+class Journal:
+    """The choices of a forward pass, as that pass or one of its recomputations sees them."""
+
+    def __init__(self, choices: defaultdict[Hashable, list[Any]], is_replay: bool) -> None:
+        self._choices, self.is_replay = choices, is_replay
+        self._recalled: Counter[Hashable] = Counter()
+
+    def note(self, place: Hashable, choice: Any) -> None:
+        self._choices[place].append(choice)
+
+    def recall(self, place: Hashable) -> Any:
+        """The next choice that was noted at this place, or None if there is no other."""
+        choices, index = self._choices[place], self._recalled[place]
+        self._recalled[place] += 1
+        return choices[index] if index < len(choices) else None
+
+
+def journal() -> Journal | None:
+    """The running checkpoint's. None outside one, and in the reentrant kind, which needs none."""
+    if (hooks := modes.saved_tensors_hooks(True)) is None:
+        return None
+    pack = hooks[0]
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    if _ATTRIBUTE not in vars(pack):
+        setattr(pack, _ATTRIBUTE, _new_journal(pack))
+    found: Journal | None = getattr(pack, _ATTRIBUTE)
+    return found
+
+
+def is_enabled() -> bool:
+    """Whether warpfit is on or, in a recomputation, was on in the forward pass."""
+    if (running := journal()) is None:
+        return switch.enabled()
+    if running.is_replay:
+        return bool(running.recall(_SWITCH))
+    running.note(_SWITCH, is_on := switch.enabled())
+    return is_on
+
+
+def _new_journal(pack: Any) -> Journal | None:
+    """Each pass has its own hook, which holds the checkpoint's frame: weakly, if it replays."""
+    for cell in getattr(pack, "__wrapped__", pack).__closure__ or ():
+        is_weak = isinstance(cell.cell_contents, weakref.ref)
+        frame = cell.cell_contents() if is_weak else cell.cell_contents
+        if hasattr(frame, "recompute_fn"):
+            return Journal(vars(frame).setdefault(_ATTRIBUTE, defaultdict(list)), is_weak)
+    return None

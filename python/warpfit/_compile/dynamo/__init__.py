@@ -1,0 +1,1 @@
+"""Compiles the graphs of `torch.compile(model, backend="warpfit")`."""

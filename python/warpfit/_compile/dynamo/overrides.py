@@ -1,0 +1,170 @@
+"""Stands in for the functions that a trace decomposes into something other than eager's result."""
+
+import ast
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from warpfit._codegen.eager_layouts import is_row_major
+from warpfit._core.errors import Declined
+from warpfit._ir.graph import aten
+
+_INTERPOLATE = inspect.signature(functional.interpolate)
+_RESIZERS = {
+    "nearest": "upsample_nearest",
+    "nearest-exact": "_upsample_nearest_exact",
+    **{mode: f"upsample_{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")},
+}
+
+
+def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Gives the input itself where nothing is dropped. A trace would give a copy."""
+    return (
+        input if _is_idle(input, p, training) else functional.dropout(input, p, training, inplace)
+    )
+
+
+def _is_idle(
+    input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False, train: Any = True
+) -> bool:
+    return not (training and train) or (isinstance(p, int | float) and p == 0)
+
+
+def _native_dropout(input: Tensor, p: Any, train: bool) -> Tensor:
+    return _dropout(input, p, train)
+
+
+def _zero(x: Tensor) -> Tensor:
+    """Keeps the tensor's layout, where a traced `zero_` makes it contiguous."""
+    return x.fill_(0)
+
+
+def _interpolate(*args: Any, **kwargs: Any) -> Any:
+    """Keeps a resize whole if its factor leaves a fraction of a pixel, or its pixels are integers.
+
+    What PyTorch's kernels do then depends on the device, the layout and the sizes.
+    """
+    bound = _INTERPOLATE.bind(*args, **kwargs)
+    bound.apply_defaults()
+    x, size, factor, mode, aligns, recomputes, antialiases, *_ = bound.arguments.values()
+    traced = functional.interpolate(
+        *args, **kwargs
+    )  # It checks the arguments, and sizes the result.
+    factors = list(factor) if isinstance(factor, Sequence) else [factor] * (x.dim() - 2)
+    if size is not None or recomputes:
+        factors = [None] * len(factors)
+    is_even = all(map(_is_whole, x.shape[2:], factors))
+    is_laid_right = x.dim() == 4 or is_row_major(x)  # A trace minds only the layouts of images.
+    if (
+        (is_even and is_laid_right and x.is_floating_point())
+        or antialiases
+        or mode not in _RESIZERS
+    ):
+        return traced
+    scales = [None if each is None else float(each) for each in factors]
+    settings = repr(scales if mode.startswith("nearest") else [bool(aligns), *scales])
+    return _resized(x, f"{_RESIZERS[mode]}{len(factors)}d", traced.shape, settings)
+
+
+def _upsample_bilinear(*args: Any, **kwargs: Any) -> Any:
+    return _interpolate(*args, **kwargs, mode="bilinear", align_corners=True)
+
+
+def _is_whole(size: int | torch.SymInt, factor: Any) -> bool:
+    if factor is None:
+        return True
+    scaled = size * float(factor) if isinstance(size, int) else float(factor)
+    return scaled == math.floor(scaled)
+
+
+@torch.library.custom_op("warpfit::resized", mutates_args=())
+def _resized(x: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
+    found: Tensor = getattr(aten, op).default(x, shape[2:], *_parsed(settings))
+    return found
+
+
+@torch.library.custom_op("warpfit::resized_gradient", mutates_args=())
+def _resized_gradient(grad: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
+    backward = getattr(aten, f"{op}_backward").default
+    found: Tensor = backward(grad, grad.shape[2:], shape, *_parsed(settings))
+    return found
+
+
+def _laid_alike(x: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
+    is_channels_last = x.dim() > 3 and is_row_major(x.movedim(1, -1)) and not is_row_major(x)
+    order = [0, *range(2, x.dim()), 1] if is_channels_last else [*range(x.dim())]
+    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, op, _, settings = inputs
+    ctx.call = op, x.shape, settings
+
+
+_parsed = functools.cache(ast.literal_eval)
+_resized.register_fake(_laid_alike)
+_resized_gradient.register_fake(_laid_alike)
+_resized.register_autograd(
+    lambda ctx, grad: (_resized_gradient(grad, *ctx.call), None, None, None), setup_context=_keep
+)
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    functional.dropout: _dropout,
+    torch.dropout: _native_dropout,
+    aten.dropout: _native_dropout,
+    aten.dropout.default: _native_dropout,
+    functional.interpolate: _interpolate,
+    functional.upsample: _interpolate,
+    functional.upsample_nearest: _interpolate,
+    functional.upsample_bilinear: _upsample_bilinear,
+    "zero_": _zero,
+    Tensor.zero_: _zero,
+    torch.zero_: _zero,
+}
+
+
+# Eager refuses them integers, but their decompositions do not.
+_OF_FLOATS = functional.hardshrink, functional.multi_margin_loss, functional.multilabel_margin_loss
+
+
+def put_into(module: fx.GraphModule) -> None:
+    """Has Dynamo's graph, and the graphs within it, call the stand-ins."""
+    for node in module.graph.nodes:
+        examples = (each.meta["example_value"] for each in node.all_input_nodes)
+        if node.target in _OF_FLOATS and not next(examples).is_floating_point():
+            raise Declined(f"it gives integers to {node.target.__name__}")
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            called = (
+                node for node in each.graph.nodes if node.op in ("call_function", "call_method")
+            )
+            nodes = [node for node in called if node.target in _STAND_INS]
+            for node in nodes:
+                node.op, node.target = "call_function", _STAND_INS[node.target]
+            if nodes:
+                each.recompile()
+
+
+def resizes(node: fx.Node) -> bool:
+    """Tells whether it is a resize, whose layout in Dynamo's run of the graph may be wrong."""
+    return node.target in (_interpolate, _upsample_bilinear)
+
+
+def passes_on(node: fx.Node) -> bool:
+    """Tells whether it gives its input itself, though Dynamo's run of the graph has copied that."""
+    is_dropout = _STAND_INS.get(node.target, node.target) in (_dropout, _native_dropout)
+    return is_dropout and _is_idle(*node.args, **node.kwargs)
+
+
+class Called(TorchFunctionMode):
+    """Has the code that this thread runs call the stand-ins."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _STAND_INS.get(func, func)(*args, **kwargs or {})

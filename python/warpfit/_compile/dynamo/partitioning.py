@@ -1,0 +1,94 @@
+"""Cuts a joint graph into a forward and a backward pass."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from warpfit._compat import pytree
+from warpfit._compat.schemas import OpOverload
+from warpfit._ir.graph import aten, calls
+
+
+def partition(
+    joint: fx.GraphModule, inputs: Sequence[Any], *, num_fwd_outputs: int, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Saves as few bytes as it can, and has the backward pass compute the rest again."""
+    graph = joint.graph
+    returned = pytree.tree_leaves(graph.output_node().args)[:num_fwd_outputs]
+    results = [each for each in returned if isinstance(each, Node)]
+    updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    forward = _ancestors([*results, *updates])
+    backward = [node for node in graph.nodes if node not in forward and _reads_elements(node)]
+
+    # The caller may write to an input or a result before the backward pass, and so may the graph.
+    # Only those that eager PyTorch would have saved too can be relied on.
+    exposed = {*map(_base, [*graph.find_nodes(op="placeholder"), *results])}
+    exposed -= {_base(operand) for node in backward for operand in node.all_input_nodes}
+    final = [
+        node
+        for node in forward
+        if _reads_elements(node) and not exposed.isdisjoint(map(_base, node.all_input_nodes))
+    ]
+    # The gradient of a maximum looks for it by equality, which a recomputed value could miss.
+    compared = (x for node in backward if calls(node, aten.eq.Tensor) for x in node.all_input_nodes)
+    for node in (*final, *(each for each in compared if _base(each) in forward)):
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    passes = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+    )
+    for node in (node for each in passes for node in each.graph.nodes):
+        if node.op == "call_function" and str(node.target).endswith("_rng_state"):
+            _trace_draw(node, joint)
+    return passes
+
+
+def _trace_draw(node: Node, joint: fx.GraphModule) -> None:
+    """Says what a random op gives that a checkpoint repeats. The partitioner wraps it untraced."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+    start, op = next(
+        (place, each) for place, each in enumerate(args) if isinstance(each, OpOverload)
+    )
+    kwargs = {key: value for key, value in kwargs.items() if key != "rng_state"}
+    traced = (each.meta.get("val") for each in joint.graph.nodes)
+    with next(each.fake_mode for each in traced if isinstance(each, FakeTensor)):
+        made = op(*args[start + 1 :], **kwargs)
+        state = torch.empty((), dtype=torch.uint8, device="cpu")  # No kernel reads it.
+    node.meta["val"] = (state, made) if "save" in str(node.target) else made
+    for user in node.users:
+        if calls(user, operator.getitem):
+            user.meta["val"] = node.meta["val"][user.args[1]]
+
+
+def _ancestors(nodes: Iterable[Node]) -> set[Node]:
+    waiting = list(nodes)
+    found = set(waiting)
+    while waiting:
+        new = set(waiting.pop().all_input_nodes) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def _is_view(node: Any) -> bool:
+    if calls(node, operator.getitem):
+        return _is_view(node.args[0])
+    return calls(node, aten._unsafe_view.default) or getattr(node.target, "is_view", False)
+
+
+def _base(node: Any) -> Any:
+    while _is_view(node):
+        node = node.args[0]
+    return node
+
+
+def _reads_elements(node: Node) -> bool:
+    made = pytree.tree_leaves(node.meta.get("val"))
+    is_call = node.op == "call_function" and not _is_view(node)
+    return is_call and any(isinstance(each, Tensor) for each in made)

@@ -1,0 +1,211 @@
+"""An ATen graph as a function that launches generated kernels, and calls PyTorch for the rest."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from warpfit._codegen import kernels
+from warpfit._codegen.autotune import Match
+from warpfit._codegen.calls import PLAIN_FORMS, Call
+from warpfit._codegen.compiling import compile_together
+from warpfit._codegen.eligibility import arguments_of
+from warpfit._codegen.lowering import Lowering, Role
+from warpfit._codegen.schedule import Contest, Kernel, schedule
+from warpfit._codegen.scripts import Launch, Script
+from warpfit._codegen.sources import MOST_NARROW_INDEX
+from warpfit._compat import pytree
+from warpfit._compat.schemas import OpOverload, schema
+from warpfit._core import ledger, runtime
+from warpfit._core.errors import Error, FrozenError
+from warpfit._core.report import counted
+from warpfit._ir.graph import aten
+from warpfit._ir.running import Run
+from warpfit._replay.programs import Replayed
+
+# With fewer steps, a graph's own launch and its copies cost as much as the steps do.
+_FEWEST_REPLAYED = 3
+_WIDEST_ALIGNMENT = 16
+# From about this many elements on, a kernel may need its variant with wide indices.
+_LARGE = MOST_NARROW_INDEX // 4
+
+
+class Program:
+    """Takes its inputs as one list, which it empties. Nothing is compiled before the first call."""
+
+    _boxed_call = True  # That is how AOTAutograd is told.
+
+    def __init__(self, module: fx.GraphModule, role: Role, subject: str) -> None:
+        self.steps: list[Call | Launch] = []
+        self.refusal = ""
+        self._module, self._role, self._subject = module, role, subject
+        self._rows: list[tuple[ledger.Entry, int]] = []
+        self._run: Run = self._first_run
+        self._foresees: Callable[[list[Any]], bool] | None = None
+        self._variants: set[tuple[int, ...]] = set()
+        self._lock = threading.Lock()
+        try:
+            with unset_fake_temporarily():
+                self.lowering = lowering = Lowering(module, role)
+                passed = [lowering.outputs, *((each.args, each.kwargs) for each in lowering.calls)]
+                self._preamble = lowering.unknowns.definitions(pytree.tree_leaves(passed))
+                self._foresees = lowering.unknowns.foresight()
+                self._plan = self._planned()
+        except Exception as error:
+            self._give_up(error)
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        if self._foresees is not None and not self._foresees(inputs):
+            ledger.decline(self._subject, "a length is 0, or a position has left its range")
+            return self._stock(inputs)
+        spare = inputs.copy() if self._role != "backward" or self._may_compile(inputs) else None
+        try:
+            results = self._run(inputs)
+        except FrozenError:
+            raise
+        except Error as error:  # Inputs change only after the last kernel.
+            if spare is None:
+                raise
+            self._make_plain()
+            results = self._stock(spare)  # If this raises too, the inputs are at fault.
+            self._give_up(error)
+        for row, calls in self._rows:
+            row.calls += calls
+        return results
+
+    def _may_compile(self, inputs: list[Any]) -> bool:
+        """Tells whether a backward pass has to hold on to what it would free as it goes.
+
+        Kernels are compiled for their tensors' alignment, and for whether 32 bits index those.
+        """
+        tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+        alignments = [each.data_ptr() % _WIDEST_ALIGNMENT for each in tensors]
+        variant = max(map(torch.numel, tensors), default=0) // _LARGE, *alignments
+        is_new = variant not in self._variants
+        self._variants.add(variant)
+        return is_new or self._run == self._first_run
+
+    def _planned(self) -> list[Call | Launch | Match]:
+        device = self.lowering.device
+        runtime.require(device)
+        steps = schedule(self.lowering)
+
+        def planned(step: Call | Kernel | Contest) -> Call | Launch | Match:
+            if isinstance(step, Contest):
+                return Match(step, device, is_alone=len(steps) < _FEWEST_REPLAYED)
+            return (
+                Launch(kernels.write(step.nest), step.writes) if isinstance(step, Kernel) else step
+            )
+
+        return [planned(step) for step in steps]
+
+    def _first_run(self, inputs: list[Any]) -> Sequence[Any]:
+        with self._lock:
+            if self._run == self._first_run:
+                run = self._load()
+                results = run(inputs)
+                self._run = self._replayed(run)
+                self._report()
+                return results
+        return self._run(inputs)
+
+    def _load(self) -> Run:
+        lowering = self.lowering
+        candidates = (
+            each
+            for step in self._plan
+            for each in (step.candidates() if isinstance(step, Match) else [step])
+        )
+        compile_together([each for each in candidates if isinstance(each, Launch)], lowering.device)
+        unknowns = lowering.unknowns.all.values()
+        self.steps = [
+            each
+            for step in self._plan
+            for each in (step.winner(unknowns) if isinstance(step, Match) else [step])
+        ]
+        self.script = Script(
+            self.steps,
+            lowering.inputs,
+            lowering.outputs,
+            preamble=self._preamble,
+            constants=lowering.constants,
+            trusts_inputs=self._role != "backward",
+            is_replayable=self.is_replayable,
+        )
+        run: Run = self.script.load(lowering.device)
+        return run
+
+    @property
+    def updated(self) -> list[int]:
+        """The places of the inputs that it changes."""
+        last = [each for each in self.lowering.calls if each.target is aten._foreach_copy_.default]
+        return [self.lowering.inputs.index(each.buffer) for call in last for each in call.args[0]]
+
+    @property
+    def is_replayable(self) -> bool:
+        lowering = self.lowering
+        return (
+            len(self.steps) >= _FEWEST_REPLAYED
+            and lowering.is_on_one_device
+            and all(map(_can_be_captured, self._module.graph.nodes))
+        )
+
+    def _replayed(self, run: Run) -> Run:
+        return Replayed.of(run, self.lowering.device, self.updated) if self.is_replayable else run
+
+    def _report(self) -> None:
+        launches = sum(isinstance(step, Launch) for step in self.steps)
+        calls = [step for step in self.steps if isinstance(step, Call)]
+        known = [step.args[0] for step in calls if op_name(step.target).startswith("warpfit.known")]
+        parts = [counted(launches, "generated kernel"), *dict.fromkeys(known)]
+        if library := sum(not step.reason for step in calls) - len(known):
+            parts.append(counted(library, "library call"))
+        left = Counter((op_name(step.target), step.reason) for step in calls if step.reason)
+        self._rows = [(ledger.replaced(self._subject, ", ".join(parts)), 1)] * bool(
+            launches or known
+        )
+        self._rows += [(ledger.left(*row), count) for row, count in left.items()]
+
+    def _give_up(self, cause: Exception) -> None:
+        reason = ledger.decline(self._subject, cause, calls=0)
+        self.steps, self.refusal, self._run = [], reason, self._stock
+        self._rows = [(ledger.left(self._subject, reason), 1)]
+
+    def _make_plain(self) -> None:
+        """Takes the written kernels out of what `_stock` runs, since one may have failed."""
+        nodes = [node for node in self._module.graph.nodes if node.target in PLAIN_FORMS]
+        for node in nodes:
+            node.target = PLAIN_FORMS[node.target]
+        if nodes:
+            self._module.recompile()
+
+    def _stock(self, inputs: list[Any]) -> Sequence[Any]:
+        args = inputs.copy()
+        inputs.clear()
+        results: Sequence[Any] = self._module.forward(*args)  # A call would print its errors.
+        return results
+
+
+def _can_be_captured(node: fx.Node) -> bool:
+    target = node.target
+    if node.op != "call_function" or not hasattr(target, "namespace"):
+        return True
+    if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims", "warpfit"):
+        return False
+    # A graph would go on using the number that the host drew during the capture.
+    first = next(iter(pytree.tree_leaves(node.meta.get("val"))), None)
+    if torch.Tag.nondeterministic_seeded in target.tags and getattr(first, "is_cpu", False):
+        return False
+    # Attention keeps its dropout's seed on the host or on the device, as it is captured or not,
+    # and a recurrent layer keeps a state of its own.
+    names = (each.name for each in schema(target).arguments)
+    given = dict(zip(names, arguments_of(node), strict=True))
+    return not (given.get("dropout_p") or (given.get("dropout") and given.get("train")))
+
+
+def op_name(target: Any) -> str:
+    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))

@@ -1,0 +1,1 @@
+"""Compiles a whole module without Dynamo, for `warpfit optimize` to deliver."""

@@ -1,0 +1,161 @@
+"""A function that runs as a program wherever one has been proven for its arguments."""
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from warpfit._compat import checkpoints, modes, module_hooks
+from warpfit._compile import store
+from warpfit._compile.program import MISS, STOCK, Program, Runner
+from warpfit._core import ledger, runtime, switch, verify
+from warpfit._core.errors import Error
+
+if TYPE_CHECKING:
+    from warpfit._compile.build import Builder
+
+_Outcome = tuple[Any, Runner | None]  # a call's result or STOCK, and the runner that gave it
+
+_MOST_PROGRAMS = 128
+_MOST_HINTS = 4096
+_MOST_TRACES_PER_MODULE = 24
+
+# PyTorch has one stack of pre-dispatch modes for all threads.
+_building = threading.RLock()
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
+
+
+class Region:
+    is_decoding = False
+
+    def __init__(self, stock: FunctionType, on_refusal: Callable[[], None]) -> None:
+        self.stock = stock
+        self._on_refusal = on_refusal
+        self._runners: list[Runner] = []
+        # Only a hint, by the module's id: guards decide, and no module is kept alive.
+        self._recent: dict[int, Runner] = {}
+        self._traces: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._stored: dict[str, Iterator[Program]] = {}
+        self._builder: Builder | None = None
+
+    @verify.part("program")
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call's result, or STOCK."""
+        if (journal := checkpoints.journal()) is None:
+            return self._run(args, kwargs)[0]
+        place = self, id(_module(args))
+        if not journal.is_replay:
+            result, runner = self._run(args, kwargs)
+            journal.note(place, None if result is STOCK else runner)
+            return result
+        if (runner := journal.recall(place)) is None:
+            return STOCK
+        with modes.without_dispatch_modes() if _dispatch_modes() else contextlib.nullcontext():
+            return runner.unguarded(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Outcome:
+        if not switch.enabled():
+            return STOCK, None
+        if (
+            _dispatch_modes()
+            or _is_transformed()
+            or _is_jit_tracing()
+            or forward_ad._current_level >= 0
+        ):
+            return self._leave(args, "PyTorch is tracing or transforming it")
+        if module_hooks.are_on_all_modules() and _module(args) is not None and args[0]._modules:
+            return self._leave(args, "there are hooks on all modules")
+        runner = self._recent.get(id(args[0])) if args else None
+        result = MISS if runner is None else runner.guarded(args, kwargs)
+        return self._search(args, kwargs) if result is MISS else (result, runner)
+
+    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Outcome:
+        if (outcome := self._try(self._runners, args, kwargs)) is not None:
+            return outcome
+        first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        if first is None:
+            return self._leave(args, "it is given no tensor")
+        if (obstacle := runtime.unavailable(first.device)) is not None:
+            if first.device.type in ("cpu", "cuda"):
+                ledger.decline(self.subject(args), Error(obstacle), calls=0)
+            return self._leave(args, obstacle)
+        for runner in self._new_runners(args, kwargs, first):
+            self._runners = [runner, *self._runners[: _MOST_PROGRAMS - 1]]
+            if (outcome := self._try([runner], args, kwargs)) is not None:
+                return outcome
+        return self._leave(args, "what it reads keeps changing")
+
+    def _try(
+        self, runners: list[Runner], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Outcome | None:
+        for runner in runners:
+            if (result := runner.guarded(args, kwargs)) is not MISS:
+                if _module(args) is not None:
+                    if len(self._recent) > _MOST_HINTS:
+                        self._recent.clear()
+                    self._recent[id(args[0])] = runner
+                return result, runner
+        return None
+
+    def _new_runners(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], first: Tensor
+    ) -> Iterator[Runner]:
+        """Those on disk that have not been tried, and then one from a trace."""
+        module = _module(args)
+        owner = self if module is None else module
+        if self._traces.get(owner, 0) >= _MOST_TRACES_PER_MODULE:
+            return
+        parameters = [] if module is None else [tuple(p.shape) for p in module.parameters()]
+        where = self.stock.__module__, self.subject(args)
+        topic = repr((where, parameters, first.dtype, first.device))
+        if topic not in self._stored:
+            self._stored[topic] = iter(store.load(topic))
+        for program in self._stored[topic]:
+            yield self._link(program, args)
+
+        with _building:
+            self._traces[owner] = self._traces.get(owner, 0) + 1
+            self._builder = self._builder or self._new_builder()
+            program, is_lasting = self._builder.build(args, kwargs)
+        if is_lasting:
+            store.save(topic, program)
+        yield self._link(program, args)
+
+    def _new_builder(self) -> "Builder":
+        from warpfit._compile.build import Builder, translate
+
+        return Builder(self.stock, translate)
+
+    def _link(self, program: Program, args: tuple[Any, ...]) -> Runner:
+        if not program.body and not _has_parameters(args):
+            program = dataclasses.replace(program, detail="")
+        return program.link(self.stock, self.subject(args), self._on_refusal)
+
+    def _leave(self, args: tuple[Any, ...], reason: str) -> _Outcome:
+        if _has_parameters(args):
+            ledger.decline(self.subject(args), reason)
+        return STOCK, None
+
+    def subject(self, args: tuple[Any, ...]) -> str:
+        is_method = _module(args) is not None and self.stock.__name__ == "forward"
+        return type(args[0]).__name__ if is_method else self.stock.__name__
+
+
+def _module(args: tuple[Any, ...]) -> nn.Module | None:
+    return args[0] if args and isinstance(args[0], nn.Module) else None
+
+
+def _has_parameters(args: tuple[Any, ...]) -> bool:
+    """Helpers such as rotary tables are tried too, but to leave them is no fallback."""
+    module = _module(args)
+    return module is not None and next(module.parameters(), None) is not None

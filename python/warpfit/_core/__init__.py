@@ -1,0 +1,1 @@
+"""Holds the native runtime and the bookkeeping of a process. Nothing here imports PyTorch."""

@@ -1,0 +1,154 @@
+"""The process's one native runtime, made at first use."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from warpfit import _native
+from warpfit._core.errors import Error
+
+_lock = threading.Lock()
+_shared: _native.Runtime | None = None
+_torch_graph_replays = 0
+
+
+class Device(Protocol):
+    """What the runtime reads of a `torch.device`."""
+
+    type: str
+    index: int
+
+
+class Finding(NamedTuple):
+    subject: str
+    ok: bool
+    detail: str
+
+
+def nvrtc_folders() -> bytes:
+    """Where NVIDIA's wheels, which PyTorch brings, keep NVRTC."""
+    places = (
+        Path(entry, "nvidia", part, "lib") for entry in sys.path for part in ("cu13", "cuda_nvrtc")
+    )
+    return b":".join(os.fsencode(place) for place in places if os.path.isdir(place))
+
+
+def outdated_nvrtc() -> str | None:
+    """Says what to install if NVRTC is too old, with no driver call and no thread.
+
+    None if it will do, if there is none (the cache may have every kernel), or in frozen mode.
+    """
+    if mode() == "frozen":
+        return None
+    try:
+        _native.check_nvrtc(nvrtc_folders())
+    except Error as error:
+        return str(error)
+    return None
+
+
+def shared() -> _native.Runtime:
+    global _shared
+    with _lock:
+        if _shared is None:
+            _shared = _native.Runtime(nvrtc_dirs=nvrtc_folders())
+        return _shared
+
+
+@contextlib.contextmanager
+def replaced_by(other: _native.Runtime) -> Iterator[None]:
+    """Sends every op in the process to another runtime."""
+
+    def install(chosen: _native.Runtime) -> None:
+        global _shared
+        _shared = chosen
+        builtin.cache_clear()
+        unavailable.cache_clear()
+
+    usual = shared()
+    install(other)
+    try:
+        yield
+    finally:
+        install(usual)
+
+
+def mode() -> str:
+    return os.environ.get("WARPFIT_MODE", "tune")
+
+
+def cache_folder() -> Path:
+    """The folder that the runtime writes to, found as it finds it."""
+    if not (folder := os.environ.get("WARPFIT_CACHE")):
+        folder = f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/warpfit"
+    return _located(folder)
+
+
+@functools.cache
+def _located(folder: str) -> Path:
+    """Once, so that a relative path does not follow the process to another directory."""
+    return Path(folder).expanduser().absolute()
+
+
+@functools.cache
+def builtin(name: str) -> _native.Kernel:
+    return shared().builtin(name)
+
+
+@contextlib.contextmanager
+def untuned() -> Iterator[None]:
+    """For calls on stand-in data, which are not worth a search."""
+    _native.suspend_tuning(+1)
+    try:
+        yield
+    finally:
+        _native.suspend_tuning(-1)
+
+
+@contextlib.contextmanager
+def tuned_at_once(seconds: float = 4.0) -> Iterator[None]:
+    """For calls that a graph is about to capture, and that will not come this way again.
+
+    No search starts after `seconds`. Nor does one in a process that has found all its kernels in
+    the cache: an earlier process has had this chance, and this one should start quickly.
+    """
+    _native.hasten_tuning(seconds if shared().stats()["compiles"] else 0)
+    try:
+        yield
+    finally:
+        _native.hasten_tuning(0)
+
+
+def diagnose() -> list[Finding]:
+    rows = (line.split("\t") for line in os.fsdecode(shared().diagnose()).splitlines())
+    return [Finding(subject, verdict == "ok", detail) for subject, verdict, detail in rows]
+
+
+@functools.cache
+def unavailable(device: Device) -> str | None:
+    """Why kernels cannot run on the device, or None if they can."""
+    if device.type not in ("cpu", "cuda"):
+        return f"there is no back end for {device.type}"
+    return shared().obstacle(device.type == "cuda", device.index or 0)
+
+
+def require(device: Device) -> None:
+    """Raises Error unless kernels can run on the device."""
+    if (obstacle := unavailable(device)) is not None:
+        raise Error(obstacle)
+
+
+def count_graph_replay() -> None:
+    global _torch_graph_replays
+    _torch_graph_replays += 1
+
+
+def counters() -> dict[str, float]:
+    values = shared().stats()
+    values["graph_replays"] += _torch_graph_replays
+    return values

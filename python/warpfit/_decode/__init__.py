@@ -1,1 +1,0 @@
-"""generate() with one graph replay for each token."""

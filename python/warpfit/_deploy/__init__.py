@@ -1,1 +1,0 @@
-"""Finds the workload of a Transformers model from its config alone."""

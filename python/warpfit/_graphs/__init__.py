@@ -1,1 +1,0 @@
-"""`warpfit.graphed`: a whole step, replayed as a CUDA Graph."""

@@ -1,0 +1,1 @@
+"""Holds all that warpfit knows of Transformers and of the libraries around it."""

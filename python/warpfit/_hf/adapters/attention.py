@@ -1,0 +1,48 @@
+"""Transformers' table of attention functions, which choose kernels by masks and lengths."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from warpfit._trace.guards import Source
+    from warpfit._trace.tracer import Tracer
+
+
+class Functions:
+    def __init__(self, tracer: "Tracer", table: Any, source: "Source") -> None:
+        self._tracer, self._table, self._variable = tracer, table, source.variable
+
+    def __contains__(self, name: str) -> bool:
+        return self._tracer.guards.outcome(f"{name!r} in {self._variable}", name in self._table)
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if name not in self._table and name not in self:
+            raise KeyError(name)
+        tracer = self._tracer
+
+        def attend(
+            module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+        ) -> tuple[Tensor, Any]:
+            step = tracer.call(attend, "__call__", module, query, key, value, *args, **kwargs)
+            batch, heads, length, _ = query.shape
+            shape = batch, length, heads, tracer.describe(value)[0][-1]
+            output = tracer.result(step, 0, shape, _result_dtype(query), query.device)
+            return output, None if name == "sdpa" else tracer.opaque_result(step, 1)
+
+        return tracer.passable(attend, tracer.guards.fetch(f"{self._variable}[{name!r}]"))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._table or name in self else default
+
+    def get_interface(self, name: str, default: Any) -> Any:
+        return self.get(name, default) if name in (None, "eager") else self[name]
+
+
+def _result_dtype(query: Tensor) -> torch.dtype:
+    device_type = query.device.type
+    if torch.is_autocast_enabled(device_type) and query.dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return query.dtype

@@ -1,0 +1,65 @@
+"""Transformers' KV caches, of every class and however full."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from warpfit._hf.adapters.linear_attention import States
+
+if TYPE_CHECKING:
+    from warpfit._trace.guards import Source
+    from warpfit._trace.tracer import Tracer
+
+
+def update_cache(cache: Any, *args: Any, **kwargs: Any) -> Any:
+    return cache.update(*args, **kwargs)
+
+
+def adapt(tracer: "Tracer", cache: Any, source: "Source") -> Any:
+    def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        step = tracer.call(store, "__call__", stand_in, keys, values, *args, **kwargs)
+        # The results' length is unknown, which only an attention function can live with.
+        return tuple(
+            tracer.result(
+                step, index, *tracer.describe(new), sealed="it reads cached tensors itself"
+            )
+            for index, new in enumerate((keys, values))
+        )
+
+    def store() -> None:
+        """Stands for the program's `update_cache`."""
+
+    tracer.passable(store, "update_cache")
+    reason = f"it does more with {source.label} than update it"
+    states = States(tracer, cache, source)
+    attributes = {"update": update, "__class__": type(cache), **states.attributes()}
+    if "layers" in attributes:
+        attributes = _accessors(tracer, states, attributes["layers"], type(cache)) | attributes
+    stand_in = states.stand_in = tracer.opaque(reason, **attributes)
+    return stand_in
+
+
+def _accessors(tracer: "Tracer", states: States, layers: Any, kind: type) -> dict[str, Any]:
+    """The methods by which a linear-attention layer gets at its states, in newer releases."""
+
+    def get_conv_state(layer_idx: Any, state_idx: Any = 0) -> Any:
+        has_one = states.has_previous_state(layer_idx, state_idx)
+        return layers[layer_idx].conv_states[state_idx] if has_one else None
+
+    def get_recurrent_state(layer_idx: Any, state_idx: Any = 0) -> Any:
+        has_one = states.has_previous_state(layer_idx, state_idx)
+        return layers[layer_idx].recurrent_states[state_idx] if has_one else None
+
+    def is_recording_past(layer_idx: Any) -> Any:
+        return layers[layer_idx].record_past
+
+    def get_recurrent_states_to_keep(layer_idx: Any) -> int:
+        if is_recording_past(layer_idx):
+            tracer.refuse("its cache keeps every past input")
+        return 0
+
+    def increase_count(layer_idx: Any, state_idx: Any) -> None:
+        tracer.call(states.stand_in, "increase_count", layer_idx, state_idx)
+
+    readers = get_conv_state, get_recurrent_state, is_recording_past, get_recurrent_states_to_keep
+    return {x.__name__: x for x in (*readers, increase_count) if hasattr(kind, x.__name__)}

@@ -1,0 +1,300 @@
+"""Wraps the part of a language model below its head, to cut packed rows and to sort padding."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warpfit._compat import capture, module_hooks
+from warpfit._compat.eager import is_on
+from warpfit._compat.pytree import tree_map, tree_map_only
+from warpfit._core import ledger
+from warpfit._core.errors import Error
+from warpfit._hf import attention, calls, masks, model_classes
+from warpfit._hf.generate import model_state
+from warpfit._hf.packing import dry_run, samples
+from warpfit._hf.packing.batch import Batch
+from warpfit._hf.packing.dry_run import Kind, Verdict
+from warpfit._hf.packing.locality import TOKENS
+from warpfit._ops import boundaries as _boundaries
+from warpfit._ops import padding as _padding
+from warpfit._ops.boundaries import Boundaries
+from warpfit._ops.padding import Padding
+
+_PACKING = "packed samples"
+
+
+def install() -> None:
+    model_classes.on_model_class(_patch_model_class)
+
+
+def _patch_model_class(cls: type[nn.Module]) -> None:
+    for owner, forward, code in model_classes.unpatched_forwards(cls):
+        names = code.co_varnames[1 : code.co_argcount]
+        if "input_ids" in names and calls.TARGETS.isdisjoint(names):
+            takes_keywords = bool(code.co_flags & inspect.CO_VARKEYWORDS)
+            owner.forward = _with_layout(forward, names, takes_keywords)
+
+
+def _with_layout(
+    stock: Callable[..., Any], names: tuple[str, ...], takes_keywords: bool
+) -> Callable[..., Any]:
+    takes_layouts = takes_keywords and {"attention_mask", "position_ids"}.issubset(names)
+
+    @functools.wraps(stock)
+    def forward(body: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_on() and len(args) <= len(names) and not kwargs.keys() & names[: len(args)]:
+            arguments = dict(zip(names, args, strict=False), **kwargs)
+            outer = calls.first_to_be_called()
+            # Within another body the layout is settled.
+            if masks.layout() is None and (batch := Batch.of(arguments, names)) is not None:
+                batch.adopt_description(outer)
+                return _Run(body, stock, arguments, batch, takes_layouts).output()
+        return stock(body, *args, **kwargs)
+
+    forward._warpfit = True  # type: ignore[attr-defined]
+    return forward
+
+
+class _NoCache:
+    """Stands where a model would have returned the cache that it makes by default."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"this cache has no {name}: the model ran once for each packed sample, and their "
+            "caches cannot be joined"
+        )
+
+
+class _Run:
+    def __init__(
+        self,
+        body: Any,
+        stock: Callable[..., Any],
+        arguments: dict[str, Any],
+        batch: Batch,
+        takes_layouts: bool,
+    ) -> None:
+        self._body, self._stock, self._arguments, self._batch = body, stock, arguments, batch
+        self._takes_layouts, self._call = takes_layouts, calls.current()
+        self._config = body.config.get_text_config()
+        self._trains = body.training and torch.is_grad_enabled()
+        wanted = arguments.get("use_cache")
+        wanted = getattr(self._config, "use_cache", False) if wanted is None else wanted
+        self._caches = wanted and not (self._trains and getattr(body, "gradient_checkpointing", 0))
+
+    def output(self) -> Any:
+        batch = self._batch
+        if self._trains:
+            model_state.free_memory()
+        if capture.is_step_graphed() or capture.capturing(batch.device):
+            if not self._is_packed_in_graph():
+                return self._in_graph()
+        elif batch.text_positions is None and batch.offsets is None and not self._may_sort:
+            return self._as_stock()
+        found = self._read()
+        if found.is_packed:
+            return self._packed(found)
+        return (
+            self._padded(found) if self._may_sort and not found.is_real.all() else self._as_stock()
+        )
+
+    @property
+    def _may_sort(self) -> bool:
+        return self._trains and self._takes_layouts and self._batch.mask is not None
+
+    def _as_stock(self) -> Any:
+        return self._stock(self._body, **self._arguments)
+
+    def _read(self) -> samples.Samples:
+        """Where the samples lie. The loss is told of those that the caller has clearly packed."""
+        batch, call, cuts = self._batch, self._call, None
+        if batch.offsets is not None:
+            cuts = samples.cuts_at_offsets(batch.shape, batch.offsets)
+        elif batch.text_positions is not None:
+            positions = batch.text_positions.cpu()
+            cuts = samples.cuts_at_runs(batch.shape, positions, batch.mask)
+            if cuts is not None and batch.mask is not None and cuts.any():
+                # With a mask such positions have other uses, as for contexts read side by side.
+                unscored = call and call.unscored(batch.shape)
+                cuts = cuts if isinstance(unscored, Tensor) and unscored[cuts].all() else None
+            elif cuts is None and self._stock_cuts(positions):
+                return samples.read(
+                    batch.shape, None, samples.cuts_at_jumps(batch.shape, positions)
+                )
+        found = samples.read(batch.shape, batch.mask, cuts)
+        if found.is_packed and call is not None and call.is_causal_lm and not found.has_holes:
+            call.starts = found.starts.to(batch.device)
+        return found
+
+    def _stock_cuts(self, positions: Tensor) -> bool:
+        return (
+            self._batch.mask is None
+            and not self._caches
+            and not samples.are_consecutive(positions)
+            and self._verdict.cuts_at_jumps
+        )
+
+    def _is_packed_in_graph(self) -> bool:
+        """A graph cannot follow the boundaries, so a step that may have some is not captured."""
+        batch, positions = self._batch, self._batch.text_positions
+        if batch.offsets is not None:
+            is_plain = batch.offsets.numel() == 2 and batch.shape[0] == 1
+        elif positions is None:
+            return False
+        elif batch.mask is None:
+            is_plain = capture.holds(samples.are_consecutive, positions)
+        else:
+            is_plain = capture.holds(samples.are_whole_rows, positions, batch.mask)
+        if is_plain or not capture.capturing(batch.device):
+            return not is_plain
+        if capture.is_step_graphed():
+            raise Error("its samples may be packed, and a graph would fix their boundaries")
+        ledger.decline(_PACKING, "their boundaries cannot be read during a capture")
+        return False
+
+    def _in_graph(self) -> Any:
+        """A capture can ask only about the caller's own tensors, so the masks are told here."""
+        mask, positions = self._batch.mask, self._batch.text_positions
+        is_whole = (mask is None or capture.holds(samples.is_full, mask)) and (
+            self._batch.positions is None
+            or (positions is not None and capture.holds(samples.are_consecutive, positions))
+        )
+        if not (is_whole and self._takes_layouts and attention.is_routed()):
+            return self._as_stock()
+        with masks.laid_out(masks.Layout()):
+            return self._stock(self._body, **self._arguments | {"attention_mask": None})
+
+    def _padded(self, found: samples.Samples) -> Any:
+        batch = self._batch
+        if (obstacle := self._obstacle_to_sorting(found)) is not None:
+            ledger.decline(_padding.SUBJECT, obstacle)
+            return self._as_stock()
+        padding = Padding(found.is_real, batch.device, is_sorted=True)
+        padding.skips_recomputation = not self._verdict.has_experts
+        if batch.positions is None:
+            batch.positions = torch.arange(batch.shape[1], device=batch.device)[None]
+        arguments = batch.arranged(lambda x: padding.sort(x.flatten(0, 1))[None])
+        with masks.laid_out(masks.Layout(padding)):
+            output = self._stock(self._body, **arguments, **{_padding.KEYWORD: padding})
+        return tree_map_only(Tensor, padding.as_batch, output)
+
+    def _obstacle_to_sorting(self, found: samples.Samples) -> str | None:
+        kind = self._config._attn_implementation
+        obstacles = {
+            f"the model's attention is {kind}, not sdpa": kind != "sdpa",
+            "the call returns a cache, as it does without use_cache=False": self._caches,
+            "a sample has padding inside it": found.has_holes,
+            "the batch has no real token": not found.is_real.any(),
+            "there are hooks on all modules": module_hooks.are_on_all_modules(),
+            "the model is a replica of DataParallel": getattr(self._body, "_is_replica", False),
+        }
+        if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
+            return obstacle
+        verdict = self._verdict
+        if obstacle := verdict.reason or verdict.obstacle_to_sorting:
+            return obstacle
+        if self._batch.positions is None and not verdict.counts_from_zero:
+            return "the model numbers its tokens in a way of its own"
+        return None
+
+    def _packed(self, found: samples.Samples) -> Any:
+        batch, verdict = self._batch, self._verdict
+        if found.has_holes or not (verdict.kind is Kind.RESPECTS or self._is_decoder()):
+            reason = "a sample has padding inside it" if found.has_holes else verdict.reason
+            ledger.decline(_PACKING, reason)
+            return self._as_stock()
+        kind = self._config._attn_implementation
+        is_flash = "flash" in kind  # It builds no mask, and reads the positions or offsets.
+        if verdict.kind is not Kind.RESPECTS:
+            reason = verdict.reason
+        elif not is_flash and kind not in masks.CUT_IMPLEMENTATIONS:
+            reason = f"its attention is {kind}"
+        elif batch.is_described_outside or (
+            batch.positions is None and not verdict.counts_from_zero
+        ):
+            reason = "the model numbers its tokens in a way of its own"
+        else:
+            ledger.replaced(_PACKING, "boundaries for every layer").calls += 1
+            return self._within_boundaries(found, is_flash)
+        if batch.stranger() is None and not _is_sharded(self._body):
+            return self._one_by_one(found, reason)
+        if verdict.kind is Kind.MIXES and self._arguments.get("seq_idx") is None:
+            raise Error(
+                f"{type(self._body).__name__} cannot keep packed samples apart, as {reason}, and "
+                "cannot run once for each, as it is sharded or has images. Pad the samples instead."
+            )
+        ledger.decline(_PACKING, f"only attention is kept apart: {reason}")
+        return (
+            self._within_boundaries(found, is_flash)
+            if verdict.kind is Kind.UNSURE
+            else self._as_stock()
+        )
+
+    def _is_decoder(self) -> bool:
+        """An encoder's positions restart for other reasons, as in the cells of a table."""
+        if self._call is not None and self._call.is_causal_lm:
+            return True
+        is_causal = any(getattr(part, "is_causal", False) is True for part in self._body.modules())
+        is_seq2seq = getattr(self._body.config, "is_encoder_decoder", False)
+        return is_causal and not is_seq2seq and self._verdict.kind is not Kind.NOT_CAUSAL
+
+    @functools.cached_property
+    def _verdict(self) -> Verdict:
+        if not self._takes_layouts:
+            return Verdict(Kind.MIXES, "it takes no position_ids, or no further keywords")
+        if not attention.is_routed():
+            return Verdict(Kind.MIXES, "this Transformers builds its masks in another way")
+        if (name := self._batch.stranger()) is not None:
+            return Verdict(Kind.UNSURE, f"{name} is not laid out by token")
+        arguments = self._batch.arranged(lambda x: dry_run.on_meta(x, (1, TOKENS, *x.shape[2:])))
+        arguments.setdefault(
+            "position_ids", torch.empty(1, TOKENS, dtype=torch.long, device="meta")
+        )
+        return dry_run.verdict(self._body, self._stock, arguments, is_padded=self._may_sort)
+
+    def _within_boundaries(self, found: samples.Samples, is_flash: bool) -> Any:
+        batch = self._batch
+        if batch.positions is None and self._verdict.counts_from_zero:
+            batch.positions = found.positions().to(batch.device)
+        arguments = batch.others | {"position_ids": batch.positions, "use_cache": self._caches}
+        if is_flash:
+            arguments = self._arguments | arguments
+            arguments["attention_mask"] = None if found.is_real.all() else batch.mask
+        boundaries = Boundaries(found.lengths(), batch.device)
+        is_dense = any(map(dry_run.is_compiled, self._body.modules()))
+        with masks.laid_out(masks.Layout(boundaries, is_dense)):
+            return self._stock(self._body, **arguments, **{_boundaries.KEYWORD: boundaries})
+
+    def _one_by_one(self, found: samples.Samples, reason: str) -> Any:
+        def joined(*parts: Any) -> Any:
+            if not isinstance(parts[0], Tensor):
+                return parts[0]
+            shapes = [part.shape for part in parts]
+            if [shape[:2] for shape in shapes] == [(1, length) for length in lengths]:
+                return torch.cat(parts, 1).view(*self._batch.shape, *shapes[0][2:])
+            if [shape[:1] for shape in shapes] == [(length,) for length in lengths]:
+                return torch.cat(parts)  # A router's logits have one axis for all tokens.
+            if all(shape == (1, *shapes[0][-1:]) for shape in shapes):
+                firsts = found.starts.flatten().cumsum(0)[:: self._batch.shape[1]] - 1
+                return torch.cat(parts)[firsts]  # A pooler reads the first token of each row.
+            name = type(self._body).__name__
+            raise Error(f"{name} has an output that cannot be joined over samples: pad them")
+
+        lengths = found.lengths()
+        outputs = [self._stock(self._body, **each) for each in self._batch.each_sample(lengths)]
+        ledger.decline(_PACKING, f"each runs on its own: {reason}")
+        output = tree_map(joined, *outputs)
+        if self._caches and hasattr(output, "past_key_values"):
+            output.past_key_values = _NoCache()
+        return output
+
+
+def _is_sharded(body: nn.Module) -> bool:
+    """Ranks that gather weights for each call must all make the same number of calls."""
+    return any(
+        getattr(module, "_is_fsdp_managed_module", False) for module in body.modules()
+    ) or any(hasattr(p, "ds_id") or hasattr(p, "device_mesh") for p in body.parameters())

@@ -1,0 +1,1 @@
+"""Runs `generate()` with one graph replay for each token."""

@@ -1,0 +1,187 @@
+"""One call of generate(). The loop stays Transformers' own, and this is the model that it calls."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from warpfit._core import ledger
+from warpfit._core.errors import Declined, FrozenError
+from warpfit._hf.generate import caches, model_state, user_code
+from warpfit._hf.generate.decoder import Decoder
+from warpfit._hf.generate.patch import SUBJECT
+
+# What the loop calls for each token, and that neither runs the model nor looks into its cache.
+_HARMLESS = frozenset(("_has_unfinished_sequences",))
+
+
+class _Request(NamedTuple):
+    """What the loop gave `prepare_inputs_for_generation`, and what it got."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: dict[str, Any]
+
+
+class Session:
+    """Serves a loop once that has shown, on stock's own inputs, that it goes the known way.
+
+    That way is to prepare inputs, call the model with just those, and update its arguments.
+    """
+
+    def __init__(self, model: Any, options: dict[str, Any]) -> None:
+        """`self.options` are then the loop's keyword arguments, with this session's callbacks."""
+        self._model = model
+        criteria, streamer = options["stopping_criteria"], options.get("streamer")
+        callbacks = criteria, streamer, options["logits_processor"]
+        in_criteria, in_streamer, in_processors = map(user_code.are_behind, callbacks)
+        has_strangers = in_criteria or in_streamer or in_processors
+        cache = options.get(caches.keyword(options))
+        self._writes_through = has_strangers and user_code.can_reach(cache, model)
+
+        # The step may run beside Transformers' own callbacks. A stranger's may touch the model.
+        criteria = copy.copy(criteria)
+        criteria.insert(len(criteria) if in_criteria else 0, self._after_criteria)
+        self.options = options | {"stopping_criteria": criteria}
+        if streamer is not None:
+            self.options["streamer"] = _Streamer(streamer, self)
+        self._waits_for_streamer = in_streamer
+        self._is_streamed = False
+        self._chosen: Tensor | None = None  # The sequences, once the criteria have seen them.
+
+        self._tokens = 0
+        self._arguments: dict[str, Any] = {}  # The loop's, as its next step will bring them.
+        self._request: _Request | None = None
+        self._outputs: Any = None  # Of a step that was taken while its inputs were prepared.
+        self._has_prefilled = self._is_reported = False
+
+        self._kept = model_state.of(model)
+        self._decoder = Decoder(model, self._kept, options["generation_config"], has_strangers)
+        self._is_serving = self._has_lock = self._kept.lock.acquire(blocking=False)
+        if not self._has_lock:
+            ledger.decline(SUBJECT, "another call is decoding with the same model")
+
+    def close(self) -> None:
+        was_idle = self._is_serving and not self._is_reported and self._tokens > 1
+        has_lock, self._has_lock, self._is_serving = self._has_lock, False, False
+        try:
+            self._decoder.give_back()
+        finally:
+            if has_lock:
+                self._kept.lock.release()
+        if was_idle:
+            ledger.decline(SUBJECT, "its loop calls the model in an unknown way")
+
+    # What the loop asks of its model.
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._model, name)
+        if name not in _HARMLESS and callable(found):
+            self._decoder.give_back()  # It may read the cache.
+        return found
+
+    def _valid_auto_compile_criteria(self, *_: Any, **__: Any) -> bool:
+        """Transformers would hand a model with a static cache to torch.compile."""
+        return False
+
+    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the step too while the cache is borrowed, as stock could not use its inputs."""
+        self._request = self._outputs = None
+        if self._decoder.has_borrowed:
+            with self._else_stock():
+                inputs, self._outputs = self._step(args, kwargs)
+                return inputs
+        inputs = self._model.prepare_inputs_for_generation(*args, **kwargs)
+        if self._is_serving and self._has_prefilled:
+            self._request = _Request(args, kwargs, inputs | {"return_dict": True})
+        return inputs
+
+    def __call__(self, *args: Any, **inputs: Any) -> Any:
+        request, outputs = self._request, self._outputs
+        self._request = self._outputs = None
+        if outputs is not None:
+            return outputs
+        if request is not None:
+            with self._else_stock():
+                if args or _identities(inputs) != _identities(request.inputs):
+                    raise Declined("its loop changes the inputs that it has prepared")
+                return self._step(request.args, request.kwargs)[1]
+        self._decoder.give_back()
+        return self._model(*args, **inputs)
+
+    def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        updated = self._model._update_model_kwargs_for_generation(*args, **kwargs)
+        self._arguments |= updated
+        self._has_prefilled, self._is_streamed, self._chosen = True, False, None
+        return updated
+
+    # The step, and its early start.
+
+    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        if len(args) != 1:
+            raise Declined("its loop prepares its inputs in an unknown way")
+        self._arguments = dict(kwargs)
+        inputs, outputs = self._decoder.step(args[0], kwargs)
+        if self._writes_through:
+            self._decoder.give_back()
+        if not self._is_reported:
+            self._is_reported = True
+            how = "a graph replay for each token" if args[0].is_cuda else "the decoding kernels"
+            ledger.replaced(SUBJECT, how).calls += 1
+        return inputs, outputs
+
+    def _after_criteria(self, input_ids: Tensor, *_: Any, **__: Any) -> bool:
+        """Is a stopping criterion that stops nothing."""
+        self._tokens += 1
+        self._chosen = input_ids
+        self._start_early()
+        return False
+
+    def after_streamer(self) -> None:
+        self._is_streamed = True
+        self._start_early()
+
+    def _start_early(self) -> None:
+        """Starts the new token's step, before the loop waits to learn whether it goes on.
+
+        That keeps the GPU busy through the loop's Python, and wastes one step at most.
+        """
+        if self._chosen is not None and (self._is_streamed or not self._waits_for_streamer):
+            chosen, self._chosen = self._chosen, None
+            with self._else_stock():
+                self._decoder.start_early(chosen, self._arguments)
+
+    @contextlib.contextmanager
+    def _else_stock(self) -> Iterator[None]:
+        try:
+            yield
+        except FrozenError:
+            raise
+        except Exception as error:
+            self._is_serving = False
+            self._decoder.give_up()
+            ledger.decline(SUBJECT, error)
+
+
+class _Streamer:
+    def __init__(self, streamer: Any, session: Session) -> None:
+        self._streamer, self._session = streamer, session
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
+
+    def put(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._streamer.put(*args, **kwargs)
+        self._session.after_streamer()
+        return result
+
+    def end(self, *args: Any, **kwargs: Any) -> Any:
+        """Whoever reads the stream, on any thread, may now use the cache and the model."""
+        self._session.close()
+        return self._streamer.end(*args, **kwargs)
+
+
+def _identities(inputs: dict[str, Any]) -> dict[str, int]:
+    return {name: id(given) for name, given in inputs.items()}

@@ -1,1 +1,0 @@
-"""What `import warpfit.auto` changes in PyTorch and in the model classes that it meets."""

@@ -1,1 +1,0 @@
-"""The one way from a model to kernels: trace, match, check, run."""

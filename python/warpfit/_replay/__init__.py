@@ -1,0 +1,1 @@
+"""Captures and replays CUDA Graphs: one core, and a short policy for each kind of caller."""

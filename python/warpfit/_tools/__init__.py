@@ -1,0 +1,1 @@
+"""Implements the `warpfit` command. Nothing else in the package imports from here."""

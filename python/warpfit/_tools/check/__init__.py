@@ -1,0 +1,1 @@
+"""Holds a template to its PyTorch reference, for `warpfit check`."""

@@ -1,0 +1,136 @@
+"""Invents the calls that a template is checked on."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpfit._core import reference_file
+from warpfit._core.errors import ArgumentError
+from warpfit._tools.check.declaration import DTYPES, Declaration, TensorLine
+
+_FLOAT_SCALAR, _INTEGER_SCALAR = 0.75, 2
+
+# Each changes the floating-point inputs that declare no range of their own.
+EXTREMES: dict[str, Callable[[Tensor], Tensor]] = {
+    "zeros": torch.zeros_like,
+    "equal values": lambda x: torch.full_like(x, 0.5),
+    "tiny values": lambda x: x * 1e-4,
+    "large values": lambda x: x * 200,
+    "large negative values": lambda x: -200 - 100 * x.abs(),
+    "one outlier": lambda x: _with_one(x, 1e4),
+}
+NOT_FINITE: dict[str, Callable[[Tensor], Tensor]] = {
+    "an infinity": lambda x: _with_one(x, -math.inf),
+    "a NaN": lambda x: _with_one(x, math.nan),
+}
+
+
+def _with_one(x: Tensor, value: float) -> Tensor:
+    x.view(-1)[x.numel() // 2 :][:1] = value
+    return x
+
+
+@dataclass(frozen=True)
+class Case:
+    sizes: dict[str, int]
+    numbers: dict[str, Any] = field(default_factory=dict)
+    dtype: str = "f32"  # for each type variable that allows it
+    values: str = ""  # a key of EXTREMES or NOT_FINITE
+    extra_axes: int = 0  # of size 2, in front of each dimension that takes many
+    layout: str = ""  # "misaligned" or "strided"
+    configuration: str | None = None
+
+    def sized(self, **sizes: int) -> "Case":
+        return replace(self, sizes=self.sizes | sizes)
+
+    def __str__(self) -> str:
+        settings = [f"{name}={value}" for name, value in (self.sizes | self.numbers).items()]
+        axes = f"{self.extra_axes} more leading axes" if self.extra_axes else ""
+        parts = " ".join(settings), self.dtype, self.values, axes, self.layout, self.configuration
+        return ", ".join(filter(None, parts))
+
+
+class Inventor:
+    """Knows which of a template's arguments its reference takes, and makes values for them."""
+
+    def __init__(
+        self, declaration: Declaration, function: Callable[..., Any], settings: Mapping[str, float]
+    ) -> None:
+        self.declaration, self.function = declaration, function
+        tensors, numbers = declaration.tensors, declaration.numbers
+        if listed := [line.name for line in tensors.values() if "list" in line.flags]:
+            raise ArgumentError(f"{listed[0]!r} is a list of tensors, which cannot be checked")
+        declared = [n for n in declaration.order if n in numbers or tensors[n].role != "out"]
+        required = [n for n in declared if n in tensors and "optional" not in tensors[n].flags]
+        self.pairs = reference_file.match_parameters(function, declared, required)
+        self.inputs = [name for name in declared if name in tensors and name in self.pairs.values()]
+        self.results = [
+            line.name
+            for line in tensors.values()
+            if (line.role == "out" and "optional" not in line.flags)
+            or (line.role == "inout" and line.name in self.inputs)
+        ]
+        if not self.inputs or not self.results:
+            raise ArgumentError("a template needs an input and a result to be checked")
+        self.dimensions = declaration.dimensions_of(self.inputs + self.results)
+        if unknown := settings.keys() - {*self.dimensions, *numbers}:
+            names = ", ".join([*self.dimensions, *numbers])
+            raise ArgumentError(f"--set {min(unknown)}: the template has only {names}")
+        self.given_sizes = {name: int(n) for name, n in settings.items() if name not in numbers}
+        self.numbers = {name: self._number(name, settings.get(name)) for name in numbers}
+
+    @property
+    def dtypes(self) -> list[str]:
+        kinds = [self.declaration.allowed(self.declaration.tensors[n].type) for n in self.inputs]
+        varying = [dtype for allowed in kinds if len(allowed) > 1 for dtype in allowed]
+        return list(dict.fromkeys(varying)) or kinds[0]
+
+    def elements(self, case: Case) -> int:
+        lines = (self.declaration.tensors[name] for name in self.inputs)
+        return max(
+            math.prod(case.sizes.values()) // 64, *(math.prod(self.shape(x, case)) for x in lines)
+        )
+
+    def shape(self, line: TensorLine, case: Case) -> list[int]:
+        known = case.numbers | case.sizes
+        sizes = [max(self.declaration.evaluate(each, known), 0) for each in line.dimensions]
+        return [2] * case.extra_axes * line.takes_many_axes + sizes
+
+    def dtype(self, line: TensorLine, case: Case) -> torch.dtype:
+        allowed = self.declaration.allowed(line.type)
+        return DTYPES[case.dtype if case.dtype in allowed else allowed[0]]
+
+    def arguments(self, case: Case) -> dict[str, Any]:
+        """On the CPU, and the same for the same case."""
+        chance = torch.Generator().manual_seed(0)
+        lines = (self.declaration.tensors[name] for name in self.inputs)
+        return case.numbers | {line.name: self._tensor(line, case, chance) for line in lines}
+
+    def _tensor(self, line: TensorLine, case: Case, chance: torch.Generator) -> Tensor:
+        shape, dtype = self.shape(line, case), self.dtype(line, case)
+        if dtype is torch.bool:
+            return torch.rand(shape, generator=chance) < 0.5
+        if not line.values:
+            if not dtype.is_floating_point:
+                raise ArgumentError(f"{line.name!r} holds integers, so it needs values(low, high)")
+            data = torch.randn(shape, generator=chance, dtype=torch.float64)
+            return ((EXTREMES | NOT_FINITE)[case.values](data) if case.values else data).to(dtype)
+        low, high = (self.declaration.evaluate(x, case.numbers | case.sizes) for x in line.values)
+        data = low + (high - low) * torch.rand(shape, generator=chance, dtype=torch.float64)
+        if "sorted" in line.flags and data.numel():
+            data = data.flatten().sort().values
+            data[0], data[-1] = low, high
+        return torch.reshape(data if dtype.is_floating_point else data.floor(), shape).to(dtype)
+
+    def _number(self, name: str, given: float | None) -> Any:
+        line = self.declaration.numbers[name]
+        parameters = inspect.signature(self.function).parameters
+        own = next((parameters[key].default for key, n in self.pairs.items() if n == name), None)
+        usual = _FLOAT_SCALAR if line.is_float else _INTEGER_SCALAR
+        value = next(x for x in (given, own, line.default, usual) if isinstance(x, int | float))
+        return float(value) if line.is_float else int(value)

@@ -1,0 +1,321 @@
+"""The stages that a template must pass. They run in a child process, which reports as it goes."""
+
+import functools
+import itertools
+import json
+import random
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpfit import _native
+from warpfit._core import reference_file, runtime
+from warpfit._core.errors import ArgumentError, Error
+from warpfit._tools import timing
+from warpfit._tools.check.cases import EXTREMES, NOT_FINITE, Case, Inventor
+from warpfit._tools.check.declaration import Declaration
+from warpfit._tools.check.trial import POISONS, Failure, Place, Skipped, Trial, same_bits
+
+_TUNE, _DEFAULT = 1, 2
+_FIRST_SIZES = (64, 128, 32, 256, 16, 8, 4, 3, 2, 1, 512, 1024)
+_USUAL_SIZES = (5, 24, 96, 200, 768, 2560)
+_EDGE_SIZES = (0, 1, 2, 31, 33, 127, 257, 1025, 4099, 16411)
+_ODD_SIZES = (67, 35, 13, 7, 3)
+_MOST_ELEMENTS = 1 << 18
+_MOST_CONFIGURATIONS = 48
+_TIMED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
+_OTHER_SCALAR = 0.3125
+_ARCH = "sm_90"
+
+Report = Callable[..., None]
+
+
+class Gate:
+    def __init__(self, job: dict[str, Any], report: Report) -> None:
+        self._job, self._report, self._path = job, report, Path(job["template"])
+        self._places = self._open_places()
+        function = reference_file.load(Path(job["reference"]))
+        declaration = Declaration(self._path.read_text(errors="replace"))
+        self._inventor = Inventor(declaration, function, job["settings"])
+        self._signatures: dict[str, Any] = {}
+        self._passed = self._skipped = 0
+
+    def run(self) -> None:
+        stages = {
+            "smoke": self._smoke,
+            "shapes": self._shapes,
+            "configurations": self._configurations,
+            "extreme values": self._extremes,
+            "determinism": self._determinism,
+            "edge sizes": self._edges,
+            "bounds": self._bounds,
+            "speed": self._speed,
+        }
+        for name, stage in stages.items():
+            self._passed = self._skipped = 0
+            self._report(stage=name)
+            stage()
+            if not self._passed and name != "edge sizes":
+                raise Failure("the declaration or the reference refuses every case")
+            self._report(passed=self._passed, skipped=self._skipped)
+        inventor = self._inventor
+        contract = {
+            **{"pairs": inventor.pairs, "inputs": inventor.inputs, "results": inventor.results},
+            "numbers": inventor.numbers,
+            "devices": sorted({place.device.type for place in self._places}),
+            "signatures": list(self._signatures.values()),
+        }
+        self._report(contract=contract, places=[place.name for place in self._places])
+
+    def runtime(self, mode: int, *, emulate: bool = False) -> _native.Runtime:
+        folders = runtime.nvrtc_folders()
+        cache = self._job["cache"]
+        return _native.Runtime(cache_dir=cache, nvrtc_dirs=folders, mode=mode, emulate=emulate)
+
+    def _open_places(self) -> list[Place]:
+        """The last is the device on which the template is to run."""
+        device, plain = torch.device(self._job["device"]), self._runtime(_DEFAULT)
+        if obstacle := plain.obstacle(device.type == "cuda", device.index or 0):
+            raise ArgumentError(obstacle)
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+        places = [Place.open(name, str(device), plain, self._path)]
+        if plain.obstacle(False, 0) is None:
+            emulator = self._runtime(_DEFAULT, emulate=True)
+            places.insert(0, Place.open("the emulator", "cpu", emulator, self._path))
+        else:
+            self._report(note="There is no emulator here, so only canaries guard bounds.")
+        return places
+
+    def _trial(self, place: Place, case: Case) -> Trial:
+        self._report(case=f"{case}, on {place.name}")
+        return Trial(self._inventor, place, case)
+
+    def _verify(self, cases: Iterable[Case], places: list[Place] | None = None) -> None:
+        for case in cases:
+            for place in places or self._places:
+                trial = self._trial(place, case)
+                try:
+                    results = trial.verify()
+                except Skipped:
+                    self._skipped += 1
+                    continue
+                self._passed += 1
+                if place is self._places[-1]:
+                    self._remember(trial, results)
+
+    def _remember(self, trial: Trial, results: list[Tensor]) -> None:
+        tensors = [*(trial.arguments[name] for name in self._inventor.inputs), *results]
+        kinds = [(str(x.dtype).removeprefix("torch."), list(x.shape)) for x in tensors]
+        self._signatures.setdefault(repr([(dtype, len(shape)) for dtype, shape in kinds]), kinds)
+
+    def _smoke(self) -> None:
+        inventor, device = self._inventor, self._places[-1]
+        for name, line in inventor.declaration.numbers.items():
+            if line.default is None and name not in {
+                *inventor.pairs.values(),
+                *self._job["settings"],
+            }:
+                value = inventor.numbers[name]
+                self._report(note=f"The reference has no {name}, so it is {value}. See --set.")
+        self._base = self._first_case()
+        if device.device.type == "cuda" and len(self._places) > 1:
+            try:
+                self._trial(self._places[0], self._base).run()
+            except (Failure, Skipped) as error:
+                # The GPU will tell PTX, which the emulator lacks, from a real fault of compiling.
+                if isinstance(error, Skipped) or re.search("error:|cannot link", str(error)):
+                    self._report(note="The emulator cannot run it, so only canaries guard bounds.")
+                    del self._places[0]
+        self._verify([self._base])
+        if device.device.type == "cpu":
+            trial = self._trial(device, self._base)
+            try:
+                device.kernel.compile(trial.values(trial.on_device()), _ARCH)
+            except Error as error:
+                if "error" in str(error) and not isinstance(error, ArgumentError):
+                    raise Failure(f"it does not compile for {_ARCH}: {error}") from error
+                self._report(note=f"It was not compiled for a GPU: {error}")
+        # Sizes that no block or vector divides, as far as the declaration allows them.
+        self._odd = self._base
+        for name, size in zip(inventor.dimensions, itertools.cycle(_ODD_SIZES), strict=False):
+            if self._is_taken(odd := self._odd.sized(**{name: size})):
+                self._odd = odd
+
+    def _first_case(self) -> Case:
+        """Small sizes where those are taken, and otherwise the caller's."""
+        inventor, refusal = self._inventor, ""
+        for given, size in itertools.product(({}, inventor.given_sizes), _FIRST_SIZES):
+            sizes = dict.fromkeys(inventor.dimensions, size) | given
+            case = Case(sizes, inventor.numbers, inventor.dtypes[0])
+            if given or inventor.elements(case) <= _MOST_ELEMENTS:
+                if (reason := self._refusal(case)) is None:
+                    return case
+                refusal = refusal or reason
+        raise Failure(
+            f"{refusal}\nNo size that was tried is taken. Others can be given with --set."
+        )
+
+    def _refusal(self, case: Case) -> str | None:
+        trial = self._trial(self._places[-1], case)
+        try:
+            trial.configurations()
+            trial.expected()
+        except Skipped as error:
+            return str(error)
+        return None
+
+    def _is_taken(self, case: Case) -> bool:
+        return self._is_small(case) and self._refusal(case) is None
+
+    def _is_small(self, case: Case) -> bool:
+        return self._inventor.elements(case) <= max(
+            _MOST_ELEMENTS, self._inventor.elements(self._base)
+        )
+
+    def _each_dimension(self, sizes: Iterable[int]) -> Iterator[Case]:
+        """The others shrink where the call would be too large."""
+        for name, size in itertools.product(self._inventor.dimensions, sizes):
+            shrunk = replace(self._base, sizes={n: min(s, 3) for n, s in self._odd.sizes.items()})
+            varied = (start.sized(**{name: size}) for start in (self._odd, self._base, shrunk))
+            yield from itertools.islice(filter(self._is_small, varied), 1)
+
+    def _shapes(self) -> None:
+        inventor, odd = self._inventor, self._odd
+        self._verify(self._each_dimension(_USUAL_SIZES))
+        has_many = any(line.takes_many_axes for line in inventor.declaration.tensors.values())
+        for dtype, axes in itertools.product(inventor.dtypes, range(3 if has_many else 1)):
+            self._verify([replace(odd, dtype=dtype, extra_axes=axes)])
+        self._verify(replace(self._base, dtype=dtype) for dtype in inventor.dtypes[1:])
+        for name, value in inventor.numbers.items():
+            if isinstance(value, float) and name in inventor.pairs.values():
+                self._verify([replace(odd, numbers=odd.numbers | {name: _OTHER_SCALAR})])
+
+    def _configurations(self) -> None:
+        # A long last dimension takes several blocks, or several turns of a loop.
+        longer = (self._odd.sized(**{name: 2600}) for name in self._inventor.dimensions[-1:])
+        bases = [self._odd, next(filter(self._is_taken, longer), self._base)]
+        for place, base in itertools.product(self._places, bases):
+            try:
+                found = self._trial(place, base).configurations()
+            except Skipped:
+                continue
+            if len(found) > _MOST_CONFIGURATIONS:
+                self._report(
+                    note=f"{_MOST_CONFIGURATIONS} of {len(found)} configurations were run."
+                )
+                found = random.Random(0).sample(found, _MOST_CONFIGURATIONS)
+            self._verify(
+                (replace(base, configuration=each or None) for each in found or [""]), [place]
+            )
+
+    def _extremes(self) -> None:
+        for dtype in self._inventor.dtypes:
+            self._verify(replace(self._odd, dtype=dtype, values=name) for name in EXTREMES)
+        for name in NOT_FINITE:
+            trial = self._trial(self._places[-1], replace(self._odd, values=name))
+            try:
+                pairs = zip(trial.run(), trial.expected(), strict=True)
+            except Skipped:
+                continue
+            if not all(torch.equal(ours.isfinite(), stock.isfinite()) for ours, stock in pairs):
+                self._report(note=f"Given {name}, other results are finite than the reference's.")
+
+    def _determinism(self) -> None:
+        for place, case in itertools.product(self._places, (self._odd, self._base)):
+            trial = self._trial(place, case)
+            try:
+                first, *others = (trial.run(poison) for poison in POISONS * 2)
+            except Skipped:
+                continue
+            for results in others:
+                for name, *pair in zip(self._inventor.results, first, results, strict=True):
+                    if not same_bits(*pair):
+                        raise Failure(
+                            f"{name} differs between runs: it depends on the order of atomics, on "
+                            "a race, or on what its memory held before"
+                        )
+            self._passed += 1
+
+    def _edges(self) -> None:
+        self._verify(self._each_dimension(_EDGE_SIZES))
+        self._verify([replace(self._base, sizes=dict.fromkeys(self._base.sizes, 1))])
+
+    def _bounds(self) -> None:
+        dtypes = self._inventor.dtypes
+        for base, layout in itertools.product((self._odd, self._base), ("misaligned", "strided")):
+            self._verify(replace(base, layout=layout, dtype=x) for x in {dtypes[0], dtypes[-1]})
+
+    def _speed(self) -> None:
+        inventor, device = self._inventor, self._places[-1].device
+        place = Place.open(self._places[-1].name, str(device), self._runtime(_TUNE), self._path)
+        case = self._timed_case(_TIMED_ELEMENTS[device.type])
+        trial = self._trial(place, case)
+        tensors = trial.on_device()
+        ours = functools.partial(place.kernel, *trial.values(tensors))
+        stock = functools.partial(
+            reference_file.call, inventor.function, inventor.pairs, case.numbers | trial.on_device()
+        )
+        with runtime.tuned_at_once():
+            self._verify([case], [place])
+            ours()
+        winner = place.kernel.selected(trial.values(tensors))
+        seconds = [timing.seconds_per_call(each, device, 0.25) for each in (ours, stock)]
+        self._report(
+            speed={
+                **{"case": str(case), "configuration": winner},
+                **{"seconds": seconds[0], "reference_seconds": seconds[1]},
+                "bytes": sum(tensor.nbytes for tensor in tensors.values()),
+            }
+        )
+
+    def _timed_case(self, elements: int) -> Case:
+        """The sizes that were not given double in turn."""
+        inventor = self._inventor
+        case = self._base.sized(**inventor.given_sizes)
+        if (reason := self._refusal(case)) is not None:
+            raise Failure(f"the sizes of --set are not taken: {reason}")
+        growing = [name for name in inventor.dimensions if name not in inventor.given_sizes]
+        while growing:
+            name = growing.pop(0)
+            larger = case.sized(**{name: 2 * case.sizes[name]})
+            if inventor.elements(larger) <= elements and self._is_declared(larger):
+                case = larger
+                growing.append(name)
+        return case
+
+    def _is_declared(self, case: Case) -> bool:
+        if self._inventor.elements(case) <= _MOST_ELEMENTS:
+            return self._refusal(case) is None
+        try:
+            self._trial(self._places[-1], case).configurations()
+        except Skipped:
+            return False
+        return True
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    with open(job["channel"], "w", buffering=1) as channel, torch.no_grad():
+
+        def report(**event: Any) -> None:
+            print(json.dumps(event), file=channel)
+
+        sys.path.insert(0, str(Path(job["reference"]).resolve().parent))  # As for a script.
+        if job["device"] is None:
+            job["device"] = "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            Gate(job, report).run()
+        except (Failure, Skipped, Error) as error:
+            report(failure=str(error))
+        except Exception as error:  # After a fault on a GPU, PyTorch's next call raises.
+            report(failure=f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,192 @@
+"""Runs one case on one back end, between canaries, and holds its results to the reference's."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpfit import _native
+from warpfit._core import arrays, reference_file
+from warpfit._core.errors import ArgumentError, Error, summary
+from warpfit._tools import accuracy
+from warpfit._tools.check.cases import Case, Inventor
+
+_MARGIN = 256  # elements on each side, which keeps every alignment
+_ROW_GAP = 8
+# A byte that makes a NaN of every float, and one that makes a plausible number.
+POISONS = (0xFF, 0x3C)
+
+
+class Failure(Exception):
+    """The template is wrong."""
+
+
+class Skipped(Exception):
+    """The declaration or the reference does not take this case."""
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    device: torch.device
+    kernel: _native.Kernel
+
+    @classmethod
+    def open(cls, name: str, device: str, runtime: _native.Runtime, path: Path) -> "Place":
+        return cls(name, torch.device(device), runtime.open(os.fsencode(path)))
+
+
+class _Fenced:
+    """A tensor amid poisoned memory: a read past it spoils the result, and a write shows."""
+
+    def __init__(self, like: Tensor, device: torch.device, layout: str, poison: int) -> None:
+        *outer, width = like.shape or (1,)
+        pitch = width + _ROW_GAP * (layout == "strided" and bool(outer))
+        start, count = _MARGIN + (layout == "misaligned"), math.prod(outer) * pitch
+        size = (start + count + _MARGIN) * like.element_size()
+        self._bytes = torch.full((size,), poison, dtype=torch.uint8, device=device)
+        rows = self._bytes.view(like.dtype)[start : start + count].view(*outer, pitch)
+        self.tensor, self._poison = rows[..., :width].view(like.shape), poison
+
+    def take(self) -> Tensor:
+        """A copy of the tensor, whose place is then poisoned again."""
+        copy = self.tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self.tensor.copy_(self._bytes.new_full((8,), self._poison).view(self.tensor.dtype)[0])
+        return copy
+
+    def is_intact(self) -> bool:
+        return bool((self._bytes == self._poison).all())
+
+
+class Trial:
+    def __init__(self, inventor: Inventor, place: Place, case: Case) -> None:
+        self._inventor, self._place, self._case = inventor, place, case
+        self.arguments = inventor.arguments(case)
+
+    def values(self, tensors: dict[str, Any]) -> tuple[Any, ...]:
+        """The kernel's arguments, in its order."""
+        given = self._case.numbers | tensors
+        return tuple(given.get(name) for name, *_ in self._place.kernel.parameters())
+
+    def on_device(self) -> dict[str, Any]:
+        """The inputs, and outputs that hold anything."""
+        device, names = self._place.device, [row[0] for row in self._place.kernel.parameters()]
+        tensors = {
+            name: self.arguments[name].to(device, copy=True) for name in self._inventor.inputs
+        }
+        first = next(iter(tensors.values()))
+        for name in self._inventor.results:
+            if name not in tensors:
+                layout = _accepted(
+                    self._place.kernel.output, self.values(tensors), names.index(name)
+                )
+                tensors[name] = arrays.empty(first, *layout)
+        return tensors
+
+    def configurations(self) -> list[str]:
+        text: str = _accepted(self._place.kernel.configurations, self.values(self.on_device()))
+        return text.splitlines()
+
+    def run(self, poison: int = POISONS[0]) -> list[Tensor]:
+        inventor, case, fences = self._inventor, self._case, {}
+        for name, tensor in self.on_device().items():
+            may_stride = "strided" in inventor.declaration.tensors[name].flags
+            layout = case.layout if may_stride or case.layout != "strided" else ""
+            byte = poison if tensor.dtype is not torch.bool else int(poison == POISONS[0])
+            fences[name] = _Fenced(tensor, self._place.device, layout, byte)
+            if name in inventor.inputs:
+                fences[name].tensor.copy_(tensor)
+        values = self.values({name: fence.tensor for name, fence in fences.items()})
+        _accepted(self._place.kernel.run, values, case.configuration)
+        after = {name: fence.take() for name, fence in fences.items()}
+        for name, fence in fences.items():
+            if not fence.is_intact():
+                raise Failure(f"it writes outside {name}")
+            if name not in inventor.results and not same_bits(after[name], self.arguments[name]):
+                raise Failure(f"it changes its input {name}")
+        return [after[name] for name in inventor.results]
+
+    def expected(self, change: Callable[[Tensor], Tensor] = torch.clone) -> list[Tensor]:
+        """The reference's results on the CPU, for the floating-point inputs after `change`."""
+        inventor = self._inventor
+        values = self.arguments | {
+            name: change(x) if (x := self.arguments[name]).is_floating_point() else x.clone()
+            for name in inventor.inputs
+        }
+        try:
+            returned = reference_file.call(inventor.function, inventor.pairs, values)
+        except Exception as error:
+            raise Skipped(
+                f"the reference raises {type(error).__name__}: {summary(error)}"
+            ) from error
+        given = list(returned) if isinstance(returned, tuple | list) else [returned]
+        given = [each for each in given if each is not None]
+        names = inventor.results
+        if len(given) < len(names):  # It has changed the others in place.
+            names = [name for name in names if name not in inventor.inputs]
+        if len(given) != len(names) or not all(isinstance(each, Tensor) for each in given):
+            raise Failure(f"the reference must return tensors for ({', '.join(inventor.results)})")
+        found = values | dict(zip(names, given, strict=True))
+        return [found[name] for name in inventor.results]
+
+    def verify(self) -> list[Tensor]:
+        stock, ours = self.expected(), self.run()
+        try:
+            exact, nudged = (
+                self.expected(lambda x: x.to(torch.float64, copy=True)),
+                self.expected(_nudged),
+            )
+        except Skipped:  # It holds a constant of one dtype.
+            exact = nudged = stock
+        for name, actual, *others in zip(
+            self._inventor.results, ours, exact, stock, nudged, strict=True
+        ):
+            if (actual.shape, actual.dtype) != (others[1].shape, others[1].dtype):
+                raise Failure(
+                    f"{name} is {_kind(actual)}, but the reference's is {_kind(others[1])}"
+                )
+            if not (found := accuracy.distance(actual, *others)).is_close:
+                place, value = f"{name}{list(found.place)}", actual[found.place].item()
+                hint = (
+                    ": is it ever written?"
+                    if same_bits(actual[found.place], _blank(actual))
+                    else ""
+                )
+                raise Failure(
+                    f"{place} is {value:.8g}, but should be {others[0][found.place].item():.8g}"
+                    + (hint or f" (error {found.error:.2g}, allowed {found.allowed:.2g})")
+                )
+        return ours
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(*(x.contiguous().view(-1).view(torch.uint8) for x in (first, second)))
+
+
+def _blank(like: Tensor) -> Tensor:
+    return torch.full((like.element_size(),), POISONS[0], dtype=torch.uint8)
+
+
+def _nudged(x: Tensor) -> Tensor:
+    """By a rounding of float32, in which kernels compute. It shows how touchy the function is."""
+    signs = torch.randint(2, x.shape, generator=torch.Generator().manual_seed(1)) * 2 - 1
+    step = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    return x.double() * (1 + step * signs.double())
+
+
+def _kind(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _accepted(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except ArgumentError as error:
+        raise Skipped(str(error)) from error
+    except Error as error:
+        raise Failure(str(error)) from error

@@ -1,0 +1,174 @@
+"""`warpfit cache`: looks into bundles and cache folders, and keeps them in order."""
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from warpfit import _native
+from warpfit._core import runtime
+from warpfit._core.errors import Error
+from warpfit._core.report import counted
+
+_Record = dict[str, Any]
+_MIB = 1 << 20
+_NO_LIMIT = (1 << 64) - 1
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    summary = "list, verify, merge, prune or clear caches and bundles"
+    actions = add_parser("cache", help=summary, description=summary).add_subparsers(
+        title="actions", required=True, metavar="ACTION"
+    )
+
+    def action(
+        execute: Callable[[argparse.Namespace], int], summary: str, path: str | None
+    ) -> argparse.ArgumentParser:
+        name = execute.__name__[1:]
+        parser = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+        if path is not None:
+            parser.add_argument("path", nargs="?", type=Path, help=f"{path} (default: your cache)")
+        parser.set_defaults(execute=execute)
+        return parser
+
+    action(_list, "show each winner, its time and its gain over the default", "a bundle or folder")
+    action(_verify, "check every record", "a bundle or folder")
+    merge = action(_merge, "write bundles and folders as one bundle", None)
+    merge.add_argument("sources", nargs="+", metavar="SOURCE", help="the first with a key wins")
+    merge.add_argument(
+        "-o", "--output", required=True, type=Path, metavar="BUNDLE", help="the file to write"
+    )
+    prune = action(_prune, "remove damaged records, and the least recently used", "a folder")
+    prune.add_argument("--mib", type=_mebibytes, metavar="N", help="shrink to N MiB")
+    action(_clear, "remove every record and traced program", "a folder")
+
+
+def _mebibytes(text: str) -> int:
+    try:
+        if float(text) >= 0:
+            return int(min(float(text) * _MIB, _NO_LIMIT))
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of MiB")
+
+
+def _is_unborn(given: Path | None) -> bool:
+    """A cache gets its `records` with its first kernel, and until then is just empty."""
+    folder = given or runtime.cache_folder()
+    is_cache = (given is None and not folder.is_file()) or (folder / "programs").is_dir()
+    return is_cache and not (folder / "records").exists()
+
+
+def _records(given: Path | None) -> list[_Record]:
+    if _is_unborn(given):
+        return []
+    return _native.inspect_cache(os.fsencode(given or runtime.cache_folder()))
+
+
+def _totals(records: list[_Record]) -> dict[str, Any]:
+    return {
+        "kernels": sum(record["kind"] == "kernel" for record in records),
+        "winners": sum(record["kind"] == "winner" for record in records),
+        "bytes": sum(record["bytes"] for record in records),
+        "targets": sorted({record["target"] for record in records} - {None}),
+        "problems": [record["problem"] for record in records if record["problem"]],
+    }
+
+
+def _conclude(arguments: argparse.Namespace, records: list[_Record], /, **more: Any) -> int:
+    """Every action ends by saying what is there now."""
+    totals = _totals(records)
+    if arguments.json:
+        print(json.dumps(totals | more))
+        return 0
+    for problem in totals["problems"]:
+        print(problem)
+    text = f"{counted(totals['kernels'], 'kernel')} and {counted(totals['winners'], 'winner')}"
+    text += f", {totals['bytes'] / _MIB:.2f} MiB"
+    if totals["targets"]:
+        text += f", for {_printable('; '.join(totals['targets']))}"
+    if "removed" in more:
+        text = f"removed {counted(more['removed'], 'record')}, leaving {text}"
+    print(text)
+    return 0
+
+
+def _printable(text: str) -> str:
+    """A record's text must not steer the terminal."""
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
+def _list(arguments: argparse.Namespace) -> int:
+    records = _records(arguments.path)
+    winners = [record for record in records if "configuration" in record]
+    for winner in winners:
+        for name in ("seconds", "default_seconds"):
+            winner[name] = winner[name] if math.isfinite(winner[name]) else 0.0
+        winner["gain"] = winner["default_seconds"] / winner["seconds"] if winner["seconds"] else 1.0
+    if winners and not arguments.json:
+        _print_winners(winners)
+    return _conclude(arguments, records, records=records)
+
+
+def _print_winners(winners: list[_Record]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    words = {"template": "Template", "target": "Device", "call": "Call", "configuration": "Winner"}
+    table = Table(
+        *(Column(title, overflow="fold") for title in words.values()),
+        *(Column(title, justify="right", no_wrap=True) for title in ("Time", "Gain")),
+        box=box.SIMPLE_HEAD,
+    )
+    for winner in sorted(winners, key=lambda w: (w["template"], w["target"], w["seconds"])):
+        cells = (Text(_printable(winner[name])) for name in words)
+        table.add_row(*cells, f"{winner['seconds'] * 1e6:.1f} us", f"{winner['gain']:.2f}x")
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # A winner stays on one line, for grep.
+    console.print(table)
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    records = _records(arguments.path)
+    _conclude(arguments, records)
+    return int(any(record["problem"] for record in records))
+
+
+def _merge(arguments: argparse.Namespace) -> int:
+    _native.merge_caches(list(map(os.fsencode, arguments.sources)), os.fsencode(arguments.output))
+    return _conclude(arguments, _records(arguments.output))
+
+
+def _shrink(arguments: argparse.Namespace, max_bytes: int) -> int:
+    before = _records(arguments.path)
+    if not _is_unborn(arguments.path):
+        _native.prune_cache(os.fsencode(arguments.path or runtime.cache_folder()), max_bytes)
+    after = _records(arguments.path)
+    return _conclude(arguments, after, removed=max(len(before) - len(after), 0))
+
+
+def _prune(arguments: argparse.Namespace) -> int:
+    return _shrink(arguments, _NO_LIMIT if arguments.mib is None else arguments.mib)
+
+
+def _clear(arguments: argparse.Namespace) -> int:
+    status = _shrink(arguments, 0)
+    # By name, since a mistyped path may have a `programs` folder of its own.
+    folder = arguments.path or runtime.cache_folder()
+    names = (
+        "programs/" + "[0-9a-f]" * 32,
+        *(f"generated/fused_*.{end}" for end in ("cu", "cuh", "winner")),
+    )
+    for program in [path for name in names for path in folder.glob(name)]:
+        try:
+            program.unlink(missing_ok=True)
+        except OSError as error:
+            raise Error(f"cannot remove {program}: {error.strerror}") from error
+    return status

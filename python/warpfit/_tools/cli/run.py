@@ -1,0 +1,110 @@
+"""`warpfit run`: a script or module, as Python would run it after `import warpfit.auto`."""
+
+import argparse
+import atexit
+import importlib
+import multiprocessing
+import os
+import runpy
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import warpfit
+from warpfit._core import verify
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    summary = "run a script with warpfit.auto imported first"
+    epilog = "Put a launcher in front: torchrun --nproc-per-node 8 -m warpfit run train.py"
+    parser = add_parser("run", help=summary, description=summary, epilog=epilog)
+    parser.add_argument("--report", action="store_true", help="print the report at the end")
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="also run the first calls of each replaced part as stock, and fail on a difference",
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
+    parser.add_argument(
+        "command", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments"
+    )
+    parser.set_defaults(execute=_execute)
+
+
+class _Import:
+    """Imports `warpfit.auto`, and does so again in any process that unpickles it."""
+
+    def __init__(self) -> None:
+        importlib.import_module("warpfit.auto")
+
+    def __reduce__(self) -> tuple[type["_Import"], tuple[()]]:
+        return _Import, ()
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[0] == "--" else arguments.command
+    target, is_module = command[0], arguments.is_module
+    if not is_module and not os.path.exists(target):
+        hint = ": name the .py file, not a program that runs it" if shutil.which(target) else ""
+        raise warpfit.Error(f"there is no script {target!r}{hint}")
+    if not is_module and os.path.isdir(target) and not Path(target, "__main__.py").exists():
+        raise warpfit.Error(f"{target!r} is a folder without a __main__.py: name the script")
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
+
+    if arguments.verify:
+        verify.listener = _run_trial
+    # A spawned child runs the script's own imports again, which lack this one. It is also sent its
+    # parent's settings.
+    vars(multiprocessing.current_process())["_config"]["warpfit"] = _Import()
+    if arguments.report:
+        atexit.register(warpfit.report)
+    sys.argv = command
+    if not arguments.verify:
+        return _run(target, is_module)
+    try:
+        status = _run(target, is_module)
+    except SystemExit as ending:
+        if _has_differences() and not ending.code:
+            return 1
+        raise
+    return max(status, _has_differences())
+
+
+def _run_trial(trial: str, subject: str, function: Any, args: Any, kwargs: Any) -> None:
+    from warpfit._tools.verify import trials  # It imports PyTorch, which the script may set up.
+
+    if trials.may_start():
+        getattr(trials, trial)(subject, function, *args, **kwargs)
+
+
+def _has_differences() -> bool:
+    from warpfit._tools.verify import findings
+
+    if parts := findings.show():
+        print(f"warpfit: these parts differ from stock: {', '.join(parts)}", file=sys.stderr)
+    return bool(parts)
+
+
+def _run(target: str, is_module: bool) -> int:
+    try:
+        if is_module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(target), run_name="__main__")
+    except (Exception, KeyboardInterrupt) as error:
+        _show_as_python_would(error)
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        return 1
+    return 0
+
+
+def _show_as_python_would(error: BaseException) -> None:
+    """With the script's whole traceback, be the error warpfit's or not, and none of ours."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)

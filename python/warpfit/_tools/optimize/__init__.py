@@ -1,0 +1,1 @@
+"""Profiles, fuses, measures and delivers a model, for `warpfit optimize`."""

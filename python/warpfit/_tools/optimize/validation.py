@@ -1,0 +1,153 @@
+"""Holds an optimized model to the original: its results, and what it changes in place."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warpfit._compat.pytree import tree_leaves
+from warpfit._compile.export.modules import state_of
+from warpfit._core import ledger, switch
+from warpfit._ir.running import allows_tf32, twin
+from warpfit._tools import accuracy
+from warpfit._tools.optimize.subject import Inputs, Subject
+
+_SEEDS = (1, 2, 3)  # The model was traced on the inputs of seed 0.
+_DRAWS = 4  # The seed of the numbers that a model draws itself.
+# Without a float64 run, stock's own error is unknown.
+_BESIDE_STOCK = {torch.float16: 1e-2, torch.bfloat16: 8e-2}
+_BESIDE_STOCK_OTHERWISE = 1e-4
+_TF32 = 2**-8
+
+
+@dataclass
+class Validation:
+    passed: bool
+    against: str
+    error: float = 0.0
+    allowed: float = 0.0
+    cause: str = ""
+
+
+def is_random(subject: Subject, inputs: Inputs) -> bool:
+    """Whether a forward pass draws random numbers, as dropout does in training mode."""
+
+    def generators() -> list[Tensor]:
+        on_gpu = [torch.cuda.get_rng_state()] if subject.device.type == "cuda" else []
+        return [torch.get_rng_state(), *on_gpu]
+
+    torch.manual_seed(_DRAWS)
+    before = generators()
+    _observed(subject.model, subject.model, inputs)
+    return not all(map(torch.equal, before, generators()))
+
+
+def validate(subject: Subject, optimized: Callable[..., Any], ops: set[str]) -> Validation:
+    """`optimized` works on the subject's own model, and `ops` are those that stock runs."""
+    found = []
+    for seed in _SEEDS:
+        found.append(_validated(subject, optimized, ops, subject.inputs(seed)))
+        if not found[-1].passed:
+            return found[-1]
+    return max(found, key=lambda each: each.error)
+
+
+def _validated(
+    subject: Subject, optimized: Callable[..., Any], ops: set[str], inputs: Inputs
+) -> Validation:
+    model, passed_over = subject.model, _calls_left_to(subject.model)
+    with switch.disabled():
+        # In float64 it would draw other numbers.
+        exact = None if is_random(subject, inputs) else _in_float64(model, inputs)
+        stock = _observed(model, model, inputs)
+    ours = _observed(optimized, model, inputs)
+    against = "float64" if exact else "stock"
+    if cause := next(iter(_calls_left_to(model) - passed_over), ""):
+        if cause.endswith("other arguments"):
+            cause = "get_inputs() gives other shapes or other Python numbers each time"
+        return Validation(False, against, cause=cause)
+    if [_kind(each) for each in ours] != [_kind(each) for each in stock]:
+        return Validation(False, against, cause="its results have other shapes or dtypes")
+    worst = Validation(True, against)
+    for index, (actual, expected) in enumerate(zip(ours, stock, strict=True)):
+        if not isinstance(actual, Tensor) or actual is expected:
+            continue
+        floor = 0 if exact else _BESIDE_STOCK.get(actual.dtype, _BESIDE_STOCK_OTHERWISE)
+        floor = max(floor, _TF32 * _may_use_tf32(subject.device, ops))
+        found = accuracy.distance(actual, (exact or stock)[index], expected, floor=floor)
+        if not found.is_close:
+            cause = f"element {list(found.place)} of result {index} is off"
+            return Validation(False, against, found.error, found.allowed, cause)
+        if found.error >= worst.error:
+            worst = Validation(True, against, found.error, found.allowed)
+    return worst
+
+
+def _observed(
+    run: Callable[..., Any],
+    model: nn.Module,
+    inputs: Inputs,
+    copied: Callable[[Tensor], Tensor] = twin,
+) -> list[Any]:
+    """The results, then the inputs and the model's state as the call left them.
+
+    The state is put back. An input that is unchanged is given as itself, to save memory.
+    """
+    args, kwargs = own = inputs.mapped(copied)
+    state = [(holder, key, holder[key], holder[key].clone()) for holder, key in _state(model)]
+    torch.manual_seed(_DRAWS)
+    seen = [*tree_leaves(run(*args, **kwargs)), *(holder[key] for holder, key, _, _ in state)]
+    for holder, key, tensor, content in state:
+        holder[key] = tensor
+        if tensor.shape == content.shape and not torch.equal(tensor, content):
+            seen = [x.clone() if _overlap(x, tensor) else x for x in seen]
+            tensor.copy_(content)
+    pairs = zip(tree_leaves(inputs), tree_leaves(own), strict=True)
+    return seen + [old if isinstance(old, Tensor) and old.equal(new) else new for old, new in pairs]
+
+
+def _overlap(x: Any, tensor: Tensor) -> bool:
+    return isinstance(x, Tensor) and x.untyped_storage() is tensor.untyped_storage()
+
+
+def _state(model: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Its buffers, and the tensors that it holds as plain attributes."""
+    slots = ((holder, key) for _, holder, key in state_of(model))
+    return [(holder, key) for holder, key in slots if not isinstance(holder[key], nn.Parameter)]
+
+
+def _in_float64(model: nn.Module, inputs: Inputs) -> list[Any] | None:
+    """None if it does not fit, or if the model insists on its dtype."""
+
+    def widened(x: Tensor) -> Tensor:
+        return x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+
+    try:
+        wide = copy.deepcopy(model).double()
+        for holder, key in _state(wide):
+            holder[key] = widened(holder[key])
+        return _observed(wide, wide, inputs, widened)
+    except (RuntimeError, TypeError, ValueError, MemoryError):
+        return None
+
+
+def _may_use_tf32(device: torch.device, ops: set[str]) -> bool:
+    """PyTorch allows it then, though its own library may happen not to use it."""
+    convolves = "convolution" in ops and allows_tf32("conv")
+    multiplies = bool(ops & {"mm", "addmm", "bmm"}) and allows_tf32("matmul")
+    return device.type == "cuda" and (convolves or multiplies)
+
+
+def _calls_left_to(model: nn.Module) -> Counter[str]:
+    rows = (row for row in ledger.entries() if row.subject == type(model).__name__)
+    return Counter({x.detail: x.calls for x in rows if x.detail.startswith("it was optimized")})
+
+
+def _kind(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return result.shape, result.dtype
+    return result if isinstance(result, int | float | str | None) else type(result)

@@ -1,0 +1,1 @@
+"""Finds the workload of a Transformers model from its config alone, for `warpfit prewarm`."""

@@ -1,0 +1,78 @@
+"""Stands in for the runtime: it notes each call's workload line, and compiles and runs nothing."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from warpfit import _native
+from warpfit._core import runtime
+
+_SCALAR = 3
+
+
+class Line(NamedTuple):
+    """A workload's line without its label. Values are as TOML spells them."""
+
+    template: str
+    values: tuple[tuple[str, str], ...]
+
+
+class _Kernel:
+    def __init__(self, kernel: _native.Kernel, heard: set[Line]) -> None:
+        self._kernel = kernel
+        self._heard = heard
+        # These may follow the call's sizes, and would then not suit a whole range of them.
+        self._omitted = {
+            name for name, role, optional, _ in kernel.parameters() if role == _SCALAR and optional
+        }
+
+    def __call__(self, *values: Any) -> None:
+        head, _, body = self._kernel.workload_line(values).partition(" = ")
+        pairs = (pair.split(" = ") for pair in body.strip("{ }").split(", "))
+        kept = tuple((name, value) for name, value in pairs if name not in self._omitted)
+        self._heard.add(Line(head.partition(".")[0], kept))
+
+
+class _Runtime:
+    def __init__(self, real: _native.Runtime) -> None:
+        self._real = real
+        self.heard: set[Line] = set()
+
+    def builtin(self, name: str) -> _Kernel:
+        return _Kernel(self._real.builtin(name), self.heard)
+
+    def obstacle(self, on_gpu: bool, index: int) -> None:
+        """No back end is needed."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty(len(left), right.shape[1])
+
+
+@contextlib.contextmanager
+def _skipping_cpu_products() -> Iterator[None]:
+    """They would take a large model many minutes. A dispatch mode would turn the kernels off."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.impl("mm", _product, "CPU")
+            library.impl("addmm", lambda _, left, right, **__: _product(left, right), "CPU")
+            library.impl("addmm_", lambda total, *_, **__: total, "CPU")
+            for name in "mm.out", "addmm.out":
+                library.impl(name, lambda *_, out, **__: out, "CPU")
+        yield
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[set[Line]]:
+    """Within it every op's output is uninitialised. The set fills as ops are called."""
+    stand_in = _Runtime(runtime.shared())
+    with runtime.replaced_by(cast(_native.Runtime, stand_in)), _skipping_cpu_products():
+        yield stand_in.heard

@@ -1,0 +1,132 @@
+"""Runs a causal LM that has no weights, to hear which kernels it would call."""
+
+import contextvars
+import importlib
+import itertools
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from warpfit._core.errors import ArgumentError, Error
+from warpfit._ops import tensor_lists
+from warpfit._tools.prewarm.listener import Line, listening
+from warpfit._tools.prewarm.ranges import Shape, stretched
+
+
+class HollowModel:
+    """Its parameters, gradients and moments are all views of one block of zeros, so a model of any
+    size takes about as much memory as its largest matrix.
+    """
+
+    def __init__(self, path: Path, device: str, dtype: str | None, autocast: str | None) -> None:
+        importlib.import_module("warpfit.auto")
+        self._device = torch.device(device)
+        self._autocast = None if autocast is None else getattr(torch, autocast)
+        self._model = _on_meta(path, dtype)
+        largest = max(p.numel() * p.element_size() for p in self._model.parameters())
+        self._zeros = torch.zeros(largest, dtype=torch.uint8, device=device)
+        self._fill()
+
+    def workload(self, uses: Collection[str], least: Shape, most: Shape) -> str:
+        lines: set[Line] = set()
+        if "train" in uses:
+            lines |= stretched(self._heard_in(self._train_and_evaluate), least, most)
+            with listening() as heard:
+                contextvars.copy_context().run(self._update)
+            lines |= heard
+        if "generate" in uses:
+            lines |= stretched(self._heard_in(self._generate), least, most)
+        if not lines:
+            raise Error(f"no part of {type(self._model).__name__} runs on a kernel")
+        return _as_toml(lines)
+
+    def _zeros_like(self, tensor: Tensor) -> Tensor:
+        block = self._zeros[: tensor.numel() * tensor.element_size()]
+        # Through `.data`, each has a version counter of its own.
+        return block.view(tensor.dtype).view(tensor.shape).data
+
+    def _fill(self) -> None:
+        filled: dict[nn.Parameter, nn.Parameter] = {}
+        for empty in self._model.parameters():
+            filled[empty] = nn.Parameter(self._zeros_like(empty), empty.requires_grad)
+            if empty.requires_grad:
+                filled[empty].register_post_accumulate_grad_hook(_drop_gradient)
+        for module in self._model.modules():
+            for name, empty in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, filled[empty])
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                setattr(module, name, torch.zeros_like(buffer, device=self._device))
+
+    def _heard_in(self, use: Callable[[Tensor], None]) -> Callable[[Shape], set[Line]]:
+        def run(shape: Shape) -> set[Line]:
+            with listening() as heard:
+                use(torch.zeros(shape, dtype=torch.int64, device=self._device))
+            return heard
+
+        return run
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self._device.type, self._autocast, self._autocast is not None)
+
+    def _train_and_evaluate(self, ids: Tensor) -> None:
+        with self._precision():
+            loss = self._model.train()(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        with torch.no_grad(), self._precision():
+            self._model.eval()(input_ids=ids, labels=ids, use_cache=False)
+
+    def _generate(self, ids: Tensor) -> None:
+        self._model.generation_config = transformers.GenerationConfig(max_new_tokens=2)
+        with self._precision():
+            self._model.eval().generate(ids, attention_mask=torch.ones_like(ids))
+
+    def _update(self) -> None:
+        """With all parameters in one group, and with the matrices apart, as Trainer has them."""
+        tensor_lists.may_overlap.set(True)
+        trained = [p for p in self._model.parameters() if p.requires_grad]
+        for parameter in trained:
+            parameter.grad = self._zeros_like(parameter)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        groups = [trained, [p for p in trained if p.dim() > 1], [p for p in trained if p.dim() < 2]]
+        for group, fused in itertools.product(filter(None, groups), (True, None)):
+            optimizer = torch.optim.AdamW(group, fused=fused)
+            for parameter in group:
+                optimizer.state[parameter] = {
+                    "step": torch.zeros((), device=self._device if fused else "cpu"),
+                    "exp_avg": self._zeros_like(parameter),
+                    "exp_avg_sq": self._zeros_like(parameter),
+                }
+            optimizer.step()
+        self._model.zero_grad()
+
+
+def _on_meta(path: Path, dtype: str | None) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            path, local_files_only=True, trust_remote_code=False
+        )
+        chosen = getattr(torch, dtype) if dtype else config.dtype or torch.bfloat16
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                config, dtype=chosen, trust_remote_code=False
+            )
+    except Exception as error:  # A config's own checks raise errors of many kinds.
+        reason = str(error).strip().partition("\n")[0]
+        raise ArgumentError(f"{path} is not the config of a causal LM: {reason}") from error
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    parameter.grad = None
+
+
+def _as_toml(lines: Collection[Line]) -> str:
+    text = ""
+    for template, group in itertools.groupby(sorted(lines), key=lambda line: line.template):
+        for number, line in enumerate(group, 1):
+            values = ", ".join(f"{name} = {value}" for name, value in line.values)
+            text += f"{template}.{number} = {{ {values} }}\n"
+    return text

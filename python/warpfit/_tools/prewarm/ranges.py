@@ -1,0 +1,66 @@
+"""Stretches the lines of a few short runs over whole ranges of batch sizes and lengths."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from warpfit._ops.decoding import LARGEST_BATCH, ROOM
+from warpfit._tools.prewarm.listener import Line
+
+# The last piece can have any size, however long the sequence is.
+_RUN_IN_PIECES = frozenset(("cross_entropy", "_band_softmax", "_band_softmax_backward"))
+_SHORT = 32
+
+
+class Shape(NamedTuple):
+    batch: int
+    tokens: int
+
+
+def stretched(run: Callable[[Shape], set[Line]], least: Shape, most: Shape) -> set[Line]:
+    """Doubling the batch, and then the length, shows which power of each a dimension follows."""
+    base = Shape(min(least.batch, 2), _SHORT)
+    first = _by_kind(run(base))
+    wider = run(base._replace(batch=2 * base.batch)) if most.batch > base.batch else set()
+    others = _by_kind(wider), _by_kind(run(base._replace(tokens=2 * base.tokens)))
+
+    def scaled(pick: Callable[[list[int]], int], kind: Line, name: str, to: Shape) -> float:
+        if kind not in first:  # Only a larger run calls it, so nothing shows how it grows.
+            seen = [size for other in others if kind in other for size in other[kind][name]]
+            return pick(seen) * math.prod(to) / math.prod(base) if pick is max else 1
+        size = float(origin := pick(first[kind][name]))
+        for other, start, end in zip(others, base, to, strict=True):
+            if kind in other and origin > 0:
+                size *= (end / start) ** round(math.log2(pick(other[kind][name]) / origin))
+        return size
+
+    lines = set()
+    for kind in set(first).union(*others):
+        values = dict(kind.values)
+        for name in _run_time_dimensions(kind):
+            low = 1 if kind.template in _RUN_IN_PIECES else int(scaled(min, kind, name, least))
+            high = max(math.ceil(scaled(max, kind, name, most)), low, 1)
+            if (kind.template, name) == ("matvec", "batch"):
+                low, high = min(low, LARGEST_BATCH), min(high, LARGEST_BATCH)
+            if (kind.template, name) == ("attend", "capacity"):  # A window may make it any less.
+                low, high = 1, high + 2 * ROOM
+            values[name] = f"[{max(low, 1)}, {high}]"
+        lines.add(Line(kind.template, tuple(values.items())))
+    return lines
+
+
+def _run_time_dimensions(line: Line) -> list[str]:
+    return [name for name, _ in line.values if name[0].islower() and name.isidentifier()]
+
+
+def _by_kind(lines: Iterable[Line]) -> dict[Line, dict[str, list[int]]]:
+    """Lines that differ only in their run-time sizes, with those sizes."""
+    kinds: dict[Line, dict[str, list[int]]] = {}
+    for line in lines:
+        dimensions = _run_time_dimensions(line)
+        blank = tuple((name, "" if name in dimensions else value) for name, value in line.values)
+        sizes = kinds.setdefault(Line(line.template, blank), defaultdict(list))
+        for name in dimensions:
+            sizes[name].append(int(dict(line.values)[name]))
+    return kinds

@@ -1,0 +1,1 @@
+"""Compares each replaced part of a job with stock, for `warpfit run --verify`."""

@@ -1,0 +1,302 @@
+"""Stand-ins for objects, classes and dictionaries, which guard each part that is read."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from torch import autograd, nn
+
+from warpfit._compat import module_hooks
+from warpfit._hf import adapters
+from warpfit._trace.guards import (
+    Source,
+    is_library,
+    is_literal,
+    is_name,
+    literal,
+    spelled_arguments,
+)
+
+if TYPE_CHECKING:
+    from warpfit._trace.tracer import Tracer
+
+# Marks the globals of traced code.
+TRACED = "__traced__"
+OWN_BACKWARD = "it has a backward of its own, or turns gradients off"
+
+_ABSENT: Any = object()
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+# PyTorch's functions with these names read its settings.
+_GETTERS = ("get_", "are_", "is_autocast_")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What `id` gives traced code, which can compare it and use it as a key."""
+
+    number: int
+    variable: str
+
+
+class Dictionary(MutableMapping[Any, Any]):
+    """Stores become steps of the program, which is how one layer hands tensors to a later one."""
+
+    def __init__(self, tracer: "Tracer", real: dict[Any, Any], source: Source) -> None:
+        self._tracer, self._real, self._source = tracer, real, source
+        self._stored: dict[Any, Any] = {}
+        tracer.holding(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
+
+    def __contains__(self, key: Any) -> bool:
+        real, text = self._spelled(key)
+        condition = f"{text} in {self._source.variable}"
+        return real in self._stored or self._tracer.guards.outcome(condition, real in self._real)
+
+    def __getitem__(self, key: Any) -> Any:
+        real, text = self._spelled(key)
+        if real in self._stored:
+            return self._stored[real]
+        if real not in self._real and key not in self:
+            raise KeyError(real)
+        variable, label = self._source
+        label = f"{label.removesuffix('._modules')}.{real}"
+        return self._tracer.stand_in(self._real[real], f"{variable}[{text}]", label)
+
+    def _spelled(self, key: Any) -> tuple[Any, str]:
+        """The key, and how a guard would write it."""
+        return (key.number, f"id({key.variable})") if type(key) is Identity else (key, literal(key))
+
+    def item(self, key: Any) -> Any:
+        """`dict.__getitem__`, for a subclass that overrides it."""
+        expression = f"dict.__getitem__({self._source.variable}, {literal(key)})"
+        return self._tracer.stand_in(dict.__getitem__(self._real, key), expression, str(key))
+
+    def __iter__(self) -> Iterator[Any]:
+        self._tracer.guards.equal(f"tuple({self._source.variable})", tuple(self._real))
+        return iter({**dict.fromkeys(self._real), **self._stored})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._tracer.call(self, "__setitem__", key, value)
+        self._stored[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        self._tracer.refuse(f"it removes an item of {self._source.label}")
+
+
+class Reader:
+    """Looks attributes up as Python does, guarding every step."""
+
+    def __init__(self, tracer: "Tracer", real: Any, source: Source) -> None:
+        self.tracer, self.real, self.source = tracer, real, source
+        self.stand_in: Any = None
+        tracer.holding(self)
+
+    def attribute(self, name: str) -> Any:
+        real, guards, variable = self.real, self.tracer.guards, self.source.variable
+        if name == "__class__":
+            return type(real)
+        own = getattr(real, "__dict__", {})
+        member = inspect.getattr_static(type(real), name, _ABSENT)
+        if isinstance(member, property):
+            return self.member(name)
+        if name in own and getattr(real, name) is own[name]:
+            return self._value(name, own[name], f"{self._own()}[{name!r}]")
+        if member is _ABSENT and isinstance(real, nn.Module):
+            for registry in _REGISTRIES:
+                if name in own[registry]:
+                    expression = f"{self._own()}[{registry!r}][{name!r}]"
+                    return self._value(name, own[registry][name], expression)
+        if isinstance(member, FunctionType | staticmethod | classmethod):
+            if hasattr(real, "__dict__"):
+                guards.require(f"{name!r} not in {self._own()}")
+            return self.member(name)
+        if not hasattr(real, name):
+            guards.require(f"not hasattr({variable}, {name!r})")
+            raise AttributeError(f"{type(real).__name__!r} object has no attribute {name!r}")
+        value = getattr(real, name)
+        if isinstance(value, BuiltinFunctionType) and value.__self__ is real:
+            self.tracer.refuse(f"it calls {self._label(name)}")
+        return self._value(name, value, _member(variable, name))
+
+    def class_stand_in(self) -> Any:
+        cls = type(self.real)
+        return self.tracer.stand_in(cls, f"type({self.source.variable})", cls.__name__)
+
+    def member(self, name: str) -> Any:
+        """A method or a property of the object's class, bound to the stand-in."""
+        cls = type(self.real)
+        member = inspect.getattr_static(cls, name)
+        owner = self.tracer.met[id(cls)][1]
+        if isinstance(member, FunctionType | property) and is_name(name):
+            return self._bound(member, f"{owner}.{name}", name)
+        return self._bound(member, f"getattr_static({owner}, {name!r})", name)
+
+    def inherited(self, after: type, name: str) -> Any:
+        bases = type(self.real).__mro__
+        owner = self.tracer.met[id(bases[0])][1]
+        for index in range(bases.index(after) + 1, len(bases)):
+            if name in vars(bases[index]):
+                expression = f"{owner}.__mro__[{index}].__dict__[{name!r}]"
+                return self._bound(vars(bases[index])[name], expression, name)
+        raise AttributeError(name)
+
+    def special(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        member = inspect.getattr_static(type(self.real), name, None)
+        if isinstance(member, FunctionType):
+            return self.member(name)(*args, **kwargs)
+        if name == "__bool__" and member is None:
+            return not hasattr(type(self.real), "__len__") or len(self.stand_in) > 0
+        if name == "__eq__" and member is vars(object)[name]:
+            return self.stand_in is args[0]
+        kind = type(self.real).__qualname__
+        return self.tracer.refuse(f"it computes with {self.source.label}, a {kind}")
+
+    def call_module(self, *args: Any, **kwargs: Any) -> Any:
+        own, variable = vars(self.real), self._own()
+        is_hooked = "forward" in own or any(
+            module_hooks.any_is_busy(own[x]) for x in module_hooks.REGISTRIES
+        )
+        registries = (f"{variable}[{name!r}]" for name in module_hooks.REGISTRIES)
+        hooks = " or ".join(f"({each} and any_is_busy({each}))" for each in registries)
+        if self.tracer.guards.outcome(f"{hooks} or 'forward' in {variable}", is_hooked):
+            self.tracer.refuse(f"{self.source.label} has hooks")
+        return self.member("forward")(*args, **kwargs)
+
+    def _bound(self, member: Any, expression: str, name: str) -> Any:
+        if member is nn.Module._wrapped_call_impl:
+            self.tracer.guards.same(expression, member)
+            return self.call_module
+        if isinstance(self.real, dict) and member is dict.__getitem__:
+            return Dictionary(self.tracer, self.real, self.source).item
+        if not isinstance(member, FunctionType | property | staticmethod | classmethod):
+            self.tracer.refuse(f"it calls {self._label(name)}")
+        unbound = self.tracer.stand_in(member, expression, self._label(name))
+        return unbound.__get__(self.stand_in, type(self.real))
+
+    def _value(self, name: str, value: Any, expression: str) -> Any:
+        if name in adapters.PASSED_ATTRIBUTES:
+            return self.tracer.number(value, expression, self._label(name))
+        return self.tracer.stand_in(value, expression, self._label(name))
+
+    def _own(self) -> str:
+        variable = self.source.variable
+        if isinstance(type(self.real).__getattribute__, FunctionType):  # As in a configuration.
+            return self.tracer.guards.fetch(f"object.__getattribute__({variable}, '__dict__')")
+        return self.tracer.guards.fetch(f"{variable}.__dict__")
+
+    def _label(self, name: str) -> str:
+        return f"{self.source.label}.{name}".removeprefix("self.")
+
+
+class ClassReader(Reader):
+    """For a class that is no library's, whose constants and methods anyone may edit."""
+
+    def attribute(self, name: str) -> Any:
+        cls, variable = self.real, self.source.variable
+        if name == "__class__":
+            return type(cls)
+        if not hasattr(cls, name):
+            self.tracer.guards.require(f"not hasattr({variable}, {name!r})")
+            raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
+        if name == "apply" and issubclass(cls, autograd.Function):
+            self.tracer.refuse(OWN_BACKWARD)
+        value = getattr(cls, name)
+        if isinstance(value, BuiltinFunctionType) and value.__self__ is self.real:
+            self.tracer.refuse(f"it calls {cls.__name__}.{name}")
+        return self.tracer.stand_in(value, _member(variable, name), f"{cls.__name__}.{name}")
+
+    def special(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name in ("__or__", "__ror__"):  # A union, which only `isinstance` has a use for.
+            return self.real, real_of(args[0])
+        if name == "__call__":
+            return self._instance(args, kwargs)
+        return super().special(name, *args, **kwargs)
+
+    def _instance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A module without state, such as an activation, which a guard then makes for each call."""
+        cls, label = self.real, self.real.__name__
+        if issubclass(cls, nn.Module) and is_literal((args, tuple(kwargs.values()))):
+            made = cls(*args, **kwargs)
+            if not made.state_dict():
+                expression = f"{self.source.variable}({spelled_arguments(args, kwargs)})"
+                return self.tracer.stand_in(made, expression, label)
+        return self.tracer.refuse(f"it makes a {label}")
+
+
+class LibraryReader(Reader):
+    """For a module of PyTorch or of the standard library, whose functions anyone may replace."""
+
+    def attribute(self, name: str) -> Any:
+        if name == "__class__":
+            return ModuleType
+        value, expression = getattr(self.real, name), _member(self.source.variable, name)
+        if not _is_librarys_own(value):
+            return self.tracer.stand_in(value, expression, self._label(name))
+        variable = self.tracer.guards.fetch(expression)
+        self.tracer.guards.same(variable, value)
+        if not (name.startswith(_GETTERS) and self.real.__name__.startswith("torch")):
+            return value
+        return self.tracer.asked(value, variable)
+
+
+def _is_librarys_own(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        return is_library(value.__globals__.get("__name__"))
+    if isinstance(value, type):
+        return is_library(value.__module__)
+    return isinstance(value, BuiltinFunctionType) or type(value).__name__ == "ufunc"
+
+
+def _member(variable: str, name: str) -> str:
+    return f"{variable}.{name}" if is_name(name) else f"getattr({variable}, {name!r})"
+
+
+class Object:
+    """Stands in for a module, a configuration, or any other object written in Python."""
+
+    def __init__(self, reader: Reader) -> None:
+        object.__setattr__(self, "reader", reader)
+        reader.stand_in = self
+
+    def __getattribute__(self, name: str) -> Any:
+        reader = reader_of(self)
+        # A library's `isinstance` reads this too, and needs the class itself.
+        if name == "__class__" and TRACED in sys._getframe(1).f_globals:
+            return reader.class_stand_in()
+        return reader.attribute(name)
+
+    def __setattr__(self, name: str, _: Any = None) -> None:
+        reader = reader_of(self)
+        reader.tracer.refuse(f"it sets {reader.source.label}.{name}")
+
+    __delattr__ = __setattr__
+    __hash__ = object.__hash__
+
+
+def reader_of(instance: Object) -> Reader:
+    reader: Reader = object.__getattribute__(instance, "reader")
+    return reader
+
+
+def real_of(value: Any) -> Any:
+    """The object behind a stand-in for one, through tuples too."""
+    if type(value) is tuple:
+        return tuple(map(real_of, value))
+    return reader_of(value).real if type(value) is Object else value
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, /, *args, **kwargs: reader_of(self).special(name, *args, **kwargs)
+
+
+for _name in ("call", "bool", "eq", "len", "iter", "contains", "getitem", "setitem", "or", "ror"):
+    setattr(Object, f"__{_name}__", _forwarded(f"__{_name}__"))

@@ -1,0 +1,177 @@
+"""What traced code gets in place of live objects.
+
+A stand-in answers as its object would, and turns each answer into a guard. So a trace holds for any
+layer that answers alike, and nothing that traced code does can reach the model.
+"""
+
+import enum
+import functools
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from warpfit._compat.schemas import OpOverloadPacket
+from warpfit._hf import adapters
+from warpfit._trace import purity
+from warpfit._trace.guards import STOCKS, Source, is_library, is_literal, literal
+from warpfit._trace.objects import ClassReader, Dictionary, LibraryReader, Object, Reader
+from warpfit._trace.scopes import Globals
+
+if TYPE_CHECKING:
+    from warpfit._trace.tracer import Tracer
+
+_CACHED_FUNCTION = type(functools.cache(len))
+_CONSTANTS = (type, enum.Enum, BuiltinFunctionType, OpOverloadPacket, logging.Logger)
+
+
+def stand_in(tracer: "Tracer", value: Any, expression: str, label: str) -> Any:
+    guards = tracer.guards
+    if is_literal(value):
+        guards.equal(expression, value)
+        return value
+    source = Source(guards.fetch(expression), label)
+    if id(value) in tracer.met:
+        _, variable, known = tracer.met[id(value)]
+        if variable != source.variable:
+            guards.require(f"{source.variable} is {variable}")
+        return known
+    made = _new_stand_in(tracer, value, source)
+    tracer.met[id(value)] = value, source.variable, made
+    return made
+
+
+def _new_stand_in(tracer: "Tracer", value: Any, source: Source) -> Any:
+    guards, (variable, label), cls = tracer.guards, source, type(value)
+
+    def part(name: str) -> Any:
+        return stand_in(tracer, getattr(value, name), f"{variable}.{name}", label)
+
+    if isinstance(value, Tensor):
+        return tracer.input(value, source)
+    if cls is FunctionType:
+        return _function(tracer, value, source)
+    if isinstance(value, _CONSTANTS) or (cls is ModuleType and is_library(value.__name__)):
+        guards.same(variable, value)
+        if not purity.is_pure(value):
+            tracer.refuse_effect(label)
+        return _constant(tracer, value, source)
+    stand_in(tracer, cls, f"type({variable})", label)
+    if cls in (tuple, list):
+        guards.require(f"len({variable}) == {len(value)}")
+        items = [
+            stand_in(tracer, item, f"{variable}[{index}]", f"{label}[{index}]")
+            for index, item in enumerate(value)
+        ]
+        return tuple(items) if cls is tuple else tracer.read_only(items, label)
+    if cls in (set, frozenset) and is_literal(tuple(value)):
+        guards.require(f"{variable} == set({literal(tuple(value))})")
+        return frozenset(value)
+    if cls in (dict, OrderedDict):
+        return tracer.passable(Dictionary(tracer, value, source), variable)
+    if cls is MethodType:
+        return MethodType(part("__func__"), part("__self__"))
+    if cls is functools.partial:
+        return functools.partial(part("func"), *part("args"), **part("keywords"))
+    if cls in (staticmethod, classmethod):
+        return cls(part("__func__"))
+    if cls is property:
+        return property(part("fget"))
+    if cls is _CACHED_FUNCTION:  # Its cache must not be left holding a fake tensor.
+        is_question = value.__module__ == adapters.HOME_OF_QUESTIONS
+        return tracer.asked(value, variable) if is_question else part("__wrapped__")
+    if cls is ContextVar:
+        return _Variable(tracer, value, source)
+    adapter = adapters.find(cls)
+    made = adapter(tracer, value, source) if adapter else Object(Reader(tracer, value, source))
+    return tracer.passable(made, variable)
+
+
+def _constant(tracer: "Tracer", value: Any, source: Source) -> Any:
+    """Its identity is guarded. A module's and a class's attributes are, as they are read."""
+    if type(value) is ModuleType:
+        return Object(LibraryReader(tracer, value, source))
+    # `raise` and `except` take nothing but the class itself.
+    if (
+        not isinstance(value, type)
+        or is_library(value.__module__)
+        or BaseException in value.__mro__
+    ):
+        return value
+    return tracer.passable(Object(ClassReader(tracer, value, source)), source.variable)
+
+
+def _function(tracer: "Tracer", given: FunctionType, source: Source) -> Any:
+    """The same code, reading its globals, closure and defaults through stand-ins."""
+    function = STOCKS.get(given, given)
+    name = function.__name__
+    variable = tracer.guards.fetch(f"stock_of({source.variable}, {source.variable})")
+    tracer.guards.same(f"{variable}.__code__", function.__code__)
+    home = function.__globals__.get("__name__") or ""
+    # PyTorch's modules call `torch.nn.functional`, where users do replace functions.
+    is_trusted = is_library(home) and not (home.startswith("torch.nn.") and "forward" in name)
+    if is_trusted and not purity.is_pure(function):
+        return _refusing(tracer.refuse_effect, name)
+    if is_trusted and function.__code__.co_freevars in ((), ("__class__",)):
+        return function
+    if (obstacle := purity.obstacle_in(function.__code__)) is not None:
+        return _refusing(tracer.refuse, f"{name} {obstacle}")
+    cells = tuple(CellType() for _ in function.__closure__ or ())
+    scope = function.__globals__ if is_trusted else Globals(tracer, function, variable)
+    copy = FunctionType(function.__code__, scope, name, None, cells)
+    functools.update_wrapper(copy, function)
+    for key, setting in vars(function).items():
+        if is_literal(setting):
+            tracer.guards.equal(f"{variable}.__dict__[{key!r}]", setting)
+    tracer.met[id(given)] = given, source.variable, copy  # Its closure may hold it.
+    for index, cell in enumerate(function.__closure__ or ()):
+        expression = f"{variable}.__closure__[{index}].cell_contents"
+        label = function.__code__.co_freevars[index]
+        content = stand_in(tracer, cell.cell_contents, expression, label)
+        cells[index].cell_contents = content
+        tracer.invariant(functools.partial(_holds, cells[index], content), label)
+    if function.__defaults__:
+        copy.__defaults__ = stand_in(
+            tracer, function.__defaults__, f"{variable}.__defaults__", name
+        )
+    if function.__kwdefaults__:
+        defaults = stand_in(tracer, function.__kwdefaults__, f"{variable}.__kwdefaults__", name)
+        copy.__kwdefaults__ = {**defaults}
+    return copy
+
+
+def _refusing(refuse: Callable[[str], Any], reason: str) -> Callable[..., Any]:
+    """A function may be fetched and never called."""
+    return lambda *_, **__: refuse(reason)
+
+
+def _holds(cell: CellType, content: Any) -> bool:
+    return cell.cell_contents is content
+
+
+class _Variable:
+    """Stands for a context variable. What traced code sets in it lasts only for the trace."""
+
+    def __init__(self, tracer: "Tracer", real: ContextVar[Any], source: Source) -> None:
+        self._tracer, self._real, self._source = tracer, real, source
+        self._values: list[Any] = []
+        tracer.invariant(lambda: not self._values, source.label)
+
+    def get(self, *default: Any) -> Any:
+        if self._values:
+            return self._values[-1]
+        expression = f"{self._source.variable}.get(*{literal(default)})"
+        return stand_in(self._tracer, self._real.get(*default), expression, self._source.label)
+
+    def set(self, value: Any) -> int:
+        if self._real.name not in adapters.ROUTING_VARIABLES:  # A live call might read it.
+            self._tracer.refuse(f"it sets {self._source.label}")
+        self._values.append(value)
+        return len(self._values) - 1
+
+    def reset(self, token: int) -> None:
+        del self._values[token:]

@@ -1,0 +1,99 @@
+"""Which sizes a trace leaves symbolic, and the guards that its symbols need."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
+
+from warpfit._trace.guards import Guards
+
+
+@dataclass
+class History:
+    last: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    varied: set[tuple[str, int]] = field(default_factory=set)
+
+
+class _Environment(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """Only PyTorch's debug logs use it, and it imports half of the compiler to find one."""
+
+
+class Sizes:
+    """Batch and length are the first argument's leading sizes. Others must be seen to vary."""
+
+    def __init__(self, history: History) -> None:
+        self.environment = _Environment(
+            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
+        self.traced: dict[sympy.Symbol, int] = {}
+        self._history = history
+        self._leading: tuple[int, ...] | None = None
+        self._symbols: dict[int, torch.SymInt] = {}
+        self._read: list[tuple[str, Sequence[Any]]] = []
+
+    def of(self, tensor: Tensor, label: str, is_argument: bool) -> list[Any]:
+        shape = tuple(tensor.shape)
+        if isinstance(tensor, torch.nn.Parameter):
+            return list(shape)
+        last, self._history.last[label] = self._history.last.get(label, shape), shape
+        if len(last) == len(shape):
+            self._history.varied |= {(label, d) for d, size in enumerate(shape) if size != last[d]}
+        varying = {dim for dim in range(len(shape)) if (label, dim) in self._history.varied}
+        if is_argument and self._leading is None:
+            self._leading = shape[:-1]
+        if self._leading is not None:
+            # The last size of floats is a width, even where it happens to equal the length.
+            dims = range(len(shape) - tensor.is_floating_point())
+            varying |= {dim for dim in dims if shape[dim] in self._leading}
+        return [
+            self._symbol(size) if dim in varying and size > 1 else size
+            for dim, size in enumerate(shape)
+        ]
+
+    def read(self, variable: str, shape: Sequence[Any]) -> None:
+        self._read.append((variable, shape))
+
+    def has_fixed_a_length(self) -> bool:
+        """Whether the code has used the batch or the length as a plain number, as `range` does."""
+        leading = (self._symbols.get(size) for size in self._leading or ())
+        return any(size is not None and size.node.expr.is_number for size in leading)
+
+    def guard(self, guards: Guards) -> None:
+        bound: set[sympy.Symbol] = set()
+        for variable, shape in self._read:
+            sizes = [size.node._expr if isinstance(size, torch.SymInt) else size for size in shape]
+            for dim, size in enumerate(sizes):
+                if isinstance(size, sympy.Symbol) and size not in bound:
+                    bound.add(size)
+                    guards.lines.append(f"{size} = {guards.fetch(f'{variable}.shape')}[{dim}]")
+                    guards.require(f"{size} > 1")
+            has_symbols = any(isinstance(size, sympy.Symbol) for size in sizes)
+            actual = guards.fetch(f"{variable}.shape") if has_symbols else f"{variable}.shape"
+            guards.require(f"{actual} == ({''.join(f'{size}, ' for size in sizes)})")
+        environment = self.environment
+        conditions = [guard.expr for guard in environment.guards]
+        conditions += [sympy.Eq(*pair) for pair in environment.replacements.items()]
+        for checks in environment.deferred_runtime_asserts.values():
+            conditions += [check.expr for check in checks]
+        for condition in conditions:
+            guards.require(as_python(condition))
+
+    def _symbol(self, size: int) -> torch.SymInt:
+        if size not in self._symbols:
+            source = ConstantSource(f"size{len(self._symbols)}")
+            symbol = self.environment.create_symbol(size, source, DimDynamic.DYNAMIC)
+            made = self.environment.create_symintnode(symbol, hint=size, source=source)
+            assert isinstance(made, torch.SymInt)
+            self._symbols[size], self.traced[symbol] = made, size
+        return self._symbols[size]
+
+
+def as_python(expression: sympy.Basic) -> str:
+    return str(PythonPrinter().doprint(expression))

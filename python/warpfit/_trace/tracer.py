@@ -1,0 +1,432 @@
+"""Traces a call to ATen ops, on stand-ins and fake tensors, with symbolic lengths."""
+
+import contextlib
+import inspect
+import itertools
+import operator
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.function import BackwardCFunction
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.overrides import TorchFunctionMode
+
+from warpfit._compat import modes
+from warpfit._compat.fake_tensors import RememberingMode
+from warpfit._compat.proxy_tracing import isolated, recording
+from warpfit._compat.tensors import PLAIN_TYPES
+from warpfit._core.errors import summary
+from warpfit._hf import adapters
+from warpfit._ops.layout import stride_order
+from warpfit._ops.padding import Padding
+from warpfit._trace.guards import Guards, Source, is_library, is_literal, literal, spelled_arguments
+from warpfit._trace.objects import OWN_BACKWARD, TRACED
+from warpfit._trace.opaque import Opaque
+from warpfit._trace.proxies import stand_in
+from warpfit._trace.sizes import History, Sizes
+
+T = TypeVar("T")
+
+_UNROLLED = "it loops over its tokens"
+# A trace takes milliseconds a step, and one that fixes the length is needed again for each.
+_MOST_TURNS = 8
+_DATA_DEPENDENT = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    symbolic_shapes.GuardOnDataDependentSymNode,
+)
+# What a graph cannot hold: memory, autograd's state, and effects outside tensors.
+_UNTRACEABLE = {
+    *("data_ptr", "untyped_storage", "storage_offset", "stride", "as_strided", "data"),
+    *("grad", "grad_fn", "is_leaf", "requires_grad", "requires_grad_", "retain_grad"),
+    *("register_hook", "backward", "__repr__", "__format__"),
+}
+
+
+class Refused(BaseException):
+    """The region stays as it is. This is no Exception, so that traced code does not catch it."""
+
+
+@dataclass
+class Lessons:
+    """What earlier traces of a function have shown."""
+
+    shapes: History = field(default_factory=History)
+    used_numbers: set[str] = field(default_factory=set)
+
+
+class Trace(NamedTuple):
+    guards: Guards
+    graph: fx.Graph | None
+    refusal: str = ""
+    is_lasting: bool = True  # An unforeseen error may be this process's alone.
+
+
+def trace(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], lessons: Lessons
+) -> Trace:
+    """The guards hold for a refusal too, and say when it need not be tried again."""
+    while True:
+        known_numbers = len(lessons.used_numbers)
+        with contextlib.closing(Tracer(lessons)) as tracer:
+            result = tracer.run(function, args, kwargs)
+        if len(lessons.used_numbers) == known_numbers:
+            return result
+
+
+class Tracer:
+    def __init__(self, lessons: Lessons) -> None:
+        self.guards = Guards()
+        self.met: dict[int, tuple[Any, str, Any]] = {}  # object, variable and stand-in, by id
+        self._lessons = lessons
+        self._sizes = Sizes(lessons.shapes)
+        self._fake_mode = RememberingMode(self._sizes.environment, self._sizes.traced)
+        self._with_gradients = torch.is_grad_enabled()
+        self._fx: Any = None
+        self._placeholders: dict[str, fx.Node] = {}
+        self._unread: dict[int, tuple[Tensor, Tensor, Source, bool]] = {}
+        self._types: dict[int, type] = {}
+        self._sealed: dict[int, tuple[Tensor, str]] = {}
+        self._passable: dict[int, tuple[Any, str | fx.Node]] = {}
+        self._numbers: dict[int, tuple[int, str]] = {}
+        self._invariants: list[tuple[Callable[[], bool], str]] = []
+        self._turns: Counter[tuple[tuple[int, int], ...]] = Counter()
+        self._holders: list[Any] = []
+        self._in_arguments = False
+        self._refusal = ""
+
+    def run(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Trace:
+        # A trace runs through such a method and guards nothing in it, so it is not stored.
+        replaced = _replaced_tensor_methods()
+        for name, method in replaced.items():
+            self.guards.same(f"getattr(Tensor, {name!r})", method)
+        is_lasting = not replaced
+        self.guards.outcome("is_grad_enabled()", self._with_gradients)
+        self.guards.equal("get_default_dtype()", torch.get_default_dtype())
+        try:
+            with isolated(), self._fake_mode, recording() as self._fx, _Watch(self):
+                positional, keywords = self._arguments(function, args, kwargs)
+                result = stand_in(self, function, "stock", "")(*positional, **keywords)
+                self._fx.graph.output(self._argument(result))
+            for holds, label in self._invariants:
+                if not holds():
+                    self.refuse(f"it changes {label}")
+        except Refused:
+            pass
+        except _DATA_DEPENDENT as error:
+            self._note_refusal("its steps depend on the data", error)
+        except Exception as error:
+            is_lasting &= bool(self._refusal)
+            self._note_refusal(f"tracing raised {type(error).__name__}: {summary(error)}", error)
+        for _, _, source, _ in self._unread.values():
+            self.guards.require(f"isinstance({source.variable}, Tensor)")
+        if self._refusal != _UNROLLED:  # That holds for any length.
+            self._sizes.guard(self.guards)
+        if self._refusal:
+            return Trace(self.guards, None, self._refusal, is_lasting)
+        for real, variable, _ in self.met.values():
+            if type(real) is Padding and variable in self._placeholders:
+                self._placeholders[variable].meta["is_padding"] = True
+        return Trace(self.guards, self._fx.graph, is_lasting=is_lasting)
+
+    def holding(self, holder: object) -> None:
+        """Notes a stand-in that has a live object among its attributes."""
+        self._holders.append(holder)
+
+    def close(self) -> None:
+        """Lets go of the call's objects. Cycles would keep them, and their graph, until a GC."""
+        for holder in (*self._holders, self):
+            vars(holder).clear()
+
+    def stand_in(self, value: Any, expression: str, label: str) -> Any:
+        return stand_in(self, value, expression, label)
+
+    def asked(self, function: Callable[..., Any], variable: str) -> Callable[..., Any]:
+        """Stands for a function that reads the process's state. A guard calls it again."""
+
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            answer = function(*args, **kwargs)
+            if is_literal((args, tuple(kwargs.values()), answer)):
+                self.guards.equal(f"{variable}({spelled_arguments(args, kwargs)})", answer)
+            return answer
+
+        return ask
+
+    def refuse_effect(self, name: str) -> NoReturn:
+        """Names the line of traced code that uses something whose answers no guard can watch."""
+        frames = traceback.walk_stack(inspect.currentframe())
+        places = (
+            f", in {frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}:{line})"
+            for frame, line in frames
+            if TRACED in frame.f_globals
+        )
+        place = next(places, "")
+        self.refuse(f"it uses {name}{place}, which a program would not call again")
+
+    def refuse(self, reason: str) -> NoReturn:
+        self._note_refusal(reason)
+        raise Refused(reason)
+
+    def _note_refusal(self, reason: str, error: Exception | None = None) -> None:
+        if adapters.is_among_experts(error):  # The cause alone names a detail deep inside them.
+            reason = f"its experts cannot be traced ({reason})"
+        self._refusal = self._refusal or reason
+
+    def count_turn(self) -> None:
+        """A step that comes again by the very same calls is in a loop."""
+        if self._sizes.has_fixed_a_length():
+            frames = traceback.walk_stack(inspect.currentframe())
+            way = tuple((id(frame.f_code), frame.f_lasti) for frame, _ in frames)
+            self._turns[way] += 1
+            if self._turns[way] > _MOST_TURNS:
+                self.refuse(_UNROLLED)
+
+    def invariant(self, holds: Callable[[], bool], label: str) -> None:
+        self._invariants.append((holds, label))
+
+    def read_only(self, items: list[Any], label: str) -> list[Any]:
+        identities = [id(item) for item in items]
+        self.invariant(lambda: [id(item) for item in items] == identities, label)
+        return items
+
+    def passable(self, made: T, origin: str | fx.Node) -> T:
+        """Lets a stand-in be returned or given to `call`, where the program has the real thing."""
+        self._passable[id(made)] = made, origin
+        return made
+
+    def opaque(self, reason: str, **attributes: Any) -> Any:
+        return Opaque(lambda: self.refuse(reason), **attributes)
+
+    def number(self, value: Any, expression: str, label: str) -> Any:
+        """An integer that is only passed on needs no guard. To use it restarts the trace."""
+        if type(value) is not int or label in self._lessons.used_numbers:
+            return stand_in(self, value, expression, label)
+
+        def on_use() -> NoReturn:
+            self._lessons.used_numbers.add(label)
+            self.refuse(f"it uses {label}")
+
+        variable = self.guards.fetch(expression)
+        self.guards.require(f"type({variable}) is int")
+        made = self.passable(Opaque(on_use), variable)
+        self._numbers[id(made)] = value, variable
+        return made
+
+    def peek(self, number: Any) -> tuple[Any, str]:
+        """For adapters: a literal or a passed-on integer, and how a guard would write it."""
+        return self._numbers.get(id(number)) or (number, literal(number))
+
+    def input(self, real: Tensor, source: Source) -> Tensor:
+        """A fake tensor. Its guards wait until traced code looks at it."""
+        with self._untraced():
+            shape = self._sizes.of(real, source.label, self._in_arguments)
+            order: Sequence[int] = range(real.dim())
+            if _is_plain(real) and not real.is_contiguous():
+                order = stride_order(real)
+            fake = self._fake(shape, order, real.dtype, real.device)
+        self._track(fake, node := self._placeholder(source.variable))
+        with self._untraced():
+            node.meta["is_frozen"] = not real.requires_grad  # A hint: nothing guards it.
+        node.meta["is_first_argument"] = self._in_arguments and not self._types
+        self._types[id(fake)] = type(real)
+        self._unread[id(fake)] = fake, real, source, self._in_arguments
+        return fake
+
+    def call(self, receiver: Any, method: str, /, *args: Any, **kwargs: Any) -> fx.Node:
+        """Adds a step that calls a live object."""
+        operands, keywords = self._argument((receiver, *args)), self._argument(kwargs)
+        step: fx.Node = self._fx.create_node("call_method", method, operands, keywords)
+        return step
+
+    def result(
+        self,
+        step: fx.Node,
+        index: int | None,
+        shape: Sequence[Any],
+        dtype: torch.dtype,
+        device: torch.device,
+        sealed: str | None = None,
+    ) -> Tensor:
+        """What `step` returns, or an item of it. To look at it is refused if it is `sealed`."""
+        with self._untraced():
+            fake = self._fake(shape, range(len(shape)), dtype, device)
+        self._track(fake, step if index is None else self._item(step, index))
+        if sealed:
+            self._sealed[id(fake)] = fake, sealed
+        return fake
+
+    def opaque_result(self, step: fx.Node, index: int) -> Any:
+        made = self.opaque("it uses the weights that an attention function returns")
+        return self.passable(made, self._item(step, index))
+
+    def describe(self, fake: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+        """For adapters, which may look at a sealed tensor."""
+        with self._untraced():
+            if id(fake) not in self._sealed:
+                self.notice(fake)
+            return fake.shape, fake.dtype, fake.device
+
+    def type_of(self, fake: Tensor) -> type:
+        with self._untraced():
+            self.notice(fake)
+        return self._types.get(id(fake), Tensor)
+
+    def notice(self, tensor: Tensor) -> None:
+        """Traced code is about to look at the tensor."""
+        if id(tensor) in self._sealed:
+            self.refuse(self._sealed[id(tensor)][1])
+        self._check_history(tensor)
+        if id(tensor) not in self._unread:
+            return
+        fake, real, (variable, label), is_argument = self._unread.pop(id(tensor))
+        self.guards.same(f"type({variable})", type(real))
+        if type(real) not in PLAIN_TYPES:
+            self.refuse(f"{label} is a {type(real).__qualname__}")
+        if not _is_plain(real):
+            self.guards.require(f"{variable}.is_nested or {variable}.layout != torch.strided")
+            self.refuse(f"{label} is not dense")
+        self.guards.equal(f"{variable}.dtype", real.dtype)
+        self.guards.equal(f"{variable}.device", real.device)
+        self._sizes.read(variable, fake.shape)
+        is_dense = real.is_contiguous()
+        if is_argument and not self.guards.outcome(f"{variable}.is_contiguous()", is_dense):
+            self.guards.equal(f"stride_order({variable})", stride_order(real))
+        if torch.amp.autocast_mode.is_autocast_available(
+            kind := real.device.type
+        ) and self.guards.outcome(
+            f"is_autocast_enabled({kind!r})", torch.is_autocast_enabled(kind)
+        ):
+            self.guards.equal(f"get_autocast_dtype({kind!r})", torch.get_autocast_dtype(kind))
+
+    def _check_history(self, tensor: Tensor) -> None:
+        if not isinstance(tensor, FakeTensor):
+            self.refuse("it uses a tensor that is neither an argument nor an attribute")
+        if isinstance(tensor.grad_fn, BackwardCFunction):
+            self.refuse(OWN_BACKWARD)
+
+    def _arguments(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        self.guards.require(f"len(args) == {len(args)} and len(kwargs) == {len(kwargs)}")
+        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+        names = dict(enumerate(code.co_varnames[: code.co_argcount]))
+        self._in_arguments = True
+        positional = [
+            self.number(value, f"args[{index}]", names.get(index, f"argument {index}"))
+            for index, value in enumerate(args)
+        ]
+        keywords = {
+            name: self.number(value, f"kwargs[{name!r}]", name) for name, value in kwargs.items()
+        }
+        self._in_arguments = False
+        return positional, keywords
+
+    def _argument(self, value: Any) -> Any:
+        """The value as part of a graph."""
+        cls = type(value)
+        if id(value) in self._passable:
+            origin = self._passable[id(value)][1]
+            return self._placeholder(origin) if isinstance(origin, str) else origin
+        if cls in (tuple, list):
+            return cls(map(self._argument, value))
+        if cls is dict and is_literal(tuple(value)):
+            return {key: self._argument(item) for key, item in value.items()}
+        if is_literal(value):
+            return value
+        if cls is torch.SymInt or cls is FakeTensor:
+            if cls is FakeTensor:
+                with self._untraced():
+                    self._check_history(value)
+            slot = proxy_tensor.get_proxy_slot(value, self._fx)
+            return slot.force().node if cls is torch.SymInt else slot.proxy.node
+        return self.refuse(f"it hands on a {cls.__qualname__}")
+
+    def _placeholder(self, variable: str) -> fx.Node:
+        if variable not in self._placeholders:
+            self._placeholders[variable] = self._fx.graph.placeholder(variable)
+        return self._placeholders[variable]
+
+    def _item(self, step: fx.Node, index: int) -> fx.Node:
+        node: fx.Node = self._fx.create_node("call_function", operator.getitem, (step, index), {})
+        return node
+
+    def _fake(
+        self, shape: Sequence[Any], order: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        strides: list[Any] = [1] * len(shape)
+        for outer, inner in reversed(list(itertools.pairwise(order))):
+            strides[outer] = strides[inner] * shape[inner]
+        fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        # Whatever may need a gradient does, so one trace shows every custom backward.
+        return fake.requires_grad_(self._with_gradients and dtype.is_floating_point)
+
+    def _track(self, fake: Tensor, node: fx.Node) -> None:
+        with modes.without_torch_function():
+            proxy = fx.Proxy(node, self._fx)
+            proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=self._fx)
+
+    @contextlib.contextmanager
+    def _untraced(self) -> Iterator[None]:
+        with modes.without_torch_function(), proxy_tensor.disable_proxy_modes_tracing():
+            yield
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _replaced_tensor_methods() -> dict[str, FunctionType]:
+    return {
+        name: method
+        for name, method in vars(Tensor).items()
+        if isinstance(method, FunctionType) and not is_library(method.__globals__.get("__name__"))
+    }
+
+
+class _Watch(TorchFunctionMode):
+    """Sees every use of a tensor, and refuses those that the graph would not show."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+        self._with_gradients = torch.is_grad_enabled()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            name = getattr(func.__self__, "__name__", "")
+        if name in _UNTRACEABLE:
+            self._tracer.refuse(f"it uses a tensor's {name}")
+        if torch.is_grad_enabled() != self._with_gradients:
+            self._tracer.refuse(OWN_BACKWARD)
+        if inspect.isroutine(func) and getattr(Tensor, name, None) is func:
+            self._tracer.guards.same(f"Tensor.{name}", func)
+        self._tracer.count_turn()
+        with modes.without_torch_function():
+            self._notice((args, kwargs))
+        return func(*args, **kwargs or {})
+
+    def _notice(self, value: Any) -> None:
+        cls = type(value)
+        if cls is Opaque:
+            bool(value)
+        elif issubclass(cls, Tensor):
+            self._tracer.notice(value)
+        elif cls is slice:
+            self._notice((value.start, value.stop, value.step))
+        elif issubclass(cls, tuple | list | dict):
+            for item in value.values() if issubclass(cls, dict) else value:
+                self._notice(item)

@@ -1,0 +1,182 @@
+"""With the import, a program observes what it would without: modes, layouts and lifetimes."""
+
+import contextlib
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny_models
+import torch
+from batches import RIGHT, other, padded, qwen
+from steps import Rows, assert_like_stock
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import warpfit
+import warpfit.auto
+from warpfit._trace import tracer as trace
+
+LAYER = "Qwen3DecoderLayer"
+
+
+def hook(model):
+    return model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+
+
+MODES = {
+    "disabled": lambda _: warpfit.disabled(),
+    "a hook": hook,
+    "a hook on all modules": lambda _: nn.modules.module.register_module_forward_hook(
+        lambda *_: None
+    ),
+}
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_recomputation_takes_its_forward_passs_path(mode, when, device):
+    def run(model):
+        contexts = {"forward": contextlib.nullcontext, "backward": contextlib.nullcontext}
+        contexts[when] = lambda: MODES[mode](model)
+        with contexts["forward"]():
+            loss = model(**padded(device, *RIGHT)).loss
+        with contexts["backward"]():
+            loss.backward()
+
+    model, rows = qwen(device), Rows()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_like_stock(model, run)
+    assert when == "forward" or sum(rows.replaced(LAYER).values()) == 4
+
+
+def test_a_backward_pass_whose_ops_are_watched(device):
+    def run(model):
+        ids = tiny_models.tokens(device=device)
+        loss = model(ids, labels=ids).loss
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        assert counter.get_total_flops()
+
+    model = qwen(device, attention="eager")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_like_stock(model, run)
+
+
+def test_a_second_checkpointed_pass_asks_for_router_logits(device):
+    def run(model):
+        ids = tiny_models.tokens(device=device)
+        plain = model(ids, labels=ids)
+        balanced = model(**padded(device, *RIGHT), output_router_logits=True)
+        (plain.loss + balanced.loss).backward()
+        return balanced.aux_loss
+
+    model = other("mixtral", device, num_local_experts=4, router_aux_loss_coef=1.0)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_like_stock(model, run)
+
+
+def test_a_jacobian_and_a_gradient_penalty(device):
+    def run(model):
+        x = torch.linspace(-1, 2, 20, device=device).view(5, 4).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        (slope.norm(dim=1) - 1).square().mean().backward()
+        return torch.autograd.functional.jacobian(model, x, vectorize=True)
+
+    critic, rows = (
+        nn.Sequential(nn.Linear(4, 8), LlamaRMSNorm(8), nn.GELU(), nn.Linear(8, 1)),
+        Rows(),
+    )
+    assert_like_stock(critic.to(device), run)
+    assert rows.replaced("LlamaRMSNorm")
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (3, 1, 2, 0), (0, 2, 3, 1), (0, 1, 2, 3)], ids=str)
+def test_a_result_has_stocks_strides(order, device):
+    x, rows = torch.randn(8, 8, 8, 8, device=device).permute(order), Rows()
+    assert_like_stock(LlamaRMSNorm(8).to(device), lambda norm: (norm(x), norm(x).stride()))
+    assert rows.replaced("LlamaRMSNorm")
+
+
+def test_a_frozen_encoder_and_a_tuple_of_outputs(device):
+    inputs = padded(device, *RIGHT)
+    del inputs["labels"]
+    body = qwen(device).model
+    assert_like_stock(body, lambda x: x(**inputs, output_hidden_states=True, return_dict=False))
+    assert_like_stock(body.eval().requires_grad_(False), lambda x: x(**inputs)[0])
+
+
+def test_a_first_call_keeps_nothing_alive(device):
+    model, rows = qwen(device, rms_norm_eps=3.21e-5), Rows()  # Nobody has traced this one.
+    embedded = model.get_input_embeddings()(tiny_models.tokens(device=device))
+    gc.disable()
+    try:
+        cache = model(inputs_embeds=embedded).past_key_values
+        watched = [weakref.ref(each) for each in (embedded, cache, model.model.layers[0].mlp)]
+        del embedded, cache, model
+        assert [each() for each in watched] == [None] * 3
+    finally:
+        gc.enable()
+    assert rows.replaced(LAYER)
+
+
+def test_a_rehearsal_leaves_other_threads_on(device):
+    seen = []
+
+    def is_undisturbed():
+        return warpfit._core.switch.enabled() and torch.autocast is torch.amp.autocast
+
+    class Asks(nn.Module):
+        def forward(self, x):
+            if x.is_meta:
+                with ThreadPoolExecutor(1) as pool:
+                    seen.append(pool.submit(is_undisturbed).result())
+            return x
+
+    model = qwen(device)
+    model.model.norm = Asks()
+    model(**padded(device, *RIGHT))
+    assert seen
+    assert all(seen)
+
+
+def test_a_trace_leaves_other_threads_compiled_functions_running(device, monkeypatch):
+    x, seen = torch.randn(3, 8, device=device), []
+    compiled, call = torch.compile(lambda x: x + 1, backend="eager"), nn.Module.__call__
+    compiled(x)
+    count_turn = trace.Tracer.count_turn
+
+    def meanwhile(tracer):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(lambda: torch.equal(compiled(x), x + 1)).result())
+        seen.append(nn.Module.__call__ is call)
+        count_turn(tracer)
+
+    monkeypatch.setattr(trace.Tracer, "count_turn", meanwhile)
+    rows = Rows()
+    LlamaRMSNorm(8, eps=4.56e-5).to(device)(x)
+    assert rows.replaced("LlamaRMSNorm")
+    assert seen
+    assert all(seen)
+
+
+def test_checkpointing_is_really_on(device):
+    def saved_bytes(model):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), id):
+            model.model(tiny_models.tokens(device=device))
+        return sum(sizes)
+
+    model, rows = qwen(device), Rows()
+    model.gradient_checkpointing_enable()
+    ours = saved_bytes(model)
+    assert sum(rows.replaced(LAYER).values()) == 2
+    with warpfit.disabled():
+        assert ours <= saved_bytes(model)
+
+
+def test_a_bad_value_of_the_switch_warns_and_runs_stock(monkeypatch):
+    monkeypatch.setenv("WARPFIT_DISABLE", "perhaps")
+    with pytest.warns(RuntimeWarning, match="WARPFIT_DISABLE is 'perhaps', but must be 1 or 0"):
+        assert warpfit._core.switch.is_off_by_environment.__wrapped__()

@@ -1,0 +1,190 @@
+"""The convolution and matmul templates, and how they are set against the libraries."""
+
+import pytest
+import torch
+from fusion_checks import check, on_gpu_configurations
+from torch import nn
+from torch.nn import functional as F
+
+from warpfit._codegen import autotune, files, products, sources
+
+
+class Then(nn.Module):
+    def __init__(self, layer, epilogue=torch.tanh):
+        super().__init__()
+        self.layer, self.epilogue = layer, epilogue
+
+    def forward(self, x):
+        return self.epilogue(self.layer(x))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+CONVOLUTIONS = {
+    "plain": (lambda: nn.Conv2d(3, 10, 3), (2, 3, 7, 8)),
+    "strided": (lambda: nn.Conv2d(2, 5, (3, 5), (2, 3), (1, 2), (2, 1)), (3, 2, 9, 13)),
+    "depthwise": (lambda: nn.Conv2d(4, 4, 3, padding=1, groups=4, bias=False), (2, 4, 5, 8)),
+    "1d": (lambda: nn.Conv1d(6, 4, 4, padding=3, groups=2), (2, 6, 19)),
+    "3d": (lambda: nn.Conv3d(2, 3, (2, 3, 3), padding=(1, 0, 1)), (2, 2, 3, 5, 1)),
+    "transposed": (lambda: nn.ConvTranspose2d(3, 6, 3, 2, 1, 1), (2, 3, 4, 6)),
+    "transposed, many taps": (lambda: nn.ConvTranspose3d(9, 3, 5, 2, 2), (1, 9, 2, 2, 3)),
+    "transposed 3d": (
+        lambda: nn.ConvTranspose3d(4, 6, (2, 3, 4), (1, 2, 3), (0, 2, 1), (0, 1, 2), 2, True, 2),
+        (1, 4, 2, 3, 5),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_and_its_epilogue_are_one_kernel(name, device):
+    layer, shape = CONVOLUTIONS[name]
+    with on_gpu_configurations(every=name in ("plain", "transposed")) as ran:
+        programs = check(Then(layer()).to(device), torch.randn(shape, device=device))
+    assert (len(programs.launches), programs.calls) == (1, [])
+    assert "CHANNELS" in ran[0]
+
+
+def _products(a, b, c):
+    """Each operand by rows, by columns, and at odd steps."""
+    return (a @ b).relu(), torch.addmm(c[0, :1], b.t(), a.t()), c[None, ::2, 1:] @ b.t()[None, 1:]
+
+
+@pytest.mark.parametrize("sizes", [(36, 20, 40), (33, 7, 5)], ids=str)
+def test_matrix_products_of_any_layout(sizes, device):
+    rows, terms, columns = sizes
+    shapes = (rows, terms), (terms, columns), (rows, columns)
+    with on_gpu_configurations():
+        programs = check(_products, *(torch.randn(shape, device=device) for shape in shapes))
+    assert (len(programs.launches), programs.calls) == (3, [])
+
+
+def _with_large_tiles(monkeypatch):
+    monkeypatch.setattr(products, "_FEWEST_TILES", 1)
+    monkeypatch.setattr(products, "_MOST_PLAIN_WORK", 0)
+
+
+@pytest.mark.parametrize(("arch", "on_tensor_cores"), [("sm_90", 3), ("sm_80", 1)])
+def test_every_tile_and_method_has_the_accuracy_of_f32(arch, on_tensor_cores, device, monkeypatch):
+    _with_large_tiles(monkeypatch)
+    # Emulation is of sm_90, which would never take the method of the other architectures.
+    declare, is_hopper = sources.Draft.declare, str(int(arch == "sm_90"))
+    monkeypatch.setattr(
+        sources.Draft,
+        "declare",
+        lambda draft, keyword, text: declare(draft, keyword, text.replace("SM == 90", is_hopper)),
+    )
+    x = torch.randn(70, 136, device=device)
+    x[3, 5] = torch.inf
+    with on_gpu_configurations(every=True, arch=arch) as ran:
+        check(Then(nn.Linear(136, 132), lambda y: y * 0.5 + y).to(device), x)
+    assert {each.split(" ", 1)[1].rsplit(" ", 1)[0] for each in ran} == {
+        f"TILE={tile} METHOD={method}" for tile in (64, 128) for method in (0, on_tensor_cores)
+    }
+
+
+def test_warpgroups_take_operands_of_any_layout(device, monkeypatch):
+    _with_large_tiles(monkeypatch)
+    shapes = (67, 35), (35, 41), (67, 41)
+    with on_gpu_configurations(arch="sm_90") as ran:
+        check(_products, *(torch.randn(shape, device=device) for shape in shapes))
+    assert {each.split(" ", 1)[1] for each in ran} == {"TILE=64 METHOD=3 THREADS=128"}
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_operands_are_rounded_to_tf32_only_where_pytorch_allows_it(
+    allowed, device, monkeypatch, request
+):
+    _with_large_tiles(monkeypatch)
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    x = torch.full((16, 16), 1 + 2**-15, device=device)
+    with on_gpu_configurations():
+        torch._dynamo.reset()
+        y = torch.compile(lambda a, b: a @ b, backend="warpfit")(x, torch.eye(16, device=device))
+    assert y.unique().tolist() == [1 if allowed else 1 + 2**-15]
+
+
+def test_products_of_halves_with_gradients(device):
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.GELU(), nn.Flatten(), nn.Linear(128, 24), nn.SiLU()
+    )
+    x = torch.randn(5, 3, 6, 6, device=device, dtype=torch.bfloat16)
+    programs = check(model.to(x), x, backward=True)
+    assert programs.calls == ["aten.convolution_backward"]
+
+
+def test_wide_convolutions_are_fed_channels_last(device, monkeypatch):
+    monkeypatch.setattr("warpfit._codegen.products.allows_tf32", lambda _: True)
+    layers = nn.Conv2d(16, 64, 3), nn.ReLU(), nn.Conv2d(64, 40, 3), nn.Tanh()
+    x = torch.randn(2, 16, 10, 9, device=device)
+    with on_gpu_configurations():
+        programs = check(nn.Sequential(*layers).to(device), x)
+    tiled = ["for_tiles" in each.source.text for each in programs.launches]
+    assert tiled == [True, True, False, True, True]  # Images, weights, ReLU, weights, tanh.
+    assert programs.calls == ["aten.convolution"] * 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "epilogue", "call"),
+    [
+        (torch.float32, lambda y: y.t().chunk(2)[0].relu(), "aten.mm"),
+        (torch.float32, lambda y: y.t(), "aten.addmm"),
+        (torch.float32, lambda y: (y.relu(), y), "aten.addmm"),
+        (torch.bfloat16, F.relu, "aten.addmm"),
+    ],
+)
+def test_a_bias_leaves_the_library_only_if_that_costs_no_pass_and_no_rounding(
+    dtype, epilogue, call, device, monkeypatch
+):
+    monkeypatch.setattr(products, "matmul", lambda *_: None)
+    x = torch.randn(4, 8, device=device, dtype=dtype)
+    assert check(Then(nn.Linear(8, 12), epilogue).to(x), x).calls == [call]
+
+
+@pytest.mark.parametrize("faster", ["template", "library"])
+def test_the_faster_side_is_kept_and_remembered(faster, device, monkeypatch, tmp_path):
+    times = iter([1, 2] if faster == "template" else [2, 1])
+    monkeypatch.setenv("WARPFIT_MODE", "tune")
+    monkeypatch.setattr(files, "generated_folder", lambda: tmp_path)
+    monkeypatch.setattr(autotune, "TIMED_DEVICE_TYPES", (device.type,))
+    monkeypatch.setattr(autotune.Match, "_seconds", lambda *_: next(times))
+    model, x = Then(nn.Linear(8, 12), F.relu).to(device), torch.randn(4, 8, device=device)
+    for _ in range(2):  # A second timing would find the iterator empty.
+        programs = check(model, x)
+        assert programs.calls == ([] if faster == "template" else ["aten.mm"])
+        assert len(programs.launches) == 1
+
+
+def test_a_real_contest_leaves_one_side_and_its_verdict(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("WARPFIT_MODE", "tune")
+    monkeypatch.setattr(files, "generated_folder", lambda: tmp_path)
+    monkeypatch.setattr(autotune, "TIMED_DEVICE_TYPES", (device.type,))
+    programs = check(Then(nn.Linear(8, 12), F.relu).to(device), torch.randn(4, 8, device=device))
+    (verdict,) = tmp_path.glob("*.winner")
+    assert verdict.read_text() == ("library" if programs.calls else "template")
+
+
+def test_a_template_that_disagrees_with_the_library_never_wins(device, monkeypatch, tmp_path):
+    pointer = products._pointer
+    monkeypatch.setenv("WARPFIT_MODE", "tune")
+    monkeypatch.setattr(files, "generated_folder", lambda: tmp_path)
+    monkeypatch.setattr(autotune, "TIMED_DEVICE_TYPES", (device.type,))
+    monkeypatch.setattr(products, "_pointer", lambda *args: pointer(*args).replace("in1", "in0"))
+    a, b = torch.randn(2, 8, 8, device=device).unbind()
+    with pytest.warns(RuntimeWarning, match="disagrees with the library"):
+        y = torch.compile(lambda a, b: a @ b + 1, backend="warpfit")(a.clone(), b.clone())
+    torch.testing.assert_close(y, a @ b + 1)
+
+
+def test_invented_positions_may_be_out_of_range(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("WARPFIT_MODE", "tune")
+    monkeypatch.setattr(files, "generated_folder", lambda: tmp_path)
+    monkeypatch.setattr(autotune, "TIMED_DEVICE_TYPES", (device.type,))
+    a, keys = torch.randn(4, 4, device=device), torch.arange(5, 9, device=device)
+    programs = check(lambda a, keys: a @ a + a.index_select(0, keys - 5), a, keys)
+    assert len([*tmp_path.glob("*.winner")]) == 1
+    # The tuner invents its data from the declaration.
+    assert ": i32 values(0, 1)\n" in programs.launches[0].source.text

@@ -1,0 +1,208 @@
+"""Real training clients reach the same weights with the import as without it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import tiny_models
+import torch
+import transformers
+from steps import Rows, assert_near, beside_stock
+
+import warpfit
+import warpfit.auto
+from warpfit._hf import logits, logits_memory
+
+HERE = Path(__file__).parents[1]
+LOSS = "language-model loss"
+STEPS = 3
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Transformers 4 passes a job's precision to Accelerate in a variable that it never clears."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def samples():
+    rows = [tiny_models.tokens(1, 7 + index % 6, seed=index)[0].tolist() for index in range(12)]
+    return [{"input_ids": row, "labels": [-100] * 2 + row[2:]} for row in rows]
+
+
+def tokenizer():
+    import tokenizers
+
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny_models.VOCABULARY)}, "w0")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="w0", bos_token="w1", eos_token="w2"
+    )
+
+
+def settings(folder, **overrides):
+    return {
+        "output_dir": str(folder),
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2,
+        "learning_rate": 1e-2,
+        # A large epsilon keeps Adam from blowing rounding noise up to a whole step.
+        "adam_epsilon": 1e-3,
+        "weight_decay": 0.1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+        "use_cpu": not torch.cuda.is_available(),
+    } | overrides
+
+
+def plain_trainer(model, folder, compute_metrics=None, **overrides):
+    return transformers.Trainer(
+        model,
+        transformers.TrainingArguments(**settings(folder, **overrides)),
+        data_collator=transformers.DataCollatorForSeq2Seq(tokenizer()),
+        train_dataset=samples(),
+        compute_metrics=compute_metrics,
+    )
+
+
+def outcome(trainer, **options):
+    """The logged curves, and how far each trained parameter moved."""
+    trained = [p for p in trainer.model.parameters() if p.requires_grad]
+    before = [p.detach().clone() for p in trained]
+    trainer.train(**options)
+    logs = [log for log in trainer.state.log_history if "loss" in log]
+    curves = {name: torch.tensor([log[name] for log in logs]) for name in ("loss", "grad_norm")}
+    moves = torch.cat(
+        [(p.detach() - old).flatten() for p, old in zip(trained, before, strict=True)]
+    )
+    assert len(logs) == STEPS
+    assert moves.any()
+    return curves, moves
+
+
+def assert_trains_like_stock(model, make_trainer, tolerance=1e-3):
+    rows, launches = Rows(), warpfit.stats()["launches"]
+    (ours, _), (stock, _) = beside_stock(model, lambda twin: outcome(make_trainer(twin)))
+    assert_near(ours, stock, tolerance)
+    assert warpfit.stats()["launches"] > launches
+    assert rows.replaced("AdamW")
+    assert rows.replaced("gradient clipping")
+    return rows
+
+
+def checkpointing(reentrant):
+    options = {"use_reentrant": reentrant}
+    return {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": options}
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen3-4b", {}),
+        ("gemma-4-e4b", {}),
+        ("llama-3.1-8b", {"gradient_accumulation_steps": 2, "optim": "adamw_torch"}),
+        ("phi-4-mini", checkpointing(reentrant=True)),
+        ("mistral-7b", checkpointing(reentrant=False)),
+    ],
+)
+def test_trainer(family, overrides, device, tmp_path):
+    model = tiny_models.model(
+        family, device, **{"sliding_window": 5} if "mistral" in family else {}
+    )
+    rows = assert_trains_like_stock(model, lambda twin: plain_trainer(twin, tmp_path, **overrides))
+    assert rows.replaced(LOSS).keys() == {"cross_entropy"}
+    assert not rows.left("attention")
+
+
+def test_trainer_with_autocast(device, tmp_path, monkeypatch):
+    # Accelerate casts the logits to fp32 and Trainer drops them. Neither may compute or keep them.
+    monkeypatch.setattr(logits_memory, "chunk_rows", lambda *_: 8)
+    monkeypatch.setattr(logits.LazyLogits, "value", lambda _: pytest.fail("they were needed"))
+    model = tiny_models.model("qwen3-4b", device)
+    rows = assert_trains_like_stock(
+        model, lambda twin: plain_trainer(twin, tmp_path, bf16=True), 0.05
+    )
+    assert rows.replaced(LOSS) == {"head and cross_entropy, in chunks": STEPS}
+
+
+def test_trainer_with_lora(device, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    model = peft.get_peft_model(tiny_models.model("qwen3-4b", device), config)
+    overrides = checkpointing(reentrant=False)
+    rows = assert_trains_like_stock(model, lambda twin: plain_trainer(twin, tmp_path, **overrides))
+    assert rows.replaced(LOSS) == {"cross_entropy": STEPS}
+
+
+def test_trainer_with_label_smoothing_and_metrics(device, tmp_path):
+    def run(model):
+        def metrics(prediction):
+            return {"mean": float(prediction.predictions[:, :7].std())}
+
+        trainer = plain_trainer(model, tmp_path, metrics, label_smoothing_factor=0.1)
+        trained, measured = outcome(trainer), trainer.evaluate(samples())
+        return trained, torch.tensor([measured["eval_loss"], measured["eval_mean"]])
+
+    (ours, _), (stock, _) = beside_stock(tiny_models.model("qwen3-4b", device), run)
+    assert_near(ours, stock, 1e-3)
+
+
+def test_stock_resumes_from_a_checkpoint_made_with_warpfit(device, tmp_path):
+    def trainer():
+        model = tiny_models.model("qwen3-4b", device)
+        return plain_trainer(model, tmp_path, save_strategy="steps", save_steps=2)
+
+    whole = outcome(trainer())
+    with warpfit.disabled():
+        resumed = outcome(trainer(), resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_near(resumed, whole, 1e-3)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_trl_sft(lora, device, tmp_path):
+    import datasets
+    import peft
+    import trl
+
+    def trainer(model):
+        torch.manual_seed(0)
+        return trl.SFTTrainer(
+            model,
+            trl.SFTConfig(**settings(tmp_path, bf16=False, gradient_accumulation_steps=2)),
+            train_dataset=datasets.Dataset.from_list(samples()),
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear") if lora else None,
+        )
+
+    assert_trains_like_stock(tiny_models.model("qwen3-4b", device), trainer)
+
+
+def succeeds(*command, **environment):
+    done = subprocess.run(
+        [sys.executable, *map(str, command)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]
+    return done.stdout
+
+
+def test_ddp_and_fsdp2_under_torchrun():
+    ranks = min(2, torch.cuda.device_count()) or 2
+    launch = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    output = succeeds(
+        *launch,
+        *meeting,
+        HERE / "distributed_job.py",
+        GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
+    )
+    assert output.count("agrees with stock") == 4 * ranks

@@ -1,0 +1,186 @@
+"""Each route of attention and of the loss, on the CPU, with the refusals of a card imitated."""
+
+import itertools
+
+import pytest
+import torch
+from batches import RIGHT, padded, qwen
+from steps import Rows, assert_like_stock, assert_near
+from test_attention import by_formula, operands, with_gradients
+from torch.nn import functional
+
+import warpfit.auto
+from warpfit import ops
+from warpfit._compat import cards
+from warpfit._ops import attention, references
+from warpfit._ops.boundaries import Boundaries
+from warpfit._ops.padded_attention import padded_attention
+from warpfit._ops.padding import Padding
+
+CAPABILITIES = {
+    "T4": (7, 5),
+    "A100": (8, 0),
+    "RTX 4090": (8, 9),
+    "B200": (10, 0),
+    "RTX 5090": (12, 0),
+}
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+CPU = torch.device("cpu")
+SDPA = functional.scaled_dot_product_attention
+
+
+@pytest.fixture(params=CAPABILITIES.values(), ids=CAPABILITIES)
+def card(request, monkeypatch):
+    """Its capability. PyTorch's calls behave as its source says that they do there."""
+    capability = request.param
+
+    def widening(product):
+        def imitation(*operands, out_dtype=None, out=None):
+            if out_dtype is not None:
+                assert capability >= (8, 0), "out_dtype needs sm_80"
+                operands = [x.float() for x in operands]
+            return product(*operands, out=out)
+
+        return imitation
+
+    def sdpa(query, key, value, attn_mask=None, *, enable_gqa=False, **options):
+        mask = attn_mask
+        has_flash = capability >= (8, 0) and query.dtype != torch.float32 and mask is None
+        assert has_flash or not (enable_gqa and warpfit._core.switch.enabled()), (
+            "only the quadratic kernel takes these groups"
+        )
+        return SDPA(query, key, value, mask, enable_gqa=enable_gqa, **options)
+
+    def flash(q, k, v, q_offsets, k_offsets, most_q, most_k, is_causal, scale, window=None):
+        assert capability >= (8, 0)
+        assert q.dtype != torch.float32
+        assert q.shape[-1] <= 256
+        if q_offsets is None:
+            return [one_call(q, k, v, is_causal, scale, window)]
+        spans = (itertools.starmap(slice, itertools.pairwise(x)) for x in (q_offsets, k_offsets))
+        assert q_offsets.diff().max() <= most_q
+        assert k_offsets.diff().max() <= most_k
+        parts = [
+            one_call(q[None, a], k[None, b], v[None, b], is_causal, scale, window)[0]
+            for a, b in zip(*spans, strict=True)
+        ]
+        unwritten = q.new_full((len(q) - q_offsets[-1], *q.shape[1:]), torch.nan)
+        return torch.cat([*parts, unwritten]), q.new_empty(q.shape[1], len(q)), None, None
+
+    def flash_gradients(dy, saved, samples, scale, window):
+        leaves, span = [x.detach().requires_grad_() for x in saved[:3]], samples.offsets
+        with torch.enable_grad():
+            output = flash(
+                *leaves, span, span, samples.longest, samples.longest, True, scale, window
+            )
+        found = torch.autograd.grad(output[0], leaves, dy)
+        for each in found:
+            each[samples.total :] = torch.nan
+        return found
+
+    def one_call(q, k, v, is_causal, scale, window):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        mask = None if window is None else references.band([q.shape[2]] * 2, window, CPU)
+        options = {"is_causal": is_causal and mask is None, "scale": scale, "enable_gqa": True}
+        return SDPA(q, k, v, mask, **options).transpose(1, 2).contiguous()
+
+    monkeypatch.setattr(cards, "of", lambda _: cards.of_capability(capability))
+    monkeypatch.setattr(torch, "bmm", widening(torch.bmm))
+    monkeypatch.setattr(torch, "addmm", widening(torch.addmm))
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", sdpa)
+    monkeypatch.setattr(attention, "flash_kernel", flash)
+    monkeypatch.setattr(attention, "flash_gradients", flash_gradients)
+    return capability
+
+
+def tolerance(dtype):
+    return 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("width", "window"), [(16, None), (16, 5), (264, None)])
+def test_causal_attention(width, window, dtype, card):
+    (tensors, grad), rows = operands(2, 4, 2, 19, width, CPU, dtype), Rows()
+    ours = with_gradients(attention.causal_attention, tensors, grad, 0.1, window)
+    exact = with_gradients(by_formula, [x.double() for x in tensors], grad.double(), 0.1, window)
+    assert_near(ours, exact, tolerance(dtype))
+    is_flash = card >= (8, 0) and dtype != torch.float32 and width == 16
+    assert any("flash" in route for route in rows.replaced("attention")) == is_flash
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_attention_in_unequal_samples_keeps_no_more_than_stock(layout, window, dtype, card):
+    tensors, grad = operands(2, 4, 2, 64, 16, CPU, dtype)
+    mask = references.band((64, 64), window, CPU)
+    if layout == "padded":
+        is_real = torch.arange(64) < torch.tensor([[64], [30]])
+        ours, samples, mask = padded_attention, Padding(is_real, CPU), mask & is_real[:, None, None]
+    else:
+        ours, samples = attention.packed_attention, Boundaries([64, 30, 34], CPU)
+        owners = samples.owners().view(2, 1, 64, 1)
+        mask = mask & (owners == owners.mT)
+
+    def stock(query, key, value, *_):
+        key, value = (x.repeat_interleave(2, 1) for x in (key, value))
+        return SDPA(query, key, value, mask, scale=0.1).transpose(1, 2)
+
+    def results_and_bytes(function, tensors):
+        kept = {}
+
+        def note(x):
+            kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        leaves = [x.contiguous().requires_grad_() for x in tensors]
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            output = function(*leaves, 0.1, window, samples)
+        results = output, *torch.autograd.grad(output, leaves, grad.to(output.dtype))
+        return [x.double() for x in results], sum(kept.values())
+
+    found, size = results_and_bytes(ours, tensors)
+    assert_near(found, results_and_bytes(stock, [x.double() for x in tensors])[0], tolerance(dtype))
+    assert size <= results_and_bytes(stock, tensors)[1]
+
+
+def test_grouped_heads_in_float32_keep_stocks_second_derivative(card):
+    def penalty_gradients(attend):
+        leaves = [x.requires_grad_() for x in operands(1, 4, 2, 9, 16, CPU, torch.float32)[0]]
+        loss = attend(*leaves, 0.3, None).square().sum()
+        slopes = torch.autograd.grad(loss, leaves, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in slopes), leaves)
+
+    assert_near(penalty_gradients(attention.causal_attention), penalty_gradients(by_formula), 1e-4)
+
+
+@pytest.mark.parametrize("reads_padding", [False, True])
+def test_a_padded_step_with_checkpointing(reads_padding, card):
+    def run(model):
+        outputs = model(**padded(CPU, *RIGHT, slice(4)))
+        (outputs.logits.float().square().sum() if reads_padding else outputs.loss).backward()
+        return outputs.logits
+
+    model, rows = qwen(CPU, dtype=torch.float16), Rows()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_like_stock(model, run, 1e-2)
+    assert bool(rows.replaced("padding")) != reads_padding
+    assert ("variable-length flash attention" in rows.replaced("attention")) == (card >= (8, 0))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_chunked_loss(dtype, card):
+    torch.manual_seed(0)
+    tensors, labels = (
+        (torch.randn(20, 16).to(dtype), torch.randn(40, 16).to(dtype)),
+        torch.arange(20),
+    )
+
+    def ours(hidden, weight):
+        return ops.linear_cross_entropy(hidden, weight, labels, chunk_rows=8)
+
+    def exact(hidden, weight):
+        return references.cross_entropy(hidden @ weight.T, labels)
+
+    expected = with_gradients(exact, [x.double() for x in tensors], None)
+    assert_near(with_gradients(ours, tensors, None), expected, 4 * tolerance(dtype))

@@ -1,0 +1,232 @@
+"""Layers that replay as CUDA Graphs, in the orders of calls that could upset one."""
+
+import pytest
+import tiny_models
+import torch
+from steps import assert_like_stock, assert_near
+from tape import Tape
+from torch import nn
+
+import warpfit
+import warpfit.auto
+from warpfit._ops.weight_gradients import weight_gradient
+from warpfit._replay import layers
+
+
+def loss_of(model, seed, length=13, **options):
+    ids = tiny_models.tokens(length=length, device="cuda", seed=seed)
+    return model(input_ids=ids, labels=ids, use_cache=False, **options).loss
+
+
+def replays_after_warm_up(steps, family="qwen3-4b", tolerance=1e-4):
+    """Judges `steps(model)`, and the gradients of all steps together, beside stock."""
+    counts = []
+
+    def run(model):
+        for seed in range(3):
+            loss_of(model, seed).backward()
+        before = warpfit.stats()["graph_replays"]
+        result = steps(model)
+        counts.append(warpfit.stats()["graph_replays"] - before)
+        return result
+
+    assert_like_stock(tiny_models.model(family, "cuda"), run, tolerance)
+    return counts[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3-4b", "llama-3.1-8b"])
+def test_training_replays_and_follows_the_weights(family):
+    def steps(model):
+        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05), []
+        for seed in range(3):
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss_of(model, seed))
+            losses[-1].backward()
+        return losses
+
+    assert replays_after_warm_up(steps, family) == 3 * 2 * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("trained", "products", "copies"), [("", 7, 5), ("mlp.", 3, 1), ("input_layernorm", 0, 2)]
+)
+def test_the_projections_gradients_are_not_copied(trained, products, copies):
+    captured = []
+
+    def run(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(trained in name)
+        for seed in range(5):
+            loss_of(model, seed).backward()
+        captured.append(layers._layers.get(model.model.layers[1]))
+
+    assert_like_stock(tiny_models.model("qwen3-4b", "cuda"), run)
+    graphs = captured[0].graphs
+    assert len(graphs.products) == products
+    assert sum(each is not None for each in graphs.gradients) == copies
+
+
+@pytest.mark.gpu
+def test_a_second_forward_leaves_the_first_ones_activations():
+    def steps(model):
+        first, second = loss_of(model, 5), loss_of(model, 6)
+        first.backward(retain_graph=True)
+        (second + loss_of(model, 7)).backward()
+        first.backward()
+
+    assert replays_after_warm_up(steps) == 3 * 2
+
+
+@pytest.mark.gpu
+def test_results_outlive_the_next_replay():
+    def steps(model):
+        kept = []
+        model.model.layers[0].register_forward_hook(lambda *call: kept.append(call[-1]))
+        for seed in range(2):
+            kept += torch.autograd.grad(loss_of(model, seed), list(model.parameters()))
+        return kept
+
+    assert replays_after_warm_up(steps) == 2 * 2 * 2
+
+
+@pytest.mark.gpu
+def test_parameters_that_move_before_the_backward():
+    def steps(model):
+        for seed in range(2):
+            loss = loss_of(model, seed)
+            for parameter in model.model.layers.parameters():
+                storage, values = parameter.untyped_storage(), parameter.detach().clone()
+                parameter.data.fill_(torch.nan)
+                storage.resize_(storage.nbytes() + 4096)
+                parameter.data.copy_(values)
+            loss.backward()
+
+    assert replays_after_warm_up(steps) == 2
+
+
+@pytest.mark.gpu
+def test_changing_lengths_are_not_captured():
+    def steps(model):
+        for length in (14, 14, 14, 13, 13, 13):
+            loss_of(model, 0, length).backward()
+
+    assert replays_after_warm_up(steps) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_keep_no_activations_in_graphs(reentrant):
+    def steps(model):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        for seed in range(4):
+            loss_of(model, seed).backward()
+
+    assert replays_after_warm_up(steps) == 0
+
+
+@pytest.mark.gpu
+def test_autocast():
+    def steps(model):
+        for seed in range(12):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = loss_of(model, seed)
+            loss.backward()
+
+    assert replays_after_warm_up(steps, tolerance=3e-2) > 0
+
+
+def penalty(output, leaves):
+    (slope,) = torch.autograd.grad(output.square().sum(), leaves[0], create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), leaves)
+
+
+def three_gradients(output):
+    return torch.arange(1.0, 4, device=output.device).view(3, *[1] * output.dim()) + 0 * output.data
+
+
+def batched(output, leaves):
+    return torch.autograd.grad(output, leaves, three_gradients(output), is_grads_batched=True)
+
+
+def mapped(output, leaves):
+    return torch.vmap(lambda row: torch.autograd.grad(output, leaves, row))(three_gradients(output))
+
+
+def twice(output, leaves):
+    first = torch.autograd.grad(output.sum(), leaves, retain_graph=True)
+    return first, torch.autograd.grad(output.square().sum(), leaves)
+
+
+def under_autocast(output, leaves):
+    loss = output.sum()
+    with torch.autocast(output.device.type, torch.bfloat16):
+        return torch.autograd.grad(loss, leaves)
+
+
+BACKWARDS = [
+    (penalty, 1e-4),
+    (batched, 1e-4),
+    (mapped, 1e-4),
+    (twice, 1e-4),
+    (under_autocast, 3e-2),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backward", "tolerance"), BACKWARDS)
+def test_a_replayed_model_takes_any_backward_pass(backward, tolerance):
+    def run(model):
+        embedded = model.model.embed_tokens(tiny_models.tokens(device="cuda"))
+        leaves = [embedded, *model.model.layers.parameters()]
+        for _ in range(4):
+            like = embedded.detach().requires_grad_()
+            model.model(inputs_embeds=like, use_cache=False)[0].square().sum().backward()
+        before = warpfit.stats()["graph_replays"]
+        output = model.model(inputs_embeds=embedded, use_cache=False)[0]
+        replays.append(warpfit.stats()["graph_replays"] - before)
+        return backward(output.sin(), leaves)
+
+    replays = []
+    # PyTorch's other attention kernels have no second derivative.
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_like_stock(tiny_models.model("qwen3-4b", "cuda"), run, tolerance)
+    assert replays == [2, 0]
+
+
+class Projection(torch.autograd.Function):
+    """Like a program's projections, it may leave its weight's gradient until after the graph."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, weight = ctx.saved_tensors
+        return dy @ weight, weight_gradient(weight, dy, x)
+
+
+@pytest.mark.parametrize(("backward", "tolerance"), BACKWARDS)
+def test_a_replay_takes_any_backward_pass(backward, tolerance, device, monkeypatch):
+    def body(x, table, weight):
+        return Projection.apply(x * table, weight).sin()
+
+    if device.type == "cpu":
+        monkeypatch.setattr(layers, "Recorder", Tape)
+        monkeypatch.setattr(layers, "_stream_owner", Tape)
+    torch.manual_seed(0)
+    x, table, weight = torch.randn(3, 4, 4, device=device).unbind()
+    values, hooked = (x.requires_grad_(), table, nn.Parameter(weight)), []
+    leaves = [x, values[2]]
+    leaves[1].register_hook(lambda _: hooked.append(1))
+    expected = backward(body(*values), leaves)
+    calls = len(hooked)
+
+    graphs, before = layers._Graphs(body, values, x.device), warpfit.stats()["graph_replays"]
+    assert_near(backward(layers._replay(graphs, *values), leaves), expected, tolerance)
+    assert warpfit.stats()["graph_replays"] > before
+    assert len(hooked) == 2 * calls

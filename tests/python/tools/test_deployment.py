@@ -1,0 +1,258 @@
+"""Recording, prewarming and frozen replicas, through the commands that an operator types."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny_models
+import torch
+from replicas import COMMAND, MODEL_JOB, replica, run
+
+import warpfit.ops
+from warpfit import _native
+from warpfit._core import runtime as _runtime
+from warpfit._core.errors import FrozenError
+from warpfit._tools.cli import main
+from warpfit._tools.prewarm.listener import Line, listening
+from warpfit._tools.prewarm.ranges import Shape, stretched
+
+VERSION_1 = Path(__file__).parents[2] / "cpp" / "deploy" / "version-1"
+FROZEN = 3
+
+OWN_TEMPLATE_JOB = """
+import json, sys, warpfit
+try:
+    import cupy as arrays
+except ImportError:
+    import numpy as arrays
+scale = warpfit.Template(sys.argv[1])
+for size in map(int, sys.argv[2:]):
+    assert scale(arrays.ones(size, "float32"), 3.0).sum() == 3 * size
+print(json.dumps(warpfit.stats()))
+"""
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A folder with spaces in its name, a template in it, and a cold cache."""
+    folder = tmp_path / "my größe job"
+    folder.mkdir()
+    shutil.copy(VERSION_1 / "scale.cu", folder)
+    monkeypatch.setenv("WARPFIT_CACHE", str(folder / "cache"))
+    monkeypatch.setenv("WARPFIT_MODE", "tune")
+    return folder
+
+
+@pytest.fixture
+def cache(capsys):
+    def command(*arguments, status=0):
+        assert main(["cache", *map(str, arguments), "--json"]) == status
+        return json.loads(capsys.readouterr().out)
+
+    return command
+
+
+def test_a_recorded_job_runs_frozen_and_a_miss_gives_its_line(here):
+    job = sys.executable, "-c", OWN_TEMPLATE_JOB, here / "scale.cu"
+    workload, bundle = here / "work.toml", here / "kernels.wfb"
+    prewarm = *COMMAND, "prewarm", workload, "--template", here / "scale.cu", "-o", bundle
+    run(*job, "5", "1000", WARPFIT_RECORD=str(workload), WARPFIT_MODE="default")
+    assert "tuning 2/2" in run(*prewarm).stderr
+
+    served = run(*job, "6", "1025", **replica(bundle))
+    stats = json.loads(served.stdout)
+    assert (stats["launches"], stats["compiles"], stats["tunes"]) == (2, 0, 0)
+    assert not served.stderr
+
+    # Every bucket of this template has the same default, which is in the bundle.
+    (here / "scale.cu").write_text((VERSION_1 / "scale.cu").read_text() + "// Changed.\n")
+    missed = run(*job, "70", status=1, **replica(bundle)).stderr
+    assert "FrozenError" in missed
+    workload.write_text(missed.splitlines()[-1])
+    run(*prewarm)
+    run(*job, "70", **replica(bundle))
+
+
+def test_a_wrong_path_to_nvrtc_is_named_with_its_variable(here):
+    workload = VERSION_1 / "work.toml"
+    prewarm = *COMMAND, "prewarm", workload, "--template", here / "scale.cu", "--arch", "sm_90"
+    done = run(*prewarm, "-o", here / "kernels.wfb", status=1, WARPFIT_NVRTC="/nonexistent")
+    assert "WARPFIT_NVRTC names no NVRTC that can be used: /nonexistent" in done.stderr
+
+
+def test_a_bundle_for_another_gpu_is_a_miss_that_names_this_device(here, device, cache):
+    (here / "work.toml").write_text('activation.a = { n = [1, 5000], Elem = "f32" }')
+    archs = ["sm_75", "sm_120"]
+    if device.type == "cuda" and "sm_{}{}".format(*torch.cuda.get_device_capability()) in archs:
+        archs = ["sm_80", "sm_90"]
+    bundle = here / "kernels.wfb"
+    prewarm = *COMMAND, "prewarm", here / "work.toml", "--arch", ",".join(archs), "-o", bundle
+    run(*prewarm, CUDA_VISIBLE_DEVICES="")
+    held = cache("list", bundle)
+    assert (held["kernels"], held["winners"], held["targets"]) == (2, 0, sorted(archs))
+
+    kernel = _native.Runtime(bundles=str(bundle), mode=FROZEN).builtin("activation")
+    x = torch.ones(100, device=device)
+    for arch in archs:
+        kernel.compile((x,), arch)  # Frozen, so this only finds what such a GPU would load.
+    with pytest.raises(FrozenError, match=r"on .+ \(.+\)\. Prewarm for that device"):
+        kernel(x, torch.empty_like(x))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_prewarm_keeps_its_work(here, cache, ending):
+    lines = (f'glu.{n} = {{ rows = 4, COLS = {8 * n}, Elem = "f32" }}\n' for n in range(1, 1000))
+    (here / "work.toml").write_text("".join(lines))
+    command = [*COMMAND, "prewarm", here / "work.toml", "-o", here / "kernels.wfb"]
+    command[:0] = "env", "--default-signal=INT"  # A shell's background jobs ignore it.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while not list(here.glob("cache/records/*")):
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.05)
+        process.send_signal(ending)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == (130 if ending == signal.SIGINT else -ending)
+    assert not (here / "kernels.wfb").exists()
+    assert 0 < cache("verify")["kernels"] < 999
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        tiny_models.FAMILIES[0],
+        *(pytest.param(family, marks=pytest.mark.slow) for family in tiny_models.FAMILIES[1:]),
+    ],
+)
+def test_a_model_trains_and_generates_frozen_from_its_config_alone(here, family):
+    tiny_models.config(family).save_pretrained(here / "model")
+    bundle = here / "kernels.wfb"
+    ranges = "--tokens", "1-200", "--batch", "1-3"
+    run(*COMMAND, "prewarm", here / "model", *ranges, "-o", bundle, WARPFIT_MODE="default")
+    served = run(sys.executable, "-c", MODEL_JOB, here / "model", **replica(bundle))
+    stats = json.loads(served.stdout)
+    assert stats["compiles"] == 0
+    assert stats["disk_hits"] >= 10
+    assert "runs as stock" not in served.stderr
+
+
+def test_a_step_that_is_tuned_for_a_graph_can_be_listened_to():
+    """Only a GPU's decoding step is, and without this its kernels would miss from the bundle."""
+    with listening() as heard, _runtime.tuned_at_once():
+        warpfit.ops.silu(torch.empty(8))
+    assert {line.template for line in heard} == {"activation"}
+
+
+def test_each_dimension_is_stretched_by_what_it_follows():
+    def lines_of(shape):
+        rows = (shape.batch * shape.tokens * 4, shape.batch * 4)
+        return {
+            *(Line("norm", (("rows", str(each)), ("COLS", "64"))) for each in rows),
+            Line("rope", (("batch", str(shape.batch)), ("tokens", str(shape.tokens)), ("n", "9"))),
+            Line("cross_entropy", (("rows", str(shape.batch * shape.tokens)),)),
+        }
+
+    assert stretched(lines_of, Shape(3, 100), Shape(8, 1000)) == {
+        Line("norm", (("rows", "[12, 32000]"), ("COLS", "64"))),
+        Line("rope", (("batch", "[3, 8]"), ("tokens", "[100, 1000]"), ("n", "[9, 9]"))),
+        Line("cross_entropy", (("rows", "[1, 8000]"),)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent.toml"], "there is no file or folder 'absent.toml'"),
+        (["Qwen/Qwen3-4B"], "A model is not downloaded"),
+        (["scale.cu"], "scale.cu:7:"),
+        (["scale.cu", "--tokens", "8"], "--tokens is for a model"),
+        (["scale.cu", "--template", "absent.cu"], "absent.cu: there is no readable file"),
+    ],
+)
+def test_prewarm_names_the_cause_of_a_mistake(here, monkeypatch, capsys, arguments, cause):
+    monkeypatch.chdir(here)
+    assert main(["prewarm", *arguments, "-o", "kernels.wfb"]) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.fixture
+def filled(here):
+    (here / "cache" / "records").mkdir(mode=0o700, parents=True)
+    for record in (VERSION_1 / "cache" / "records").iterdir():
+        shutil.copy(record, here / "cache" / "records")
+    return here / "cache"
+
+
+def test_list_shows_the_winner_its_time_and_its_gain(filled, cache, capsys):
+    (winner,) = (record for record in cache("list")["records"] if record["kind"] == "winner")
+    assert winner["configuration"] == "ITEMS=1024"
+    assert winner["gain"] == winner["default_seconds"] / winner["seconds"]
+    assert main(["cache", "list"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "n~1024 ITEMS=1024 0.3 us 1.15x 3 kernels and 1 winner," in shown
+
+
+def test_verify_finds_damage_and_prune_removes_it(filled, cache):
+    assert cache("verify")["problems"] == []
+    damaged = next(filled.glob("records/*.wfwinner"))
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    (problem,) = cache("verify", status=1)["problems"]
+    assert damaged.name in problem
+    assert cache("prune")["removed"] == 1
+    assert cache("verify")["kernels"] == 3
+    assert 0 < cache("prune", "--mib", "0.01")["kernels"] < 3
+
+
+def test_a_merged_folder_is_the_same_bundle(filled, here, cache):
+    assert cache("merge", filled, "-o", here / "all.wfb")["kernels"] == 3
+    assert (here / "all.wfb").read_bytes() == (VERSION_1 / "kernels.wfb").read_bytes()
+
+
+def test_clear_removes_records_and_programs_and_nothing_else(filled, cache):
+    (filled / "programs").mkdir()
+    (filled / "generated").mkdir()
+    generated = [f"generated/fused_add_0.{end}" for end in ("cu", "cuh", "winner")]
+    for name in "programs/" + "a" * 32, *generated, "programs/mine.py", "notes.txt":
+        (filled / name).write_text("text")
+    assert cache("clear")["removed"] == 4
+    assert {path.name for path in filled.rglob("*") if path.is_file()} == {"mine.py", "notes.txt"}
+
+
+def test_a_cache_that_was_never_used_is_empty_but_a_wrong_path_is_an_error(here, cache, capsys):
+    for action in "list", "verify", "prune", "clear":
+        assert cache(action)["kernels"] == 0
+        assert main(["cache", action, str(here / "absent")]) == 1
+        assert "absent" in capsys.readouterr().err
+
+
+def test_a_folder_of_other_things_does_not_pass_for_an_empty_cache(here, cache, capsys):
+    for action in ["list"], ["verify"], ["prune"], ["clear"], ["merge", "-o", here / "all.wfb"]:
+        assert main(["cache", *map(str, action), str(here)]) == 1
+        assert "job is not a cache folder" in capsys.readouterr().err
+    assert not (here / "all.wfb").exists()
+
+    # A frozen replica keeps programs, and no kernel.
+    program = here / "replica" / "programs" / ("a" * 32)
+    program.parent.mkdir(parents=True)
+    program.touch()
+    assert cache("clear", here / "replica")["removed"] == 0
+    assert not program.exists()
+
+
+def test_the_cap_comes_from_the_environment(here, monkeypatch, device):
+    (here / "cache" / "records").mkdir(mode=0o700, parents=True)
+    for number in range(3):
+        (here / "cache" / "records" / f"{number:032x}.wfkernel").write_bytes(bytes(1 << 19))
+    monkeypatch.setenv("WARPFIT_CACHE_MIB", "1")
+    runtime = _native.Runtime(nvrtc_dirs=_runtime.nvrtc_folders())
+    x = torch.ones(8, device=device)
+    runtime.open(os.fsencode(here / "scale.cu"))(x, torch.empty_like(x))
+    assert 1 << 19 < sum(path.stat().st_size for path in here.glob("cache/records/*")) < 1 << 20
+
+    monkeypatch.setenv("WARPFIT_CACHE_MIB", "1G")
+    with pytest.raises(ValueError, match="WARPFIT_CACHE_MIB is '1G'"):
+        _native.Runtime()
