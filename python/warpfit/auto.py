@@ -10,7 +10,7 @@ from warpfit._core import switch as _switch
 # They are imported late, since they need a PyTorch that warpfit supports.
 _PATCHES = (
     *("_auto.discovery", "_auto.modules", "_hf.attention", "_hf.backbone", "_hf.linear_attention"),
-    *("_hf.loss", "_auto.optimizer", "_hf.generate.patch"),
+    *("_hf.hooks", "_hf.loss", "_auto.optimizer", "_hf.generate.patch"),
 )
 
 

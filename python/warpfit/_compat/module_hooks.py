@@ -1,24 +1,31 @@
-"""The hooks that expect to see each call of a module, and those that libraries leave behind."""
+"""Finds the hooks that expect to see each call of a module.
 
-from collections.abc import Mapping
-from types import FunctionType
+Libraries leave hooks behind for their own bookkeeping. Whoever knows a library says which those
+are, with `register`. Until then every hook counts as the user's.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as _all_modules
 
-REGISTRIES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+FORWARD_REGISTRIES = ("_forward_pre_hooks", "_forward_hooks")
+REGISTRIES = (*FORWARD_REGISTRIES, "_backward_pre_hooks", "_backward_hooks")
 
-# These add autocast, or an argument that generate() does not give. Each has what it wraps under
-# this name.
-_WRAPPERS: dict[tuple[str | None, str], str] = {
-    ("accelerate.utils.operations", "forward"): "model_forward",
-    ("torch.amp.autocast_mode", "decorate_autocast"): "func",
-    ("trl.trainer.utils", "_fused_forward"): "original_forward",
-}
+_Predicate = Callable[[Any], bool]
+_bookkeeping: set[_Predicate] = set()
+_idle: set[_Predicate] = set()
+
+
+def register(*, is_bookkeeping: _Predicate, is_idle: _Predicate) -> None:
+    """Adds a library's tests for `is_bookkeeping` and `any_is_busy`."""
+    _bookkeeping.add(is_bookkeeping)
+    _idle.add(is_idle)
 
 
 def are_on_all_modules() -> bool:
+    """Tells whether any hook is registered for all modules at once."""
     return bool(
         _all_modules._global_forward_hooks
         or _all_modules._global_forward_pre_hooks
@@ -28,58 +35,32 @@ def are_on_all_modules() -> bool:
 
 
 def of(module: nn.Module) -> list[Any]:
+    """Returns the module's own hooks, of every kind."""
     own = vars(module)
     return [hook for registry in REGISTRIES if own[registry] for hook in own[registry].values()]
 
 
-def is_fsdp2s(hook: Any) -> bool:
-    return _described(hook, "__module__").startswith("torch.distributed.fsdp.")
-
-
-def is_transformers_own(hook: Any) -> bool:
-    """Checkpointing leaves one on the embeddings, and a call for hidden states on each layer."""
-    return _is_collector(hook) or _described(hook, "__name__").startswith(
-        "make_inputs_require_grad"
-    )
+def is_bookkeeping(hook: Any) -> bool:
+    """Tells whether a library left the hook there, and it changes no value."""
+    return any(test(hook) for test in _bookkeeping)
 
 
 def any_is_busy(registry: Mapping[int, Any]) -> bool:
-    """A collector does nothing until a caller asks for its kind of output."""
-    return not all(map(_is_idle, registry.values()))
-
-
-def is_only_passed_on(model: nn.Module) -> bool:
-    """Whether a `forward` of its own is its class's, in no wrappers but those of trainers."""
-    forward, of_class = vars(model)["forward"], [type(model).forward]
-    while hasattr(of_class[-1], "__wrapped__"):  # Accelerate's unwrapping strips decorators too.
-        of_class.append(of_class[-1].__wrapped__)
-    while getattr(forward, "__self__", model) is model:
-        function = getattr(forward, "__func__", forward)
-        if function in of_class or not isinstance(function, FunctionType):
-            return function in of_class
-        place = function.__globals__.get("__name__"), function.__code__.co_name
-        inner = _closed_over(function, _WRAPPERS.get(place))
-        forward = getattr(inner, "model_forward", inner)  # Accelerate has an object in between.
+    """Tells whether any hook in the registry would do something if its module were called now."""
+    for hook in registry.values():
+        for is_idle in _idle:
+            if is_idle(hook):
+                break
+        else:
+            return True
     return False
 
 
-def _closed_over(function: Any, name: str | None) -> Any:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return cells[name].cell_contents if name in cells else None
+def is_fsdp2s(hook: Any) -> bool:
+    """Tells whether the hook is one with which `fully_shard` gathers and frees parameters."""
+    return attribute(hook, "__module__").startswith("torch.distributed.fsdp.")
 
 
-def _is_collector(hook: Any) -> bool:
-    return _described(hook, "__module__") == "transformers.utils.output_capturing"
-
-
-def _is_idle(hook: Any) -> bool:
-    if not _is_collector(hook):
-        return False
-    collector = getattr(hook, "__globals__", {}).get("_active_collector")
-    if collector is None or (kind := _closed_over(hook, "key")) is None:  # Another release's.
-        return False
-    return kind not in (collector.get() or ())
-
-
-def _described(hook: Any, attribute: str) -> str:
-    return getattr(getattr(hook, "func", hook), attribute, None) or ""
+def attribute(hook: Any, name: str) -> str:
+    """Returns the hook's `__module__` or `__name__`, looking through a `functools.partial`."""
+    return getattr(getattr(hook, "func", hook), name, None) or ""

@@ -1,7 +1,12 @@
-"""Which of PyTorch's tensors the written kernels take."""
+"""Says which of PyTorch's tensors the written kernels take, and reads a tensor's private state."""
 
 import torch
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # A subclass may have no memory of its own, or may want to see every op.
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Returns the count of in-place changes to the tensor. An inference tensor has none."""
+    return tensor._version

@@ -13,6 +13,7 @@ from torch import nn
 from warpfit._compat.fast_paths import allocator, view
 from warpfit._compat.pytree import treespec_loads
 from warpfit._compile.export.modules import Signature, Specialised
+from warpfit._hf import hooks
 from warpfit._ir.running import Run, Staged, laid, open_template
 from warpfit._replay.programs import Replayed
 
@@ -30,5 +31,6 @@ def drop_in(
     **signature: Any,
 ) -> nn.Module:
     """`updated` has the places of the inputs that `run` changes."""
+    hooks.install()
     run = Replayed.of(run, device, updated) if is_replayable else run
     return Specialised(model, run, Signature(**signature), treespec_loads(results))

@@ -201,7 +201,7 @@ class Settings:
         self.described[path] += f" of {[*sorted(state), *module._modules]}"
         self._items(path, module._modules, list(module._modules))
         found = [self._watch(registry, key) for registry in hooks for key in registry]
-        for place, hook in enumerate(x for x in found if not module_hooks.is_transformers_own(x)):
+        for place, hook in enumerate(x for x in found if not module_hooks.is_bookkeeping(x)):
             if type(hook).__module__.startswith("torch.nn.utils."):  # It only computes a weight.
                 self._visit(f"{path}.hook{place}", hook)
             else:

@@ -15,6 +15,7 @@ from warpfit._compile.program import STOCK
 from warpfit._compile.region import Region
 from warpfit._core.errors import Declined
 from warpfit._hf.generate import user_code
+from warpfit._hf.hooks import is_only_passed_on
 from warpfit._ops import decoding
 from warpfit._ops.linears import as_autocast
 from warpfit._trace.guards import STOCKS
@@ -111,11 +112,9 @@ def forwards(model: nn.Module, tables: Tables) -> dict[nn.Module, Forward]:
     if module_hooks.are_on_all_modules():
         raise Declined("there are hooks on all modules")
     for name, module in model.named_modules():
-        is_wrapped = _has_own_forward(module) and (
-            name or not module_hooks.is_only_passed_on(model)
-        )
+        is_wrapped = _has_own_forward(module) and (name or not is_only_passed_on(model))
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-        if is_wrapped or not all(map(module_hooks.is_transformers_own, hooks)):
+        if is_wrapped or not all(map(module_hooks.is_bookkeeping, hooks)):
             raise Declined(f"{name or 'the model'} has hooks")
     return dict(_forwards(model, tables))
 

@@ -42,7 +42,7 @@ def can_reach(cache: Any, model: nn.Module) -> bool:
         id(cache) not in private_caches
         or any(each is cache for each in vars(model).values())
         or module_hooks.are_on_all_modules()
-        or not all(map(module_hooks.is_transformers_own, hooks))
+        or not all(map(module_hooks.is_bookkeeping, hooks))
     )
 
 

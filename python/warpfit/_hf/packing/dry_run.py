@@ -306,7 +306,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 def _is_blind(hook: Any) -> bool:
     """Whether it treats all tokens alike, whatever the shape of the batch."""
-    return module_hooks.is_fsdp2s(hook) or module_hooks.is_transformers_own(hook)
+    return module_hooks.is_fsdp2s(hook) or module_hooks.is_bookkeeping(hook)
 
 
 def _has_convolution(body: nn.Module) -> bool:

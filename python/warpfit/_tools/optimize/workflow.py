@@ -17,6 +17,7 @@ from warpfit._compile.export import optimize as export
 from warpfit._core import runtime as _runtime
 from warpfit._core import switch
 from warpfit._core.errors import ArgumentError, Error, summary
+from warpfit._hf import hooks
 from warpfit._tools.optimize import delivery, profiling, subject, validation
 from warpfit._tools.optimize.meters import Measurement, Meter, Work
 from warpfit._tools.optimize.report import OURS, STOCK, Report, Step
@@ -41,6 +42,7 @@ def optimize(settings: Settings, on_stage: Callable[[str], None]) -> Report:
     device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if obstacle := _runtime.unavailable(device):
         raise ArgumentError(obstacle)
+    hooks.install()
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with tempfile.TemporaryDirectory() as scratch, on_device, torch.no_grad():
         try:

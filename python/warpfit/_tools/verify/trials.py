@@ -107,7 +107,7 @@ def generation(subject: str, _: Function, model: Any, /, *args: Any, **kwargs: A
 
     room = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     hooks = (hook for part in model.modules() for hook in module_hooks.of(part))
-    hooked = not all(map(module_hooks.is_transformers_own, hooks))
+    hooked = not all(map(module_hooks.is_bookkeeping, hooks))
     if not hooked and (room is None or prompt.shape[1] + 4 <= room):
         _compare(subject, id(model), decode, decode, (), {}, rounded_like=model.dtype)
 
