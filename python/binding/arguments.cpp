@@ -33,7 +33,7 @@ const DLPackExchangeAPI* exchange_of(PyTypeObject* type) {
 }
 
 py::object arrays_function(const char* name) {
-  return py::module_::import("warpfit._arrays").attr(name);
+  return py::module_::import("warpfit._core.arrays").attr(name);
 }
 
 [[noreturn]] void refuse(const wf_parameter& parameter, const char* wanted, py::handle value) {

@@ -15,8 +15,8 @@ namespace py = pybind11;
 inline void check(wf_status status) {
   if (status == WF_OK) return;
   const py::bytes message(wf_last_error());
-  const py::object error =
-      py::module_::import("warpfit._errors").attr("from_status")(static_cast<int>(status), message);
+  const py::object error = py::module_::import("warpfit._core.errors")
+                               .attr("from_status")(static_cast<int>(status), message);
   PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
   throw py::error_already_set();
 }

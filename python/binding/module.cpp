@@ -109,7 +109,7 @@ class Kernel {
   }
 
   [[nodiscard]] py::tuple with_dense_inputs(const py::tuple& values) const {
-    const py::object dense = py::module_::import("warpfit._arrays").attr("dense");
+    const py::object dense = py::module_::import("warpfit._core.arrays").attr("dense");
     py::tuple result(values.size());
     for (size_t i = 0; i < values.size(); ++i) {
       result[i] = parameters_[i].role == WF_ROLE_IN ? dense(values[i]) : py::object(values[i]);
