@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from warpfit._codegen.scalars import C_TYPES, kind_of
-from warpfit._codegen.tensors import Uncovered
+from warpfit._codegen.tensors import Unsupported
 from warpfit._compat.schemas import schema
 from warpfit._core.errors import Declined
 
@@ -53,15 +53,15 @@ def require_kernels(traced: Iterable[Any], device: torch.device) -> None:
     """Refuses a call unless a kernel can take each of these operands and results."""
     for each in traced:
         if isinstance(each, torch.SymFloat | torch.SymBool):
-            raise Uncovered("it takes a number that varies")
+            raise Unsupported("it takes a number that varies")
         if not isinstance(each, torch.Tensor):
             continue
         if each.dtype not in C_TYPES:
-            raise Uncovered(f"kernels do not take {_name(each.dtype)}")
+            raise Unsupported(f"kernels do not take {_name(each.dtype)}")
         if each.device != device:
-            raise Uncovered(f"it uses a tensor on {each.device}")
+            raise Unsupported(f"it uses a tensor on {each.device}")
         if is_empty(each):
-            raise Uncovered("it has an empty tensor")
+            raise Unsupported("it has an empty tensor")
 
 
 def require_accepted(node: Node, name: str) -> None:
@@ -69,7 +69,7 @@ def require_accepted(node: Node, name: str) -> None:
     for operand in node.args[: 2 if name.endswith("sub") else 1]:
         x = operand.meta.get("val") if isinstance(operand, Node) else None
         if isinstance(x, torch.Tensor) and _REFUSED[kind_of(x.dtype)].search(name):
-            raise Uncovered(f"it is not covered for {_name(x.dtype)}")
+            raise Unsupported(f"it is not covered for {_name(x.dtype)}")
 
 
 def require_numbers_in_range(
@@ -93,7 +93,7 @@ def require_numbers_in_range(
         else:
             fits = not is_narrow or value in exempt
         if not fits:
-            raise Uncovered(f"it takes a number that {_name(dtype)} may not hold")
+            raise Unsupported(f"it takes a number that {_name(dtype)} may not hold")
 
 
 def holds(dtype: torch.dtype, number: Any) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 from warpfit._codegen.indices import Axis, Index
-from warpfit._codegen.loop_nests import Nest, Store
-from warpfit._codegen.loop_order import Arrangement
+from warpfit._codegen.loop_nests import LoopNest, Store
+from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import Scalar, walk
 from warpfit._codegen.sizes import at_most, divides, generous_hint, hint, unknowns_in
 from warpfit._codegen.sources import Draft, Source
@@ -17,8 +17,8 @@ _FEWEST_TUNED = 2**18
 _SECTOR_BYTES = 32
 
 
-def write(nest: Nest) -> Source:
-    draft = Draft(nest, Arrangement(nest))
+def write(nest: LoopNest) -> Source:
+    draft = Draft(nest, LoopOrder(nest))
     if nest.is_scan:
         return _scan(draft)
     return _Reduction(draft).source() if nest.reduced else _elementwise(draft)
@@ -28,38 +28,38 @@ def ceil_pow2(number: float) -> int:
     return 1 << max(int(-(-number // 1)) - 1, 0).bit_length()
 
 
-def _is_tuned(arrangement: Arrangement) -> bool:
-    elements = arrangement.count(arrangement.sizes)
-    moved = sum(each.weight for each in arrangement.accesses) // 8
+def _is_tuned(order: LoopOrder) -> bool:
+    elements = order.count(order.sizes)
+    moved = sum(each.weight for each in order.accesses) // 8
     return bool(unknowns_in(elements)) or max(hint(elements), moved) >= _FEWEST_TUNED
 
 
 def _choose_lanes(draft: Draft) -> int:
     """Declares VEC, and returns its default."""
-    arrangement, widest = draft.arrangement, draft.widest_lanes()
-    if arrangement.favours_lanes:
+    order, widest = draft.order, draft.widest_lanes()
+    if order.favours_lanes:
         draft.tune("VEC", [widest])
-        return arrangement.lanes
-    draft.tune("VEC", ["alignment(1, out0)", widest][: 1 + _is_tuned(arrangement)])
+        return order.lanes
+    draft.tune("VEC", ["alignment(1, out0)", widest][: 1 + _is_tuned(order)])
     return 1
 
 
 def _elementwise(draft: Draft) -> Source:
-    arrangement, code = draft.arrangement, draft.code
-    lanes, count = _choose_lanes(draft), arrangement.count(arrangement.kept)
+    order, code = draft.order, draft.code
+    lanes, count = _choose_lanes(draft), order.count(order.kept)
     has_loop = any(each.op == "fold" for each in walk(store.value for store in draft.stores))
     packs = 1 if has_loop or hint(count) < 8 * _FULL_THREADS * lanes else 2 if lanes > 2 else 4
-    if arrangement.crossing is not None and lanes > 2:
+    if order.crossing is not None and lanes > 2:
         packs = 1  # Its gathers already keep several loads in flight.
-    draft.tune("PACKS", [packs, 1, 2, 4] if _is_tuned(arrangement) else [1], on_cpu=1024)
+    draft.tune("PACKS", [packs, 1, 2, 4] if _is_tuned(order) else [1], on_cpu=1024)
     draft.tune("THREADS", [256 if hint(count) >= _FULL_THREADS * lanes else 128], on_cpu=1)
-    if arrangement.crossing is None:
+    if order.crossing is None:
         blocks = f"ceil_div({code.size(count)}, THREADS * PACKS * VEC)"
         draft.declare("launch", f"grid({blocks}) block(THREADS)")
-        flat, axes = code.flat_name(arrangement.kept, "at"), arrangement.kept
+        flat, axes = code.flat_name(order.kept, "at"), order.kept
         loop = f"for_elements<THREADS, PACKS, VEC, Index>({code.size(count)}, [&](Index {flat}) {{"
     else:
-        loop, flat, axes = _tiles(draft, arrangement.crossing, lanes)
+        loop, flat, axes = _tiles(draft, order.crossing, lanes)
     with code.block(loop, "});"):
         code.counters(flat, axes)
         for store in draft.stores:
@@ -69,20 +69,20 @@ def _elementwise(draft: Draft) -> Source:
 
 def _tiles(draft: Draft, crossing: Axis, lanes: int) -> tuple[str, str, list[Axis]]:
     """The opening of the loop's body, and the counter in it that runs through the other axes."""
-    arrangement, code, vector = draft.arrangement, draft.code, draft.arrangement.vector
-    axes = [axis for axis in arrangement.kept if axis not in (crossing, vector)]
-    rows, columns = arrangement.sizes[crossing], arrangement.sizes[vector]
+    order, code, vector = draft.order, draft.code, draft.order.vector
+    axes = [axis for axis in order.kept if axis not in (crossing, vector)]
+    rows, columns = order.sizes[crossing], order.sizes[vector]
     width = min(ceil_pow2(hint(columns) / lanes), 8 if lanes > 2 else 16)
     draft.declare("let", f"ROWS = clamp(THREADS / {width}, 1, {ceil_pow2(hint(rows))})")
     draft.declare("let", "RUN = min(THREADS / ROWS, VEC == 1 ? 8 : 4)")
-    down, across, sheets = map(code.size, (rows, columns, arrangement.count(axes)))
+    down, across, sheets = map(code.size, (rows, columns, order.count(axes)))
     tiles = f"ceil_div({down}, ROWS) * ceil_div({across}, THREADS / ROWS * PACKS * VEC)"
     draft.declare("launch", f"grid({sheets} * {tiles}) block(THREADS)")
 
     flat, store = code.flat_name(axes, "sheet"), max(draft.stores, key=lambda s: s.buffer.bytes)
     parameters = f"Index {flat}, Index {code.axes[crossing]}"
     sector = _SECTOR_BYTES // store.buffer.dtype.itemsize
-    is_turned = arrangement.is_packed(store.address) and at_most(sector, columns)
+    is_turned = order.is_packed(store.address) and at_most(sector, columns)
     with code.block(f"const auto skew = [&]({parameters}) {{", "};"):
         if is_turned and not divides(sector, columns):
             code.counters(flat, axes)
@@ -95,13 +95,13 @@ def _tiles(draft: Draft, crossing: Axis, lanes: int) -> tuple[str, str, list[Axi
 
 def _form_teams(draft: Draft, is_split: bool) -> tuple[str, str]:
     """Gives each team its row. Returns the launch's number of blocks, and its `block`."""
-    arrangement, code, is_along = draft.arrangement, draft.code, draft.arrangement.is_along_rows
-    rows, terms = (code.size(arrangement.count(x)) for x in (arrangement.kept, arrangement.reduced))
+    order, code, is_along = draft.order, draft.code, draft.order.is_along_rows
+    rows, terms = (code.size(order.count(x)) for x in (order.kept, order.reduced))
     direction, parts = "kAlongRows" if is_along else "kAcrossRows", "PARTS" if is_split else 1
     code.line(
         f"const Team<{direction}, VEC, MEMBERS, TEAMS, {parts}, Index> team({rows}, {terms});"
     )
-    code.counters("team.row", arrangement.kept)
+    code.counters("team.row", order.kept)
     if is_along:
         return f"ceil_div({rows}, TEAMS)", "block(MEMBERS, TEAMS)"
     return f"ceil_div({rows}, TEAMS * VEC)", "block(TEAMS, MEMBERS)"
@@ -109,9 +109,9 @@ def _form_teams(draft: Draft, is_split: bool) -> tuple[str, str]:
 
 def _scan(draft: Draft) -> Source:
     """Up to a warp runs along a row, or else one thread takes it beside its neighbours."""
-    arrangement, code, lanes = draft.arrangement, draft.code, _choose_lanes(draft)
-    steps = hint(arrangement.count(arrangement.reduced)) / lanes
-    draft.tune("MEMBERS", [min(ceil_pow2(steps), 32) if arrangement.is_along_rows else 1], on_cpu=1)
+    order, code, lanes = draft.order, draft.code, _choose_lanes(draft)
+    steps = hint(order.count(order.reduced)) / lanes
+    draft.tune("MEMBERS", [min(ceil_pow2(steps), 32) if order.is_along_rows else 1], on_cpu=1)
     draft.tune("TEAMS", ["128 / MEMBERS"], on_cpu=1)
     blocks, block = _form_teams(draft, is_split=False)
     draft.declare("launch", f"grid({blocks}) {block}")
@@ -119,9 +119,9 @@ def _scan(draft: Draft) -> Source:
     totals = {each: code.fresh("earlier") for each in found if each.op == "running"}
     for total, earlier in totals.items():
         code.line(f"Lanes<{total.detail}<{total.kind}>, VEC> {earlier};")
-    flat = code.flat_name(arrangement.reduced, "at")
+    flat = code.flat_name(order.reduced, "at")
     with code.block(f"team.in_step([&](Index {flat}, bool is_own) {{", "});"):
-        code.counters(flat, arrangement.reduced)
+        code.counters(flat, order.reduced)
         for total, earlier in totals.items():
             term, name = code.value(total.args[0]), code.fresh("total")
             code.line(f"const auto {name} = team.running({earlier}, {term});")
@@ -136,10 +136,10 @@ class _Reduction:
     """A team passes over its row once for each round of totals, and once more to store."""
 
     def __init__(self, draft: Draft) -> None:
-        self._draft, self._code, self._arrangement = draft, draft.code, draft.arrangement
-        self._rows = self._arrangement.count(self._arrangement.kept)
-        self._terms = self._arrangement.count(self._arrangement.reduced)
-        self._is_along = self._arrangement.is_along_rows
+        self._draft, self._code, self._order = draft, draft.code, draft.order
+        self._rows = self._order.count(self._order.kept)
+        self._terms = self._order.count(self._order.reduced)
+        self._is_along = self._order.is_along_rows
         values = [store.value for store in draft.stores]
         self._totals = [each for each in walk(values) if each.op == "total"]
         self._passes = max((each.passes for each in self._totals), default=0)
@@ -147,7 +147,7 @@ class _Reduction:
         self._has_last_pass = any(each.value.passes == self._passes for each in self._of_terms)
 
     def _is_by_term(self, store: Store) -> bool:
-        return not store.address.axes.isdisjoint(self._arrangement.reduced)
+        return not store.address.axes.isdisjoint(self._order.reduced)
 
     def source(self) -> Source:
         draft, code = self._draft, self._code
@@ -191,7 +191,7 @@ class _Reduction:
             blocks = _FULL_BLOCKS if self._is_along else _FULL_BLOCKS / 4
             parts = min(ceil_pow2(blocks * teams / rows), ceil_pow2(steps / members / 8))
             parts = min(parts, 4 * members)
-        is_tuned = _is_tuned(self._arrangement)
+        is_tuned = _is_tuned(self._order)
         rivals = [members * 2, members // 2, members // 4] if is_tuned and parts == 1 else []
         draft.tune("MEMBERS", [members, *(n for n in rivals if 0 < n * teams <= 1024)], on_cpu=1)
         draft.tune("TEAMS", [f"max(128 / MEMBERS, {teams})"], on_cpu=1)
@@ -234,9 +234,9 @@ class _Reduction:
         shares = [code.fresh("share") for _ in totals]
         for total, share in zip(totals, shares, strict=True):
             code.line(f"Lanes<{total.detail}<{total.kind}>, VEC> {share};")
-        flat = code.flat_name(self._arrangement.reduced, "at")
+        flat = code.flat_name(self._order.reduced, "at")
         with code.block(f"team.each([&](Index {flat}) {{", "});"):
-            code.counters(flat, self._arrangement.reduced)
+            code.counters(flat, self._order.reduced)
             for total, share in zip(totals, shares, strict=True):
                 code.line(f"add({share}, {', '.join(map(code.value, total.args))});")
             if stores:
@@ -250,7 +250,7 @@ class _Reduction:
         for each in scalars:
             if each not in seen:
                 seen.add(each)
-                if each.axes.isdisjoint(self._arrangement.reduced):
+                if each.axes.isdisjoint(self._order.reduced):
                     yield each
                 elif each.op in ("call", "infix"):
                     yield from self._of_row(each.args, seen)

@@ -23,7 +23,7 @@ class Unknowns:
     """Gives every size as a product of names, so that reshapes can be seen through by division.
 
     Indices are simplified by the signs of those names. Dynamo guards only some of the signs, so a
-    program asks `foresight` before each call.
+    program asks `guard` before each call.
     """
 
     def __init__(self, graph: fx.Graph) -> None:
@@ -69,7 +69,7 @@ class Unknowns:
         lines = [f"{symbol} = {read}" for symbol, read in self._texts.items() if symbol in needed]
         return lines + [f"{each.name} = {each.python}" for each in self.all.values()]
 
-    def foresight(self) -> Callable[[list[Any]], bool] | None:
+    def guard(self) -> Callable[[list[Any]], bool] | None:
         """Makes the test of whether a call's inputs bear out what was assumed, if anything was."""
         bounded = ((each, least) for (_, least), each in self.all.items() if least is not None)
         conditions = [*self._conditions, *(f"{each.name} >= {least}" for each, least in bounded)]

@@ -21,7 +21,7 @@ from warpfit._codegen.tensors import Buffer, Tensor, load, terms_of
 _MOST_REFINEMENTS = 4
 
 
-class Mismatch(Exception):
+class CannotFuse(Exception):
     """These tensors cannot be computed in the same loops."""
 
 
@@ -35,29 +35,32 @@ class Store(NamedTuple):
         return address(self.position, self.buffer.strides)
 
 
-class Seed(NamedTuple):
+class Accumulator(NamedTuple):
     """A tensor whose elements the kernel is handed, one after another."""
 
     tensor: Tensor
     element: Callable[[Scalar, Position], Scalar]  # from what is handed over
 
 
-class Nest:
+class LoopNest:
     """A thread is given values of the `kept` axes. The `reduced` ones run within a team's row."""
 
-    def __init__(self, roots: Sequence[Tensor], seed: Seed | None = None) -> None:
-        self.roots, self._seed = roots, seed
-        first = next((each for each in roots if each.reduction), seed.tensor if seed else roots[0])
+    def __init__(self, roots: Sequence[Tensor], accumulator: Accumulator | None = None) -> None:
+        self.roots, self._accumulator = roots, accumulator
+        first = next(
+            (each for each in roots if each.reduction),
+            accumulator.tensor if accumulator else roots[0],
+        )
         self.is_scan = first.is_scan
         if any(each.reduction and each.is_scan != self.is_scan for each in roots):
-            raise Mismatch
+            raise CannotFuse
         self._shape, self._rank = first.shape, len(first.shape) - self.is_scan
         self._order: Sequence[int] = range(self._rank)
         if first.reduction:
             self._shape, self._order = first.reduction.source.shape, first.reduction.order
         self._factors = [[size] for size in self._shape]
         self._build()
-        for _ in range(0 if seed else _MOST_REFINEMENTS):
+        for _ in range(0 if accumulator else _MOST_REFINEMENTS):
             if not self._refine():
                 break
             self._build()
@@ -87,9 +90,9 @@ class Nest:
         for position in self._placements(root):
             try:
                 return Store(root.buffer, position, self._read(root, position))
-            except Mismatch:
+            except CannotFuse:
                 continue
-        raise Mismatch
+        raise CannotFuse
 
     def _placements(self, root: Tensor) -> Iterator[Position]:
         if root in self._read_at:
@@ -116,11 +119,11 @@ class Nest:
         return self._known[tensor, at]
 
     def _element(self, tensor: Tensor, at: Position) -> Scalar:
-        if self._seed and tensor is self._seed.tensor:
+        if self._accumulator and tensor is self._accumulator.tensor:
             if flattened(at, tensor.shape) != flattened(self.position, tensor.shape):
-                raise Mismatch
+                raise CannotFuse
             handed = scalars.make("product", "f32", axes=self.kept)
-            return self._seed.element(handed, self.position).as_result(tensor.dtype)
+            return self._accumulator.element(handed, self.position).as_result(tensor.dtype)
         if tensor in self.roots:
             self._require_own(tensor, at)
         elif tensor.buffer is not None:
@@ -142,7 +145,7 @@ class Nest:
         for axes in [every] if self.is_scan else [self.kept, every][: 1 if root.reduction else 2]:
             if product(axis.size for axis in axes) == root.numel and flat.counts(axes):
                 return
-        raise Mismatch
+        raise CannotFuse
 
     def _total(self, tensor: Tensor, at: Position) -> Scalar:
         assert tensor.reduction is not None
@@ -150,7 +153,7 @@ class Nest:
         shape: Shape = source.shape[len(at) :]
         own_shape = self._shape[self._rank :]
         if product(shape) != product(own_shape):
-            raise Mismatch
+            raise CannotFuse
         within = reshaped(self.position[self._rank :], own_shape, shape)
         terms = terms_of(name, self._read(source, (*at, *within)), flattened(within, shape))
         return scalars.result(
@@ -160,7 +163,7 @@ class Nest:
     def _running(self, tensor: Tensor, at: Position) -> Scalar:
         assert tensor.reduction is not None
         if at[-1] != self.position[-1] or tensor.shape[-1] != self._shape[-1]:
-            raise Mismatch
+            raise CannotFuse
         term, axes = self._read(tensor.reduction.source, at), self.kept + self.reduced
         return scalars.make("running", term.kind, [term], tensor.reduction.total, axes=axes)
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from warpfit._codegen.indices import Axis, Index
-from warpfit._codegen.loop_nests import Nest
+from warpfit._codegen.loop_nests import LoopNest
 from warpfit._codegen.sizes import Size, divides, hint, product, tidy
 from warpfit._codegen.tensors import Buffer
 
 _WIDEST_ACCESS, _MOST_LANES = 16, 8
 # Below a quarter of these bytes, another launch costs more than wasted sectors do.
-_LEAST_TORN = 2**22
+_LEAST_UNCOALESCED = 2**22
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Access:
     weight: int  # the bytes that it moves, if caches catch every repeat
 
 
-class Arrangement:
+class LoopOrder:
     """Neighbouring axes that every index walks as one are joined, under the inner one's name."""
 
-    def __init__(self, nest: Nest, vector: Axis | None = None) -> None:
+    def __init__(self, nest: LoopNest, vector: Axis | None = None) -> None:
         """With `vector`, the axes stay as they are, and that is the one that lanes run along."""
         places = [(each.detail, each.indices[0]) for each in nest.loads()]
         places = [(store.buffer, store.address) for store in nest.stores.values()] + places
@@ -108,10 +108,12 @@ class Arrangement:
         return is_dense and divides(self.lanes, index.offset, *others)
 
     @property
-    def is_torn(self) -> bool:
+    def is_uncoalesced(self) -> bool:
         """Whether a team would have to walk a large tensor across its grain, having no tiles."""
         heaviest = max(each.weight for each in self.accesses)
-        large = [each for each in self.accesses if 4 * each.weight >= max(heaviest, _LEAST_TORN)]
+        large = [
+            each for each in self.accesses if 4 * each.weight >= max(heaviest, _LEAST_UNCOALESCED)
+        ]
         return bool(self.reduced) and any(each.index.slope(self.vector) >= 8 for each in large)
 
     @property

@@ -17,7 +17,7 @@ from warpfit._codegen.lengths import Unknowns
 from warpfit._codegen.rules import CHECKED, SELECTIVE, VIEWS, Result, rule_for
 from warpfit._codegen.scalars import C_TYPES
 from warpfit._codegen.sizes import Shape, dense_strides, tidy
-from warpfit._codegen.tensors import CHECKS, Buffer, Reference, Tensor, Uncovered, next_serial
+from warpfit._codegen.tensors import CHECKS, Buffer, Reference, Tensor, Unsupported, next_serial
 from warpfit._compat import pytree
 from warpfit._compat.schemas import OpOverload, is_mutable
 from warpfit._compat.tensors import KERNEL_DTYPES
@@ -39,7 +39,7 @@ class Lowering:
     def __init__(self, module: fx.GraphModule, role: Role) -> None:
         self.inputs: list[Buffer | None] = []
         self.calls: list[Call] = []
-        self.demanded: list[Tensor] = []
+        self.realized: list[Tensor] = []
         self.checked: set[Buffer] = set()  # stored only so that all their positions are checked
         self.constants: dict[Buffer, Constant] = {}
         self._module, self._role = module, role
@@ -83,7 +83,7 @@ class Lowering:
         elif not self._as_number(node):
             try:
                 self._values[node] = self._by_rule(node)
-            except Uncovered as refusal:
+            except Unsupported as refusal:
                 reason = "" if eligibility.is_host_number(node, self.device) else str(refusal)
                 self._values[node] = self._call(node, reason)
 
@@ -161,14 +161,14 @@ class Lowering:
     def _by_rule(self, node: Node) -> Any:
         target = node.target
         if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims"):
-            raise Uncovered(
+            raise Unsupported(
                 "" if getattr(target, "namespace", "") == "warpfit" else "it is no ATen op"
             )
         name, rule = target.overloadpacket.__name__, rule_for(target)
         if calls(node, aten.convolution.default, *_MATMULS):
             return self._product(node)
         if rule is None:
-            raise Uncovered("" if _LIBRARY.search(name) else "no rule covers it")
+            raise Unsupported("" if _LIBRARY.search(name) else "no rule covers it")
         traced = pytree.tree_leaves(node.meta["val"])
         numbers = [x for x in node.all_input_nodes if self._is_late(x, name in _ARITHMETIC)]
         ignored = [x for x in node.all_input_nodes if name == "cat" and is_empty(x.meta["val"])]
@@ -247,17 +247,17 @@ class Lowering:
         traced, args = node.meta["val"], arguments_of(node)
         try:
             self._require_kernels(node, traced)
-        except Uncovered:
-            raise Uncovered("") from None
+        except Unsupported:
+            raise Unsupported("") from None
         if traced.dtype not in KERNEL_DTYPES or any(
             isinstance(x, Node) for x in pytree.tree_leaves(args[3:])
         ):
-            raise Uncovered("")
+            raise Unsupported("")
         if calls(node, aten.convolution.default):
             return self._convolution(node, *args)
         has_bias = calls(node, aten.addmm.default)
         if has_bias and args[3:] != [1, 1]:
-            raise Uncovered("")
+            raise Unsupported("")
         # In f32, cuBLAS has faster kernels for a product without a bias, and the sum is the same.
         if has_bias and traced.dtype == torch.float32 and _only_kernels_read(node):
             result = self._matmul(node, aten.mm.default, *args[1:3])
@@ -351,7 +351,7 @@ class Lowering:
             tensor = self._copies[tensor, strides]
         if tensor.buffer is None:
             tensor.buffer = Buffer(tensor.shape, tensor.dtype, strides)
-            self.demanded.append(tensor)
+            self.realized.append(tensor)
         return tensor.buffer
 
 

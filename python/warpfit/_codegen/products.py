@@ -9,8 +9,8 @@ import torch
 from warpfit._codegen import scalars
 from warpfit._codegen.indices import Axis, Index, Position, address
 from warpfit._codegen.kernels import ceil_pow2
-from warpfit._codegen.loop_nests import Nest, Seed
-from warpfit._codegen.loop_order import Arrangement
+from warpfit._codegen.loop_nests import Accumulator, LoopNest
+from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import C_TYPES, Scalar
 from warpfit._codegen.sizes import Shape, divides, hint, product, unknowns_in
 from warpfit._codegen.sources import Draft, Source
@@ -34,27 +34,29 @@ _SHARED_BYTES_BEFORE_80, _SHARED_BYTES = 64 * 1024, 99 * 1024
 
 
 class Product(NamedTuple):
-    seed: Seed
-    write: Callable[[Nest], Source]
+    accumulator: Accumulator
+    write: Callable[[LoopNest], Source]
     work: int  # multiplications
 
 
-def _start(nest: Nest, name: str, operands: Sequence[Reference], counters: Sequence[str]) -> Draft:
+def _start(
+    nest: LoopNest, name: str, operands: Sequence[Reference], counters: Sequence[str]
+) -> Draft:
     """A draft whose axes have the names that the epilogue's parameters will have."""
     axes = [next(iter(index.axes), Axis(1)) for index in nest.position]
-    arrangement = Arrangement(nest, axes[-1])
-    arrangement.lanes = min(arrangement.lanes, 4)
-    draft = Draft(nest, arrangement, name, [each.buffer for each in operands])
+    order = LoopOrder(nest, axes[-1])
+    order.lanes = min(order.lanes, 4)
+    draft = Draft(nest, order, name, [each.buffer for each in operands])
     draft.code.axes = dict(zip(axes, counters, strict=True))
     draft.tune("VEC", [draft.widest_lanes()])
     return draft
 
 
-def _finish(draft: Draft, nest: Nest, opening: str, counters: Sequence[str]) -> None:
+def _finish(draft: Draft, nest: LoopNest, opening: str, counters: Sequence[str]) -> None:
     parameters = "".join(f"Index {name}, " for name in counters)
     draft.code.line(opening)
     with draft.code.block(f"    [&]({parameters}Lanes<f32, VEC> sums) {{", "});"):
-        sums = "sums" if draft.arrangement.vector in nest.kept else "sums.of[0]"
+        sums = "sums" if draft.order.vector in nest.kept else "sums.of[0]"
         draft.code.bind(scalars.make("product", "f32", axes=nest.kept), sums)
         for store in draft.stores:
             draft.code.store(store)
@@ -90,13 +92,13 @@ def matmul(
         position = [Index() if size == 1 else index for index, size in own]
         return sums + load(bias.buffer, address(position, bias.strides) + bias.offset)
 
-    def write(nest: Nest) -> Source:
+    def write(nest: LoopNest) -> Source:
         return _write_matmul(nest, a, b, is_exact)
 
-    return Product(Seed(result, element), write, outputs * terms)
+    return Product(Accumulator(result, element), write, outputs * terms)
 
 
-def _write_matmul(nest: Nest, a: Reference, b: Reference, is_exact: bool) -> Source:
+def _write_matmul(nest: LoopNest, a: Reference, b: Reference, is_exact: bool) -> Source:
     counters = ["batch", "row", "column"]
     draft = _start(nest, "matmul", (a, b), counters[-len(a.shape) :])
     size = draft.code.size
@@ -217,12 +219,14 @@ def convolution(
     if not filters.suits_template:
         return None
     work = hint(result.numel) * filters.channels[0] * math.prod(filters.shape[2:])
-    seed = Seed(result, lambda sums, _: sums)
-    return Product(seed, lambda nest: _write_convolution(nest, result, x, weight, filters), work)
+    accumulator = Accumulator(result, lambda sums, _: sums)
+    return Product(
+        accumulator, lambda nest: _write_convolution(nest, result, x, weight, filters), work
+    )
 
 
 def _write_convolution(
-    nest: Nest, result: Tensor, x: Reference, weight: Reference, filters: Filters
+    nest: LoopNest, result: Tensor, x: Reference, weight: Reference, filters: Filters
 ) -> Source:
     rank, counters = len(x.shape) - 2, ["image", "channel", "z", "y", "x"]
     draft = _start(nest, "convolution", (x, weight), counters[:2] + counters[-rank:])

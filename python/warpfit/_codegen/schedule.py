@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpfit._codegen.calls import Call, references_in
-from warpfit._codegen.loop_nests import Mismatch, Nest
-from warpfit._codegen.loop_order import Arrangement
+from warpfit._codegen.loop_nests import CannotFuse, LoopNest
+from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.lowering import Lowering
 from warpfit._codegen.sizes import dense_strides, hint, unknowns_in
 from warpfit._codegen.tensors import Buffer, Tensor
@@ -21,7 +21,7 @@ _REACH = 8
 
 @dataclass(eq=False)
 class Kernel:
-    nest: Nest
+    nest: LoopNest
 
     @property
     def reads(self) -> set[Buffer]:
@@ -62,7 +62,7 @@ class _Cost(NamedTuple):
 
 def schedule(lowering: Lowering) -> list[Step]:
     steps = _Steps()
-    items: list[Tensor | Call] = [*_roots(lowering.demanded), *lowering.calls]
+    items: list[Tensor | Call] = [*_roots(lowering.realized), *lowering.calls]
     for item in sorted(items, key=lambda each: each.serial):
         steps.add(item)
     returned = {each.buffer for each in references_in(lowering.outputs)} | lowering.checked
@@ -76,9 +76,9 @@ def schedule(lowering: Lowering) -> list[Step]:
     return _with_contests(steps.order, readers, returned)
 
 
-def _roots(demanded: Sequence[Tensor]) -> list[Tensor]:
+def _roots(realized: Sequence[Tensor]) -> list[Tensor]:
     """The tensors that get a buffer, unless all their readers turn out to share their kernel."""
-    needed, waiting = set(demanded), list(demanded)
+    needed, waiting = set(realized), list(realized)
     while waiting:
         found = {each for each in waiting.pop().inputs if each.is_computed} - needed
         needed |= found
@@ -184,12 +184,12 @@ class _Steps:
         if len(roots) > _MOST_ROOTS or _arguments(buffers) > _MOST_ARGUMENTS:
             return False
         try:
-            nest = Nest(roots)
-        except Mismatch:
+            nest = LoopNest(roots)
+        except CannotFuse:
             return False
         if any(store.value.depth > _MOST_SCALAR_DEPTH for store in nest.stores.values()):
             return False
-        if nest.reduced and Arrangement(nest).is_torn:
+        if nest.reduced and LoopOrder(nest).is_uncoalesced:
             return False
         host.nest = nest
         if must_wait:
@@ -212,12 +212,12 @@ def _alike(a: Kernel, b: Kernel) -> bool:
     return bool(set(shapes(a)) & set(shapes(b)))
 
 
-def _alone(root: Tensor) -> Nest:
+def _alone(root: Tensor) -> LoopNest:
     """A root that nobody has asked for lies in memory as its largest operand does."""
     if root.buffer is not None:
-        return Nest([root])
+        return LoopNest([root])
     root.buffer = Buffer(root.shape, root.dtype, dense_strides(root.shape))
-    nest = Nest([root])
+    nest = LoopNest([root])
     if loads := nest.loads():
         (leader,) = max(loads, key=lambda each: each.detail.bytes).indices
         slopes = [
@@ -229,7 +229,7 @@ def _alone(root: Tensor) -> Nest:
     return nest
 
 
-def _drop_unread(nest: Nest, needed: set[Buffer]) -> None:
+def _drop_unread(nest: LoopNest, needed: set[Buffer]) -> None:
     nest.stores = {root: store for root, store in nest.stores.items() if store.buffer in needed}
 
 
@@ -244,13 +244,13 @@ def _with_contests(
         is_private = not others and call.results not in returned and reader not in replacements
         if is_private and isinstance(reader, Kernel) and not reader.nest.reduced:
             try:
-                nest = Nest(reader.nest.roots, call.product.seed)
-            except Mismatch:
+                nest = LoopNest(reader.nest.roots, call.product.accumulator)
+            except CannotFuse:
                 pass
             else:
                 _drop_unread(nest, set(reader.writes))
                 replacements |= {call: None, reader: Contest(Kernel(nest), call, reader)}
                 continue
-        bare = Nest([call.product.seed.tensor], call.product.seed)
+        bare = LoopNest([call.product.accumulator.tensor], call.product.accumulator)
         replacements[call] = Contest(Kernel(bare), call, None)
     return [step for each in order if (step := replacements.get(each, each)) is not None]

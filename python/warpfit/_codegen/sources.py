@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from warpfit import _native
 from warpfit._codegen import files, includes, sizes
-from warpfit._codegen.loop_nests import Nest
-from warpfit._codegen.loop_order import Arrangement
+from warpfit._codegen.loop_nests import LoopNest
+from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import C_TYPES
 from warpfit._codegen.sizes import Size, Unknown, unknowns_in
 from warpfit._codegen.statements import Statements
@@ -50,15 +50,15 @@ class Source:
 
 class Draft:
     def __init__(
-        self, nest: Nest, arrangement: Arrangement, first: str = "", operands: Sequence[Buffer] = ()
+        self, nest: LoopNest, order: LoopOrder, first: str = "", operands: Sequence[Buffer] = ()
     ) -> None:
         """`first` is the op whose results the nest is handed. It reads `operands`."""
-        self.arrangement = arrangement
+        self.order = order
         self.stores = list(nest.stores.values())
         inputs = dict.fromkeys([*operands, *(each.detail for each in nest.loads())])
         self.names = {buffer: f"in{place}" for place, buffer in enumerate(inputs)}
         self.names |= {store.buffer: f"out{place}" for place, store in enumerate(self.stores)}
-        self.code = Statements(nest, arrangement, self.names)
+        self.code = Statements(nest, order, self.names)
         origins = [first, *(origin for _, origin in sorted(nest.origins.items()))]
         self.ops = tuple(dict.fromkeys(filter(None, origins))) or ("copy",)
         words = (re.sub(r"^native_|_with_indices|_legit.*|_data$", "", op) for op in self.ops[:4])
@@ -79,10 +79,10 @@ class Draft:
 
     def widest_lanes(self) -> str:
         """As a declaration's expression, since an argument may start anywhere."""
-        arrangement = self.arrangement
-        packed = [each.buffer for each in arrangement.accesses if arrangement.is_packed(each.index)]
+        order = self.order
+        packed = [each.buffer for each in order.accesses if order.is_packed(each.index)]
         names = dict.fromkeys(self.names[each] for each in (*packed, self.stores[0].buffer))
-        return f"alignment({arrangement.lanes}, {', '.join(sorted(names))})"
+        return f"alignment({order.lanes}, {', '.join(sorted(names))})"
 
     def finish(self, topic: str, stages: int = 1) -> Source:
         """With several stages, the code is that of a function template over STAGE."""
@@ -108,9 +108,9 @@ class Draft:
     def _extents(self) -> list[Size]:
         """No index is more than twice the largest of these."""
         extents = [buffer.extent for buffer in self.names]
-        extents.append(self.arrangement.count(self.arrangement.sizes))
+        extents.append(self.order.count(self.order.sizes))
         # Some outgrow every tensor before they are divided, or are numbers and no positions.
-        reaches = {index.reach for index in self.arrangement.indices}
+        reaches = {index.reach for index in self.order.indices}
         for reach in sorted(reaches, key=lambda each: (-sizes.hint(each), sizes.text(each))):
             if not all(each.is_nonnegative for each in unknowns_in(reach)):
                 extents += [reach, sizes.tidy(-reach)]

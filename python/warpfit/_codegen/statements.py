@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from warpfit._codegen import sizes
 from warpfit._codegen.indices import Atom, Axis, Index, Lookup, Quotient
-from warpfit._codegen.loop_nests import Nest, Store
-from warpfit._codegen.loop_order import Arrangement
+from warpfit._codegen.loop_nests import LoopNest, Store
+from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import ALWAYS, Scalar
 from warpfit._codegen.sizes import Size, Unknown, hint, product
 from warpfit._codegen.tensors import Buffer
@@ -23,15 +23,15 @@ _BINDING = {"*": _PRODUCT, "/": _PRODUCT, "+": _SUM, "-": _SUM}
 class Statements:
     """Values that vary along the vector axis are Lanes, and the rest are single."""
 
-    def __init__(self, nest: Nest, arrangement: Arrangement, buffers: dict[Buffer, str]) -> None:
+    def __init__(self, nest: LoopNest, order: LoopOrder, buffers: dict[Buffer, str]) -> None:
         self.lines: list[str] = []
         self.unknowns: set[Unknown] = set()
         self.axes = {
             axis: f"{letter}{place}"
-            for letter, axes in (("i", arrangement.kept), ("r", arrangement.reduced))
+            for letter, axes in (("i", order.kept), ("r", order.reduced))
             for place, axis in enumerate(axes)
         }
-        self._arrangement, self._buffers = arrangement, buffers
+        self._order, self._buffers = order, buffers
         self._uses = Counter(operand for each in nest.scalars() for operand in each.args)
         self._uses.update(store.value for store in nest.stores.values())
         self._scopes: list[dict[Scalar, str]] = [{}]
@@ -68,9 +68,9 @@ class Statements:
         """Defines the axes from one number that runs through them all."""
         parts = []
         for place, axis in enumerate(axes):
-            inner = self._arrangement.count(axes[place + 1 :])
+            inner = self._order.count(axes[place + 1 :])
             text = flat if inner == 1 else f"{flat} / {self._divisor(inner)}"
-            text += f" % {self._divisor(self._arrangement.sizes[axis])}" if place else ""
+            text += f" % {self._divisor(self._order.sizes[axis])}" if place else ""
             parts.append(f"{self.axes[axis]} = {text}")
         if axes and flat != self.axes[axes[0]]:
             self.line(f"const Index {', '.join(parts)};")
@@ -79,7 +79,7 @@ class Statements:
         name, index, value = self._buffers[store.buffer], store.address, self.value(store.value)
         if not self._varies(index):
             self.line(f"write({self._pointer(name, index)}, {value});")
-        elif self._arrangement.is_packed(index):
+        elif self._order.is_packed(index):
             self.line(f"write<VEC>({self._pointer(name, index)}, {value});")
         else:
             with self._for_one_lane():
@@ -92,13 +92,13 @@ class Statements:
     # ---- Values ----
 
     def _varies(self, value: Scalar | Index) -> bool:
-        return self._lane_scope is None and self._arrangement.vector in value.axes
+        return self._lane_scope is None and self._order.vector in value.axes
 
     def _operand(self, scalar: Scalar, named: bool = False) -> tuple[str, int]:
         for level in reversed(range(len(self._scopes))):
             if (name := self._scopes[level].get(scalar)) is not None:
                 is_outside = self._lane_scope is not None and level < self._lane_scope
-                is_wide = is_outside and self._arrangement.vector in scalar.axes
+                is_wide = is_outside and self._order.vector in scalar.axes
                 return f"{name}.of[lane]" if is_wide else name, _ATOM
         if scalar.op == "constant":
             return scalar.detail, _ATOM
@@ -119,7 +119,7 @@ class Statements:
     def _needs_lanes_apart(self, scalar: Scalar) -> bool:
         if scalar.op in ("choose", "fold"):
             return self._varies(scalar.args[0])
-        if scalar.op == "load" and scalar.indices[0].is_linear_in(self._arrangement.vector):
+        if scalar.op == "load" and scalar.indices[0].is_linear_in(self._order.vector):
             return False
         return any(map(self._varies, scalar.indices))
 
@@ -142,9 +142,9 @@ class Statements:
         pointer = self._pointer(self._buffers[buffer], index)
         if not self._varies(index):
             return f"read({pointer})"
-        if self._arrangement.is_packed(index):
+        if self._order.is_packed(index):
             return f"read<VEC>({pointer})"
-        return f"gather<VEC>({pointer}, {self.size(index.step(self._arrangement.vector))})"
+        return f"gather<VEC>({pointer}, {self.size(index.step(self._order.vector))})"
 
     @contextlib.contextmanager
     def _for_one_lane(self) -> Iterator[None]:
@@ -197,7 +197,7 @@ class Statements:
         terms = [
             (-abs(hint(step)), self._atom(atom), step)
             for atom, step in index.terms
-            if atom not in self._arrangement.dropped
+            if atom not in self._order.dropped
         ]
         parts = [
             atom if step == 1 else f"{atom} * {self.size(step)}"
@@ -209,7 +209,7 @@ class Statements:
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Axis):
-            is_apart = self._lane_scope is not None and atom is self._arrangement.vector
+            is_apart = self._lane_scope is not None and atom is self._order.vector
             return f"({self.axes[atom]} + lane)" if is_apart else self.axes[atom]
         if isinstance(atom, Lookup):
             from_zero = f"maximum({self.value(atom.value)}, i64{{0}})"

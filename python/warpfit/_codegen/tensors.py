@@ -21,7 +21,7 @@ _MOST_SERIAL_TERMS = 4
 next_serial = itertools.count().__next__
 
 
-class Uncovered(Exception):
+class Unsupported(Exception):
     """An op is left to PyTorch. The message says why."""
 
 

@@ -10,7 +10,7 @@ import torch
 
 from warpfit._codegen.rules.table import RULES, Result, rule
 from warpfit._codegen.scalars import Kind, Scalar, call, constant, infix, kind_of, where
-from warpfit._codegen.tensors import Tensor, Uncovered, as_stored, pointwise
+from warpfit._codegen.tensors import Tensor, Unsupported, as_stored, pointwise
 
 Formula = Callable[..., Scalar]
 
@@ -47,7 +47,7 @@ def _other_power(x: Scalar, exponent: float) -> Scalar:
 
 def _divide(a: Any, b: Any, rounding: str | None = None) -> Scalar:
     if rounding == "floor":
-        raise Uncovered("it rounds a quotient down")
+        raise Unsupported("it rounds a quotient down")
     return infix("/", a, b) if rounding is None else call("truncf", a / b)
 
 
@@ -175,7 +175,7 @@ def _in_kind(formula: Formula, kind: Kind, out: Result, *args: Any) -> Tensor:
         return formula(*map(promoted, values, args))
 
     if any(isinstance(each, complex) for each in args):
-        raise Uncovered("it takes a complex number")
+        raise Unsupported("it takes a complex number")
     # A refusal must come now, and not when an element is first asked for.
     element(*(constant(0, kind) if isinstance(x, Tensor) else x for x in args))
     return pointwise(element, *args, dtype=out.dtype)
@@ -187,7 +187,7 @@ def _of_any_numbers(formula: Formula, out: Result, *args: Any) -> Tensor:
 
 def _of_floats(formula: Formula, out: Result, *args: Any) -> Tensor:
     if not out.dtype.is_floating_point:
-        raise Uncovered("it is not covered for integers")
+        raise Unsupported("it is not covered for integers")
     return _in_kind(formula, "f32", out, *args)
 
 
@@ -232,7 +232,7 @@ def _by_whole_number(formula: Formula, out: Result, x: Any, divisor: Any) -> Ten
     """Any other divisor of integers might be 0, which PyTorch reports."""
     is_signed = out.dtype.is_signed and not out.dtype.is_floating_point
     if not is_signed or type(divisor) is not int or not 0 < divisor <= torch.iinfo(out.dtype).max:
-        raise Uncovered("it is covered only for signed integers and a fixed divisor above 0")
+        raise Unsupported("it is covered only for signed integers and a fixed divisor above 0")
     return _in_kind(formula, "i64", out, x, divisor)
 
 

@@ -12,7 +12,7 @@ from warpfit._codegen.tensors import (
     CHECKS,
     Read,
     Tensor,
-    Uncovered,
+    Unsupported,
     broadcast_position,
     load,
     reshape,
@@ -54,7 +54,7 @@ def _index(is_checked: bool, out: Result, x: Tensor, keys: Sequence[Tensor | Non
     given = {axis: key for axis, key in enumerate(keys) if key is not None}
     are_apart = len(given) != max(given) - min(given) + 1
     if are_apart or any(key.dtype.itemsize < 4 for key in given.values()):
-        raise Uncovered("it takes masks, or indices that are not neighbours")
+        raise Unsupported("it takes masks, or indices that are not neighbours")
     return _looked_up(out, x, given, is_checked=is_checked, wraps=True)
 
 
@@ -69,7 +69,7 @@ def _embedding(out: Result, table: Tensor, key: Tensor, *_: Any) -> Tensor:
 
 def _require_axes(*tensors: Tensor) -> None:
     if not all(each.shape for each in tensors):
-        raise Uncovered("it takes a tensor without axes")
+        raise Unsupported("it takes a tensor without axes")
 
 
 @rule("index_select.default", is_checked=True)
@@ -95,7 +95,7 @@ def _scatter(out: Result, x: Tensor, axis: int, key: Tensor, source: Any) -> Ten
     _require_axes(x, key)
     sources = [source] if isinstance(source, Tensor) else []
     if any(each.shape != replaced(x.shape, axis, 1) for each in (key, *sources)):
-        raise Uncovered("it does not write just one element of each row")
+        raise Unsupported("it does not write just one element of each row")
 
     def element(read: Read, at: Position) -> Scalar:
         row = replaced(at, axis, Index())

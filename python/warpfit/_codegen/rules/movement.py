@@ -11,7 +11,7 @@ from warpfit._codegen.indices import Index, Position
 from warpfit._codegen.rules.table import Result, rule
 from warpfit._codegen.scalars import ALWAYS, Scalar, below, choose, constant, inside, kind_of, where
 from warpfit._codegen.sizes import Size, hint, replaced, tidy, unknowns_in
-from warpfit._codegen.tensors import Read, Tensor, Uncovered, broadcast_position, view
+from warpfit._codegen.tensors import Read, Tensor, Unsupported, broadcast_position, view
 
 # Each part and each varying length is one of a template's arguments.
 _MOST_PARTS, _MOST_LENGTHS = 8, 12
@@ -68,7 +68,7 @@ def _start_of_slice(size: Size, length: Size, start: Any, end: Any, step: Any) -
     # A start before the first element is clamped, which only the slice's length shows.
     if step == 1 and (end is None or hint(end) < 0 or hint(end) >= 2**62):
         return tidy(size - length + (end if end is not None and hint(end) < 0 else 0))
-    raise Uncovered("where it starts depends on a length")
+    raise Unsupported("where it starts depends on a length")
 
 
 @rule("slice.Tensor", is_view=True, selects=True)
@@ -134,7 +134,7 @@ def _roll(out: Result, x: Tensor, shifts: Sequence[Size], axes: Sequence[int]) -
     if not axes:
         return _roll(out, tensors.reshape(x, [x.numel]), shifts, [0])
     if not all(isinstance(n, int) for n in (*shifts, *(x.shape[axis] for axis in axes))):
-        raise Uncovered("its distance or its length varies")
+        raise Unsupported("its distance or its length varies")
 
     def locate(at: Position) -> Position:
         for shift, axis in zip(shifts, axes, strict=True):
@@ -157,9 +157,9 @@ def _repeat(out: Result, x: Tensor, _: Any) -> Tensor:
 def _cat(out: Result, parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if 0 not in part.shape]
     if len(parts) > _MOST_PARTS:
-        raise Uncovered(f"it joins more than {_MOST_PARTS} tensors")
+        raise Unsupported(f"it joins more than {_MOST_PARTS} tensors")
     if len({n for part in parts for n in unknowns_in(part.numel)}) > _MOST_LENGTHS:
-        raise Uncovered(f"its parts have more than {_MOST_LENGTHS} lengths that vary")
+        raise Unsupported(f"its parts have more than {_MOST_LENGTHS} lengths that vary")
     edges = [*itertools.accumulate((part.shape[axis] for part in parts), initial=0)]
 
     def element(read: Read, at: Position) -> Scalar:
@@ -245,7 +245,7 @@ rule("new_full")(lambda out, _, __, value, *___: _fill(out, value))
 def _steps(out: Result, start: Any, step: Any) -> Tensor:
     kind = kind_of(out.dtype)
     if out.dtype == torch.bool or (kind == "i64" and float in (type(start), type(step))):
-        raise Uncovered("it rounds its steps")
+        raise Unsupported("it rounds its steps")
     return Tensor(out.shape, out.dtype, (), lambda _, at: constant(at[0], kind) * step + start)
 
 

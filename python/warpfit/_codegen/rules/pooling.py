@@ -13,7 +13,7 @@ from warpfit._codegen.rules.elementwise import equal, maximum, minimum
 from warpfit._codegen.rules.table import Result, rule
 from warpfit._codegen.scalars import ALWAYS, Scalar, below, constant, fold, inside, result, where
 from warpfit._codegen.sizes import Size
-from warpfit._codegen.tensors import Read, Tensor, Uncovered, terms_of
+from warpfit._codegen.tensors import Read, Tensor, Unsupported, terms_of
 
 # A larger window is worth a team of threads.
 _MOST_SERIAL_TAPS = 128
@@ -71,7 +71,7 @@ Windows = Sequence[Window | AdaptiveWindow]
 def _windows(x: Tensor, rank: int, taps: Any, stride: Any, *rest: Any) -> list[Window]:
     settings = [[each] if isinstance(each, int) else each for each in (taps, stride or taps, *rest)]
     if not x.dtype.is_floating_point or not all(type(n) is int for ns in settings for n in ns):
-        raise Uncovered("it pools integers, or its window varies")
+        raise Unsupported("it pools integers, or its window varies")
     return [
         Window(size, *(each[axis % len(each)] for each in settings))
         for axis, size in enumerate(x.shape[-rank:])
@@ -81,7 +81,7 @@ def _windows(x: Tensor, rank: int, taps: Any, stride: Any, *rest: Any) -> list[W
 def _adaptive_windows(x: Tensor, out: Result, rank: int) -> Windows:
     pairs = list(zip(x.shape[-rank:], out.shape[-rank:], strict=True))
     if not all(type(size) is int for pair in pairs for size in pair):
-        raise Uncovered("its window varies")
+        raise Unsupported("its window varies")
     return [
         AdaptiveWindow(size, outputs) if size % outputs else Window(size, *[size // outputs] * 2)
         for size, outputs in pairs
@@ -135,7 +135,7 @@ def _pool(x: Tensor, out: Result, windows: Windows, total: str) -> Tensor:
 
 def _divided_by_counts(x: Tensor, windows: Windows, counts_padding: bool, divisor: Any) -> Tensor:
     if divisor == 0:
-        raise Uncovered("its divisor is 0")
+        raise Unsupported("its divisor is 0")
 
     def element(read: Read, at: Position) -> Scalar:
         pairs = zip(windows, at[-len(windows) :], strict=True)

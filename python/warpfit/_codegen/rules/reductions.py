@@ -13,7 +13,7 @@ from warpfit._codegen.scalars import Scalar, call, constant, where
 from warpfit._codegen.sizes import Size, divided, hint, product
 from warpfit._codegen.tensors import (
     Tensor,
-    Uncovered,
+    Unsupported,
     as_stored,
     pointwise,
     reduce,
@@ -108,7 +108,7 @@ rule("std.correction")(lambda *args: _std_mean(*args)[0])
 @rule("linalg_vector_norm")
 def _vector_norm(out: Result, x: Tensor, order: float, axes: Axes, *_: Any) -> Tensor:
     if not isinstance(order, int | float):
-        raise Uncovered("its order varies")
+        raise Unsupported("its order varies")
     if order in (1, math.inf, -math.inf):
         name = "Sum" if order == 1 else "Max" if order > 0 else "Min"
         return _total(name, pointwise(absolute, x), axes)
@@ -122,11 +122,11 @@ def _vector_norm(out: Result, x: Tensor, order: float, axes: Axes, *_: Any) -> T
 
 def _cumulative(name: str, out: Result, x: Tensor, axis: int, _: Any) -> Tensor:
     if not x.shape or x.shape[axis] == 1 or out.dtype == torch.bool:
-        raise Uncovered("it has nothing to add up")
+        raise Unsupported("it has nothing to add up")
     terms = x.shape[axis]
     is_short = isinstance(terms, int) and terms <= _MOST_TERMS_OF_FEW_SCANS
     if not is_short and hint(x.numel) // hint(terms) < _FEWEST_LONG_SCANS:
-        raise Uncovered("it has few rows, which may be long")
+        raise Unsupported("it has few rows, which may be long")
     return scan(_cast_first(x, out.dtype), axis % len(x.shape), name)
 
 
@@ -226,7 +226,7 @@ def _rms_norm(
     out: Result, x: Tensor, row: Sequence[Size], weight: Any, eps: float | None
 ) -> Sequence[Tensor]:
     if eps is None:
-        raise Uncovered("its eps is left to PyTorch's release")
+        raise Unsupported("its eps is left to PyTorch's release")
     axes = range(-len(row), 0)
     squares = _total("Sum", pointwise(lambda v: v * v, x), axes)
     scale = pointwise(lambda total: rsqrt(total / _count(x, axes) + eps), squares)
@@ -237,7 +237,7 @@ def _rms_norm(
 def _group_norm(out: Result, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Sequence[Tensor]:
     groups, eps = rest[-2:]
     if (members := divided(x.shape[1], groups)) is None:
-        raise Uncovered("its number of channels varies")
+        raise Unsupported("its number of channels varies")
     grouped = reshape(x, [x.shape[0], groups, members, *x.shape[2:]])
     variance, mean = _variance_and_mean(grouped, range(2, len(grouped.shape)))
     scale = _scale(variance, eps)
@@ -273,7 +273,7 @@ def _unrecorded_batch_norm(out: Result, x: Tensor, *args: Any) -> Sequence[Tenso
 def _recorded_batch_norm(out: Result, x: Tensor, *args: Any) -> Sequence[Tensor]:
     weight, bias, running_mean, running_variance, is_training, momentum, eps = args
     if not is_training:
-        raise Uncovered("it keeps statistics that it does not use")
+        raise Unsupported("it keeps statistics that it does not use")
     variance, mean = _variance_and_mean(x, _all_but_channels(x))
     count = _count(x, _all_but_channels(x))
     unbiased = pointwise(lambda v: v * (count / (count - 1)), variance)

@@ -53,7 +53,7 @@ class Program:
                 self.lowering = lowering = Lowering(module, role)
                 passed = [lowering.outputs, *((each.args, each.kwargs) for each in lowering.calls)]
                 self._preamble = lowering.unknowns.definitions(pytree.tree_leaves(passed))
-                self._foresees = lowering.unknowns.foresight()
+                self._foresees = lowering.unknowns.guard()
                 self._plan = self._planned()
         except Exception as error:
             self._give_up(error)
