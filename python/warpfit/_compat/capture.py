@@ -1,4 +1,4 @@
-"""What host code may know about a tensor's elements while a CUDA Graph is being captured."""
+"""Says what a CUDA Graph fixes, and what host code may know of a tensor during a capture."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,17 +16,18 @@ _current: ContextVar[tuple[Sequence[Tensor], dict[Question, bool]]] = ContextVar
 
 
 def capturing(device: torch.device) -> bool:
+    """Tells whether the device's current stream is being captured, by whomever."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def thread_modes(device: torch.device) -> Hashable:
-    """Those that a graph fixes."""
+    """Returns the modes of this thread that a graph fixes."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, kernel_switches()
 
 
 def kernel_switches() -> Hashable:
-    """Those by which a program chooses among PyTorch's kernels, and that a graph fixes too."""
+    """Returns the switches that choose among PyTorch's kernels, which a graph fixes too."""
     backends = torch.backends.cuda
     try:
         precision = backends.matmul.fp32_precision
@@ -42,7 +43,7 @@ def kernel_switches() -> Hashable:
 
 
 def is_step_graphed() -> bool:
-    """Whether this code runs in a step that is being captured by warpfit, or is going to be."""
+    """Tells whether this code runs in a step that warpfit is capturing, or is going to."""
     return bool(_current.get()[0])
 
 
@@ -60,7 +61,7 @@ def answering(inputs: Sequence[Tensor], answers: dict[Question, bool]) -> Iterat
 
 
 def holds(predicate: Predicate, *tensors: Tensor) -> bool:
-    """`predicate(*tensors)`, which reads them back; during a capture, False unless it is known."""
+    """Returns `predicate(*tensors)`, which reads them back. In a capture it is False if unknown."""
     inputs, answers = _current.get()
     indices = {id(given): index for index, given in enumerate(inputs)}
     can_read = not capturing(tensors[0].device)
@@ -73,5 +74,6 @@ def holds(predicate: Predicate, *tensors: Tensor) -> bool:
 
 
 def answer(question: Question, inputs: Sequence[Tensor]) -> bool:
+    """Asks a question that `holds` has noted, of another call's inputs."""
     predicate, indices = question
     return predicate(*(inputs[index] for index in indices))

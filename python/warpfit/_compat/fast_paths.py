@@ -1,6 +1,6 @@
-"""PyTorch's private ways to save the host's time, each with the public way that it stands for.
+"""Finds PyTorch's private ways to save the host's time.
 
-One is used only if it does what the public way does on a small example.
+One from `torch._C` is used only if it does what the public way does on a small example.
 """
 
 import contextlib
@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
+
+# Each is one launch for a list of tensors of one dtype.
+copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul
 
 
 def _private(name: str, works: Callable[[Any], bool]) -> Any:
@@ -42,6 +45,8 @@ view: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = (
 
 @functools.cache
 def allocator(device: torch.device) -> Allocator:
+    """Returns `torch.empty_strided` for the device, as a function of shape, strides and dtype."""
+
     def public(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 

@@ -10,3 +10,8 @@ PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 def version(tensor: torch.Tensor) -> int:
     """Returns the count of in-place changes to the tensor. An inference tensor has none."""
     return tensor._version
+
+
+def use_count(tensor: torch.Tensor) -> int:
+    """Returns how many references C++ holds to the tensor, such as autograd's if it is saved."""
+    return tensor._use_count()  # type: ignore[attr-defined,no-any-return]

@@ -1,4 +1,4 @@
-"""Streams and graphs made by the CUDA driver itself, for what PyTorch shares between threads.
+"""Makes streams and graphs with the CUDA driver itself, where PyTorch shares them among threads.
 
 PyTorch deals out 32 streams in turn, so another thread's work may be queued on one that is being
 captured. And before 2.13 its capture takes over the default generator, from which no other thread
@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
+from warpfit._compat import cuda
+
 _NON_BLOCKING = 1
 # PyTorch's allocator may not know of the capture, and go on polling its events.
 _RELAXED = 2
 _AUTO_FREE_ON_LAUNCH = 1  # For the allocator on cudaMallocAsync.
-
-Pool = tuple[int, int]
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def new_stream(index: int) -> torch.cuda.Stream:
 
 
 def _current_stream(index: int) -> c_void_p:
-    return c_void_p(torch._C._cuda_getCurrentRawStream(index))
+    return c_void_p(cuda.current_stream(index))
 
 
 class Graph:
@@ -67,14 +67,14 @@ class Graph:
         self._index = index
         self._executable = c_void_p()
 
-    def begin(self, pool: Pool) -> None:
+    def begin(self, pool: cuda.Pool) -> None:
         self.pool = pool
-        torch._C._cuda_beginAllocateCurrentStreamToPool(self._index, pool)
-        self._at_the_end(torch._C._cuda_releasePool, self._index, pool)
+        cuda.begin_pool(self._index, pool)
+        self._at_the_end(cuda.release_pool, self._index, pool)
         try:
             _call(self._index, "cuStreamBeginCapture_v2", _current_stream(self._index), _RELAXED)
         except RuntimeError:
-            torch._C._cuda_endAllocateToPool(self._index, pool)
+            cuda.end_pool(self._index, pool)
             raise
 
     def end(self) -> None:
@@ -82,7 +82,7 @@ class Graph:
         try:
             _call(index, "cuStreamEndCapture", _current_stream(index), byref(graph))
         finally:
-            torch._C._cuda_endAllocateToPool(index, self.pool)
+            cuda.end_pool(index, self.pool)
         try:
             flags = c_uint64(_AUTO_FREE_ON_LAUNCH)
             _call(index, "cuGraphInstantiateWithFlags", byref(self._executable), graph, flags)
@@ -96,8 +96,8 @@ class Graph:
         _call(self._index, "cuGraphLaunch", self._executable, _current_stream(self._index))
 
     def misses_memory(self) -> bool:
-        """Whether the capture has spread to a stream whose tensors are not in the pool."""
-        own = torch._C._cuda_getCurrentRawStream(self._index)
+        """Tells whether the capture has spread to a stream whose tensors are not in the pool."""
+        own = cuda.current_stream(self._index)
         segments = torch.cuda.memory_snapshot()
         others = {each["stream"] for each in segments if each["device"] == self._index} - {0, own}
         return self._capture_on(own) in map(self._capture_on, others)

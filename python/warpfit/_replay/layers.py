@@ -9,22 +9,23 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from warpfit._compat import modes
+from warpfit._compat import cuda, modes
 from warpfit._compat.capture import capturing, kernel_switches
-from warpfit._compat.tensors import PLAIN_TYPES
-from warpfit._core import ledger, runtime
-from warpfit._core.errors import FrozenError
+from warpfit._compat.tensors import PLAIN_TYPES, use_count
+from warpfit._core import ledger
+from warpfit._core.errors import Declined
 from warpfit._ops.routing import suit_kernels
 from warpfit._ops.weight_gradients import postpone
+from warpfit._replay.core import Graph, Policy, Slot, StaticInputs
 from warpfit._replay.recorder import Recorder
 
 Body = Callable[..., Tensor]
+_Call = tuple[Body, Sequence[Any], Tensor]  # The last is the hidden states.
 
 # Tokens times parameters. Past this a layer's GEMMs outlast the launches on any host.
 _MOST_WORK = 1e11
@@ -39,161 +40,89 @@ _stream_lock = threading.Lock()
 _backward_recorders: "weakref.WeakValueDictionary[torch.device, Recorder]" = (
     weakref.WeakValueDictionary()
 )
-
-
-def _unowned(tensor: Tensor) -> Tensor:
-    """The same memory, which the pool is then free to give to the next graph too."""
-    storage = tensor.untyped_storage()
-    view = torch._C._construct_storage_from_data_pointer(
-        storage.data_ptr(), tensor.device, storage.nbytes()
-    )
-    return tensor.new_empty(0).set_(view, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def _gradients(
-    output: Tensor, values: Sequence[Any], upstream: Tensor, again: bool = False
-) -> list[Tensor | None]:
-    wanted = [x for x in values if isinstance(x, Tensor) and x.requires_grad]
-    with torch.autocast(output.device.type, enabled=False):
-        found = iter(
-            torch.autograd.grad(output, wanted, upstream, create_graph=again, allow_unused=True)
-        )
-    return [next(found) if isinstance(x, Tensor) and x.requires_grad else None for x in values]
-
-
-class _Graphs:
-    def __init__(self, body: Body, values: Sequence[Any], device: torch.device) -> None:
-        self.body = body
-        self.inputs = {i: x.detach().clone() for i, x in enumerate(values) if type(x) is Tensor}
-        self.addresses = {i: x.data_ptr() for i, x in enumerate(values) if type(x) is nn.Parameter}
-        # The caller's own tensors, which a backward pass may have to differentiate through.
-        self.saved = [*self.addresses, *(i for i in self.inputs if values[i].requires_grad)]
-        kind = device.type
-        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self.parameters_moved = False
-        # Autograd holds this for as long as it may still need the graph's activations.
-        self.lease = torch.empty(0)
-
-        stream = _stream_owner(device).stream
-        self._recorder = _backward_recorders.setdefault(device, Recorder(device, stream))
-        leaves = self.leaves(values)
-        postponed = {i: postpone(leaves[i]) for i in self.addresses if leaves[i].requires_grad}
-        self.forward, output = Recorder(device, stream).record(lambda: body(*leaves))
-        self.output, self.upstream = output.detach(), torch.empty_like(output)
-        self.backward, gradients = self._recorder.record(
-            lambda: _gradients(output, leaves, self.upstream)
-        )
-        self.gradients = [None if each is None else _unowned(each) for each in gradients]
-        self.products = [
-            (index, _unowned(left), _unowned(right))
-            for index, factors in postponed.items()
-            for left, right in factors
-        ]
-
-    def take_gradients(self) -> list[Tensor | None]:
-        """Of the backward graph's last replay, in memory of their own."""
-        taken = [None if each is None else each.clone() for each in self.gradients]
-        with modes.without_autocast():
-            for index, left, right in self.products:
-                rest = taken[index]
-                taken[index] = left.mm(right) if rest is None else rest.addmm_(left, right)
-        return taken
-
-    def leaves(self, values: Sequence[Any]) -> list[Any]:
-        """The values as the graphs see them, cut off from the caller's autograd."""
-        return [
-            self.inputs.get(i, x).detach().requires_grad_(x.requires_grad)
-            if isinstance(x, Tensor)
-            else x
-            for i, x in enumerate(values)
-        ]
-
-
-class _Replay(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, graphs: _Graphs, *values: Any) -> Tensor:
-        for index, buffer in graphs.inputs.items():
-            buffer.copy_(values[index])
-        graphs.forward()
-        runtime.count_graph_replay()
-        ctx.save_for_backward(graphs.lease, *(values[index] for index in graphs.saved))
-        ctx.graphs, ctx.others = graphs, [None if isinstance(x, Tensor) else x for x in values]
-        return graphs.output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        graphs: _Graphs = ctx.graphs
-        (upstream,), (_, *saved) = grads, ctx.saved_tensors
-        addresses = [each.data_ptr() for each in saved[: len(graphs.addresses)]]
-        # Sharded and offloaded parameters move after the forward pass.
-        have_moved = addresses != list(graphs.addresses.values())
-        graphs.parameters_moved |= have_moved
-        if have_moved or not _is_plain_backward(upstream):
-            return None, *_recompute(ctx, saved, upstream)
-        graphs.upstream.copy_(upstream)
-        graphs.backward()
-        runtime.count_graph_replay()
-        return None, *graphs.take_gradients()
-
-
-# `apply` without its checks for functorch, under which no program runs.
-_replay: Callable[..., Tensor] = super(torch.autograd.Function, _Replay).apply
-
-
-def _is_plain_backward(upstream: Tensor) -> bool:
-    """Whether it is neither recorded for another derivative, nor batched, watched or captured."""
-    return suit_kernels([upstream]) and not (torch.is_grad_enabled() or capturing(upstream.device))
-
-
-def _recompute(ctx: Any, saved: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
-    """Runs the layer again without graphs, as its forward pass ran, and differentiates that."""
-    graphs: _Graphs = ctx.graphs
-    again, values = torch.is_grad_enabled(), list(ctx.others)
-    with (
-        modes.without_dispatch_modes(),
-        modes.without_transforms(),
-        torch.enable_grad(),
-        torch.autocast(*graphs.autocast, cache_enabled=False),
-    ):
-        for index, buffer in graphs.inputs.items():
-            values[index] = buffer.clone()  # The next replay writes over the buffer.
-        for index, x in zip(graphs.saved, saved, strict=True):
-            values[index] = x.view_as(x)  # Its gradient stops here, short of the caller's hooks.
-        output = graphs.body(*values)
-    return _gradients(output, values, upstream, again)
-
-
-@dataclass
-class _Layer:
-    signature: list[object] | None = None
-    streak: int = 0
-    streak_wanted: float = _FIRST_STREAK
-    graphs: _Graphs | None = None
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-
 _layers: "weakref.WeakKeyDictionary[nn.Module, _Layer]" = weakref.WeakKeyDictionary()
 
 
+def run(module: nn.Module, hidden: Tensor, body: Body, *values: Any) -> Tensor:
+    """Returns `body(*values)`, which has no effects and reads no tensor but these."""
+    layer = _layers.get(module) or _layers.setdefault(module, _Layer(type(module).__name__))
+    output: Tensor = layer.run((body, values, hidden))
+    return output
+
+
+class _Layer(Policy):
+    """Keeps graphs for one signature at a time, once that has come often enough in a row."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"CUDA Graphs for {name}")
+        self.slot: Slot[_Graphs] = Slot()
+        self._name, self._streak_wanted = name, _FIRST_STREAK
+        self._signature: list[object] = []
+
+    def run_plainly(self, call: _Call) -> Tensor:
+        return call[0](*call[1])
+
+    def choose(self, call: _Call) -> Callable[[_Call], Tensor] | None:
+        slot, (body, values, hidden) = self.slot, call
+        if (signature := _signature(body, values)) != self._signature:
+            if slot.graph is not None:
+                self._streak_wanted *= _BACKOFF
+            self._signature, slot.warm_ups, slot.graph = signature, 0, None
+        if slot.graph is not None and slot.graph.parameters_moved:
+            self.give_up(slot, "its parameters move between the forward and the backward pass")
+        if slot.obstacle or not _is_plain_step(hidden.device):
+            return None
+        if slot.graph is None and slot.warm_ups >= self._streak_wanted:
+            self._capture(body, values, hidden.device)
+        if (graphs := slot.graph) is not None:
+            return (lambda _: _replay(graphs, *values)) if use_count(graphs.lease) == 1 else None
+        slot.warm_ups += 1
+        return None if slot.obstacle or slot.warm_ups < self._streak_wanted else self._run_and_judge
+
+    def _run_and_judge(self, call: _Call) -> Tensor:
+        """Backs off unless the GPU has reached the layer's start when the host is at its end."""
+        body, values, hidden = call
+        start = torch.cuda.current_stream(hidden.device).record_event()
+        output = body(*values)
+        if not (start.query() and _is_suitable(values, hidden)):
+            self._streak_wanted *= _BACKOFF
+        return output
+
+    def _capture(self, body: Body, values: Sequence[Any], device: torch.device) -> None:
+        def make() -> _Graphs:
+            free, total = torch.cuda.mem_get_info(device)
+            if free < _LEAST_FREE_MEMORY * total:
+                raise Declined("the GPU's memory is too full")
+            graphs = _Graphs(body, values, device)
+            ledger.replaced(self._name, "captured as CUDA Graphs").calls += 1
+            return graphs
+
+        if _stream_lock.acquire(blocking=False):
+            try:
+                self.capture(self.slot, make)
+            finally:
+                _stream_lock.release()
+
+
 def _signature(body: Body, values: Sequence[Any]) -> list[object]:
-    """What a graph fixes beyond the program's own guards."""
+    """Returns what a graph fixes beyond the program's own guards."""
     signature: list[object] = [body, kernel_switches()]
     for x in values:
-        if type(x) is nn.Parameter:
+        if (kind := type(x)) is nn.Parameter:
             signature += x.data_ptr(), x.requires_grad
-        elif type(x) is Tensor:
+        elif kind is Tensor:
             signature += x.shape, x.dtype, x.requires_grad
         else:
-            signature.append(x if type(x) is int else id(x))
+            signature.append(x if kind is int else id(x))
     return signature
 
 
 def _is_plain_step(device: torch.device) -> bool:
-    """Not checkpointed, offloaded, captured or on a stream of the caller's."""
+    """Tells whether the call is neither checkpointed, offloaded nor off the default stream."""
     return (
         modes.saved_tensors_hooks(True) is None
         and not modes.is_in_backward()
-        and torch._C._cuda_getCurrentRawStream(device.index) == 0
+        and cuda.current_stream(device.index) == 0
     )
 
 
@@ -211,65 +140,108 @@ def _is_suitable(values: Sequence[Any], hidden: Tensor) -> bool:
     )
 
 
-def _capture(
-    module: nn.Module, layer: _Layer, body: Body, values: Sequence[Any], device: torch.device
-) -> None:
-    if not _stream_lock.acquire(blocking=False):
-        return
-    try:
-        free, total = torch.cuda.mem_get_info(device)
-        if free < _LEAST_FREE_MEMORY * total:
-            raise MemoryError("the GPU's memory is too full")
-        layer.graphs = _Graphs(body, values, device)
-        ledger.replaced(type(module).__name__, "captured as CUDA Graphs").calls += 1
-    except FrozenError:
-        raise
-    except Exception as error:  # The layer ran without graphs before, and can go on so.
-        ledger.decline(f"CUDA Graphs for {type(module).__name__}", str(error))
-        layer.streak_wanted = float("inf")
-    finally:
-        _stream_lock.release()
+def _gradients(
+    output: Tensor, values: Sequence[Any], upstream: Tensor, again: bool = False
+) -> list[Tensor | None]:
+    wanted = [x for x in values if isinstance(x, Tensor) and x.requires_grad]
+    with torch.autocast(output.device.type, enabled=False):
+        found = iter(
+            torch.autograd.grad(output, wanted, upstream, create_graph=again, allow_unused=True)
+        )
+    return [next(found) if isinstance(x, Tensor) and x.requires_grad else None for x in values]
 
 
-def run(module: nn.Module, hidden: Tensor, body: Body, *values: Any) -> Tensor:
-    """`body(*values)`, which has no effects and reads no tensor but these."""
-    layer = _layers.get(module) or _layers.setdefault(module, _Layer())
-    if not layer.lock.acquire(blocking=False):  # Another thread is in this layer.
-        return body(*values)
-    try:
-        return _run(module, layer, hidden, body, values)
-    finally:
-        layer.lock.release()
+class _Graphs:
+    """Keeps a layer's two graphs. The forward one's memory holds the activations between them."""
+
+    def __init__(self, body: Body, values: Sequence[Any], device: torch.device) -> None:
+        copied = [i for i, x in enumerate(values) if type(x) is Tensor]
+        parameters = [i for i, x in enumerate(values) if type(x) is nn.Parameter]
+        self.body, self.inputs = body, StaticInputs(values, copied, parameters)
+        # The caller's own tensors, which a backward pass may have to differentiate through.
+        self.saved = [*parameters, *(i for i in copied if values[i].requires_grad)]
+        self.others = [i for i, x in enumerate(values) if not isinstance(x, Tensor)]
+        kind = device.type
+        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self.parameters_moved = False
+        # Autograd holds this for as long as it may still need the graph's activations.
+        self.lease = torch.empty(0)
+
+        stream = _stream_owner(device).stream
+        self._recorder = _backward_recorders.setdefault(device, Recorder(device, stream))
+        leaves = [  # They are cut off from the caller's autograd.
+            own.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
+            for own, x in zip(self.inputs.instead_of(values), values, strict=True)
+        ]
+        postponed = {i: postpone(leaves[i]) for i in parameters if leaves[i].requires_grad}
+        self.forward = Graph(Recorder(device, stream), lambda: body(*leaves))
+        output, self.forward.outputs = self.forward.outputs, self.forward.outputs.detach()
+        self.upstream = torch.empty_like(output)
+        self.backward = Graph(self._recorder, lambda: _gradients(output, leaves, self.upstream))
+        # The next layer's backward graph may then use the same memory.
+        self.backward.outputs = [x if x is None else cuda.unowned(x) for x in self.backward.outputs]
+        self.products = [
+            (index, cuda.unowned(left), cuda.unowned(right))
+            for index, factors in postponed.items()
+            for left, right in factors
+        ]
+
+    def gradients(self, upstream: Tensor) -> list[Tensor | None]:
+        """Replays the backward graph, and returns the gradients in memory of their own."""
+        self.upstream.copy_(upstream)
+        taken = [None if each is None else each.clone() for each in self.backward.replay()]
+        with modes.without_autocast():
+            for index, left, right in self.products:
+                rest = taken[index]
+                taken[index] = left.mm(right) if rest is None else rest.addmm_(left, right)
+        return taken
 
 
-def _run(
-    module: nn.Module, layer: _Layer, hidden: Tensor, body: Body, values: Sequence[Any]
-) -> Tensor:
-    if (signature := _signature(body, values)) != layer.signature:
-        if layer.graphs is not None:
-            layer.streak_wanted *= _BACKOFF
-        layer.signature, layer.streak, layer.graphs = signature, 0, None
-    if layer.graphs is not None and layer.graphs.parameters_moved:
-        layer.graphs, layer.streak_wanted = None, float("inf")
-    if not _is_plain_step(hidden.device):
-        return body(*values)
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graphs: _Graphs, *values: Any) -> Tensor:
+        graphs.inputs.load(values)
+        output = graphs.forward.replay()
+        ctx.save_for_backward(graphs.lease, *[values[index] for index in graphs.saved])
+        ctx.graphs, ctx.others = graphs, {index: values[index] for index in graphs.others}
+        return output.clone()
 
-    if layer.graphs is None and layer.streak >= layer.streak_wanted:
-        _capture(module, layer, body, values, hidden.device)
-    if layer.graphs is not None:
-        is_free = layer.graphs.lease._use_count() == 1  # type: ignore[attr-defined]
-        return _replay(layer.graphs, *values) if is_free else body(*values)
-
-    layer.streak += 1
-    if layer.streak < layer.streak_wanted:
-        return body(*values)
-    return _run_and_judge(layer, body, values, hidden)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        graphs: _Graphs = ctx.graphs
+        (upstream,), (_, *saved) = grads, ctx.saved_tensors
+        tensors = dict(zip(graphs.saved, saved, strict=True))
+        # Sharded and offloaded parameters move after the forward pass.
+        have_moved = not graphs.inputs.are_in_place(tensors)
+        graphs.parameters_moved |= have_moved
+        if have_moved or not _is_plain_backward(upstream):
+            return None, *_recompute(ctx, tensors, upstream)
+        return None, *graphs.gradients(upstream)
 
 
-def _run_and_judge(layer: _Layer, body: Body, values: Sequence[Any], hidden: Tensor) -> Tensor:
-    """The GPU is starved if it has caught up with the layer's start when the host is at its end."""
-    start = torch.cuda.current_stream(hidden.device).record_event()
-    output = body(*values)
-    if not (start.query() and _is_suitable(values, hidden)):
-        layer.streak_wanted *= _BACKOFF
-    return output
+# `apply` without its checks for functorch, under which no program runs.
+_replay: Callable[..., Tensor] = super(torch.autograd.Function, _Replay).apply
+
+
+def _is_plain_backward(upstream: Tensor) -> bool:
+    """Tells whether it is neither differentiated again, nor batched, watched or captured."""
+    return suit_kernels([upstream]) and not (torch.is_grad_enabled() or capturing(upstream.device))
+
+
+def _recompute(ctx: Any, saved: dict[int, Tensor], upstream: Tensor) -> list[Tensor | None]:
+    """Runs the layer again without graphs, as its forward pass ran, and differentiates that."""
+    graphs: _Graphs = ctx.graphs
+    again, by_place = torch.is_grad_enabled(), dict(ctx.others)
+    with (
+        modes.without_dispatch_modes(),
+        modes.without_transforms(),
+        torch.enable_grad(),
+        torch.autocast(*graphs.autocast, cache_enabled=False),
+    ):
+        for index, buffer in graphs.inputs.buffers.items():
+            by_place[index] = buffer.clone()  # The next replay writes over the buffer.
+        for index, x in saved.items():
+            by_place[index] = x.view_as(x)  # Its gradient stops here, short of the caller's hooks.
+        values = [by_place[index] for index in sorted(by_place)]
+        output = graphs.body(*values)
+    return _gradients(output, values, upstream, again)

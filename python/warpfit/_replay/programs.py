@@ -5,67 +5,172 @@ random numbers still runs once for each. No result lies in the graph's memory: i
 made by the last kernel of a `Staged` program, which is launched after the graph.
 """
 
-import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from warpfit._compat.capture import capturing
-from warpfit._compat.fast_paths import alias, stream_reader, view
-from warpfit._core import runtime
-from warpfit._core.errors import Declined, FrozenError
+from warpfit._compat.fast_paths import alias, multiply_each, stream_reader, view
+from warpfit._core.errors import Declined
 from warpfit._ir.running import Run, Staged, allows_tf32
+from warpfit._replay import core
 from warpfit._replay.recorder import Recorder
 
-DEVICE_TYPES = ("cuda",)
 _MOST_SHAPES, _MOST_GRAPHS = 1024, 32
 _MOST_COPIED_BYTES = 2**29
 _TIMED_CALLS = 2
 # The host's share of a call, below which even the gaps between launches are not worth a graph.
 _LEAST_HOST_SHARE = 0.15
 
-_address = Tensor.data_ptr
+
+@dataclass
+class _Shape(core.Slot["_Graph"]):
+    """Keeps what is known of the calls with one set of lengths, on one stream."""
+
+    addresses: list[int | None] = field(default_factory=list)
+    moving: set[int] = field(default_factory=set)  # the places of the inputs that have moved
+    plain: list[float] = field(default_factory=list)  # seconds
+    replayed: list[float] = field(default_factory=list)
+
+    def note(self, inputs: list[Any]) -> None:
+        now = [each.data_ptr() if isinstance(each, Tensor) else None for each in inputs]
+        pairs = enumerate(zip(now, self.addresses or now, strict=True))
+        self.moving |= {place for place, (a, b) in pairs if a != b}
+        self.addresses = now
+
+
+class Replayed(core.Policy):
+    """Times a few calls at each shape without a graph and with one, and keeps the faster way."""
+
+    @staticmethod
+    def of(run: Run, device: torch.device, updated: Sequence[int]) -> Run:
+        """Wraps a program that changes the inputs at the places `updated`."""
+        return Replayed(run, device, updated).run if device.type in core.DEVICE_TYPES else run
+
+    def __init__(self, run: Run, device: torch.device, updated: Sequence[int]) -> None:
+        super().__init__("CUDA Graphs for a fused program")
+        self._run, self._device, self._updated = run, device, updated
+        self._stream = stream_reader(device)
+        self._numbers: list[int] | None = None
+        self._shapes: dict[Hashable, _Shape] = {}
+        self._recorders: dict[int, Recorder] = {}
+        self._captures = 0
+
+    def run_plainly(self, inputs: list[Any]) -> Sequence[Any]:
+        return self._run(inputs)
+
+    def choose(self, inputs: list[Any]) -> Run | None:
+        if self._numbers is None:
+            self._numbers = [i for i, each in enumerate(inputs) if not isinstance(each, Tensor)]
+        key = self._stream(), allows_tf32("conv"), *map(inputs.__getitem__, self._numbers)
+        if (shape := self._shapes.get(key)) is None:
+            if len(self._shapes) >= _MOST_SHAPES:
+                raise Declined(f"it has been called with {_MOST_SHAPES} shapes")
+            self._shapes[key] = shape = _Shape()
+            shape.note(inputs)
+            return None
+        if shape.obstacle or capturing(self._device):
+            return None
+        if shape.graph is None or not shape.graph.inputs.are_in_place(inputs):
+            shape.note(inputs)
+            is_timed = len(shape.plain) >= _TIMED_CALLS
+            return partial(self._run_and_capture if is_timed else self._time_plainly, shape)
+        if self._updated:
+            torch.autograd.graph.increment_version([inputs[place] for place in self._updated])
+        if len(shape.replayed) > _TIMED_CALLS:
+            return shape.graph.run
+        return partial(self._time_replay, shape, shape.graph)
+
+    def _time_plainly(self, shape: _Shape, inputs: list[Any]) -> Sequence[Any]:
+        results, host_share = self._timed(self._run, inputs, shape.plain)
+        if host_share < _LEAST_HOST_SHARE:
+            shape.obstacle = "the GPU is the slower side"
+        return results
+
+    def _time_replay(self, shape: _Shape, graph: "_Graph", inputs: list[Any]) -> Sequence[Any]:
+        results, _ = self._timed(graph.run, inputs, shape.replayed)
+        if len(shape.replayed) > _TIMED_CALLS and min(shape.replayed) > min(shape.plain):
+            shape.graph, shape.obstacle = None, "its graph is slower"
+            self._free_unused_pools()
+        return results
+
+    def _run_and_capture(self, shape: _Shape, inputs: list[Any]) -> Sequence[Any]:
+        shape.graph, shape.replayed = None, []
+        if obstacle := self._obstacle(shape, inputs):
+            self.give_up(shape, obstacle)
+            return self._run(inputs)
+        self._captures += 1
+        if (stream := self._stream()) not in self._recorders:
+            self._recorders[stream] = Recorder(self._device)
+        recorder = self._recorders[stream]
+        with recorder.own_stream():
+            results = self._run(inputs.copy())
+        self.capture(shape, lambda: _Graph(self._run, recorder, inputs, shape.moving, results))
+        inputs.clear()
+        return results
+
+    def _obstacle(self, shape: _Shape, inputs: list[Any]) -> str | None:
+        if self._captures >= _MOST_GRAPHS:
+            return f"it has captured {_MOST_GRAPHS} graphs already"
+        if not shape.moving.isdisjoint(self._updated):
+            return "it changes an input whose address varies"
+        if any(isinstance(x, Tensor) and x.device != self._device for x in inputs):
+            return "its inputs are on several devices"
+        return None
+
+    def give_up(self, slot: core.Slot[Any], reason: str) -> None:
+        super().give_up(slot, reason)
+        self._free_unused_pools()
+
+    def _free_unused_pools(self) -> None:
+        if not any(each.graph for each in self._shapes.values()):
+            self._recorders.clear()
+
+    def _timed(
+        self, run: Run, inputs: list[Any], times: list[float]
+    ) -> tuple[Sequence[Any], float]:
+        """Adds a call's time to `times`. Returns its results, and the host's share of that time."""
+        _wait(self._device)
+        start = time.perf_counter()
+        results = run(inputs)
+        host = time.perf_counter() - start
+        _wait(self._device)
+        times.append(time.perf_counter() - start)
+        return results, host / times[-1]
 
 
 class _Graph:
-    """Inputs that have kept their addresses are read in place. The others are copied in."""
+    """Reads in place the inputs that have kept their addresses, and copies the others in."""
 
-    def __init__(self, run: Run, recorder: Recorder, inputs: list[Any], moving: set[int]) -> None:
+    def __init__(
+        self, run: Run, recorder: Recorder, inputs: list[Any], moving: set[int], like: Sequence[Any]
+    ) -> None:
+        """`like` are the results of a plain run, which show how much would be copied out."""
+        copied = [*_new_storages(like, inputs).values(), *(inputs[place] for place in moving)]
+        if sum(each.nbytes for each in copied) > _MOST_COPIED_BYTES:
+            raise Declined("it would hold a second copy of too much")
+        if not all(_is_dense(inputs[place]) for place in moving):
+            raise Declined("an input that moves is not dense")
         tensors = [place for place, each in enumerate(inputs) if isinstance(each, Tensor)]
-        self._fixed = [place for place in tensors if place not in moving]
-        self._addresses = [_address(inputs[place]) for place in self._fixed]
-        with torch.inference_mode(False):
-            own = [
-                _room_for(each) if place in moving else each for place, each in enumerate(inputs)
-            ]
-        groups = defaultdict(list)
-        for place in sorted(moving):
-            groups[inputs[place].dtype].append(place)
-        self._copies = [([own[place] for place in places], places) for places in groups.values()]
-        start = run.start if isinstance(run, Staged) else run
-        self._finish = run.finish if isinstance(run, Staged) else None
-        self._replay, results = recorder.record(lambda: start(own.copy()))
+        pinned = [place for place in tensors if place not in moving]
+        self.inputs = core.StaticInputs(inputs, sorted(moving), pinned, in_batches=True)
+        own = self.inputs.instead_of(inputs)
+        start, self._finish = run if isinstance(run, Staged) else (run, None)
+        self._graph = core.Graph(recorder, lambda: start(own.copy()))
+        # It holds on to the storages that it writes, but to no input of the caller's.
+        results, self._graph.outputs = self._graph.outputs, ()
 
         # Each result is a view of an input, or of a copy of some storage that the graph writes.
-        bases = {own[place].untyped_storage().data_ptr(): place for place in tensors}
-        written: dict[int, Tensor] = {}
-        for each in results:
-            if (
-                isinstance(each, Tensor)
-                and (storage := each.untyped_storage()).data_ptr() not in bases
-            ):
-                whole = each.as_strided((storage.nbytes() // each.itemsize,), (1,), 0)
-                written.setdefault(storage.data_ptr(), whole)
-        by_dtype = defaultdict(list)
-        for whole in written.values():
-            by_dtype[whole.dtype].append(whole)
-        self._written = list(by_dtype.values())
+        written = _new_storages(results, own)
+        self._written = [[written[key] for key in keys] for keys in core.by_dtype(written)]
         own += [whole for group in self._written for whole in group]
-        bases |= {_address(own[place]): place for place in range(len(inputs), len(own))}
+        bases = {_storage(x): place for place, x in enumerate(own) if isinstance(x, Tensor)}
         recipes = [_recipe(each, own, bases) for each in results]
         # Autograd must notice a write to a result whose memory the caller also gets another way.
         holders = Counter([*range(len(inputs)), *(base for base, _ in recipes)])
@@ -74,14 +179,9 @@ class _Graph:
             for base, rest in recipes
         ]
 
-    def fits(self, inputs: list[Any]) -> bool:
-        return [_address(inputs[place]) for place in self._fixed] == self._addresses
-
-    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        for own, places in self._copies:
-            torch._foreach_copy_(own, [inputs[place] for place in places])
-        self._replay()
-        runtime.count_graph_replay()
+    def run(self, inputs: list[Any]) -> Sequence[Any]:
+        self.inputs.load(inputs)
+        self._graph.replay()
         for group in self._written:
             inputs += group if self._finish else _copies(group)
         results = [
@@ -94,143 +194,42 @@ class _Graph:
 
 def _copies(group: list[Tensor]) -> Iterable[Tensor]:
     is_many = len(group) > 1 and group[0].is_floating_point()
-    return torch._foreach_mul(group, 1) if is_many else map(Tensor.clone, group)
+    return multiply_each(group, 1) if is_many else map(Tensor.clone, group)
 
 
-def _require_small(results: Sequence[Any], inputs: list[Any], moving: set[int]) -> None:
-    fixed = {x.untyped_storage().data_ptr() for x in inputs if isinstance(x, Tensor)}
-    storages = [x.untyped_storage() for x in results if isinstance(x, Tensor)]
-    made = {each.data_ptr(): each.nbytes() for each in storages if each.data_ptr() not in fixed}
-    if sum(made.values()) + sum(inputs[place].nbytes for place in moving) > _MOST_COPIED_BYTES:
-        raise Declined("it would hold a second copy of too much")
+def _storage(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
 
 
-def _room_for(x: Tensor) -> Tensor:
-    if not x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous():
-        raise Declined("an input that moves is not dense")
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+def _new_storages(results: Sequence[Any], inputs: list[Any]) -> dict[int, Tensor]:
+    """Returns each storage that results lie in and no input does, as one flat tensor."""
+    given = {_storage(x) for x in inputs if isinstance(x, Tensor)}
+    found: dict[int, Tensor] = {}
+    for x in results:
+        if isinstance(x, Tensor) and _storage(x) not in given:
+            whole = x.as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
+            found.setdefault(_storage(x), whole)
+    return found
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
 
 
 def _recipe(result: Any, own: list[Any], bases: dict[int, int]) -> tuple[int | None, Any]:
+    """Returns the place of the tensor that a result is a view of, and how; or None, and itself."""
     if not isinstance(result, Tensor):
         return None, result
-    if (
-        same := next((place for place, each in enumerate(own) if each is result), None)
-    ) is not None:
-        return same, ()
+    for place, each in enumerate(own):
+        if each is result:
+            return place, ()
     if result.numel() == 0:
         return None, result
-    base = bases[result.untyped_storage().data_ptr()]
+    base = bases[_storage(result)]
     if own[base].dtype != result.dtype:
         raise Declined("two results share their memory, but not their dtype")
     offset = result.storage_offset() - own[base].storage_offset()
     return base, (tuple(result.shape), result.stride(), offset)
-
-
-class _Shape:
-    """What is known of the calls with one set of lengths, on one stream."""
-
-    def __init__(self) -> None:
-        self.addresses: list[int | None] = []
-        self.moving: set[int] = set()
-        self.plain: list[float] = []
-        self.replayed: list[float] = []
-        self.graph: _Graph | None = None
-        self.is_plain = False
-
-    def note(self, inputs: list[Any]) -> None:
-        now = [_address(each) if isinstance(each, Tensor) else None for each in inputs]
-        pairs = enumerate(zip(now, self.addresses or now, strict=True))
-        self.moving |= {place for place, (a, b) in pairs if a != b}
-        self.addresses = now
-
-
-class Replayed:
-    @staticmethod
-    def of(run: Run, device: torch.device, updated: Sequence[int]) -> Run:
-        """`updated` has the places of the inputs that the program changes."""
-        return Replayed(run, device, updated) if device.type in DEVICE_TYPES else run
-
-    def __init__(self, run: Run, device: torch.device, updated: Sequence[int]) -> None:
-        self._run, self._device, self._updated = run, device, updated
-        self._stream = stream_reader(device)
-        self._numbers: list[int] | None = None
-        self._shapes: dict[Hashable, _Shape] = {}
-        self._recorders: dict[int, Recorder] = {}
-        self._graphs = 0
-        self._lock = threading.Lock()
-
-    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        if self._numbers is None:
-            self._numbers = [i for i, each in enumerate(inputs) if not isinstance(each, Tensor)]
-        stream = self._stream()
-        key = stream, allows_tf32("conv"), *[inputs[place] for place in self._numbers]
-        shape = self._shapes.get(key)
-        if shape is None:
-            if len(self._shapes) < _MOST_SHAPES:
-                self._shapes[key] = shape = _Shape()
-                shape.note(inputs)
-            return self._run(inputs)
-        # A graph's buffers serve one call at a time.
-        if shape.is_plain or capturing(self._device) or not self._lock.acquire(blocking=False):
-            return self._run(inputs)
-        try:
-            if shape.graph is None or not shape.graph.fits(inputs):
-                return self._learn(shape, stream, inputs)
-            if self._updated:
-                torch.autograd.graph.increment_version([inputs[place] for place in self._updated])
-            if len(shape.replayed) > _TIMED_CALLS:
-                return shape.graph(inputs)
-            results, _ = self._timed(shape.graph, inputs, shape.replayed)
-            if len(shape.replayed) > _TIMED_CALLS and min(shape.replayed) > min(shape.plain):
-                self._give_up(shape)
-            return results
-        finally:
-            self._lock.release()
-
-    def _learn(self, shape: _Shape, stream: int, inputs: list[Any]) -> Sequence[Any]:
-        shape.note(inputs)
-        if len(shape.plain) < _TIMED_CALLS:
-            results, host_share = self._timed(self._run, inputs, shape.plain)
-            shape.is_plain = host_share < _LEAST_HOST_SHARE
-            return results
-        shape.graph, shape.replayed = None, []
-        is_elsewhere = (isinstance(x, Tensor) and x.device != self._device for x in inputs)
-        if self._graphs >= _MOST_GRAPHS or shape.moving & {*self._updated} or any(is_elsewhere):
-            self._give_up(shape)
-            return self._run(inputs)
-        self._graphs += 1
-        if stream not in self._recorders:
-            self._recorders[stream] = Recorder(self._device)
-        recorder = self._recorders[stream]
-        with recorder.own_stream():
-            results = self._run(inputs.copy())
-        try:
-            _require_small(results, inputs, shape.moving)
-            shape.graph = _Graph(self._run, recorder, inputs, shape.moving)
-        except FrozenError:
-            raise
-        except (Declined, RuntimeError):  # Some op waits for the device, or memory is short.
-            self._give_up(shape)
-        inputs.clear()
-        return results
-
-    def _give_up(self, shape: _Shape) -> None:
-        shape.graph, shape.is_plain = None, True
-        if not any(each.graph for each in list(self._shapes.values())):
-            self._recorders.clear()  # They keep the graphs' memory.
-
-    def _timed(
-        self, run: Run, inputs: list[Any], times: list[float]
-    ) -> tuple[Sequence[Any], float]:
-        """Also gives the host's share of the time."""
-        _wait(self._device)
-        start = time.perf_counter()
-        results = run(inputs)
-        host = time.perf_counter() - start
-        _wait(self._device)
-        times.append(time.perf_counter() - start)
-        return results, host / times[-1]
 
 
 def _wait(device: torch.device) -> None:

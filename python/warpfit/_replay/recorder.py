@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from warpfit._compat import cuda
 from warpfit._core.errors import Declined
 from warpfit._replay import driver, threads
 
@@ -21,7 +22,7 @@ _idle_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class Recorder:
-    """Its graphs share a memory pool, so a replay may overwrite whatever another one left there.
+    """Captures graphs into one memory pool, so a replay may overwrite what another left there.
 
     It serves one thread at a time, and so does its stream, which it may be lent by another.
     """
@@ -42,16 +43,24 @@ class Recorder:
         weakref.finalize(self, idle.append, stream)
         return stream
 
+    def fork(self) -> torch.cuda.Stream:
+        """Returns its stream, which from now on comes after the work on the current one."""
+        self.stream.wait_stream(torch.cuda.current_stream(self._index))
+        return self.stream
+
+    def join(self) -> None:
+        """Has the current stream wait for the work on its own."""
+        torch.cuda.current_stream(self._index).wait_stream(self.stream)
+
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[None]:
-        """A warm-up needs it too: libraries and autograd remember the streams that they meet."""
-        callers = torch.cuda.current_stream(self._index)
-        self.stream.wait_stream(callers)
+        """Runs code on its stream. A warm-up must too: libraries and autograd remember streams."""
+        stream = self.fork()
         try:
-            with torch.cuda.device(self._index), torch.cuda.stream(self.stream):
+            with torch.cuda.device(self._index), torch.cuda.stream(stream):
                 yield
         finally:
-            callers.wait_stream(self.stream)
+            self.join()
 
     def record(
         self, work: Callable[[], R], *, may_fork: bool = False
@@ -94,7 +103,7 @@ class _DrawingGraph:
         self._graph = torch.cuda.CUDAGraph()
         self.replay = self._graph.replay
 
-    def begin(self, pool: driver.Pool) -> None:
+    def begin(self, pool: cuda.Pool) -> None:
         self.pool = pool
         self._graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type,unused-ignore]
 
@@ -104,8 +113,8 @@ class _DrawingGraph:
         except RuntimeError:
             _broken_graphs.append(self._graph)
             with contextlib.suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(self._index, self.pool)
-                torch._C._cuda_releasePool(self._index, self.pool)
+                cuda.end_pool(self._index, self.pool)
+                cuda.release_pool(self._index, self.pool)
             # Only a capture that ends well takes the random generator out of its capture mode.
             repair = torch.cuda.CUDAGraph()
             repair.capture_begin(capture_error_mode="thread_local")

@@ -1,4 +1,4 @@
-"""What a step uses besides its arguments: modules, optimizers and gradients.
+"""Keeps track of what a step uses besides its arguments: modules, optimizers and gradients.
 
 A replay runs no Python. So all that the step's Python reads from these is checked before a replay,
 and the gradients that it would leave are put in place afterwards.
@@ -6,7 +6,7 @@ and the gradients that it would leave are put in place afterwards.
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import attrgetter
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from warpfit._compat import modules
 from warpfit._core.errors import Declined
 from warpfit._replay.threads import Spy
 
@@ -29,18 +30,21 @@ _training, _requires_grad, _grad = map(attrgetter, ("training", "requires_grad",
 _module_calls = Spy(nn.Module, "__call__")
 _backward_calls = Spy(torch.autograd, "backward")
 _scheduler_steps = Spy(LRScheduler, "step")
-_on_optimizer: ContextVar[Callable[[Optimizer], None] | None] = ContextVar(
-    "warpfit_on_optimizer", default=None
-)
+# Where this thread's watch notes the optimizers that take a step.
+_stepped: ContextVar[dict[int, Optimizer] | None] = ContextVar("warpfit_stepped", default=None)
 
 
 @dataclass
 class Observation:
+    """Says what a step did in its warm-up."""
+
     ran_backward: bool = False
     changed_rates: bool = False
 
 
 class StepState:
+    """Keeps the modules and optimizers that a step has been seen to use."""
+
     def __init__(self) -> None:
         self._modules: dict[int, nn.Module] = {}
         self._optimizers: dict[int, Optimizer] = {}
@@ -52,31 +56,34 @@ class StepState:
     @contextlib.contextmanager
     def watching(self) -> Iterator[Observation]:
         """Learns which modules and optimizers the code inside uses."""
-        seen = Observation()
-        rates = self._rates()
-
-        def on_optimizer(optimizer: Optimizer) -> None:
-            self._optimizers[id(optimizer)] = optimizer
+        seen, rates = Observation(), self._rates()
 
         def on_module(module: nn.Module, *_: object) -> None:
             self._modules.update((id(part), part) for part in module.modules())
 
-        with (
-            _optimizer_steps(on_optimizer),
-            _module_calls.telling(on_module),
-            _backward_calls.telling(lambda *_: setattr(seen, "ran_backward", True)),
-            _scheduler_steps.telling(lambda *_: setattr(seen, "changed_rates", True)),
-        ):
-            yield seen
+        _hook_optimizers()
+        token = _stepped.set(self._optimizers)
+        try:
+            with (
+                _module_calls.telling(on_module),
+                _backward_calls.telling(lambda *_: setattr(seen, "ran_backward", True)),
+                _scheduler_steps.telling(lambda *_: setattr(seen, "changed_rates", True)),
+            ):
+                yield seen
+        finally:
+            _stepped.reset(token)
         seen.changed_rates |= rates != self._rates()[: len(rates)]
-        modules = self._modules.values()
-        self._tensor_tables = [t for m in modules for t in (m._parameters, m._buffers) if t]
-        parameters = [p for module in modules for p in module._parameters.values() if p is not None]
+        tables = [*map(modules.parameters, self._modules.values())]
+        parameters: list[Tensor] = [p for table in tables for p in table.values() if p is not None]
+        self._tensor_tables = [*filter(None, map(modules.buffers, self._modules.values()))]
+        self._tensor_tables += filter(None, tables)
         parameters += [p for group in self._groups() for p in group["params"]]
         self.parameters = list({id(p): p for p in parameters}.values())
 
-    def check(self, device: torch.device) -> None:
+    def check(self, seen: Observation, device: torch.device) -> None:
         """Raises Declined if a replay would leave out some of the step's work."""
+        if seen.changed_rates:
+            raise Declined("it changes a learning rate: step the scheduler outside it")
         if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in self._modules.values()):
             raise Declined("it uses DistributedDataParallel")
         for parameter in self.parameters:
@@ -86,12 +93,12 @@ class StepState:
                 raise Declined(f"it uses both {device} and {parameter.device}")
         for optimizer in self._optimizers.values():
             values = [value for state in optimizer.state.values() for value in state.values()]
-            if not all(value is None or _is_on(device, value) for value in values):
+            if any(x is not None and getattr(x, "device", None) != device for x in values):
                 name = type(optimizer).__name__
                 raise Declined(f"{name} counts on the host unless it is fused or capturable")
 
     def placement(self) -> list[object]:
-        """What every graph has built in. When it changes they are all out of date."""
+        """Returns what every graph has built in. When it changes they are all out of date."""
         tensors = [t for table in self._tensor_tables for t in table.values() if t is not None]
         facts: list[object] = [*map(Tensor.data_ptr, tensors + self.parameters)]
         for optimizer in self._optimizers.values():
@@ -102,7 +109,7 @@ class StepState:
         return facts
 
     def mode(self) -> Hashable:
-        """What a job switches back and forth, so that each value gets graphs of its own."""
+        """Returns what a job switches back and forth, so that each value gets graphs of its own."""
         return (
             bytes(map(_training, self._modules.values())),
             bytes(map(_requires_grad, self.parameters)),
@@ -148,7 +155,7 @@ class StepState:
 
 
 class Rates:
-    """Learning rates that a graph reads from the device, so that a scheduler can change them."""
+    """Keeps learning rates on the device, where a graph reads what a scheduler has set."""
 
     def __init__(self, groups: list[dict[str, Any]], device: torch.device) -> None:
         self._rates = [(g, torch.zeros((), dtype=torch.float32, device=device)) for g in groups]
@@ -192,26 +199,12 @@ def _setting(value: object) -> object:
     return [*map(_setting, value)] if isinstance(value, tuple | list) else value
 
 
-def _is_on(device: torch.device, value: object) -> bool:
-    return isinstance(value, Tensor) and value.device == device
-
-
-@contextlib.contextmanager
-def _optimizer_steps(listener: Callable[[Optimizer], None]) -> Iterator[None]:
-    _hook_optimizers()
-    token = _on_optimizer.set(listener)
-    try:
-        yield
-    finally:
-        _on_optimizer.reset(token)
-
-
 @functools.cache
 def _hook_optimizers() -> None:
     """Adds a hook for good: to remove one would break another thread's loop over the hooks."""
 
     def tell(optimizer: Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling() and (listener := _on_optimizer.get()) is not None:
-            listener(optimizer)
+        if not torch.compiler.is_compiling() and (stepped := _stepped.get()) is not None:
+            stepped[id(optimizer)] = optimizer
 
     register_optimizer_step_pre_hook(tell)

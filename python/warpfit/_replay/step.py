@@ -1,30 +1,27 @@
 """Decides for each call of a step whether it warms up, is captured, is replayed or just runs."""
 
 import functools
-import threading
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
 
-from warpfit._compat import capture
-from warpfit._core import ledger, runtime, switch
-from warpfit._core.errors import Declined, summary
+from warpfit._compat import capture, pytree
+from warpfit._compat.tensors import version
+from warpfit._core import ledger, switch
+from warpfit._core.errors import Declined
 from warpfit._replay import values
+from warpfit._replay.core import Graph, Policy, Slot, StaticInputs
 from warpfit._replay.recorder import Recorder
-from warpfit._replay.state import Gradients, Rates, StepState
+from warpfit._replay.state import Gradients, StepState
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Of kinds of call that were seen once. An argument such as a step number never repeats.
 _MOST_REMEMBERED = 4096
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
 
 def graphed(step: Callable[P, R], *, max_graphs: int = 16) -> Callable[P, R]:
@@ -38,87 +35,63 @@ def graphed(step: Callable[P, R], *, max_graphs: int = 16) -> Callable[P, R]:
         raise TypeError(f"graphed takes a function, but got a {type(step).__qualname__}")
     if max_graphs < 1:
         raise ValueError(f"max_graphs must be at least 1, but is {max_graphs}")
-    runner = _Runner(step, max_graphs)
+    policy = _WholeStep(step, max_graphs)
 
     @functools.wraps(step, updated=())
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling() or not switch.enabled():
             return step(*args, **kwargs)
-        result: R = runner(args, kwargs)
+        result: R = policy.run((args, kwargs))
         return result
 
     return call
 
 
-@dataclass
-class _Graph:
-    replay: Callable[[], None]
-    inputs: list[Tensor]
-    changed_inputs: list[int]
-    results: Any
-    gradients: Gradients
-    rates: Rates
+class _WholeStep(Policy):
+    """Captures each kind of call when it comes for the second time."""
 
+    is_explicit = True
 
-class _Runner:
     def __init__(self, step: Callable[..., Any], max_graphs: int) -> None:
-        self._step = step
-        self._subject = f"graphed {getattr(step, '__qualname__', type(step).__qualname__)}"
-        self._max_graphs = max_graphs
+        super().__init__(f"graphed {getattr(step, '__qualname__', type(step).__qualname__)}")
+        self._step, self._max_graphs = step, max_graphs
         self._state = StepState()
         self._placement: list[object] = []
         self._recorders: dict[torch.device, Recorder] = {}
         self._questions: defaultdict[Hashable, set[capture.Question]] = defaultdict(set)
-        self._warm: set[Hashable] = set()
-        self._graphs: dict[Hashable, _Graph] = {}
-        self._obstacles: dict[Hashable, str] = {}
-        self._lock = threading.Lock()
+        self._slots: dict[Hashable, Slot[_Graph]] = {}
+        self._graphs = 0
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        obstacle = "another call of it is under way"  # A graph's buffers serve one at a time.
-        if self._lock.acquire(blocking=False):
-            try:
-                run = self._prepare(values.Arguments(args, kwargs))
-            except Declined as error:
-                obstacle = str(error)
-            else:
-                return run()
-            finally:
-                self._lock.release()
-        ledger.decline(self._subject, obstacle, warn=True)
-        return self._step(*args, **kwargs)
+    def run_plainly(self, call: _Call) -> Any:
+        return self._step(*call[0], **call[1])
 
-    def _prepare(self, arguments: values.Arguments) -> Callable[[], Any]:
-        """How to run this call. Nothing that is done here changes a tensor's value."""
+    def choose(self, call: _Call) -> Callable[[_Call], Any]:
+        arguments = values.Arguments(*call)
         device = self._device(arguments)
         if capture.capturing(device):
             raise Declined("it is called inside another capture")
         self._drop_stale_graphs()
         if device not in self._recorders:
             self._recorders[device] = Recorder(device)
-        questions = self._questions.get(arguments.key, ())
-        answers = {question: capture.answer(question, arguments.tensors) for question in questions}
-        key = (
-            arguments.key,
-            frozenset(answers.items()),
-            self._state.mode(),
-            capture.thread_modes(device),
-        )
-        if key in self._obstacles:
-            raise Declined(self._obstacles[key])
-        if key not in self._graphs:
-            if len(self._graphs) >= self._max_graphs:
+        for question in self._questions.get(arguments.key, ()):
+            arguments.answers[question] = capture.answer(question, arguments.tensors)
+        answers = frozenset(arguments.answers.items())
+        key = arguments.key, answers, self._state.mode(), capture.thread_modes(device)
+        slot = self._slots.get(key) or self._slots.setdefault(key, Slot())
+        if slot.graph is None and not slot.obstacle:
+            if self._graphs >= self._max_graphs:
                 raise Declined(f"it has {self._max_graphs} graphs already")
-            if key not in self._warm:
-                return functools.partial(self._warm_up, key, arguments, answers, device)
-            try:
-                self._graphs[key] = self._captured(arguments, answers, device)
-            except Exception as error:  # One that is the step's own comes again when it runs.
-                self._obstacles[key] = _reason(error)
-                raise Declined(self._obstacles[key]) from None
+            if not slot.warm_ups:
+                return functools.partial(self._warm_up, slot, arguments, device)
+            recorder = self._recorders[device]
+            self.capture(slot, lambda: _Graph(self._step, self._state, arguments, recorder, device))
+            self._graphs += slot.graph is not None
+        if (graph := slot.graph) is None:
+            raise Declined(slot.obstacle)
         with torch.no_grad():
             self._state.move_gradients_home()
-        return functools.partial(self._replay, self._graphs[key], arguments.tensors)
+        ledger.replaced(self.subject, "a CUDA Graph").calls += 1
+        return lambda _: graph.run(arguments)
 
     def _device(self, arguments: values.Arguments) -> torch.device:
         devices = {tensor.device for tensor in arguments.tensors or self._state.parameters[:1]}
@@ -134,98 +107,74 @@ class _Runner:
             self._placement = placement
             if self._graphs:
                 self._recorders.clear()
-            self._graphs.clear()
+            self._slots, self._graphs = {}, 0
             self._state.forget_gradients()
-            self._forget_calls()
-        elif len(self._warm) > _MOST_REMEMBERED:
-            self._forget_calls()
-
-    def _forget_calls(self) -> None:
-        self._warm.clear()
-        self._obstacles.clear()
+        elif len(self._slots) > _MOST_REMEMBERED + self._graphs:
+            self._slots = {key: each for key, each in self._slots.items() if each.graph}
 
     def _warm_up(
-        self,
-        key: Hashable,
-        arguments: values.Arguments,
-        answers: dict[capture.Question, bool],
-        device: torch.device,
+        self, slot: "Slot[_Graph]", arguments: values.Arguments, device: torch.device, call: _Call
     ) -> Any:
-        args, kwargs = arguments.given
         with (
             self._recorders[device].own_stream(),
             self._state.watching() as seen,
-            capture.answering(arguments.tensors, answers),
+            capture.answering(arguments.tensors, arguments.answers),
         ):
-            results = self._step(*args, **kwargs)
-        self._warm.add(key)
-        if answers:
-            self._questions[arguments.key].update(answers)
+            results = self.run_plainly(call)
+        slot.warm_ups += 1
+        if arguments.answers:
+            self._questions[arguments.key].update(arguments.answers)
         try:
-            if seen.changed_rates:
-                raise Declined("it changes a learning rate: step the scheduler outside it")
-            self._state.check(device)
+            self._state.check(seen, device)
             values.check_results(results, seen.ran_backward)
         except Declined as error:
-            self._obstacles[key] = str(error)
+            self.give_up(slot, str(error))
             return results
         self._state.reserve_gradients()
         return values.detached(results)
 
-    def _captured(
+
+class _Graph:
+    """Has the effects of one call of the step on its arguments, its model and their gradients."""
+
+    def __init__(
         self,
+        step: Callable[..., Any],
+        state: StepState,
         arguments: values.Arguments,
-        answers: dict[capture.Question, bool],
+        recorder: Recorder,
         device: torch.device,
-    ) -> _Graph:
-        state = self._state
+    ) -> None:
+        self._state = state
+        self._inputs = StaticInputs(arguments.tensors, range(len(arguments.tensors)))
         with torch.inference_mode(False), torch.no_grad():
-            inputs = [tensor.clone() for tensor in arguments.tensors]
-            rates = state.new_rates(device)
+            self._rates = state.new_rates(device)
             state.reserve_gradients()
             state.move_gradients_home()
+        inputs = self._inputs.instead_of(arguments.tensors)
         args, kwargs = arguments.with_tensors(inputs)
-        versions = [tensor._version for tensor in inputs]
-        gradients = state.gradients()
+        versions, gradients = [*map(version, inputs)], state.gradients()
 
         def work() -> tuple[Any, Gradients]:
-            results = values.detached(self._step(*args, **kwargs))
+            results = values.detached(step(*args, **kwargs))
             with torch.no_grad():
                 state.move_gradients_home()
             return results, state.gradients()
 
         torch.clear_autocast_cache()  # A cast from outside the graph would never be renewed.
         try:
-            with rates.in_use(), capture.answering(inputs, answers):
-                recorder = self._recorders[device]
-                replay, (results, gradients_after) = recorder.record(work, may_fork=True)
+            with self._rates.in_use(), capture.answering(inputs, arguments.answers):
+                self._graph = Graph(recorder, work, may_fork=True)
         finally:
             torch.clear_autocast_cache()
             state.set_gradients(gradients)  # No kernel has run.
-        changed = [i for i, tensor in enumerate(inputs) if tensor._version != versions[i]]
-        return _Graph(replay, inputs, changed, results, gradients_after, rates)
+        self._changed = [(i, x) for i, x in enumerate(inputs) if version(x) != versions[i]]
 
-    def _replay(self, graph: _Graph, tensors: list[Tensor]) -> Any:
-        for ours, given in zip(graph.inputs, tensors, strict=True):
-            ours.copy_(given)
-        graph.rates.upload()
-        graph.replay()
-        self._state.set_gradients(graph.gradients)
-        for index in graph.changed_inputs:
-            tensors[index].copy_(graph.inputs[index])
-        runtime.count_graph_replay()
-        ledger.replaced(self._subject, "a CUDA Graph").calls += 1
-        return values.copied(graph.results)
-
-
-def _reason(error: Exception) -> str:
-    """Names the last line outside PyTorch and warpfit, which is the one to change."""
-    if isinstance(error, Declined):
-        return str(error)
-    if "RNG op" in str(error) or "CUDA generator" in str(error):
-        return "it draws random numbers, and cannot have the default generator to itself"
-    message = summary(error) or type(error).__name__
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARIES):
-            return f"{frame.filename}:{frame.lineno} failed in the capture: {message}"
-    return f"the capture failed: {message}"
+    def run(self, arguments: values.Arguments) -> Any:
+        self._inputs.load(arguments.tensors)
+        self._rates.upload()
+        results, gradients = self._graph.replay()
+        self._state.set_gradients(gradients)
+        for index, buffer in self._changed:
+            arguments.tensors[index].copy_(buffer)
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, results)

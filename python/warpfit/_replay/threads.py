@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from warpfit._compat import cuda
+
 # The threads that these packages start feed queues and displays, and draw nothing on a GPU.
 _HELPERS = ("tqdm.", "multiprocessing.", "torch.utils.data.", "ipykernel.", "IPython.")
-_DEVICE_WAITS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 # A capture may itself be waiting for the thread that waits for it, as for autograd's.
 _PATIENCE_SECONDS = 30.0
 
@@ -19,7 +20,7 @@ Listener = Callable[..., None]
 
 
 def is_alone() -> bool:
-    """Whether the program has only one thread that could draw random numbers."""
+    """Tells whether the program has only one thread that could draw random numbers."""
     origins = (getattr(each, "_target", None) or each for each in threading.enumerate())
     modules = (str(getattr(origin, "__module__", "")) for origin in origins)
     return sum(not module.startswith(_HELPERS) for module in modules) <= 1
@@ -68,10 +69,8 @@ turns = Turns()
 
 @functools.cache
 def make_waits_take_turns() -> None:
-    """Wraps what `torch.cuda.synchronize` calls, for good: a wait may be under way at any time."""
-    for name in _DEVICE_WAITS:
-        if hasattr(torch._C, name):
-            setattr(torch._C, name, turns.between_captures(getattr(torch._C, name)))
+    """Has `torch.cuda.synchronize` wait for other threads' captures from now on."""
+    cuda.wrap_device_waits(turns.between_captures)
 
 
 class Spy:

@@ -1,8 +1,8 @@
-"""A step's arguments and results, taken apart into tensors and everything else."""
+"""Takes a step's arguments and results apart, into tensors and everything else."""
 
 import enum
 from collections import UserDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from warpfit._compat import pytree
+from warpfit._compat.capture import Question
 from warpfit._compat.lazy_tensor import LazyTensor
 from warpfit._core.errors import Declined
 
@@ -17,23 +18,24 @@ _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, 
 
 
 class Arguments:
-    """`key` holds all that a graph has built in; `tensors` are the distinct tensors."""
+    """Keeps a call's distinct `tensors`, and as `key` all that a graph of it has built in."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.given = args, kwargs
+        self._given = args, kwargs
         self.tensors: list[Tensor] = []
+        self.answers: dict[Question, bool] = {}  # what the step has asked about their elements
         self._indices: dict[int, int] = {}
-        self.key = self._describe(self.given)
+        self.key = self._describe(self._given)
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Any:
-        """The positional and keyword arguments, with stand-ins for `self.tensors`."""
+        """Returns the positional and keyword arguments, with stand-ins for `self.tensors`."""
 
         def swap(leaf: Any) -> Any:
             if isinstance(leaf, UserDict):
                 return type(leaf)(pytree.tree_map(swap, leaf.data))
             return tensors[self._indices[id(leaf)]] if isinstance(leaf, Tensor) else leaf
 
-        return pytree.tree_map(swap, self.given)
+        return pytree.tree_map(swap, self._given)
 
     def _describe(self, tree: Any) -> Hashable:
         leaves, structure = pytree.tree_flatten(tree)
@@ -55,6 +57,7 @@ class Arguments:
 
 
 def check_results(results: Any, ran_backward: bool) -> None:
+    """Raises Declined unless a copy of the results' tensors is as good as the results."""
     for leaf in pytree.tree_leaves(results):
         if not isinstance(leaf, (*_CONSTANTS, Tensor)):
             raise Declined(f"it returns a {type(leaf).__qualname__}")
@@ -63,13 +66,7 @@ def check_results(results: Any, ran_backward: bool) -> None:
 
 
 def detached(results: Any) -> Any:
-    """With their elements computed, and without the autograd graph, which holds on to streams."""
-    return _map_tensors(lambda x: (x.value() if isinstance(x, LazyTensor) else x).detach(), results)
-
-
-def copied(results: Any) -> Any:
-    return _map_tensors(Tensor.clone, results)
-
-
-def _map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    return pytree.tree_map_only(Tensor, function, tree)
+    """Computes the results' elements, and drops their autograd graph, which holds on to streams."""
+    return pytree.tree_map_only(
+        Tensor, lambda x: (x.value() if isinstance(x, LazyTensor) else x).detach(), results
+    )

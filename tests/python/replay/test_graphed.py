@@ -229,6 +229,24 @@ def test_a_result_that_needs_a_backward_is_refused(device):
     assert model[3].bias.grad == 20
 
 
+def test_a_call_within_a_call_says_why_and_runs(device):
+    @warpfit.graphed
+    def step(x, depth):
+        return step(x + 1, depth - 1) if depth else x
+
+    with pytest.warns(RuntimeWarning, match="another call of it is under way"):
+        assert step(torch.zeros((), device=device), 2) == 2
+
+
+def test_calls_that_never_repeat_are_forgotten_but_graphs_are_kept(device, monkeypatch):
+    def job(wrap):
+        step, x = wrap(torch.add), torch.ones(2, device=device)
+        return [step(x, number) for number in (0, 0, 1, 2, 3, 4, 0, 1)]
+
+    monkeypatch.setattr(graphs, "_MOST_REMEMBERED", 2)
+    assert_same_when_graphed(job, replays=2)
+
+
 def test_a_cpu_step_says_why_and_runs():
     with pytest.warns(RuntimeWarning, match="it runs on the cpu, and graphs need CUDA"):
         assert warpfit.graphed(torch.abs)(torch.tensor(-2)) == 2

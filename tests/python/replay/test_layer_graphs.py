@@ -1,5 +1,7 @@
 """Layers that replay as CUDA Graphs, in the orders of calls that could upset one."""
 
+from types import SimpleNamespace
+
 import pytest
 import tiny_models
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 import warpfit
 import warpfit.auto
+from warpfit._core import ledger
 from warpfit._ops.weight_gradients import weight_gradient
 from warpfit._replay import layers
 
@@ -64,9 +67,9 @@ def test_the_projections_gradients_are_not_copied(trained, products, copies):
         captured.append(layers._layers.get(model.model.layers[1]))
 
     assert_like_stock(tiny_models.model("qwen3-4b", "cuda"), run)
-    graphs = captured[0].graphs
+    graphs = captured[0].slot.graph
     assert len(graphs.products) == products
-    assert sum(each is not None for each in graphs.gradients) == copies
+    assert sum(each is not None for each in graphs.backward.outputs) == copies
 
 
 @pytest.mark.gpu
@@ -210,11 +213,12 @@ class Projection(torch.autograd.Function):
         return dy @ weight, weight_gradient(weight, dy, x)
 
 
+def body(x, table, weight):
+    return Projection.apply(x * table, weight).sin()
+
+
 @pytest.mark.parametrize(("backward", "tolerance"), BACKWARDS)
 def test_a_replay_takes_any_backward_pass(backward, tolerance, device, monkeypatch):
-    def body(x, table, weight):
-        return Projection.apply(x * table, weight).sin()
-
     if device.type == "cpu":
         monkeypatch.setattr(layers, "Recorder", Tape)
         monkeypatch.setattr(layers, "_stream_owner", Tape)
@@ -230,3 +234,85 @@ def test_a_replay_takes_any_backward_pass(backward, tolerance, device, monkeypat
     assert_near(backward(layers._replay(graphs, *values), leaves), expected, tolerance)
     assert warpfit.stats()["graph_replays"] > before
     assert len(hooked) == 2 * calls
+
+
+class TapedLayer:
+    """Runs `body` through the policy on the CPU, with a tape and an invented card."""
+
+    is_starved, free_memory = True, 1.0
+
+    def __init__(self):
+        self.weight = nn.Parameter(torch.randn(4, 4))
+
+    def __call__(self, rows=4):
+        """Returns the call's backward pass, which checks the call and counts all its replays."""
+        x, table = torch.randn(rows, 4, requires_grad=True), torch.randn(rows, 4)
+        before = warpfit.stats()["graph_replays"]
+        output = layers.run(self, x, body, x, table, self.weight)
+        replays = warpfit.stats()["graph_replays"] - before
+
+        def backward():
+            before = warpfit.stats()["graph_replays"]
+            outputs = output, body(x, table, self.weight)
+            assert_near(
+                *([y, torch.autograd.grad(y.sum(), (x, self.weight))] for y in outputs), 1e-5
+            )
+            return replays + warpfit.stats()["graph_replays"] - before
+
+        return backward
+
+
+@pytest.fixture
+def layer(monkeypatch):
+    made = TapedLayer()
+    event = SimpleNamespace(query=lambda: made.is_starved)
+    stream = SimpleNamespace(record_event=lambda: event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    monkeypatch.setattr(layers.cuda, "current_stream", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (made.free_memory, 1))
+    monkeypatch.setattr(layers, "Recorder", Tape)
+    monkeypatch.setattr(layers, "_stream_owner", Tape)
+    monkeypatch.setattr(ledger, "_entries", {})
+    return made
+
+
+def reasons():
+    return [row.detail for row in ledger.entries() if not row.replaced]
+
+
+def test_a_layer_is_replayed_from_its_third_call_and_backs_off_at_a_new_length(layer):
+    assert [layer()() for _ in range(4)] == [0, 0, 2, 2]
+    assert [layer(5)() for _ in range(9)] == [0] * 8 + [2]
+    assert not reasons()
+
+
+def test_a_layer_whose_gpu_is_busy_is_tried_again_later(layer):
+    layer.is_starved = False
+    assert [layer()() for _ in range(4)] == [0] * 4
+    layer.is_starved = True
+    assert [layer()() for _ in range(5)] == [0] * 4 + [2]
+    assert not reasons()
+
+
+def test_a_layer_s_graphs_wait_for_their_backward_pass(layer):
+    assert [layer()() for _ in range(2)] == [0, 0]
+    assert [backward() for backward in (layer(), layer())] == [2, 0]
+    assert layer()() == 2
+
+
+def test_a_layer_that_finds_no_room_says_so_and_tries_no_more(layer):
+    layer.free_memory = 0.1
+    assert [layer()() for _ in range(3)] == [0] * 3
+    layer.free_memory = 1
+    assert [layer()() for _ in range(12)] == [0] * 12
+    assert reasons() == ["the GPU's memory is too full"]
+
+
+def test_a_layer_whose_parameters_move_between_its_passes_says_so(layer):
+    assert [layer()() for _ in range(2)] == [0, 0]
+    backward, home = layer(), layer.weight.data
+    layer.weight.data = home.clone()
+    assert backward() == 1
+    layer.weight.data = home
+    assert layer()() == 0
+    assert reasons() == ["its parameters move between the forward and the backward pass"]

@@ -9,7 +9,8 @@ from fusion_checks import compare, twins_of, watching
 from torch import nn
 
 import warpfit
-from warpfit._replay import programs
+from warpfit._core import ledger
+from warpfit._replay import core, programs
 
 
 class _Rerun:
@@ -18,7 +19,7 @@ class _Rerun:
     def __init__(self, device):
         self.own_stream = contextlib.nullcontext
 
-    def record(self, work):
+    def record(self, work, may_fork=False):
         inputs = next(c.cell_contents for c in work.__closure__ if type(c.cell_contents) is list)
         tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
         before, count = [each.clone() for each in tensors], len(inputs)
@@ -40,7 +41,7 @@ class _Rerun:
 def replays(device, monkeypatch):
     """A function that gives the number of replays. The clock is one by which they always pay."""
     if device.type == "cpu":
-        monkeypatch.setattr(programs, "DEVICE_TYPES", ("cpu",))
+        monkeypatch.setattr(core, "DEVICE_TYPES", ("cpu",))
         monkeypatch.setattr(programs, "Recorder", _Rerun)
     _set_clock(monkeypatch, replayed=1)
     before = warpfit.stats()["graph_replays"]
@@ -49,7 +50,7 @@ def replays(device, monkeypatch):
 
 def _set_clock(monkeypatch, replayed):
     def timed(self, run, inputs, times):
-        times.append(replayed if isinstance(run, programs._Graph) else 2)
+        times.append(replayed if isinstance(getattr(run, "__self__", None), programs._Graph) else 2)
         return run(inputs), 1
 
     monkeypatch.setattr(programs.Replayed, "_timed", timed)
@@ -124,6 +125,23 @@ def test_a_graph_that_is_slower_is_dropped(device, replays, monkeypatch):
         for _ in range(12):
             compiled(x)
     assert replays() == 3
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason"),
+    [
+        ("_MOST_COPIED_BYTES", "it would hold a second copy of too much"),
+        ("_MOST_GRAPHS", "it has captured 0 graphs already"),
+        ("_MOST_SHAPES", "it has been called with 0 shapes"),
+    ],
+)
+def test_a_program_that_is_not_captured_says_why(limit, reason, device, replays, monkeypatch):
+    monkeypatch.setattr(programs, limit, 0)
+    monkeypatch.setattr(ledger, "_entries", {})
+    run, x = programs.Replayed.of(lambda xs: [xs.pop() + 1], device, []), torch.ones(3).to(device)
+    assert [run([x])[0].tolist() for _ in range(6)] == [[2] * 3] * 6
+    assert [row.detail for row in ledger.entries()] == [reason]
+    assert replays() == warpfit.stats()["fallbacks"] == 0
 
 
 def test_a_number_that_the_host_draws_is_drawn_for_every_call(device, replays):
