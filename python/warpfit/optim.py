@@ -1,18 +1,18 @@
-"""Optimizers that run on warpfit's kernels, with or without `warpfit.auto`."""
+"""Provides optimizers that run on warpfit's kernels, with or without `warpfit.auto`."""
 
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
 import torch as _torch
-from torch.optim._functional import adam as _stock_adam  # type: ignore[attr-defined]
 
+from warpfit._compat import optimizers as _optimizers
 from warpfit._ops import adamw as _adamw
 
 __all__ = ["AdamW"]
 
 
 class AdamW(_torch.optim.AdamW):
-    """`torch.optim.AdamW`, with the same arguments, results and `state_dict`.
+    """Stands in for `torch.optim.AdamW`, with the same arguments, results and `state_dict`.
 
     `fused` defaults to True unless `foreach` or `differentiable` is given, or a parameter is
     complex.
@@ -33,7 +33,7 @@ class AdamW(_torch.optim.AdamW):
 
     def _tell_loss_scalers(self) -> None:
         """Only the fused form unscales gradients and skips a step by itself."""
-        self._step_supports_amp_scaling = all(group["fused"] for group in self.param_groups)
+        _optimizers.set_unscales_gradients(self, all(group["fused"] for group in self.param_groups))
 
     def step(self, closure: _Callable[[], _Any] | None = None) -> _Any:
         is_on_host = not all(group["fused"] or group["capturable"] for group in self.param_groups)
@@ -51,7 +51,7 @@ class AdamW(_torch.optim.AdamW):
     def _step_group(self, group: dict[str, _Any]) -> None:
         tensors = _adamw.Tensors([], [], [], [], [], [])
         options = {name: group[name] for name in _adamw.GROUP_OPTIONS}
-        options["has_complex"] = self._init_group(group, *tensors)
+        options["has_complex"] = _optimizers.gather(self, group, tensors)
         options["beta1"], options["beta2"] = group["betas"]
         for name in ("grad_scale", "found_inf"):  # GradScaler sets these around a step.
             options[name] = getattr(self, name, None)
@@ -62,7 +62,7 @@ class AdamW(_torch.optim.AdamW):
 
 
 def _adam(*tensors: list[_torch.Tensor], **options: _Any) -> None:
-    _adamw.in_any_layout(_stock_adam, *tensors, **options)
+    _adamw.in_any_layout(_optimizers.stock_adam, *tensors, **options)
 
 
 def _can_fuse(group: dict[str, _Any]) -> bool:

@@ -15,22 +15,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from warpfit._auto import discovery
+from warpfit._compat import modules
+from warpfit._compat.eager import never_compile
 from warpfit._compile.program import STOCK
 from warpfit._compile.region import Region
 from warpfit._core import ledger
+from warpfit._hf import names
 from warpfit._trace.guards import STOCKS, is_library
 
 _MOST_PARTS = 200  # A layer with LoRA on every projection has about a hundred.
 _OPS_OF_PYTORCH = (nn.LayerNorm, nn.RMSNorm, nn.SiLU, nn.GELU, nn.Softmax)
 
 
-def install() -> None:
-    discovery.never_compile(Region.run, nor_callees=True)
-    discovery.on_new_class(_patch_class)
+def hide_from_dynamo() -> None:
+    """Keeps Dynamo out of tracing and running programs, wherever compiled code falls back."""
+    never_compile(Region.run, nor_callees=True)
 
 
-def _patch_class(module: nn.Module) -> None:
+def patch_forward(module: nn.Module) -> None:
+    """Makes a region of the `forward` of the module's class, if the module is small enough."""
     owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     forward = vars(owner)["forward"]
     is_ours = owner in _OPS_OF_PYTORCH or not is_library(owner.__module__)
@@ -54,7 +57,7 @@ def _patch_class(module: nn.Module) -> None:
 
 
 def _cell_with(wrapper: FunctionType, function: Any) -> CellType | None:
-    """The cell of the wrapper's closure that holds the function, or our region of it."""
+    """Returns the cell of the wrapper's closure that holds the function, or our region of it."""
     for cell in wrapper.__closure__ or ():
         with contextlib.suppress(ValueError):  # The cell is empty.
             held = cell.cell_contents
@@ -75,9 +78,9 @@ def _is_layer_or_part(module: nn.Module) -> bool:
 
 def _belongs_to_a_model(part: nn.Module) -> bool:
     if isinstance(part, nn.ModuleList | nn.Sequential):
-        blocks = [type(each) for each in part if each is not None and each._modules]
+        blocks = [type(each) for each in part if each is not None and modules.children(each)]
         return len(set(blocks)) < len(blocks) or (isinstance(part, nn.ModuleList) and bool(blocks))
-    return isinstance(part, nn.Embedding) or hasattr(type(part), "from_pretrained")
+    return isinstance(part, nn.Embedding) or names.is_whole_model(part)
 
 
 def _patch_helpers(forward: FunctionType) -> None:
@@ -102,7 +105,7 @@ def _as_region(stock: FunctionType, on_refusal: Callable[[], None]) -> Callable[
     def region(*args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs) if is_compiling() else eagerly(args, kwargs)
 
-    discovery.never_compile(eagerly, nor_callees=False)
+    never_compile(eagerly, nor_callees=False)
 
     # TorchScript reads the source behind `__wrapped__` but the globals in front of it, and Dynamo
     # counts recompilations by code object. So each region has stock's globals and its own code.

@@ -3,8 +3,6 @@
 What those two call is rebound. They themselves stay, so it does not matter who imported them first.
 """
 
-import functools
-import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,40 +10,43 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
+from warpfit._compat import optimizers
 from warpfit._compat.eager import is_on
-from warpfit._core import ledger, verify
+from warpfit._core import ledger
+from warpfit._core.errors import Declined
+from warpfit._hf import patching
 from warpfit._ops import adamw, clip
 
 _Tensors = Tensor | Iterable[Tensor]
 
 
-@functools.cache
-def install() -> None:
-    module: Any = importlib.import_module("torch.optim.adam")
-    module.adam = _fast_adam(module.adam)
-    if not all(hasattr(clip_grad, half) for half in ("_get_total_norm", "_clip_grads_with_norm_")):
-        ledger.left(clip.SUBJECT, "this PyTorch clips gradients in an unknown way")
-        return
-    clip_grad._get_total_norm = _fast_norm(clip_grad._get_total_norm)
-    clip_grad._clip_grads_with_norm_ = _fast_clip(clip_grad._clip_grads_with_norm_)
-    # Accelerate calls the two halves by their public names.
-    torch.nn.utils.get_total_norm = clip_grad._get_total_norm
-    torch.nn.utils.clip_grads_with_norm_ = clip_grad._clip_grads_with_norm_
+def patch_adam() -> None:
+    """Wraps the function that takes the step of PyTorch's Adam and AdamW."""
+    patching.replace(optimizers.adam_module, "adam", _fast_adam)
+
+
+def patch_clipping() -> None:
+    """Wraps the two halves of `clip_grad_norm_`, also under their public names."""
+    halves = {optimizers.TOTAL_NORM: _fast_norm, optimizers.CLIP_WITH_NORM: _fast_clip}
+    if not all(hasattr(clip_grad, name) for name in halves):
+        raise Declined("this PyTorch clips gradients in an unknown way")
+    for name, wrap in halves.items():
+        patching.replace(clip_grad, name, wrap)
+        setattr(torch.nn.utils, name.removeprefix("_"), getattr(clip_grad, name))
 
 
 def _listed(tensors: _Tensors) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _are_idle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether these, the arguments from `foreach` on, leave the result alone."""
+def _are_unset(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Tells whether these, the arguments from `foreach` on, leave the result alone."""
     others = *args[1:], *(given for name, given in kwargs.items() if name != "foreach")
     return all(given is None for given in others)
 
 
 def _fast_adam(stock: Callable[..., None]) -> Callable[..., None]:
-    @verify.part("in_place", adamw.SUBJECT)
-    @functools.wraps(stock)
+    @patching.wraps(stock, "in_place", adamw.SUBJECT)
     def adam(*args: Any, **options: Any) -> None:
         # Any other form of call is not the optimizer's, or has an option from a newer PyTorch.
         if is_on() and len(args) == len(adamw.Tensors._fields) and options.keys() == adamw.OPTIONS:
@@ -58,8 +59,7 @@ def _fast_adam(stock: Callable[..., None]) -> Callable[..., None]:
 
 
 def _fast_norm(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @verify.part("norm", "the norm of the gradients")
-    @functools.wraps(stock)
+    @patching.wraps(stock, "norm", "the norm of the gradients")
     def total_norm(
         tensors: _Tensors,
         norm_type: float = 2.0,
@@ -67,7 +67,7 @@ def _fast_norm(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        if is_on() and float(norm_type) == 2 and _are_idle(args, kwargs):
+        if is_on() and float(norm_type) == 2 and _are_unset(args, kwargs):
             tensors = _listed(tensors)
             norm = clip.total_norm(tensors)
             if norm is not None and (not error_if_nonfinite or norm.isfinite()):
@@ -78,13 +78,12 @@ def _fast_norm(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _fast_clip(stock: Callable[..., None]) -> Callable[..., None]:
-    @verify.part("clipping", clip.SUBJECT)
-    @functools.wraps(stock)
+    @patching.wraps(stock, "clipping", clip.SUBJECT)
     def clip_with_norm(
         parameters: _Tensors, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
     ) -> None:
         is_scalar = type(total_norm) is Tensor and total_norm.dim() == 0
-        if is_on() and is_scalar and _are_idle(args, kwargs):
+        if is_on() and is_scalar and _are_unset(args, kwargs):
             parameters = _listed(parameters)
             grads = [grad for p in parameters if (grad := p.grad) is not None]
             with torch.no_grad():

@@ -1,4 +1,4 @@
-"""What PyTorch can do on a card. Every choice of route that depends on the card asks here."""
+"""Says what PyTorch can do on a card. Every choice that depends on the card asks here."""
 
 import functools
 from typing import NamedTuple
@@ -7,6 +7,8 @@ import torch
 
 
 class Card(NamedTuple):
+    """Lists the abilities in which cards differ."""
+
     # PyTorch's flash kernel, which takes a window, variable lengths and grouped heads in 16 bits.
     has_flash: bool
     # A GEMM of 16-bit operands can give float32.
@@ -19,12 +21,14 @@ CPU = Card(has_flash=False, widens_products=False, always_groups_heads=True)
 
 
 def of_capability(capability: tuple[int, int]) -> Card:
+    """Returns the abilities of a GPU with this compute capability."""
     is_ampere_or_later = capability >= (8, 0)
     return Card(is_ampere_or_later, is_ampere_or_later, always_groups_heads=False)
 
 
 @functools.cache
 def of(device: torch.device) -> Card:
+    """Returns the abilities of this device, in this build of PyTorch."""
     if device.type != "cuda":
         return CPU
     card = of_capability((0, 0) if torch.version.hip else torch.cuda.get_device_capability(device))

@@ -17,7 +17,7 @@ _SWITCH = "switch"
 
 
 class Journal:
-    """The choices of a forward pass, as that pass or one of its recomputations sees them."""
+    """Keeps the choices of a forward pass, as that pass or a recomputation sees them."""
 
     def __init__(self, choices: defaultdict[Hashable, list[Any]], is_replay: bool) -> None:
         self._choices, self.is_replay = choices, is_replay
@@ -27,14 +27,14 @@ class Journal:
         self._choices[place].append(choice)
 
     def recall(self, place: Hashable) -> Any:
-        """The next choice that was noted at this place, or None if there is no other."""
+        """Returns the next choice that was noted at this place, or None if there is no other."""
         choices, index = self._choices[place], self._recalled[place]
         self._recalled[place] += 1
         return choices[index] if index < len(choices) else None
 
 
 def journal() -> Journal | None:
-    """The running checkpoint's. None outside one, and in the reentrant kind, which needs none."""
+    """Returns the running checkpoint's journal. The reentrant kind needs none, and has none."""
     if (hooks := modes.saved_tensors_hooks(True)) is None:
         return None
     pack = hooks[0]
@@ -47,7 +47,7 @@ def journal() -> Journal | None:
 
 
 def is_enabled() -> bool:
-    """Whether warpfit is on or, in a recomputation, was on in the forward pass."""
+    """Tells whether warpfit is on or, in a recomputation, was on in the forward pass."""
     if (running := journal()) is None:
         return switch.enabled()
     if running.is_replay:

@@ -1,11 +1,15 @@
-"""A tensor whose elements are computed only if something reads them."""
+"""Defines a tensor whose elements are computed only if something reads them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+_Lazy = TypeVar("_Lazy", bound="LazyTensor")
+
+TO_COPY = torch.ops.aten._to_copy.default  # A cast or a move reaches `deferred` as this.
 
 
 def _on_value(name: str) -> Callable[..., Any]:
@@ -24,16 +28,23 @@ class LazyTensor(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    def __new__(
+        cls: type[_Lazy], shape: Any, dtype: torch.dtype, device: torch.device, **fields: Any
+    ) -> _Lazy:
+        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        vars(lazy).update(fields)
+        return lazy
+
     def value(self) -> Tensor:
-        """The elements, outside the autograd graph."""
+        """Returns the elements, outside the autograd graph."""
         raise NotImplementedError
 
     def deferred(self, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-        """A lazy result of `op(self, *args, **kwargs)`, or None if the op needs the elements."""
+        """Returns `op(self, *args, **kwargs)` lazily, or None if the op needs the elements."""
         raise NotImplementedError
 
     def plain(self) -> Tensor:
-        """An ordinary tensor with the same elements, through which gradients flow."""
+        """Returns an ordinary tensor with the same elements, through which gradients flow."""
         return self.view(self.shape)
 
     @classmethod

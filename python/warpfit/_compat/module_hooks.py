@@ -34,10 +34,15 @@ def are_on_all_modules() -> bool:
     )
 
 
-def of(module: nn.Module) -> list[Any]:
-    """Returns the module's own hooks, of every kind."""
+def of(module: nn.Module, registries: tuple[str, ...] = REGISTRIES) -> list[Any]:
+    """Returns the module's own hooks."""
     own = vars(module)
-    return [hook for registry in REGISTRIES if own[registry] for hook in own[registry].values()]
+    return [hook for registry in registries if own[registry] for hook in own[registry].values()]
+
+
+def of_user(module: nn.Module, registries: tuple[str, ...] = REGISTRIES) -> list[Any]:
+    """Returns the module's own hooks that are more than a library's bookkeeping."""
+    return [hook for hook in of(module, registries) if not is_bookkeeping(hook)]
 
 
 def is_bookkeeping(hook: Any) -> bool:

@@ -1,8 +1,10 @@
-"""Reaches the tables in which a module keeps its own state. They are live, not copies."""
+"""Reads a module's private state. The tables that are returned are live, not copies."""
 
 from torch import Tensor, nn
 
 TABLES = ("_parameters", "_buffers", "_modules")
+CALL = "_call_impl"  # The method through which every call of a module goes.
+COMPILED_CALL = "_compiled_call_impl"  # `compile()` sets it.
 
 
 def parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -18,3 +20,23 @@ def buffers(module: nn.Module) -> dict[str, Tensor | None]:
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
     """Returns the table of the module's direct submodules."""
     return module._modules
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Tells whether `torch.compile` has been applied to the module."""
+    return vars(module).get(COMPILED_CALL) is not None or "_orig_mod" in module._modules
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Tells whether DataParallel has made the module, for one call."""
+    return getattr(module, "_is_replica", False)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Tells whether either FSDP gathers the module's parameters for each call."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_fsdp1_wrapper(module: nn.Module) -> bool:
+    """Tells whether the module is a `FullyShardedDataParallel`."""
+    return "_fsdp_wrapped_module" in module._modules

@@ -1,10 +1,21 @@
 """Says which of PyTorch's tensors the written kernels take, and reads a tensor's private state."""
 
+from collections.abc import Callable
+
 import torch
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # A subclass may have no memory of its own, or may want to see every op.
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+
+is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+assert_on_device = torch._assert_async
+
+
+def groups(tensors: list[torch.Tensor]) -> list[list[int]]:
+    """Returns the indices of the tensors that share a device and a dtype."""
+    grouped = torch._C._group_tensors_by_device_and_dtype([tensors], True)  # type: ignore[list-item]
+    return [indices for _, indices in grouped.values()]
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -1,4 +1,4 @@
-"""The releases of PyTorch and Transformers that warpfit works with.
+"""Says which releases of a package warpfit works with.
 
 A release newer than any that was tested is supported: what warpfit relies on is probed, and a
 feature whose probe fails is left to stock.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class Support(NamedTuple):
-    """The supported releases of one package."""
+    """Describes the supported releases of one package."""
 
     package: str
     since: str  # This release and all later ones.
@@ -46,7 +46,6 @@ class Support(NamedTuple):
 
 
 TORCH = Support("torch", since="2.8", newest_tested="2.16")
-TRANSFORMERS = Support("transformers", since="5.17", newest_tested="5.27.1", older_series=("4.57",))
 
 
 def _series(version: str) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Whether warpfit may replace a model's ops at this moment."""
+"""Says whether warpfit may replace a model's ops at this moment."""
 
 import contextlib
 import functools
@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from warpfit._core import ledger
+from warpfit._core.context import scoped
 from warpfit._core.errors import ArgumentError
 
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 def read_environment() -> bool:
-    """Whether WARPFIT_DISABLE turns warpfit off. Raises if its value means neither yes nor no."""
+    """Tells whether WARPFIT_DISABLE turns warpfit off. Raises if it means neither yes nor no."""
     value = os.environ.get("WARPFIT_DISABLE", "")
     if value.strip().lower() not in (*_YES, *_NO):
         raise ArgumentError(f"WARPFIT_DISABLE is {value!r}, but must be 1 or 0")
@@ -23,7 +24,7 @@ def read_environment() -> bool:
 
 @functools.cache
 def is_off_by_environment() -> bool:
-    """A bad value turns warpfit off too, with a warning: it must not end the user's job."""
+    """Reads WARPFIT_DISABLE once. A bad value counts as yes, with a warning, so no job ends."""
     try:
         return read_environment()
     except ArgumentError as error:
@@ -37,17 +38,13 @@ _is_suspended = ContextVar("warpfit_suspended", default=False)
 
 
 def enabled() -> bool:
+    """Tells whether warpfit is on for this thread."""
     return not (_open_contexts or _is_suspended.get() or is_off_by_environment())
 
 
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    """Like `disabled`, but only for this thread. Probes and rehearsals use it."""
-    token = _is_suspended.set(True)
-    try:
-        yield
-    finally:
-        _is_suspended.reset(token)
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """Turns warpfit off as `disabled` does, but only for this thread, for probes and dry runs."""
+    return scoped(_is_suspended, True)
 
 
 @contextlib.contextmanager

@@ -2,60 +2,57 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from warpfit._compat import capture, module_hooks
+from warpfit._compat import capture, module_hooks, modules
 from warpfit._compat.eager import is_on
 from warpfit._compat.pytree import tree_map, tree_map_only
 from warpfit._core import ledger
+from warpfit._core.context import scoped
 from warpfit._core.errors import Error
-from warpfit._hf import attention, calls, masks, model_classes
+from warpfit._hf import attention, calls, masks, names, patching
 from warpfit._hf.generate import model_state
 from warpfit._hf.packing import dry_run, samples
 from warpfit._hf.packing.batch import Batch
 from warpfit._hf.packing.dry_run import Kind, Verdict
 from warpfit._hf.packing.locality import TOKENS
+from warpfit._hf.patching import Function
 from warpfit._ops import boundaries as _boundaries
 from warpfit._ops import padding as _padding
 from warpfit._ops.boundaries import Boundaries
 from warpfit._ops.padding import Padding
 
 _PACKING = "packed samples"
+_HOLES = "a sample has padding inside it"
+_OWN_NUMBERS = "the model numbers its tokens in a way of its own"
 
 
-def install() -> None:
-    model_classes.on_model_class(_patch_model_class)
-
-
-def _patch_model_class(cls: type[nn.Module]) -> None:
-    for owner, forward, code in model_classes.unpatched_forwards(cls):
-        names = code.co_varnames[1 : code.co_argcount]
-        if "input_ids" in names and calls.TARGETS.isdisjoint(names):
+def patch_forward(cls: type) -> None:
+    """Wraps each `forward` of the class that takes tokens and no targets."""
+    for owner, forward, code in patching.unpatched_forwards(cls):
+        parameters = code.co_varnames[1 : code.co_argcount]
+        if "input_ids" in parameters and names.TARGETS.isdisjoint(parameters):
             takes_keywords = bool(code.co_flags & inspect.CO_VARKEYWORDS)
-            owner.forward = _with_layout(forward, names, takes_keywords)
+            owner.forward = _with_layout(forward, parameters, takes_keywords)
 
 
-def _with_layout(
-    stock: Callable[..., Any], names: tuple[str, ...], takes_keywords: bool
-) -> Callable[..., Any]:
-    takes_layouts = takes_keywords and {"attention_mask", "position_ids"}.issubset(names)
+def _with_layout(stock: Function, parameters: tuple[str, ...], takes_keywords: bool) -> Function:
+    takes_layouts = takes_keywords and {"attention_mask", "position_ids"}.issubset(parameters)
 
-    @functools.wraps(stock)
-    def forward(body: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_on() and len(args) <= len(names) and not kwargs.keys() & names[: len(args)]:
-            arguments = dict(zip(names, args, strict=False), **kwargs)
+    @patching.wraps(stock)
+    def forward(backbone: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_on() and len(args) <= len(parameters) and not kwargs.keys() & parameters[: len(args)]:
+            arguments = dict(zip(parameters, args, strict=False), **kwargs)
             outer = calls.first_to_be_called()
-            # Within another body the layout is settled.
-            if masks.layout() is None and (batch := Batch.of(arguments, names)) is not None:
+            # Within another backbone the layout is settled.
+            if masks.layout.get() is None and (batch := Batch.of(arguments, parameters)):
                 batch.adopt_description(outer)
-                return _Run(body, stock, arguments, batch, takes_layouts).output()
-        return stock(body, *args, **kwargs)
+                return _Run(backbone, stock, arguments, batch, takes_layouts).output()
+        return stock(backbone, *args, **kwargs)
 
-    forward._warpfit = True  # type: ignore[attr-defined]
     return forward
 
 
@@ -71,20 +68,15 @@ class _NoCache:
 
 class _Run:
     def __init__(
-        self,
-        body: Any,
-        stock: Callable[..., Any],
-        arguments: dict[str, Any],
-        batch: Batch,
-        takes_layouts: bool,
+        self, model: Any, stock: Function, arguments: dict[str, Any], batch: Batch, lays_out: bool
     ) -> None:
-        self._body, self._stock, self._arguments, self._batch = body, stock, arguments, batch
-        self._takes_layouts, self._call = takes_layouts, calls.current()
-        self._config = body.config.get_text_config()
-        self._trains = body.training and torch.is_grad_enabled()
+        self._model, self._stock, self._arguments, self._batch = model, stock, arguments, batch
+        self._takes_layouts, self._call = lays_out, calls.current.get()
+        self._config = model.config.get_text_config()
+        self._trains = model.training and torch.is_grad_enabled()
         wanted = arguments.get("use_cache")
         wanted = getattr(self._config, "use_cache", False) if wanted is None else wanted
-        self._caches = wanted and not (self._trains and getattr(body, "gradient_checkpointing", 0))
+        self._caches = wanted and not (self._trains and getattr(model, names.CHECKPOINTING, False))
 
     def output(self) -> Any:
         batch = self._batch
@@ -98,19 +90,22 @@ class _Run:
         found = self._read()
         if found.is_packed:
             return self._packed(found)
-        return (
-            self._padded(found) if self._may_sort and not found.is_real.all() else self._as_stock()
-        )
+        is_padded = self._may_sort and not found.is_real.all()
+        return self._padded(found) if is_padded else self._as_stock()
 
     @property
     def _may_sort(self) -> bool:
         return self._trains and self._takes_layouts and self._batch.mask is not None
 
     def _as_stock(self) -> Any:
-        return self._stock(self._body, **self._arguments)
+        return self._stock(self._model, **self._arguments)
+
+    def _laid_out(self, layout: masks.Layout, arguments: dict[str, Any]) -> Any:
+        with scoped(masks.layout, layout):
+            return self._stock(self._model, **arguments)
 
     def _read(self) -> samples.Samples:
-        """Where the samples lie. The loss is told of those that the caller has clearly packed."""
+        """Finds the samples, and tells the loss of those that the caller has clearly packed."""
         batch, call, cuts = self._batch, self._call, None
         if batch.offsets is not None:
             cuts = samples.cuts_at_offsets(batch.shape, batch.offsets)
@@ -122,9 +117,8 @@ class _Run:
                 unscored = call and call.unscored(batch.shape)
                 cuts = cuts if isinstance(unscored, Tensor) and unscored[cuts].all() else None
             elif cuts is None and self._stock_cuts(positions):
-                return samples.read(
-                    batch.shape, None, samples.cuts_at_jumps(batch.shape, positions)
-                )
+                jumps = samples.cuts_at_jumps(batch.shape, positions)
+                return samples.read(batch.shape, None, jumps)
         found = samples.read(batch.shape, batch.mask, cuts)
         if found.is_packed and call is not None and call.is_causal_lm and not found.has_holes:
             call.starts = found.starts.to(batch.device)
@@ -163,10 +157,9 @@ class _Run:
             self._batch.positions is None
             or (positions is not None and capture.holds(samples.are_consecutive, positions))
         )
-        if not (is_whole and self._takes_layouts and attention.is_routed()):
+        if not (is_whole and self._takes_layouts and attention.install()):
             return self._as_stock()
-        with masks.laid_out(masks.Layout()):
-            return self._stock(self._body, **self._arguments | {"attention_mask": None})
+        return self._laid_out(masks.Layout(), self._arguments | {"attention_mask": None})
 
     def _padded(self, found: samples.Samples) -> Any:
         batch = self._batch
@@ -178,83 +171,79 @@ class _Run:
         if batch.positions is None:
             batch.positions = torch.arange(batch.shape[1], device=batch.device)[None]
         arguments = batch.arranged(lambda x: padding.sort(x.flatten(0, 1))[None])
-        with masks.laid_out(masks.Layout(padding)):
-            output = self._stock(self._body, **arguments, **{_padding.KEYWORD: padding})
+        output = self._laid_out(masks.Layout(padding), arguments | {_padding.KEYWORD: padding})
         return tree_map_only(Tensor, padding.as_batch, output)
 
     def _obstacle_to_sorting(self, found: samples.Samples) -> str | None:
-        kind = self._config._attn_implementation
+        kind = getattr(self._config, names.ATTENTION_IMPLEMENTATION)
         obstacles = {
             f"the model's attention is {kind}, not sdpa": kind != "sdpa",
             "the call returns a cache, as it does without use_cache=False": self._caches,
-            "a sample has padding inside it": found.has_holes,
+            _HOLES: found.has_holes,
             "the batch has no real token": not found.is_real.any(),
             "there are hooks on all modules": module_hooks.are_on_all_modules(),
-            "the model is a replica of DataParallel": getattr(self._body, "_is_replica", False),
+            "the model is a replica of DataParallel": modules.is_replica(self._model),
         }
-        if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
-            return obstacle
-        verdict = self._verdict
-        if obstacle := verdict.reason or verdict.obstacle_to_sorting:
-            return obstacle
-        if self._batch.positions is None and not verdict.counts_from_zero:
-            return "the model numbers its tokens in a way of its own"
-        return None
+        return (
+            patching.first_reason(obstacles)
+            or self._verdict.reason
+            or self._verdict.obstacle_to_sorting
+            or (None if self._takes_positions else _OWN_NUMBERS)
+        )
+
+    @property
+    def _takes_positions(self) -> bool:
+        """Tells whether the model has positions, or would number a row as we do without them."""
+        return self._batch.positions is not None or self._verdict.counts_from_zero
 
     def _packed(self, found: samples.Samples) -> Any:
         batch, verdict = self._batch, self._verdict
         if found.has_holes or not (verdict.kind is Kind.RESPECTS or self._is_decoder()):
-            reason = "a sample has padding inside it" if found.has_holes else verdict.reason
-            ledger.decline(_PACKING, reason)
+            ledger.decline(_PACKING, _HOLES if found.has_holes else verdict.reason)
             return self._as_stock()
-        kind = self._config._attn_implementation
+        kind = getattr(self._config, names.ATTENTION_IMPLEMENTATION)
         is_flash = "flash" in kind  # It builds no mask, and reads the positions or offsets.
         if verdict.kind is not Kind.RESPECTS:
             reason = verdict.reason
         elif not is_flash and kind not in masks.CUT_IMPLEMENTATIONS:
             reason = f"its attention is {kind}"
-        elif batch.is_described_outside or (
-            batch.positions is None and not verdict.counts_from_zero
-        ):
-            reason = "the model numbers its tokens in a way of its own"
+        elif batch.is_described_outside or not self._takes_positions:
+            reason = _OWN_NUMBERS
         else:
             ledger.replaced(_PACKING, "boundaries for every layer").calls += 1
             return self._within_boundaries(found, is_flash)
-        if batch.stranger() is None and not _is_sharded(self._body):
+        if batch.not_by_token() is None and not _is_sharded(self._model):
             return self._one_by_one(found, reason)
-        if verdict.kind is Kind.MIXES and self._arguments.get("seq_idx") is None:
+        if verdict.kind is Kind.MIXES and self._arguments.get(names.SAMPLE_NUMBERS) is None:
             raise Error(
-                f"{type(self._body).__name__} cannot keep packed samples apart, as {reason}, and "
+                f"{type(self._model).__name__} cannot keep packed samples apart, as {reason}, and "
                 "cannot run once for each, as it is sharded or has images. Pad the samples instead."
             )
         ledger.decline(_PACKING, f"only attention is kept apart: {reason}")
-        return (
-            self._within_boundaries(found, is_flash)
-            if verdict.kind is Kind.UNSURE
-            else self._as_stock()
-        )
+        is_unsure = verdict.kind is Kind.UNSURE
+        return self._within_boundaries(found, is_flash) if is_unsure else self._as_stock()
 
     def _is_decoder(self) -> bool:
         """An encoder's positions restart for other reasons, as in the cells of a table."""
         if self._call is not None and self._call.is_causal_lm:
             return True
-        is_causal = any(getattr(part, "is_causal", False) is True for part in self._body.modules())
-        is_seq2seq = getattr(self._body.config, "is_encoder_decoder", False)
+        is_causal = any(getattr(part, "is_causal", False) is True for part in self._model.modules())
+        is_seq2seq = getattr(self._model.config, "is_encoder_decoder", False)
         return is_causal and not is_seq2seq and self._verdict.kind is not Kind.NOT_CAUSAL
 
     @functools.cached_property
     def _verdict(self) -> Verdict:
         if not self._takes_layouts:
             return Verdict(Kind.MIXES, "it takes no position_ids, or no further keywords")
-        if not attention.is_routed():
+        if not attention.install():
             return Verdict(Kind.MIXES, "this Transformers builds its masks in another way")
-        if (name := self._batch.stranger()) is not None:
+        if (name := self._batch.not_by_token()) is not None:
             return Verdict(Kind.UNSURE, f"{name} is not laid out by token")
         arguments = self._batch.arranged(lambda x: dry_run.on_meta(x, (1, TOKENS, *x.shape[2:])))
         arguments.setdefault(
             "position_ids", torch.empty(1, TOKENS, dtype=torch.long, device="meta")
         )
-        return dry_run.verdict(self._body, self._stock, arguments, is_padded=self._may_sort)
+        return dry_run.verdict(self._model, self._stock, arguments, is_padded=self._may_sort)
 
     def _within_boundaries(self, found: samples.Samples, is_flash: bool) -> Any:
         batch = self._batch
@@ -265,9 +254,8 @@ class _Run:
             arguments = self._arguments | arguments
             arguments["attention_mask"] = None if found.is_real.all() else batch.mask
         boundaries = Boundaries(found.lengths(), batch.device)
-        is_dense = any(map(dry_run.is_compiled, self._body.modules()))
-        with masks.laid_out(masks.Layout(boundaries, is_dense)):
-            return self._stock(self._body, **arguments, **{_boundaries.KEYWORD: boundaries})
+        layout = masks.Layout(boundaries, any(map(modules.is_compiled, self._model.modules())))
+        return self._laid_out(layout, arguments | {_boundaries.KEYWORD: boundaries})
 
     def _one_by_one(self, found: samples.Samples, reason: str) -> Any:
         def joined(*parts: Any) -> Any:
@@ -281,11 +269,11 @@ class _Run:
             if all(shape == (1, *shapes[0][-1:]) for shape in shapes):
                 firsts = found.starts.flatten().cumsum(0)[:: self._batch.shape[1]] - 1
                 return torch.cat(parts)[firsts]  # A pooler reads the first token of each row.
-            name = type(self._body).__name__
+            name = type(self._model).__name__
             raise Error(f"{name} has an output that cannot be joined over samples: pad them")
 
         lengths = found.lengths()
-        outputs = [self._stock(self._body, **each) for each in self._batch.each_sample(lengths)]
+        outputs = [self._stock(self._model, **each) for each in self._batch.each_sample(lengths)]
         ledger.decline(_PACKING, f"each runs on its own: {reason}")
         output = tree_map(joined, *outputs)
         if self._caches and hasattr(output, "past_key_values"):
@@ -293,8 +281,8 @@ class _Run:
         return output
 
 
-def _is_sharded(body: nn.Module) -> bool:
+def _is_sharded(model: nn.Module) -> bool:
     """Ranks that gather weights for each call must all make the same number of calls."""
-    return any(
-        getattr(module, "_is_fsdp_managed_module", False) for module in body.modules()
-    ) or any(hasattr(p, "ds_id") or hasattr(p, "device_mesh") for p in body.parameters())
+    return any(map(modules.is_sharded, model.modules())) or any(
+        hasattr(p, names.ZERO3_PARAMETER) or hasattr(p, "device_mesh") for p in model.parameters()
+    )

@@ -1,7 +1,6 @@
-"""What a model with a head was called with, for the body that it calls in turn."""
+"""Tells a backbone, and the loss, what the model around them was called with."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -9,23 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The parameters through which a `forward` gets the targets of its loss.
-TARGETS = frozenset(("labels", "start_positions"))
-
 _IGNORED = -100
 
 
 @dataclass
 class Call:
+    """Describes the running call of a model that has a head."""
+
     arguments: Mapping[str, Any]
     is_causal_lm: bool
-    # Boolean [batch, tokens]: the first token of each packed sample, once the body has found them.
+    # Boolean [batch, tokens]: the first token of each packed sample, once they are known.
     starts: Tensor | None = None
-    has_called_body: bool = False
+    has_called_backbone: bool = False
     has_deferred_logits: bool = False
 
     def unscored(self, shape: torch.Size) -> Tensor | None:
-        """On the host, the tokens that the loss does not predict. None if the labels do not say."""
+        """Returns the tokens that the loss does not predict, on the host, if the labels say."""
         shifted = self.arguments.get("shift_labels")
         labels = self.arguments.get("labels") if shifted is None else shifted
         if not (self.is_causal_lm and isinstance(labels, Tensor) and labels.shape == shape):
@@ -34,23 +32,13 @@ class Call:
         return ignored if shifted is None else ignored.roll(1, 1)
 
 
-_current: ContextVar[Call | None] = ContextVar("warpfit_call", default=None)
-current = _current.get
-
-
-@contextlib.contextmanager
-def running(call: Call) -> Iterator[None]:
-    token = _current.set(call)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+current: ContextVar[Call | None] = ContextVar("warpfit_call", default=None)
 
 
 def first_to_be_called() -> Mapping[str, Any]:
-    """A causal language model's arguments for its own body, and none for those within that."""
-    call = _current.get()
-    if call is None or call.has_called_body or not call.is_causal_lm:
+    """Returns a causal language model's arguments to its own backbone, and none to those within."""
+    call = current.get()
+    if call is None or call.has_called_backbone or not call.is_causal_lm:
         return {}
-    call.has_called_body = True
+    call.has_called_backbone = True
     return call.arguments

@@ -9,33 +9,29 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from warpfit._auto import discovery
 from warpfit._compat.eager import is_on
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import ledger, verify
 from warpfit._core.fallback import attempt
-from warpfit._hf import probes
+from warpfit._hf import names, patching
 from warpfit._ops import boundaries, references
 from warpfit._ops.causal_conv import ACTIVATED, causal_conv
 from warpfit._ops.delta_rule import delta_rule
 from warpfit._ops.routing import BARE, REFERENCE, route
 from warpfit._ops.state_steps import Slots, conv_step, delta_step
 
+_Result = TypeVar("_Result")
+
 _WIDEST_HEAD = 256  # In the backward pass one block holds a whole state.
-# Keywords by which the packages that stock may call are told about packed samples.
-_FOREIGN_BOUNDARIES = ("cu_seqlens", "cu_seq_lens_q", "seq_idx")
 
 
-def install() -> None:
-    discovery.on_new_class(_patch_functions)
-
-
-def _patch_functions(module: nn.Module) -> None:
+def patch_functions(module: nn.Module) -> None:
+    """Replaces the functions that the module's `forward` names, if a delta rule is among them."""
     if not inspect.isfunction(forward := _forward_of(module)):
         return
     scope = forward.__globals__
@@ -46,7 +42,7 @@ def _patch_functions(module: nn.Module) -> None:
         named |= _named_by(helper) if helper.__globals__ is scope else {}
     for name, value in named.items():
         kind = _kind_of(value)
-        if kind and probes.passes(name, functools.partial(kind.probe, _plain(value))):
+        if kind and patching.passes(name, functools.partial(kind.probe, _plain(value))):
             scope[name] = kind(value, name)
 
 
@@ -60,7 +56,7 @@ def _forward_of(module: Any) -> Any:
 
 
 def _plain(function: Any) -> Any:
-    """Its PyTorch body, behind the wrappers that choose another package's kernels."""
+    """Returns its PyTorch code, behind the wrappers that choose another package's kernels."""
     if issubclass(type(function), nn.Module):  # The package `kernels` makes a module of each.
         cells: Any = getattr(_forward_of(function), "__closure__", None) or ()
         held = [x.cell_contents for x in cells if type(x.cell_contents) is FunctionType]
@@ -74,11 +70,13 @@ def _parameters_of(function: Any) -> tuple[str, ...]:
 
 
 def _kind_of(value: Any) -> "type[Replacement] | None":
-    names, kinds = _parameters_of(value), (Convolution, ConvolutionStep, DeltaRule)
-    return next((kind for kind in kinds if names[: len(kind.leading)] == kind.leading), None)
+    given, kinds = _parameters_of(value), (Convolution, ConvolutionStep, DeltaRule)
+    return next((kind for kind in kinds if given[: len(kind.leading)] == kind.leading), None)
 
 
 class Replacement:
+    """Stands in for one of stock's functions, and calls that wherever the kernel cannot run."""
+
     _warpfit = True
     leading: ClassVar[tuple[str, ...]]  # the names of stock's first parameters
     options: ClassVar[tuple[str, ...]] = ()  # its other parameters that the kernel accounts for
@@ -95,18 +93,18 @@ class Replacement:
         }
 
     @staticmethod
-    def probe(stock: Callable[..., Any], sample: Callable[..., Tensor]) -> tuple[Any, Any]:
-        """Stock's results on some samples, and the reference's."""
+    def probe(stock: Callable[..., Any], sample: patching.Sample) -> tuple[Any, Any]:
+        """Returns stock's results on some samples, and the reference's."""
         raise NotImplementedError
 
     def _attempt(
         self,
-        kernels: Callable[[], Any],
+        kernels: Callable[[], _Result],
         tensors: tuple[Tensor | None, ...],
         keywords: dict[str, Any],
         obstacle: str | None,
-    ) -> Any:
-        """The result of `kernels`, or None if stock has to run."""
+    ) -> _Result | None:
+        """Returns the result of `kernels`, or None if stock has to run."""
         if not is_on():
             return None
         first, *_ = given = [x for x in tensors if x is not None]
@@ -114,7 +112,7 @@ class Replacement:
             obstacle = "its tensors are not plain float32, float16 or bfloat16"
         elif any(keywords.get(name, usual) != usual for name, usual in self._unknown.items()):
             obstacle = "it has an argument that only stock knows"
-        elif any(keywords.get(name) is not None for name in _FOREIGN_BOUNDARIES):
+        elif any(keywords.get(name) is not None for name in names.FOREIGN_BOUNDARIES):
             obstacle = "its samples are described for another package"
         if obstacle is not None:
             ledger.decline(self._name, obstacle)
@@ -122,20 +120,21 @@ class Replacement:
         return attempt(self._name, self.kernel, first.device, kernels)
 
 
-def _activation_obstacle(activation: Any) -> str | None:
-    return None if activation in ACTIVATED else f"its activation is {activation}"
-
-
 def _as_one_row(x: Tensor) -> Tensor:
     return x if len(x) == 1 else x.flatten(0, 1)[None]
 
 
+def _activation_obstacle(activation: Any) -> str | None:
+    return None if activation in ACTIVATED else f"its activation is {activation}"
+
+
 class Convolution(Replacement):
-    leading = ("hidden_states", "weight", "bias", "activation")
-    kernel = "causal_conv"
+    """Stands in for the causal convolution over a sequence."""
+
+    leading, kernel = names.CONVOLUTION, "causal_conv"
 
     @staticmethod
-    def probe(stock: Callable[..., Any], sample: Callable[..., Tensor]) -> tuple[Any, Any]:
+    def probe(stock: Callable[..., Any], sample: patching.Sample) -> tuple[Any, Any]:
         x, weight, bias = 9 * sample(2, 7, 5), sample(5, 4), sample(5)
         return (
             [stock(x.mT, weight, bias, name).mT for name in ACTIVATED],
@@ -155,8 +154,8 @@ class Convolution(Replacement):
         activation: str | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """On [batch, tokens, channels]."""
-        if boundaries.is_rehearsed(kwargs):
+        """Convolves [batch, tokens, channels], where stock has the channels first."""
+        if boundaries.is_dry_run(kwargs):
             return torch.empty_like(x)
         samples = boundaries.among(kwargs)
         # A cache puts zeros before rows that are shorter than the convolution.
@@ -174,20 +173,19 @@ class Convolution(Replacement):
             y: Tensor = self._stock(x.transpose(1, 2), weight, bias, activation, **kwargs)
             return y.transpose(1, 2)
 
-        y: Tensor | None = self._attempt(
-            kernels, (x, weight, bias), kwargs, _activation_obstacle(activation)
-        )
+        y = self._attempt(kernels, (x, weight, bias), kwargs, _activation_obstacle(activation))
         if y is not None:
             return y
         return stock(x) if samples is None else samples.apart(stock, x)
 
 
 class ConvolutionStep(Replacement):
-    leading = ("hidden_states", "conv_state", "weight", "bias", "activation")
-    kernel = "conv_step"
+    """Stands in for the convolution of one new token, which updates its state in place."""
+
+    leading, kernel = names.CONVOLUTION_STEP, "conv_step"
 
     @staticmethod
-    def probe(stock: Callable[..., Any], sample: Callable[..., Tensor]) -> tuple[Any, Any]:
+    def probe(stock: Callable[..., Any], sample: patching.Sample) -> tuple[Any, Any]:
         x, weight, bias = 9 * sample(2, 5, 6), sample(6, 4), sample(6)
         state = x[:, :4].mT.clone()
         y = stock(x[:, 4:].mT, state, weight, bias, "silu")
@@ -205,7 +203,7 @@ class ConvolutionStep(Replacement):
         bias: Tensor | None = None,
         activation: str | None = None,
     ) -> Tensor:
-        """On [batch, tokens, channels]."""
+        """Convolves [batch, tokens, channels], where stock has the channels first."""
 
         def kernels() -> Tensor:
             slots = Slots(conv_state[None])
@@ -214,30 +212,26 @@ class ConvolutionStep(Replacement):
         tensors, obstacle = (x, conv_state, weight, bias), _activation_obstacle(activation)
         if is_on() and (x.shape[1] != 1 or route(*tensors) != BARE):
             obstacle = "it has several tokens, or needs gradients"
-        y: Tensor | None = self._attempt(kernels, tensors, {}, obstacle)
+        y = self._attempt(kernels, tensors, {}, obstacle)
         if y is None:
             y = self._stock(x.transpose(1, 2), conv_state, weight, bias, activation).transpose(1, 2)
         return y
 
 
 class DeltaRule(Replacement):
-    """For the chunked function and the recurrent one alike."""
+    """Stands in for the chunked gated delta rule and the recurrent one alike."""
 
-    leading = ("query", "key", "value", "g", "beta")
-    options = ("chunk_size", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
-    kernel = "delta_rule"
+    leading, options, kernel = names.DELTA_RULE, names.DELTA_RULE_OPTIONS, "delta_rule"
 
     @staticmethod
-    def probe(stock: Callable[..., Any], sample: Callable[..., Tensor]) -> tuple[Any, Any]:
+    def probe(stock: Callable[..., Any], sample: patching.Sample) -> tuple[Any, Any]:
         # Short keys show the norm's epsilon, and rates up to 2 a limit on them.
         q, k, v = sample(2, 70, 3, 8), sample(2, 70, 3, 8) * 1e-3, sample(2, 70, 3, 6)
         g, beta = -0.1 * sample(2, 70, 3).square(), 2 * sample(2, 70, 3).sigmoid()
-        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
         initial = sample(2, 3, 8, 6)
-        return (
-            stock(q, k, v, g, beta, initial_state=initial, **options),
-            references.delta_rule(q, k, v, g, beta, None, initial),
-        )
+        options = {names.INITIAL_STATE: initial, names.KEEPS_STATE: True, names.NORMALISES: True}
+        expected = references.delta_rule(q, k, v, g, beta, None, initial)
+        return stock(q, k, v, g, beta, **options), expected
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         return self.mix(**dict(zip(self._parameters, args, strict=False)), **kwargs)
@@ -246,11 +240,11 @@ class DeltaRule(Replacement):
     def mix(
         self, /, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """Unlike stock's, it takes query and key with fewer heads than value."""
-        if boundaries.is_rehearsed(kwargs):
+        """Runs the rule. Unlike stock's, it takes query and key with fewer heads than value."""
+        if boundaries.is_dry_run(kwargs):
             return torch.empty_like(value), None
-        samples, initial = boundaries.among(kwargs), kwargs.get("initial_state")
-        keeps_state = bool(kwargs.get("output_final_state"))
+        samples, initial = boundaries.among(kwargs), kwargs.get(names.INITIAL_STATE)
+        keeps_state = bool(kwargs.get(names.KEEPS_STATE))
         tokens = query, key, value, g, beta
 
         def kernels() -> tuple[Tensor, Tensor | None]:
@@ -273,23 +267,14 @@ class DeltaRule(Replacement):
             return self._stock(q, k, *rest, **kwargs)
 
         obstacle = None
-        if not kwargs.get("use_qk_l2norm_in_kernel"):
+        if not kwargs.get(names.NORMALISES):
             obstacle = "it does not normalise its queries and keys"
         elif value.shape[-1] % 8 or max(key.shape[-1], value.shape[-1]) > _WIDEST_HEAD:
             obstacle = f"its heads are {key.shape[-1]} x {value.shape[-1]}"
-        results: tuple[Tensor, Tensor | None] | None = self._attempt(
-            kernels, (*tokens, initial), kwargs, obstacle
-        )
-        if results is not None:
+        if (results := self._attempt(kernels, (*tokens, initial), kwargs, obstacle)) is not None:
             return results
         if samples is None:
             return stock(*tokens)  # type: ignore[no-any-return]
-        states: list[Any] = []
-
-        def of_sample(*sample: Tensor) -> Tensor:
-            output, state = stock(*sample)
-            states.append(state)
-            return output  # type: ignore[no-any-return]
-
-        output = samples.apart(of_sample, *tokens)
-        return output, torch.cat(states)[samples.last_of_rows(len(value))] if keeps_state else None
+        outputs, states = zip(*(stock(*each) for each in samples.split(*tokens)), strict=True)
+        finals = torch.cat(states)[samples.last_of_rows(len(value))] if keeps_state else None
+        return torch.cat(outputs, 1).view(value.shape), finals

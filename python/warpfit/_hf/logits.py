@@ -1,16 +1,12 @@
-"""Logits that are too large to store, and their gradient, remembered as the way to compute them.
+"""Keeps logits that are too large to store, and their gradient, as the way to compute them.
 
 Both have their usual places in autograd's graph. Whoever reads either, as a hook does, gets its
 elements. If nobody does, the head's gradients come from the loss, a chunk of logits at a time.
 """
 
-import contextlib
 import copy
 import functools
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,84 +15,49 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from warpfit._compat import capture
-from warpfit._compat.lazy_tensor import LazyTensor
+from warpfit._compat.lazy_tensor import TO_COPY, LazyTensor
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import runtime
 from warpfit._hf import calls, logits_memory
-from warpfit._ops.cross_entropy import Criterion, Divisor, scaled
+from warpfit._ops.cross_entropy import Criterion, Divisor
 from warpfit._ops.head import Head
 from warpfit._ops.linears import as_autocast
 from warpfit._ops.routing import REFERENCE, Op, is_graph_retained, route, vjp
 
 aten = torch.ops.aten
 
-_MULTIPLY, _DIVIDE, _TANH, _CAST = (
-    aten.mul.Tensor,
-    aten.div.Tensor,
-    aten.tanh.default,
-    aten.to.dtype,
-)
+_MULTIPLY, _DIVIDE = aten.mul.Tensor, aten.div.Tensor
+_TANH, _CAST = aten.tanh.default, aten.to.dtype
 _Step = tuple[Any, ...]  # an op, and its arguments after the logits
 _Gradients = tuple[Tensor | None, ...]
 
-_deferring: ContextVar[nn.Module | None] = ContextVar("warpfit_head", default=None)
-_users: Counter[nn.Module] = Counter()
-_lock = threading.Lock()
 
-
-@contextlib.contextmanager
-def deferring(head: nn.Linear) -> Iterator[None]:
-    """Makes the head return lazy logits, but only to this thread."""
-    token = _deferring.set(head)
-    with _lock:
-        _users[head] += 1
-        vars(head)["forward"] = _Forward(head)
-    try:
-        yield
-    finally:
-        _deferring.reset(token)
-        with _lock:
-            _users[head] -= 1
-            if not _users[head]:
-                del _users[head], vars(head)["forward"]
-
-
-def has_other_forward(head: nn.Module) -> bool:
-    return not isinstance(vars(head).get("forward"), _Forward | None)
-
-
-@dataclass
-class _Forward:
-    head: nn.Linear
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        weight, bias = self.head.weight, self.head.bias
-        operands = as_autocast(hidden, weight, bias)
-        is_usual = (
-            _deferring.get() is self.head
-            and route(hidden, weight, bias) != REFERENCE
-            and hidden.dtype in KERNEL_DTYPES
-            and hidden.dim() > 1
-            and hidden.shape[-1] == weight.shape[-1]
-            and len({(x.dtype, x.device) for x in operands if x is not None}) == 1
-            and runtime.unavailable(hidden.device) is None
-        )
-        rows = (
-            logits_memory.chunk_rows(hidden.shape[:-1].numel(), operands[1]) if is_usual else None
-        )
-        if rows is None:
-            return functional.linear(*operands)
-        # The logits may be read after the weights have changed, which no version counter need show.
-        own = [
-            None if x is None else x.detach().clone() if x is given else x.detach()
-            for x, given in zip(operands, (hidden, weight, bias), strict=True)
-        ]
-        trained = tuple(x is not None and x.requires_grad for x in operands)
-        projection = _Projection(own, trained, rows, capture.capturing(hidden.device))
-        if (call := calls.current()) is not None:
-            call.has_deferred_logits = True
-        logits: Tensor = _LazyLinear.apply(*operands, projection)
-        return logits
+def lazy_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
+    """Stands in for the head's `forward`, and returns lazy logits if they would strain memory."""
+    weight, bias = head.weight, head.bias
+    operands = as_autocast(hidden, weight, bias)
+    is_usual = (
+        route(hidden, weight, bias) != REFERENCE
+        and hidden.dtype in KERNEL_DTYPES
+        and hidden.dim() > 1
+        and hidden.shape[-1] == weight.shape[-1]
+        and len({(x.dtype, x.device) for x in operands if x is not None}) == 1
+        and runtime.unavailable(hidden.device) is None
+    )
+    rows = logits_memory.chunk_rows(hidden.shape[:-1].numel(), operands[1]) if is_usual else None
+    if rows is None:
+        return functional.linear(*operands)
+    # The logits may be read after the weights have changed, which no version counter need show.
+    own = [
+        None if x is None else x.detach().clone() if x is given else x.detach()
+        for x, given in zip(operands, (hidden, weight, bias), strict=True)
+    ]
+    trained = tuple(x is not None and x.requires_grad for x in operands)
+    projection = _Projection(own, trained, rows, capture.capturing(hidden.device))
+    if (call := calls.current.get()) is not None:
+        call.has_deferred_logits = True
+    logits: Tensor = _LazyLinear.apply(*operands, projection)
+    return logits
 
 
 @dataclass(eq=False)
@@ -114,18 +75,13 @@ class _Recipe:
 
 
 class LazyLogits(LazyTensor):
-    """The head's output, after any scaling, soft cap and cast that followed it."""
+    """Stands for the head's output, after any scaling, soft cap and cast that followed it."""
 
     recipe: _Recipe
 
-    def __new__(cls, recipe: _Recipe, shape: Any, dtype: torch.dtype, device: Any) -> "LazyLogits":
-        logits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        logits.recipe = recipe
-        return logits
-
     @property
     def is_chunkable(self) -> bool:
-        """Not if someone has had the elements, and may have changed them."""
+        """Tells whether a kernel can make them in chunks, and nobody may have changed them."""
         return isinstance(self.recipe.source, _Projection) and self.scale_and_softcap() is not None
 
     def value(self) -> Tensor:
@@ -146,24 +102,24 @@ class LazyLogits(LazyTensor):
         if isinstance(recipe.source, Tensor):
             return None
         if op is aten.detach.default:
-            return LazyLogits(recipe, self.shape, dtype, self.device)
+            return LazyLogits(self.shape, dtype, self.device, recipe=recipe)
         if op is aten.clone.default and not kwargs:
             steps = recipe.steps
         elif op is _TANH or (op in (_MULTIPLY, _DIVIDE) and isinstance(args[0], int | float)):
             steps = (*recipe.steps, (op, *args))
-        elif op is aten._to_copy.default and self._only_widens(kwargs):
+        elif op is TO_COPY and self._only_widens(kwargs):
             dtype = torch.float32
             steps = (*recipe.steps, (_CAST, dtype))
         else:
             return None
-        return LazyLogits(_Recipe(recipe.source, steps), self.shape, dtype, self.device)
+        return LazyLogits(self.shape, dtype, self.device, recipe=_Recipe(recipe.source, steps))
 
     def _only_widens(self, options: dict[str, Any]) -> bool:
         unchanged = {"dtype": torch.float32, "device": self.device, "layout": torch.strided}
         return "dtype" in options and options.items() <= unchanged.items()
 
     def scale_and_softcap(self) -> tuple[float, float | None] | None:
-        """What came after the head, in the loss kernel's terms; None if it has none for that."""
+        """Returns what came after the head in the loss kernel's terms, if it has them."""
         steps = list(self.recipe.steps)
         while steps and steps[-1][0] is _CAST:
             steps.pop()
@@ -182,40 +138,30 @@ class LazyLogits(LazyTensor):
 
 
 class _LazyGradient(LazyTensor):
-    """The loss's gradient, on its way back through the steps that followed the head."""
+    """Stands for the loss's gradient, on its way back through the steps that followed the head."""
 
     steps: tuple[_Step, ...]  # those that it has yet to pass
     of_operands: Callable[[], _Gradients] | None  # None once someone has had the elements
-    _compute: Callable[[], Tensor]
-
-    def __new__(
-        cls, like: Tensor, dtype: torch.dtype, steps: Any, compute: Any, of_operands: Any
-    ) -> "_LazyGradient":
-        gradient = Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)
-        gradient.steps, gradient.of_operands = steps, of_operands
-        gradient._compute = functools.cache(compute)
-        return gradient
+    compute: Callable[[], Tensor]
 
     def value(self) -> Tensor:
         self.of_operands = None
-        return self._compute()
+        return self.compute()
 
     def deferred(self, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         if self.of_operands is None or not self.steps or not _is_adjoint(self.steps[-1], op, args):
             return None
 
-        def compute() -> Any:
-            return op(self.value(), *args, **kwargs)
-
-        dtype = kwargs.get("dtype", self.dtype)
-        return _LazyGradient(self, dtype, self.steps[:-1], compute, self.of_operands)
+        compute = functools.cache(lambda: op(self.value(), *args, **kwargs))
+        fields = {"steps": self.steps[:-1], "compute": compute, "of_operands": self.of_operands}
+        return _LazyGradient(self.shape, kwargs.get("dtype", self.dtype), self.device, **fields)
 
 
 def _is_adjoint(step: _Step, op: Any, args: tuple[Any, ...]) -> bool:
     if step[0] is _TANH:
         return op is aten.tanh_backward.default
     if step[0] is _CAST:
-        return op is aten._to_copy.default
+        return op is TO_COPY
     return op is step[0] and isinstance(args[0], int | float) and args[0] == step[1]
 
 
@@ -225,7 +171,7 @@ class _LazyLinear(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
         shape = (*hidden.shape[:-1], weight.shape[0])
-        return LazyLogits(_Recipe(projection, ()), shape, hidden.dtype, hidden.device)
+        return LazyLogits(shape, hidden.dtype, hidden.device, recipe=_Recipe(projection, ()))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> _Gradients:
@@ -248,34 +194,27 @@ class _LazyLinear(torch.autograd.Function):
 class _ChunkedLoss(Op):
     @staticmethod
     def forward(ctx: Any, logits: LazyLogits, head: Head, factor: Tensor) -> Tensor:
+        trained = logits.recipe.source.are_trained  # type: ignore[union-attr]
+        loss, early = head.loss(factor, trained if ctx.needs_input_grad[0] else ())
         # No saved tensors, since hooks on those would read the logits.
-        ctx.held = [logits, head, factor, None]
-        # In f16 the gradient underflows unless it waits for the loss scale.
-        if not ctx.needs_input_grad[0] or head.hidden.dtype is torch.float16:
-            return head.losses().sum() * factor
-        wanted = logits.recipe.source.are_trained  # type: ignore[union-attr]
-        losses, ctx.held[-1] = head.losses_and_gradients(factor.expand(len(head.labels)), wanted)
-        return losses.sum() * factor
+        ctx.held = [logits, head, factor, early]
+        return loss
 
     @staticmethod
     def gradients(ctx: Any, dloss: Tensor) -> _Gradients:
-        logits, head, factor, found = _taken(ctx)
-        wanted, steps = logits.recipe.source.are_trained, logits.recipe.steps
+        logits, head, factor, early = _taken(ctx)
+        recipe, form = logits.recipe, (logits.shape, logits.dtype, logits.device)
 
-        def of_operands() -> _Gradients:
-            if found is None:
-                dlosses = (dloss * factor).expand(len(head.labels))
-                return head.losses_and_gradients(dlosses, wanted)[1]  # type: ignore[no-any-return]
-            return tuple(None if x is None else scaled(x, dloss, head.hidden.dtype) for x in found)
-
-        def compute() -> Any:
+        @functools.cache
+        def compute() -> Tensor:
             # This runs below autograd, where only the kernel can differentiate.
-            dense = LazyLogits(copy.copy(logits.recipe), logits.shape, logits.dtype, logits.device)
-            rows = dense.value().view(len(head.labels), -1)
+            rows = LazyLogits(*form, recipe=copy.copy(recipe)).value().view(len(head.labels), -1)
             Criterion(head.criterion.ignore_index).consume(rows, head.labels, dloss * factor)
             return rows.view(logits.shape)
 
-        return _LazyGradient(logits, logits.dtype, steps, compute, of_operands), None, None
+        rest = functools.partial(head.gradients, dloss, factor, recipe.source.are_trained, early)
+        gradient = _LazyGradient(*form, steps=recipe.steps, compute=compute, of_operands=rest)
+        return gradient, None, None
 
     @staticmethod
     def plain_gradients(ctx: Any, dloss: Tensor) -> _Gradients:
@@ -297,7 +236,7 @@ def _taken(ctx: Any) -> list[Any]:
 
 
 def chunked_loss(logits: LazyLogits, labels: Tensor, divisor: Divisor, ignore_index: int) -> Tensor:
-    """The summed cross-entropy of chunkable logits, over `divisor`."""
+    """Returns the summed cross-entropy of chunkable logits, over `divisor`."""
     projection: Any = logits.recipe.source
     hidden, weight, bias = projection.operands
     criterion = Criterion(ignore_index, 0.0, *logits.scale_and_softcap() or ())

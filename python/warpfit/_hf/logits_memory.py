@@ -1,4 +1,4 @@
-"""Whether a batch's logits fit in memory at once, and if not how many rows of them do."""
+"""Decides whether a batch's logits fit in memory at once, and if not how many rows of them do."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ _ROWS_MULTIPLE = 256
 
 
 def chunk_rows(rows: int, weight: Tensor) -> int | None:
-    """None if all the logits take at most a quarter of the free memory, else rows for an eighth."""
+    """Returns the rows that fill an eighth of the free memory, or None if all fit in a quarter."""
     row_bytes = len(weight) * weight.element_size()
     all_bytes = rows * row_bytes
     if all_bytes <= SMALL_BYTES or all_bytes <= (free := free_bytes(weight.device)) // 4:
@@ -21,6 +21,7 @@ def chunk_rows(rows: int, weight: Tensor) -> int | None:
 
 
 def free_bytes(device: torch.device) -> int:
+    """Returns how much more memory could be allocated on the device."""
     if device.type != "cuda":
         return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"]
@@ -29,7 +30,7 @@ def free_bytes(device: torch.device) -> int:
 
 @functools.cache
 def _capacity(device: torch.device) -> int:
-    """What PyTorch's allocator could hold. The driver is too slow to ask at every step."""
+    """Returns what PyTorch's allocator could hold. The driver is too slow to ask each step."""
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed)

@@ -4,9 +4,8 @@ Logits that fit in memory are the head's own. Those that do not are deferred by 
 Transformers' loss function, which is patched, then works through them in chunks.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable
+import importlib
 from typing import Any
 
 import torch
@@ -15,11 +14,13 @@ from torch.nn import functional
 
 from warpfit._compat import module_hooks
 from warpfit._compat.eager import is_on
-from warpfit._compat.tensors import KERNEL_DTYPES, PLAIN_TYPES
-from warpfit._core import ledger, verify
+from warpfit._compat.tensors import KERNEL_DTYPES, PLAIN_TYPES, assert_on_device
+from warpfit._core import ledger
+from warpfit._core.context import scoped
 from warpfit._core.fallback import attempt
-from warpfit._hf import calls, logits_memory, model_classes, probes
-from warpfit._hf.logits import LazyLogits, chunked_loss, deferring, has_other_forward
+from warpfit._hf import calls, logits_memory, names, patching
+from warpfit._hf.logits import LazyLogits, chunked_loss, lazy_forward
+from warpfit._hf.patching import Function
 from warpfit._ops import references
 from warpfit._ops.cross_entropy import Criterion, model_loss
 from warpfit._ops.routing import REFERENCE, route
@@ -28,41 +29,32 @@ _HEAD = "language-model head"
 _LOSS = "language-model loss"
 
 
-def install() -> None:
-    model_classes.on_model_class(_patch_model_class)
-
-
-def _patch_model_class(cls: type[nn.Module]) -> None:
-    _patch_loss_function()
-    for owner, forward, code in model_classes.unpatched_forwards(cls):
+def patch_forward(cls: type) -> None:
+    """Wraps each `forward` of the class that computes a loss, to note what it is called with."""
+    for owner, forward, code in patching.unpatched_forwards(cls):
         parameters = code.co_varnames[1 : code.co_argcount]
-        # Some bodies of multimodal models take the labels too, and leave the loss to their owner.
+        # Some multimodal backbones take the labels too, and leave the loss to their owner.
         has_loss = any("loss" in name.lower() for name in (*code.co_varnames, *code.co_names))
-        if (has_loss or hasattr(owner, "generate")) and not calls.TARGETS.isdisjoint(parameters):
-            owner.forward = _scored(forward, parameters, "loss_function" in code.co_names)
+        if (has_loss or hasattr(owner, "generate")) and not names.TARGETS.isdisjoint(parameters):
+            owner.forward = _scored(forward, parameters, names.LOSS_FUNCTION in code.co_names)
 
 
 @functools.cache
-def _patch_loss_function() -> Callable[..., Tensor] | None:
-    if not probes.passes(_LOSS, _probe):
+def install() -> Function | None:
+    """Patches Transformers' loss function, and returns ours unless a probe finds it changed."""
+    if not patching.passes(_LOSS, _probe):
         return None
-    from transformers.loss import loss_utils
-
-    stock = loss_utils.ForCausalLMLoss
-    helpers = (getattr(loss_utils, name, None) for name in stock.__code__.co_names)
-    functions: list[Any] = [stock, *(each for each in helpers if hasattr(each, "__code__"))]
-    fused = _fused(stock, set().union(*map(probes.keywords_read_by, functions)))
-    loss_utils.LOSS_MAPPING.update(
-        {name: fused for name, function in loss_utils.LOSS_MAPPING.items() if function is stock}
-    )
-    loss_utils.ForCausalLMLoss = fused  # Pickle finds a function by its name.
+    scope = vars(importlib.import_module(names.LOSSES))
+    stock, table = scope[names.CAUSAL_LOSS], scope[names.LOSS_TABLE]
+    helpers = (x for x in map(scope.get, stock.__code__.co_names) if hasattr(x, "__code__"))
+    fused = _fused(stock, set().union(*map(patching.keywords_read_by, [stock, *helpers])))
+    table.update({name: fused for name, function in table.items() if function is stock})
+    scope[names.CAUSAL_LOSS] = fused  # Pickle finds a function by its name.
     return fused
 
 
-def _probe(sample: probes.Sample) -> tuple[Any, Any]:
-    from transformers.loss.loss_utils import LOSS_MAPPING
-
-    stock: Any = LOSS_MAPPING["ForCausalLM"]
+def _probe(sample: patching.Sample) -> tuple[Any, Any]:
+    stock = getattr(importlib.import_module(names.LOSSES), names.LOSS_TABLE)[names.CAUSAL_LOSS_KEY]
     logits = 5 * sample(2, 4, 7)
     labels = torch.tensor([[1, -100, 3, 6], [0, 2, 2, 5]])
     total = references.cross_entropy(logits[:, :-1], labels[:, 1:], reduction="sum")
@@ -73,19 +65,17 @@ def _probe(sample: probes.Sample) -> tuple[Any, Any]:
     ), ([total / 5, total / 3], shifted)
 
 
-def _scored(
-    stock: Callable[..., Any], parameters: tuple[str, ...], calls_loss_function: bool
-) -> Callable[..., Any]:
-    @functools.wraps(stock)
+def _scored(stock: Function, parameters: tuple[str, ...], calls_loss_function: bool) -> Function:
+    @patching.wraps(stock)
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_on():
             return stock(model, *args, **kwargs)
         given = dict(zip(parameters, args, strict=False)) | kwargs
         labels = given.get("labels") if calls_loss_function else None
-        with calls.running(calls.Call(given, _is_causal_lm(model))), _head_for(model, labels):
+        call = calls.Call(given, _is_causal_lm(model))
+        with scoped(calls.current, call), patching.overridden(_lazy_head(model, labels)):
             return stock(model, *args, **kwargs)
 
-    forward._warpfit = True  # type: ignore[attr-defined]
     return forward
 
 
@@ -94,39 +84,30 @@ def _is_causal_lm(model: Any) -> bool:
     return hasattr(type(model), "generate") and not getattr(config, "is_encoder_decoder", False)
 
 
-def _head_for(model: Any, labels: object) -> contextlib.AbstractContextManager[None]:
-    """Has the head defer its logits, if those for these labels would strain memory."""
+def _lazy_head(model: Any, labels: object) -> dict[nn.Module, Function]:
+    """Returns a `forward` for the head that defers its logits, if they would strain memory."""
     if not isinstance(labels, Tensor) or not hasattr(type(model), "generate"):
-        return contextlib.nullcontext()
+        return {}
     head = model.get_output_embeddings()
     weight = getattr(head, "weight", None)
-    if not isinstance(weight, Tensor) or weight.dim() != 2 or weight.is_meta:
-        return contextlib.nullcontext()
-    if logits_memory.chunk_rows(labels.numel(), weight) is None:
-        return contextlib.nullcontext()
-    if (obstacle := _obstacle(model, head)) is not None:
-        ledger.decline(_HEAD, obstacle)
-        return contextlib.nullcontext()
-    return deferring(head)
+    is_matrix = isinstance(weight, Tensor) and weight.dim() == 2 and not weight.is_meta
+    if not is_matrix or logits_memory.chunk_rows(labels.numel(), head.weight) is None:
+        return {}
+    obstacles = {
+        "the model has another loss function": getattr(model, names.LOSS_FUNCTION) is not install(),
+        f"it is a {type(head).__qualname__}, not a plain Linear": type(head) is not nn.Linear,
+        "it has hooks": module_hooks.of(head) or patching.has_own_forward(head),
+        "there are hooks on all modules": module_hooks.are_on_all_modules(),
+        f"its weight is a {type(weight).__qualname__}": type(weight) not in PLAIN_TYPES,
+    }
+    if reason := patching.first_reason(obstacles):
+        ledger.decline(_HEAD, reason)
+        return {}
+    return {head: lazy_forward}
 
 
-def _obstacle(model: Any, head: nn.Module) -> str | None:
-    if model.loss_function is not _patch_loss_function():
-        return "the model has another loss function"
-    if type(head) is not nn.Linear:
-        return f"it is a {type(head).__qualname__}, not a plain Linear"
-    if any(module_hooks.of(head)) or has_other_forward(head):
-        return "it has hooks"
-    if module_hooks.are_on_all_modules():
-        return "there are hooks on all modules"
-    if type(head.weight) not in PLAIN_TYPES:
-        return f"its weight is a {type(head.weight).__qualname__}"
-    return None
-
-
-def _fused(stock: Callable[..., Tensor], named: set[str]) -> Callable[..., Tensor]:
-    @verify.part("pure", _LOSS)
-    @functools.wraps(stock)
+def _fused(stock: Function, named: set[str]) -> Function:
+    @patching.wraps(stock, "pure", _LOSS)
     def causal_lm_loss(
         logits: Tensor,
         labels: Tensor,
@@ -136,11 +117,11 @@ def _fused(stock: Callable[..., Tensor], named: set[str]) -> Callable[..., Tenso
         shift_labels: Tensor | None = None,
         *args: Any,
         **kwargs: Any,
-    ) -> Tensor:
+    ) -> Any:
         if is_on():
             targets = _next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
             shift_labels = targets
-            if args or any(probes.is_set(kwargs[name]) for name in named & kwargs.keys()):
+            if args or patching.any_is_set(named, kwargs):
                 ledger.decline(_LOSS, "it has an argument that only stock knows")
             elif not _has_kernel(logits, targets, vocab_size):
                 ledger.decline(_LOSS, "no kernel takes these logits and labels")
@@ -154,7 +135,7 @@ def _fused(stock: Callable[..., Tensor], named: set[str]) -> Callable[..., Tenso
 
 def _next_tokens(labels: Tensor, ignore_index: int) -> Tensor:
     """No sample of a packed row predicts the first token of the next."""
-    call = calls.current()
+    call = calls.current.get()
     if call is not None and call.starts is not None and labels.shape == call.starts.shape:
         labels = labels.masked_fill(call.starts.to(labels.device), ignore_index)
     return functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
@@ -180,7 +161,7 @@ def _loss(logits: Tensor, targets: Tensor, divisor: Any, ignore_index: int) -> T
     targets = targets.to(device).reshape(-1)
     are_classes = ((targets >= 0) & (targets < logits.shape[-1]) | (targets == ignore_index)).all()
     if device.type == "cuda":  # As in stock, the host does not wait and the device asserts.
-        torch._assert_async(are_classes, "a label lies outside the vocabulary")
+        assert_on_device(are_classes, "a label lies outside the vocabulary")
     elif not are_classes:
         return None  # PyTorch words the error.
     if isinstance(logits, LazyLogits):
@@ -188,6 +169,6 @@ def _loss(logits: Tensor, targets: Tensor, divisor: Any, ignore_index: int) -> T
             by, arguments = "head and cross_entropy, in chunks", (targets, divisor, ignore_index)
             return attempt(_LOSS, by, device, chunked_loss, logits, *arguments)
         logits = logits.plain()
-    if (call := calls.current()) is not None and call.has_deferred_logits:
+    if (call := calls.current.get()) is not None and call.has_deferred_logits:
         ledger.decline(_HEAD, "the model computes with its logits before the loss")
     return attempt(_LOSS, "cross_entropy", device, model_loss, logits, targets, divisor, criterion)

@@ -1,4 +1,4 @@
-"""AdamW's update of many tensors in one kernel, behind the interface of PyTorch's `adam`."""
+"""Updates many tensors by AdamW in one kernel, behind the interface of PyTorch's `adam`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warpfit._compat.tensors import groups
 from warpfit._core import ledger, runtime
 from warpfit._core.fallback import attempt
 from warpfit._ops import tensor_lists
@@ -23,6 +24,8 @@ _form = attrgetter("shape", "dtype")
 
 
 class Tensors(NamedTuple):
+    """Holds the lists that `adam` takes by position."""
+
     params: list[Tensor]
     grads: list[Tensor]
     exp_avgs: list[Tensor]
@@ -36,7 +39,7 @@ class Tensors(NamedTuple):
         return Tensors(*([tensors[i] for i in indices] if tensors else [] for tensors in self))
 
     def are_alike(self) -> bool:
-        """Whether each gradient and moment has its parameter's shape and dtype."""
+        """Tells whether each gradient and moment has its parameter's shape and dtype."""
         forms = list(map(_form, self.params))
         return all(list(map(_form, each)) == forms for each in self[1:-1] if each)
 
@@ -49,7 +52,7 @@ def step(stock: Callable[..., None], tensors: Tensors, options: dict[str, Any]) 
         ledger.decline(SUBJECT, doubt)
         stock(*tensors, **options)
         return
-    for indices in tensor_lists.groups(tensors.params):
+    for indices in groups(tensors.params):
         group = tensors.select(indices)
         if (obstacle := _obstacle(group, options)) is not None:
             ledger.decline(SUBJECT, obstacle)
@@ -62,7 +65,7 @@ def step(stock: Callable[..., None], tensors: Tensors, options: dict[str, Any]) 
 
 
 def _doubt(tensors: Tensors, options: dict[str, Any]) -> str | None:
-    """Why stock may refuse this step. It is then given all of it, with nothing changed yet."""
+    """Says why stock may refuse this step. It then gets all of it, with nothing changed yet."""
     if not tensors.are_alike():
         return "a parameter's state has another shape or dtype"
     if options["fused"]:

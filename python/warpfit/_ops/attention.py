@@ -1,4 +1,4 @@
-"""Causal attention with grouped heads and an optional window, on the kernel that suits the call."""
+"""Runs causal attention, with grouped heads and any window, on the kernel that suits the call."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from warpfit._core import ledger
 from warpfit._core.fallback import attempt
 from warpfit._ops import attention_plans, references
 from warpfit._ops.blocked_attention import blocked_attention
-from warpfit._ops.boundaries import Boundaries
+from warpfit._ops.boundaries import Boundaries, reach
 from warpfit._ops.linears import as_autocast
 from warpfit._ops.routing import RECORDED, REFERENCE, Op, route, vjp
 
@@ -25,7 +25,7 @@ WIDEST_FUSED_HEAD = 256
 def causal_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
 ) -> Tensor:
-    """From [batch, heads, tokens, width] to dense [batch, tokens, heads, width].
+    """Attends from [batch, heads, tokens, width] to dense [batch, tokens, heads, width].
 
     A token sees itself and the `window - 1` tokens before it, or all of them if `window` is None.
     """
@@ -36,7 +36,7 @@ def causal_attention(
     if not query.dtype == key.dtype == value.dtype:
         return _pytorch(query, key, value, scale, window)  # PyTorch words the error.
 
-    if flash_serves(query, key, value):
+    if flash_supports(query, key, value):
         if window is None and attention_plans.deserves_plan(query):
             return _pytorch(query, key, value, scale, window)
         by = "flash attention" if window is None else "flash attention with a window"
@@ -58,17 +58,16 @@ def packed_attention(
     window: int | None,
     boundaries: Boundaries,
 ) -> Tensor:
-    """`causal_attention` within each sample."""
+    """Runs `causal_attention` within each sample."""
     if _are_ordinary(query, key, value):
         query, key, value = as_autocast(query, key, value)
-        if query.dtype == key.dtype == value.dtype and flash_serves(query, key, value):
+        if query.dtype == key.dtype == value.dtype and flash_supports(query, key, value):
             ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
             return _flash(query, key, value, scale, window, boundaries)
 
     def attend(*sample: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in sample)
-        reach = window if window is not None and window < q.shape[2] else None
-        return causal_attention(q, k, v, scale, reach)
+        return causal_attention(q, k, v, scale, reach(window, q.shape[2]))
 
     ledger.replaced(SUBJECT, "one call for each sample").calls += 1
     return boundaries.apart(attend, *(x.transpose(1, 2) for x in (query, key, value)))
@@ -88,7 +87,7 @@ def _pytorch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: in
     mask = None if window is None else references.band([query.shape[2]] * 2, window, query.device)
     # The kernels that take a mask, or unusual widths, do not take groups.
     is_usual = mask is None and key.shape[-1] == value.shape[-1] <= WIDEST_FUSED_HEAD
-    takes_groups = cards.of(query.device).always_groups_heads or flash_serves(query, key, value)
+    takes_groups = cards.of(query.device).always_groups_heads or flash_supports(query, key, value)
     is_grouped = bool(heads_per_key > 1 and is_usual and takes_groups)
     if heads_per_key > 1 and not is_grouped:
         key, value = (x.repeat_interleave(heads_per_key, 1) for x in (key, value))
@@ -120,7 +119,8 @@ class _TwiceDifferentiable(Op):
         return None, *vjp(references.causal_attention, inputs, needs, dy)[:4]
 
 
-def flash_serves(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def flash_supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Tells whether PyTorch's flash kernel takes these tensors, forward and backward."""
     width = query.shape[-1]
     return (
         cards.of(query.device).has_flash
@@ -164,7 +164,7 @@ def flash_kernel(
     scale: float,
     window: int | None = None,
 ) -> Sequence[Tensor]:
-    """The flash kernel behind PyTorch's SDPA, which exposes neither its window nor its offsets.
+    """Calls the flash kernel behind PyTorch's SDPA, which exposes no window and no offsets.
 
     It returns the output and what its backward pass needs. Tokens past the last offset are skipped.
     """
@@ -181,7 +181,7 @@ def flash_kernel(
 def flash_gradients(
     dy: Tensor, saved: Sequence[Tensor], samples: Boundaries, scale: float, window: int | None
 ) -> Sequence[Tensor]:
-    """For a causal call on samples. `saved` are its query, key and value, and its results."""
+    """Returns the gradients of a causal call on samples, from its operands and its results."""
     *tensors, seed, unused = saved
     offsets, longest = samples.offsets.to(dy.device), samples.longest
     gradients: Sequence[Tensor] = torch.ops.aten._flash_attention_backward.default(

@@ -1,4 +1,4 @@
-"""Which shapes are worth a cuDNN plan.
+"""Decides which shapes are worth a cuDNN plan.
 
 From Hopper on, PyTorch's attention prefers cuDNN. That is faster than flash attention, but first
 builds a plan for each shape, which takes longer than a training step. So a shape that stays is left
@@ -8,7 +8,6 @@ A checkpointed layer must recompute with the kernel that it first ran. A shape t
 therefore changes sides only at an optimizer's step, when no backward is pending.
 """
 
-import functools
 from collections import defaultdict
 from typing import Any
 
@@ -29,12 +28,13 @@ _this_step: set[_Shape] = set()
 _last_step: set[_Shape] = set()
 
 
-@functools.cache
 def install() -> None:
+    """Has the shapes reviewed after each step of any optimizer."""
     register_optimizer_step_post_hook(_after_optimizer_step)
 
 
 def deserves_plan(query: Tensor) -> bool:
+    """Tells whether this call is left to PyTorch, and otherwise counts its work."""
     batch, heads, length, width = query.shape
     flops = 7 * batch * heads * length * length * width  # causal, forward and backward
     if flops < FEWEST_FLOPS:

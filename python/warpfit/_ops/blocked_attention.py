@@ -1,4 +1,4 @@
-"""Causal attention as batched GEMMs around a softmax, one block of queries at a time.
+"""Runs causal attention as batched GEMMs around a softmax, one block of queries at a time.
 
 It takes any head width. No scores are kept for the backward, which computes them again.
 """
@@ -26,7 +26,7 @@ _ALIGNMENT = 8
 def blocked_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
 ) -> Tensor:
-    """From [batch, heads, tokens, width] to [batch, tokens, heads, width]."""
+    """Attends from [batch, heads, tokens, width] to [batch, tokens, heads, width]."""
     output: Tensor = _BlockedAttention.record(query, key, value, scale, window)
     return output
 
@@ -58,7 +58,7 @@ def _aligned(length: int) -> int:
 
 
 def _fold(x: Tensor, key_heads: int) -> Tensor:
-    """[batch * key heads, tokens * heads per key, width]: heads that share keys share a GEMM.
+    """Folds to [batch * key heads, tokens * heads per key, width], so a group shares a GEMM.
 
     Tokens of zeros fill it to the alignment. They come last, so no real token sees them.
     """

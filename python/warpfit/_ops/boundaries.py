@@ -1,11 +1,10 @@
-"""Where the samples of a packed batch begin, for the layers that mix tokens.
+"""Says where the samples of a packed batch begin, for the layers that mix tokens.
 
-A model's body is called with them under `KEYWORD`, and hands its keywords down to every layer. A
+A backbone is called with them under `KEYWORD`, and hands its keywords down to every layer. A
 checkpointed layer keeps its keywords, so its recomputation finds the same boundaries. Such a call
 has no padding mask, and its cache starts empty.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -16,8 +15,9 @@ from torch import Tensor
 
 KEYWORD = "warpfit_boundaries"
 
-_listener: ContextVar[Callable[["Boundaries | None"], None] | None] = ContextVar(
-    "warpfit_rehearsal", default=None
+# During a dry run, it is given the boundaries that reach each call of `is_dry_run`.
+dry_run_listener: ContextVar[Callable[["Boundaries | None"], None] | None] = ContextVar(
+    "warpfit_dry_run", default=None
 )
 
 
@@ -36,42 +36,42 @@ class Boundaries:
         )
 
     def owners(self) -> Tensor:
-        """For each token, the number of its sample."""
+        """Returns for each token the number of its sample."""
         tokens = torch.arange(self.total, dtype=torch.int32, device=self.offsets.device)
         return torch.bucketize(tokens, self.offsets[1:], right=True)
 
     def last_of_rows(self, rows: int) -> list[int]:
-        """The number of the sample that ends each row."""
+        """Returns the number of the sample that ends each row."""
         ends = list(itertools.accumulate(self.lengths))
         return [index for index, end in enumerate(ends) if end % (self.total // rows) == 0]
 
+    def split(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Yields each sample's part of these [batch, tokens, ...], as a batch of one."""
+        parts = (x.flatten(0, 1)[None].split_with_sizes(self.lengths, 1) for x in tensors)
+        return zip(*parts, strict=True)
+
     def apart(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Calls `function` for each sample. It takes and gives [batch, tokens, ...]."""
-        parts = (x.flatten(0, 1)[None].split_with_sizes(self.lengths, 1) for x in tensors)
-        joined = torch.cat([function(*sample) for sample in zip(*parts, strict=True)], 1)
+        joined = torch.cat([function(*sample) for sample in self.split(*tensors)], 1)
         return joined.view(*tensors[0].shape[:2], *joined.shape[2:])
 
 
 def among(keywords: Mapping[str, Any]) -> Boundaries | None:
+    """Returns the boundaries among a layer's keywords, if the batch is packed."""
     return keywords.get(KEYWORD)
 
 
-def is_rehearsed(keywords: Mapping[str, Any]) -> bool:
-    """To be called first by a function that mixes tokens, and keeps samples apart on every path.
+def reach(window: int | None, length: int) -> int | None:
+    """Returns the window, or None if it hides nothing within this many tokens."""
+    return window if window is not None and window < length else None
 
-    If True, the model is only being examined: the function returns empty results of its shapes.
+
+def is_dry_run(keywords: Mapping[str, Any]) -> bool:
+    """Tells whether the model is only being examined, so that empty results are enough.
+
+    A function that mixes tokens calls this first, and so promises to keep samples apart.
     """
-    if torch.compiler.is_compiling():
-        return False
-    if (listener := _listener.get()) is not None:
+    listener = None if torch.compiler.is_compiling() else dry_run_listener.get()
+    if listener is not None:
         listener(among(keywords))
     return listener is not None
-
-
-@contextlib.contextmanager
-def rehearsing(listener: Callable[[Boundaries | None], None]) -> Iterator[None]:
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)

@@ -1,8 +1,9 @@
-"""The two halves of gradient clipping, each one pass over many tensors."""
+"""Runs the two halves of gradient clipping, each as one pass over many tensors."""
 
 import torch
 from torch import Tensor
 
+from warpfit._compat.tensors import groups as grouped
 from warpfit._core import ledger, runtime
 from warpfit._core.fallback import attempt
 from warpfit._ops import tensor_lists
@@ -11,7 +12,7 @@ SUBJECT = "gradient clipping"
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor | None:
-    """The 2-norm of all elements, on the first tensor's device; None if stock has to run."""
+    """Returns the 2-norm of all elements on the first one's device, or None if stock must run."""
     norms = []
     for group in _groups(tensors):
         norm = attempt(SUBJECT, "norm_of_all", group[0].device, _norm, group)
@@ -37,10 +38,10 @@ def clip(tensors: list[Tensor], max_norm: float, norm: Tensor) -> bool:
 
 
 def _groups(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """Empty unless the kernels take them all."""
+    """Groups the tensors by device and dtype, or returns none unless the kernels take them all."""
     if not tensors:
         return []
-    groups = [[tensors[i] for i in indices] for indices in tensor_lists.groups(tensors)]
+    groups = [[tensors[i] for i in indices] for indices in grouped(tensors)]
     if obstacle := next(filter(None, map(tensor_lists.obstacle, groups)), None):
         ledger.decline(SUBJECT, obstacle)
         return []

@@ -1,10 +1,11 @@
-"""Cross-entropy over the last axis."""
+"""Computes cross-entropy over the last axis."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from warpfit._compat.tensors import version
 from warpfit._core.errors import ArgumentError, Error
 from warpfit._core.runtime import builtin
 from warpfit._ops import references
@@ -18,6 +19,8 @@ DIVISORS = Choices[Divisor]("reduction", mean=None, sum=1, none=1)
 
 
 class Criterion(NamedTuple):
+    """Holds the settings of the loss, and launches its kernel with them."""
+
     ignore_index: int = -100
     label_smoothing: float = 0.0
     scale: float = 1.0
@@ -43,18 +46,8 @@ class Criterion(NamedTuple):
         ignore_index, smoothing, scale, softcap = self
         options = smoothing != 0, scale != 1, softcap is not None
         upstream = None if dloss is None else dloss.reshape(-1, 1)
-        builtin("cross_entropy")(
-            logits,
-            labels,
-            losses,
-            dlogits,
-            upstream,
-            ignore_index,
-            smoothing,
-            scale,
-            softcap,
-            *options,
-        )
+        tensors = logits, labels, losses, dlogits, upstream
+        builtin("cross_entropy")(*tensors, ignore_index, smoothing, scale, softcap, *options)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         losses = dense_like(labels, torch.float32)
@@ -65,13 +58,13 @@ class Criterion(NamedTuple):
         return references.cross_entropy(logits, labels, reduction="none", **self._asdict())
 
     def consume(self, logits: Tensor, labels: Tensor, dloss: Tensor) -> Tensor:
-        """The rows' losses. The logits become their own gradient, in the same pass."""
+        """Returns the rows' losses. The logits become their own gradient, in the same pass."""
         losses = dense_like(labels, torch.float32)
         self.launch(logits, labels, losses, logits, dloss)
         return losses
 
     def factor(self, labels: Tensor, divisor: Divisor) -> Tensor:
-        """One over the divisor, on the labels' device. None stands for the labels that count."""
+        """Returns 1 / divisor on the labels' device. None stands for the labels that count."""
         if divisor is None:
             divisor = (labels != self.ignore_index).sum()
         if not isinstance(divisor, Tensor):
@@ -109,7 +102,7 @@ class _SummedLoss(Op):
         losses, dlogits = dense_like(labels, torch.float32), dense_like(logits)
         criterion.launch(logits, labels, losses, dlogits, factor)
         ctx.save_for_backward(dlogits, labels, factor)
-        ctx.criterion, ctx.held = criterion, [logits, logits._version]
+        ctx.criterion, ctx.held = criterion, [logits, version(logits)]
         return losses.sum() * factor
 
     @staticmethod
@@ -123,26 +116,24 @@ class _SummedLoss(Op):
 
     @staticmethod
     def plain_gradients(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-        (dlogits, labels, factor), (logits, version) = ctx.saved_tensors, ctx.held
+        (dlogits, labels, factor), (logits, saved_version) = ctx.saved_tensors, ctx.held
         if not torch.is_grad_enabled():
             return (dlogits * dloss.reshape(1)).to(dlogits.dtype), None, None, None
-        if logits._version != version:
+        if version(logits) != saved_version:
             raise Error("create_graph=True needs the logits, which have been changed in place")
         dlosses = (dloss * factor).expand(len(labels))
-        return (
-            *vjp(ctx.criterion.plain_losses, (logits, labels), (True, False), dlosses),
-            None,
-            None,
-        )
+        found = vjp(ctx.criterion.plain_losses, (logits, labels), (True, False), dlosses)
+        return *found, None, None
 
 
 def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `x * factor` in this dtype, rounded once."""
     # A factor without axes would first be rounded to x's dtype.
     return torch.mul(x, factor.reshape(1), out=dense_like(x, dtype))
 
 
 def model_loss(logits: Tensor, labels: Tensor, divisor: Divisor, criterion: Criterion) -> Tensor:
-    """The summed cross-entropy over `divisor`. As in stock, the logits may change afterwards."""
+    """Returns the summed loss over `divisor`. As in stock, the logits may change afterwards."""
     factor, is_recorded = criterion.factor(labels, divisor), route(logits) != BARE
     logits, labels = as_rows(logits, labels)
     if not is_recorded:
@@ -155,6 +146,7 @@ def model_loss(logits: Tensor, labels: Tensor, divisor: Divisor, criterion: Crit
 
 
 def as_rows(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Flattens `x` to a matrix and the labels to a vector, which must be as long."""
     if x.dim() == 0 or x.shape[:-1].numel() != labels.numel():
         raise ArgumentError(
             f"each row of {list(x.shape)} needs a label, but the labels are {list(labels.shape)}"
@@ -163,6 +155,7 @@ def as_rows(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def reduced(losses: Tensor, labels: Tensor, criterion: Criterion, reduction: str) -> Tensor:
+    """Applies the reduction to the rows' losses."""
     divisor = DIVISORS[reduction]
     if reduction == "none":
         return losses.view(labels.shape)
@@ -179,7 +172,7 @@ def cross_entropy(
     scale: float = 1.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """The f32 loss of `softcap * tanh(scale * logits / softcap)`, with classes along the last axis.
+    """Returns the f32 loss of `softcap * tanh(scale * logits / softcap)`, over the last axis.
 
     The logits are left as they are. A label outside the classes makes its loss NaN.
     """

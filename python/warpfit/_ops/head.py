@@ -1,5 +1,6 @@
-"""A linear head with its cross-entropy, whose logits never leave the op."""
+"""Computes a linear head with its cross-entropy, so that the logits never leave the op."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,6 @@ from warpfit._core.errors import ArgumentError
 from warpfit._ops.cross_entropy import (
     DIVISORS,
     Criterion,
-    Divisor,
     as_rows,
     cross_entropy,
     reduced,
@@ -26,7 +26,7 @@ _Gradients = tuple[Tensor | None, ...]
 
 
 def _plain_gradients(ctx: Any, dlosses: Tensor) -> _Gradients:
-    """For a node that has saved the hidden states, the weight, the bias and the labels first."""
+    """Differentiates the reference, for a node that saved the operands and the labels first."""
     *operands, labels = ctx.saved_tensors[:4]
 
     def losses(*operands: Any) -> Any:
@@ -36,23 +36,25 @@ def _plain_gradients(ctx: Any, dlosses: Tensor) -> _Gradients:
     return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
-class _WholeHead(Op):
+class _SummedHead(Op):
+    """Is the base of the nodes that return one loss, and save their factor after the labels."""
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dloss: Tensor) -> _Gradients:
+        return _plain_gradients(ctx, dloss * ctx.saved_tensors[4])
+
+
+class _WholeHead(_SummedHead):
     """Keeps the logits' gradient in their place. The backward pass scales the small operands."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        factor: Tensor,
-        criterion: Criterion,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: "Head", factor: Tensor
     ) -> Tensor:
         logits = functional.linear(hidden, weight, bias)
-        losses = criterion.consume(logits, labels, factor)
-        ctx.save_for_backward(hidden, weight, bias, labels, factor, logits)
-        ctx.criterion = criterion
+        losses = head.criterion.consume(logits, head.labels, factor)
+        ctx.save_for_backward(hidden, weight, bias, head.labels, factor, logits)
+        ctx.criterion = head.criterion
         return losses.sum() * factor
 
     @staticmethod
@@ -64,15 +66,11 @@ class _WholeHead(Op):
         dhidden = scaled(dlogits.mm(weight), dloss, hidden.dtype) if wanted[0] else None
         dweight = dlogits.t().mm(scaled_hidden) if wanted[1] else None
         dbias = dlogits.sum(0, dtype=torch.float32) * dloss if wanted[2] else None
-        return dhidden, dweight, dbias, None, None, None
-
-    @staticmethod
-    def plain_gradients(ctx: Any, dloss: Tensor) -> _Gradients:
-        return _plain_gradients(ctx, dloss * ctx.saved_tensors[4])
+        return dhidden, dweight, dbias, None, None
 
 
 class Head(NamedTuple):
-    """A head whose logits exist `chunk_rows` at a time."""
+    """Describes a head whose logits exist `chunk_rows` at a time."""
 
     hidden: Tensor
     weight: Tensor
@@ -93,10 +91,26 @@ class Head(NamedTuple):
             [self.criterion.losses(self.logits(rows), self.labels[rows]) for rows in self.chunks()]
         )
 
+    def loss(self, factor: Tensor, wanted: Sequence[bool]) -> tuple[Tensor, _Gradients]:
+        """Returns the summed loss times `factor`, and any gradients that can be found with it."""
+        # In f16 a gradient underflows unless it waits for the loss scale, which backward brings.
+        if not any(wanted) or self.hidden.dtype is torch.float16:
+            return self.losses().sum() * factor, ()
+        losses, early = self.losses_and_gradients(factor.expand(len(self.labels)), wanted)
+        return losses.sum() * factor, early
+
+    def gradients(
+        self, dloss: Tensor, factor: Tensor, wanted: Sequence[bool], early: Sequence[Tensor | None]
+    ) -> _Gradients:
+        """Returns the operands' gradients: those that `loss` found, or from the logits again."""
+        if not early:
+            return self.losses_and_gradients((dloss * factor).expand(len(self.labels)), wanted)[1]
+        return tuple(None if x is None else scaled(x, dloss, self.hidden.dtype) for x in early)
+
     def losses_and_gradients(
-        self, dlosses: Tensor, wanted: tuple[bool, ...]
+        self, dlosses: Tensor, wanted: Sequence[bool]
     ) -> tuple[Tensor, _Gradients]:
-        """The parameters' gradients are summed, and returned, in f32."""
+        """Returns the rows' losses and the operands' gradients, the parameters' in f32."""
         dhidden = dense_like(self.hidden) if wanted[0] else None
         dweight = (
             self.weight.new_zeros(self.weight.shape, dtype=torch.float32) if wanted[1] else None
@@ -123,28 +137,22 @@ def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
         total.addmm_(a.float(), b.float())
 
 
-class _ChunkedHead(Op):
+class _ChunkedHead(_SummedHead):
     """Finds the gradients in the forward pass, while each chunk's logits are there."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, factor: Tensor
     ) -> Tensor:
-        losses, gradients = head.losses_and_gradients(
-            factor.expand(len(hidden)), ctx.needs_input_grad
-        )
-        ctx.save_for_backward(hidden, weight, bias, head.labels, factor, *gradients)
-        ctx.criterion = head.criterion
-        return losses.sum() * factor
+        loss, early = head.loss(factor, ctx.needs_input_grad)
+        ctx.save_for_backward(hidden, weight, bias, head.labels, factor, *early)
+        ctx.criterion, ctx.chunk_rows = head.criterion, head.chunk_rows
+        return loss
 
     @staticmethod
     def gradients(ctx: Any, dloss: Tensor) -> _Gradients:
-        dtype, found = ctx.saved_tensors[0].dtype, ctx.saved_tensors[5:]
-        return *(None if each is None else scaled(each, dloss, dtype) for each in found), None, None
-
-    @staticmethod
-    def plain_gradients(ctx: Any, dloss: Tensor) -> _Gradients:
-        return _plain_gradients(ctx, dloss * ctx.saved_tensors[4])
+        factor, *early = ctx.saved_tensors[4:]
+        return *_saved_head(ctx).gradients(dloss, factor, ctx.needs_input_grad, early), None, None
 
 
 class _RecomputedHead(Op):
@@ -160,60 +168,14 @@ class _RecomputedHead(Op):
 
     @staticmethod
     def gradients(ctx: Any, dlosses: Tensor) -> _Gradients:
-        hidden, weight, bias, labels = ctx.saved_tensors
-        head = Head(hidden, weight, bias, labels, ctx.criterion, ctx.chunk_rows)
-        return *head.losses_and_gradients(dlosses, ctx.needs_input_grad)[1], None
+        return *_saved_head(ctx).losses_and_gradients(dlosses, ctx.needs_input_grad)[1], None
 
     plain_gradients = staticmethod(_plain_gradients)
 
 
-def _head(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    criterion: Criterion,
-    chunk_rows: int | None,
-) -> Head:
-    if chunk_rows is not None and chunk_rows < 1:
-        raise ArgumentError(f"chunk_rows is {chunk_rows}, but must be positive")
-    hidden, labels = as_rows(hidden, labels)
-    hidden, weight, bias = as_autocast(hidden, weight, bias)
-    return Head(hidden, weight, bias, labels, criterion, chunk_rows or max(len(hidden), 1))
-
-
-def head_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    *,
-    chunk_rows: int | None,
-    divisor: Divisor,
-    **settings: Any,
-) -> Tensor:
-    """The summed cross-entropy of `linear(hidden, weight, bias)`, over `divisor`."""
-    criterion = Criterion(**settings).checked()
-    factor = criterion.factor(labels, divisor)
-    how = route(hidden, weight, bias, labels)
-    head = _head(hidden, weight, bias, labels, criterion, chunk_rows)
-    is_whole = head.chunk_rows >= len(head.hidden)
-    # In f16 the gradient underflows unless it waits for the loss scale, which comes with backward.
-    waits = head.hidden.dtype is torch.float16
-    if how == REFERENCE or (is_whole and waits):
-        return (
-            cross_entropy(head.logits(slice(None)), head.labels, reduction="sum", **settings)
-            * factor
-        )
-    if how == BARE or waits:
-        losses: Tensor = _RecomputedHead.record(*head[:3], head)
-        return losses.sum() * factor
-    loss: Tensor = (
-        _WholeHead.record(*head[:4], factor, criterion)
-        if is_whole
-        else _ChunkedHead.record(*head[:3], head, factor)
-    )
-    return loss
+def _saved_head(ctx: Any) -> Head:
+    hidden, weight, bias, labels = ctx.saved_tensors[:4]
+    return Head(hidden, weight, bias, labels, ctx.criterion, ctx.chunk_rows)
 
 
 def linear_cross_entropy(
@@ -227,33 +189,31 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     scale: float = 1.0,
     softcap: float | None = None,
-    chunk_rows: int = 4096,
+    chunk_rows: int | None = 4096,
 ) -> Tensor:
-    """`cross_entropy(linear(hidden, weight, bias), labels)`, `chunk_rows` of logits at a time."""
+    """Returns `cross_entropy(linear(hidden, weight, bias), labels)`, `chunk_rows` at a time."""
     criterion = Criterion(ignore_index, label_smoothing, scale, softcap).checked()
-    divisor = DIVISORS[reduction]
+    divisor, settings = DIVISORS[reduction], criterion._asdict()
     how = route(hidden, weight, bias, labels)
     if how == ARRAYS:
         options = {"bias": bias, "reduction": reduction, "chunk_rows": chunk_rows}
-        return on_arrays(
-            linear_cross_entropy, hidden, weight, labels, **options, **criterion._asdict()
-        )
-    if reduction != "none":
-        return head_loss(
-            hidden,
-            weight,
-            bias,
-            labels,
-            chunk_rows=chunk_rows,
-            divisor=divisor,
-            **criterion._asdict(),
-        )
-    if how == REFERENCE:
-        return cross_entropy(
-            functional.linear(hidden, weight, bias),
-            labels,
-            reduction=reduction,
-            **criterion._asdict(),
-        )
-    head = _head(hidden, weight, bias, labels, criterion, chunk_rows)
-    return reduced(_RecomputedHead.record(*head[:3], head), labels, criterion, reduction)
+        return on_arrays(linear_cross_entropy, hidden, weight, labels, **options, **settings)
+    if how == REFERENCE and reduction == "none":
+        logits = functional.linear(hidden, weight, bias)
+        return cross_entropy(logits, labels, reduction=reduction, **settings)
+    if chunk_rows is not None and chunk_rows < 1:
+        raise ArgumentError(f"chunk_rows is {chunk_rows}, but must be positive")
+    rows, targets = as_rows(hidden, labels)
+    rows, weight, bias = as_autocast(rows, weight, bias)
+    head = Head(rows, weight, bias, targets, criterion, chunk_rows or max(len(rows), 1))
+    if reduction == "none":
+        return reduced(_RecomputedHead.record(*head[:3], head), labels, criterion, reduction)
+    factor, is_whole = criterion.factor(labels, divisor), head.chunk_rows >= len(rows)
+    # In f16 the logits cannot make way for their gradient, which has to wait for the loss scale.
+    if how == REFERENCE or (is_whole and rows.dtype is torch.float16):
+        logits = head.logits(slice(None))
+        return cross_entropy(logits, targets, reduction="sum", **settings) * factor
+    if how == BARE:
+        return head.loss(factor, ())[0]
+    loss: Tensor = (_WholeHead if is_whole else _ChunkedHead).record(*head[:3], head, factor)
+    return loss

@@ -1,7 +1,7 @@
-"""Causal attention on a padded batch with no dense mask, and stock's results for the padding too.
+"""Runs causal attention on a padded batch without a dense mask. Padding gets stock's results.
 
-A padded query sees the real keys before it in its row. One that sees none is blind, and gets what
-SDPA gives it on this device: zeros, or from cuDNN attention to its whole row.
+A padded query sees the real keys before it in its row. One that sees none is fully masked, and
+gets what SDPA gives it on this device: zeros, or from cuDNN attention to its whole row.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch.nn import functional
 from warpfit._compat import modes
 from warpfit._core import ledger
 from warpfit._ops import attention
-from warpfit._ops.boundaries import Boundaries
+from warpfit._ops.boundaries import Boundaries, reach
 from warpfit._ops.linears import as_autocast
 from warpfit._ops.padding import Padding
 from warpfit._ops.routing import REFERENCE, Op, route, vjp
@@ -23,7 +23,7 @@ from warpfit._ops.routing import REFERENCE, Op, route, vjp
 def padded_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
 ) -> Tensor:
-    """From [batch, heads, tokens, width] to dense [batch, tokens, heads, width]."""
+    """Attends from [batch, heads, tokens, width] to dense [batch, tokens, heads, width]."""
     row = as_autocast(query, key, value)
     if not padding.is_sorted:
         row = tuple(_as_row(padding.sort(x.transpose(1, 2).flatten(0, 1))) for x in row)
@@ -36,13 +36,13 @@ def padded_attention(
 
 def _suit_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
     is_plain = route(query, key, value) != REFERENCE and query.dtype == key.dtype == value.dtype
-    return is_plain and attention.flash_serves(query, key, value)
+    return is_plain and attention.flash_supports(query, key, value)
 
 
 def _in_parts(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
 ) -> Tensor:
-    """For one sorted row: the real tokens as packed samples, and then the padding."""
+    """Attends in one sorted row: the real tokens as packed samples, and then the padding."""
     parts = (padding.split(_as_tokens(x)) for x in (query, key, value))
     (q, padded), (k, pad_k), (v, pad_v) = parts
     row = _as_row(q), _as_row(k), _as_row(v)
@@ -52,7 +52,7 @@ def _in_parts(
 
 
 def _reach(window: int | None, padding: Padding) -> int | None:
-    return window if window is not None and window < padding.samples.longest else None
+    return reach(window, padding.samples.longest)
 
 
 def _as_tokens(row: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def _as_row(tokens: Tensor) -> Tensor:
 
 
 class _SortedFlash(Op):
-    """`_in_parts` as one node that copies nothing, since a checkpointed step waits for the host."""
+    """Runs `_in_parts` as one node with no copy, since a checkpointed step waits for the host."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
@@ -146,18 +146,17 @@ def _attend(
 ) -> Tensor:
     """Takes the padded queries, and the real keys and values, as sorted [tokens, heads, width]."""
     following = query[: padding.tails.total]
-    if window is not None and window >= padding.shape[1]:
-        window = None
+    window = reach(window, padding.longest)
     parts = _attend_rows(following, key, value, padding.tails, padding.samples, scale, window)
     leading = query.new_zeros(len(query) - len(following), query.shape[1], value.shape[2])
     output = torch.cat((*parts, leading)) if len(leading) or len(parts) > 1 else parts[0]
-    blind, counts = padding.blind(window)
-    if not counts.total or not _blind_queries_see_all(query, value):
+    masked, counts = padding.fully_masked(window)
+    if not counts.total or not _masked_queries_see_all(query, value):
         return output
     key, value = (padding.unsort(torch.cat(x)) for x in ((key, padded_key), (value, padded_value)))
-    blind = blind.to(query.device)
-    parts = _attend_rows(query[blind], key, value, counts, padding.rows, scale, None)
-    return output.index_copy(0, blind, torch.cat(parts))
+    masked = masked.to(query.device)
+    parts = _attend_rows(query[masked], key, value, counts, padding.rows, scale, None)
+    return output.index_copy(0, masked, torch.cat(parts))
 
 
 def _attend_rows(
@@ -170,7 +169,7 @@ def _attend_rows(
     window: int | None,
 ) -> list[Tensor]:
     """Each row's queries come after all its keys. The results are to be joined."""
-    if queries.total and window is None and attention.flash_serves(query, key, value):
+    if queries.total and window is None and attention.flash_supports(query, key, value):
         offsets = queries.offsets.to(query.device), keys.offsets.to(query.device)
         # Told of one query at most, the kernel takes every row to have exactly one.
         longest = max(2, queries.longest), keys.longest
@@ -201,7 +200,7 @@ def _attend_row(
     return functional.pad(output, (0, 0, 0, 0, 0, count - len(query)))
 
 
-def _blind_queries_see_all(query: Tensor, value: Tensor) -> bool:
+def _masked_queries_see_all(query: Tensor, value: Tensor) -> bool:
     cuda = torch.backends.cuda
     switches = cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
     choice = *switches, torch.are_deterministic_algorithms_enabled()

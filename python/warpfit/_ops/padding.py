@@ -1,4 +1,4 @@
-"""Where the real tokens of a padded batch lie, and whether a backward pass may skip the others.
+"""Says where a padded batch's real tokens lie, and whether a backward pass may skip the others.
 
 Anyone may read a padded position's output, so the forward pass computes all of them. Its gradient
 is known when the backward pass starts. If that is zero, only the real tokens need to be worked on.
@@ -31,6 +31,7 @@ class Padding:
         is_tail, is_filled = has_begun & ~is_real, has_begun[:, -1]
         order = (2 - has_begun.int() - is_real.int()).flatten().argsort(stable=True)
         self.shape, self.real_tokens = is_real.shape, int(is_real.sum())
+        self.longest = self.shape[1]  # Padded queries attend too, so a whole row counts.
         self.samples = Boundaries(is_real.sum(1)[is_filled].tolist(), device)
         self.tails = Boundaries(is_tail.sum(1)[is_filled].tolist(), device)
         self.order, self.inverse = torch.stack((order, order.argsort())).to(device)
@@ -42,29 +43,29 @@ class Padding:
         self.skips_recomputation = False
         self._has_second_order = False
         self._is_real, self._order_on_host = is_real, order
-        self._blind: dict[int | None, tuple[Tensor, Boundaries]] = {}
+        self._fully_masked: dict[int | None, tuple[Tensor, Boundaries]] = {}
 
     @functools.cached_property
     def rows(self) -> Boundaries:
         return Boundaries([self.shape[1]] * self.shape[0], self.order.device)
 
-    def blind(self, window: int | None) -> tuple[Tensor, Boundaries]:
-        """The tokens that see no real one: their places in the sorted padding, and their rows."""
-        if window not in self._blind:
+    def fully_masked(self, window: int | None) -> tuple[Tensor, Boundaries]:
+        """Returns the queries that see no key: their places in the sorted padding, and rows."""
+        if window not in self._fully_masked:
             seen = self._is_real.cumsum(1)
             if window is not None:
                 seen[:, window:] -= seen[:, :-window].clone()
             places = self._order_on_host.argsort()[(seen == 0).flatten()] - self.real_tokens
             counts = Boundaries((seen == 0).sum(1).tolist(), self.order.device)
-            self._blind[window] = places.to(self.order.device), counts
-        return self._blind[window]
+            self._fully_masked[window] = places.to(self.order.device), counts
+        return self._fully_masked[window]
 
     def live(self, rows: Any) -> Any:
-        """Those of a sorted matrix's rows that the running backward pass needs."""
+        """Returns the rows of a sorted matrix that the running backward pass needs."""
         return rows[: self.real_tokens] if self.is_idle and rows is not None else rows
 
     def split(self, tokens: Tensor) -> Sequence[Tensor]:
-        """The real ones among sorted tokens, and the padding."""
+        """Returns the real ones among sorted tokens, and the padding."""
         return tokens.split_with_sizes((self.real_tokens, tokens.shape[0] - self.real_tokens))
 
     def sort(self, tokens: Tensor) -> Tensor:
@@ -76,12 +77,12 @@ class Padding:
         return unsorted
 
     def as_batch(self, row: Tensor) -> Tensor:
-        """The sorted layers' only output, in the batch's shape. Its gradient sets `is_idle`."""
+        """Gives the sorted layers' output the batch's shape. Its gradient sets `is_idle`."""
         batch: Tensor = _Exit.apply(row, self)
         return batch
 
     def dense_mask(self, window: int | None, device: torch.device) -> Tensor:
-        """Which keys each query sees, as [batch, 1, queries, keys] in the layers' layout."""
+        """Returns the keys that each query sees: [batch, 1, queries, keys], in their layout."""
         tokens = torch.arange(self.shape.numel(), device=device)
         if self.is_sorted:
             places, is_real = self.order.to(device)[None], tokens[None] < self.real_tokens
@@ -93,7 +94,8 @@ class Padding:
         first = first if window is None else first.maximum(queries + 1 - window)
         return torch.logical_and(first <= keys, keys <= queries) & is_real[:, None, None, :]
 
-    def _meet_gradient(self, gradient: Tensor) -> None:
+    def note_gradient(self, gradient: Tensor) -> None:
+        """Decides from the sorted output's gradient whether this backward pass skips padding."""
         # A second-order pass enters the layers by other ways than this one.
         self._has_second_order |= torch.is_grad_enabled()
         self.is_idle = (
@@ -108,11 +110,12 @@ class Padding:
 
 
 def among(keywords: Mapping[str, Any]) -> Padding | None:
+    """Returns the padding among a layer's keywords, if its tokens are sorted."""
     return keywords.get(KEYWORD)
 
 
 class _Permutation(torch.autograd.Function):
-    """Its backward pass gathers too, where that of `index_select` would add atomically."""
+    """Gathers in its backward pass too, where that of `index_select` would add atomically."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -133,5 +136,5 @@ class _Exit(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         tokens = dy.reshape(-1, *dy.shape[2:]).index_select(0, ctx.padding.order.to(dy.device))
-        ctx.padding._meet_gradient(tokens)
+        ctx.padding.note_gradient(tokens)
         return tokens.unsqueeze(0), None

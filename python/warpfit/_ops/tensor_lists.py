@@ -1,4 +1,4 @@
-"""What the kernels that take lists of tensors ask of them."""
+"""Checks what the kernels that take lists of tensors ask of them."""
 
 import operator
 from collections.abc import Sequence
@@ -16,14 +16,8 @@ may_overlap = ContextVar("warpfit_may_overlap", default=False)
 _nbytes = operator.attrgetter("nbytes")
 
 
-def groups(tensors: list[Tensor]) -> list[list[int]]:
-    """The indices of the tensors that share a device and a dtype."""
-    grouped = torch._C._group_tensors_by_device_and_dtype([tensors], True)  # type: ignore[list-item]
-    return [indices for _, indices in grouped.values()]
-
-
 def obstacle(written: Sequence[Tensor], *others: Sequence[Tensor]) -> str | None:
-    """Why no kernel takes these lists of one group. No loop here runs in Python."""
+    """Says why no kernel takes these lists of one group. No loop here runs in Python."""
     first = written[0]
     if first.dtype not in KERNEL_DTYPES or not (first.is_cuda or first.is_cpu):
         return f"no kernel takes {first.dtype} on {first.device.type}"

@@ -102,9 +102,9 @@ def test_a_result_has_stocks_strides(order, device):
 def test_a_frozen_encoder_and_a_tuple_of_outputs(device):
     inputs = padded(device, *RIGHT)
     del inputs["labels"]
-    body = qwen(device).model
-    assert_like_stock(body, lambda x: x(**inputs, output_hidden_states=True, return_dict=False))
-    assert_like_stock(body.eval().requires_grad_(False), lambda x: x(**inputs)[0])
+    backbone = qwen(device).model
+    assert_like_stock(backbone, lambda x: x(**inputs, output_hidden_states=True, return_dict=False))
+    assert_like_stock(backbone.eval().requires_grad_(False), lambda x: x(**inputs)[0])
 
 
 def test_a_first_call_keeps_nothing_alive(device):
@@ -121,7 +121,7 @@ def test_a_first_call_keeps_nothing_alive(device):
     assert rows.replaced(LAYER)
 
 
-def test_a_rehearsal_leaves_other_threads_on(device):
+def test_a_dry_run_leaves_other_threads_on(device):
     seen = []
 
     def is_undisturbed():

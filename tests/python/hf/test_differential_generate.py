@@ -7,9 +7,9 @@ import differential
 import hypothesis
 import torch
 import transformers
+from generation import SUBJECT, Listener, cache_of, tensors_in
 from hypothesis import strategies as st
 from steps import Rows
-from test_generate import SUBJECT, Listener, cache_of, tensors_in
 
 import warpfit
 import warpfit.auto
@@ -167,5 +167,7 @@ def check(call, device):
 def test_generate_gives_what_stock_gives(device):
     families, examples = (ALL, 100) if differential.is_long() else (QUICK, 40)
     for seed in differential.seeds():
-        served = differential.explore(calls(families), lambda x: check(x, device), seed, examples)
-        assert sum(served) > len(served) / 3, "too few of the calls were served to show anything"
+        stepped = differential.explore(calls(families), lambda x: check(x, device), seed, examples)
+        assert sum(stepped) > len(stepped) / 3, (
+            "too few of the calls took the step to show anything"
+        )

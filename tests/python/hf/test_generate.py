@@ -5,12 +5,23 @@ import functools
 import gc
 import inspect
 import weakref
-from unittest import mock
 
 import pytest
 import tiny_models
 import torch
 import transformers
+from generation import (
+    SUBJECT,
+    Listener,
+    assert_same,
+    assert_same_cache,
+    beside_stock,
+    cache_of,
+    generate,
+    prompt,
+    steps_taken_back,
+    tiny,
+)
 from kernel_spy import spying
 from steps import TWO_KINDS_OF_LAYER, Rows, assert_near
 
@@ -19,85 +30,6 @@ import warpfit.auto
 from warpfit._compile import compile_ahead, decode
 from warpfit._core.errors import Error
 from warpfit._hf.generate import decoder, model_state
-from warpfit._hf.generate.step import Step
-
-SUBJECT = "generate()"
-ALL_OUTPUTS = {"return_dict_in_generate": True, "output_logits": True}
-
-
-def tiny(device, family="qwen3-4b", dtype=torch.float32, **overrides):
-    """Larger weights than usual, so that the tokens depend on their context."""
-    model = tiny_models.model(family, device, dtype, initializer_range=0.1, **overrides).eval()
-    model.generation_config.eos_token_id = None
-    return model
-
-
-def prompt(device, batch=2, length=5):
-    """Each sequence has one more token of padding than the one before."""
-    padding = torch.arange(batch, device=device)[:, None] % length
-    mask = (torch.arange(length, device=device) >= padding).long()
-    return {"input_ids": tiny_models.tokens(batch, length, device) * mask, "attention_mask": mask}
-
-
-def generate(model, inputs, **options):
-    torch.manual_seed(0)
-    return model.generate(**inputs, **{"max_new_tokens": 7} | ALL_OUTPUTS | options)
-
-
-def assert_same(ours, stock):
-    assert torch.equal(ours.sequences, stock.sequences)
-    torch.testing.assert_close(ours.logits, stock.logits, rtol=1e-4, atol=1e-4)
-
-
-def assert_same_cache(ours, stock):
-    assert int(ours.get_seq_length()) == int(stock.get_seq_length())
-    torch.testing.assert_close(tensors_in(ours), tensors_in(stock), rtol=1e-4, atol=1e-4)
-
-
-def tensors_in(cache):
-    held = (getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values"))
-    return [each.clone() for each in held if each is not None]
-
-
-def cache_of(result):
-    (cache,) = (each for each in result.values() if isinstance(each, transformers.Cache))
-    return cache
-
-
-class Listener:
-    """A streamer of the user's own."""
-
-    def __init__(self, put=lambda _: None, end=lambda: None):
-        self.put, self.end = put, end
-
-
-@contextlib.contextmanager
-def steps_taken_back():
-    """Gives the cache's length after each step that started early and was not wanted."""
-    lengths, take_back = [], Step.take_back
-
-    def noted(step):
-        lengths.append(step._rings.length)
-        take_back(step)
-
-    with mock.patch.object(Step, "take_back", noted):
-        yield lengths
-
-
-def beside_stock(model, inputs, because=None, **options):
-    """Checks that the call is served, or is left for that reason, and gives stock's results."""
-    with warpfit.disabled():
-        stock = generate(model, inputs, **options | {"disable_compile": True})
-    rows = Rows()
-    ours = generate(model, inputs, **options)
-    if because is None:
-        assert not rows.left(SUBJECT)
-        assert sum(rows.replaced(SUBJECT).values()) == 1
-    else:
-        (reason,) = rows.left(SUBJECT)
-        assert because in reason
-    assert_same(ours, stock)
-    return ours, stock
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
@@ -226,7 +158,7 @@ def test_a_step_that_started_early_leaves_no_trace_at_the_end(cache, device):
     assert_same_cache(cache_of(ours), cache_of(stock))
 
 
-def test_a_static_cache_that_generate_makes_is_served(device):
+def test_the_step_takes_a_static_cache_that_generate_makes(device):
     beside_stock(tiny(device), prompt(device), cache_implementation="static")
 
 
@@ -239,7 +171,7 @@ def test_a_sequence_outgrows_its_room_and_a_shorter_one_reuses_it(device, monkey
     assert model_state.of(model).step is step
 
 
-def test_a_batch_too_large_for_the_kernels_is_served_with_gemms(device):
+def test_a_batch_too_large_for_the_kernels_runs_on_the_step_with_gemms(device):
     beside_stock(tiny(device), prompt(device, batch=9))
 
 
@@ -278,7 +210,7 @@ def test_changes_to_the_model_between_calls_take_effect(device):
         before = after
 
 
-def test_lora_is_served_on_and_off(device):
+def test_lora_runs_on_the_step_on_and_off(device):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(
         r=8, target_modules=["q_proj", "down_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
@@ -340,7 +272,7 @@ def under_accelerate(model, monkeypatch):
 
 
 @pytest.mark.parametrize("by_accelerate", [False, True])
-def test_autocast_is_served_unless_it_casts_weights(by_accelerate, device, monkeypatch):
+def test_autocast_runs_on_the_step_unless_it_casts_weights(by_accelerate, device, monkeypatch):
     model, inputs = tiny(device, dtype=torch.bfloat16), prompt(device)
     plain, rows = generate(model, inputs), Rows()
     if by_accelerate:
@@ -380,7 +312,7 @@ def test_the_wrappers_of_trl_and_accelerate_may_come_and_go(device, monkeypatch)
     assert not rows.left(SUBJECT)
 
 
-def test_a_checkpointed_model_in_training_mode_is_served_if_it_fills_its_cache(device):
+def test_a_checkpointed_model_in_training_mode_runs_on_the_step_if_it_fills_its_cache(device):
     model = tiny(device).train()
     model.gradient_checkpointing_enable()
     cache = transformers.DynamicCache()
@@ -407,7 +339,7 @@ def test_any_other_forward_of_its_own_is_called_for_each_token(device, monkeypat
     assert len(calls) == 3 * 7
 
 
-def test_what_cannot_be_served_runs_as_stock_with_its_reason(device):
+def test_what_the_step_cannot_take_runs_as_stock_with_its_reason(device):
     model, inputs = tiny(device), prompt(device)
     beside_stock(model, inputs, "beam search", num_beams=2)
     beside_stock(model, inputs, "no KV cache", use_cache=False, max_new_tokens=2)
@@ -455,20 +387,20 @@ def test_a_call_within_a_call_runs_as_stock(device):
 def test_a_model_s_end_frees_its_step(device):
     model = tiny(device, "phi-4-mini")
     beside_stock(model, prompt(device))
-    rings = weakref.ref(model_state.of(model).rings)
+    cache = weakref.ref(model_state.of(model).cache)
     del model
     gc.collect()
-    assert rings() is None
+    assert cache() is None
 
 
 def test_training_gets_the_memory_of_the_step_back(device):
     model, inputs = tiny(device), prompt(device)
     beside_stock(model, inputs)
-    rings = weakref.ref(model_state.of(model).rings)
+    cache = weakref.ref(model_state.of(model).cache)
     model(**inputs)
-    assert rings() is not None
+    assert cache() is not None
     model.train()(**inputs)
-    assert rings() is None
+    assert cache() is None
     beside_stock(model.eval(), inputs)
 
 

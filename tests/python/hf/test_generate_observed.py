@@ -6,8 +6,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from steps import Rows
-from test_generate import (
+from generation import (
     SUBJECT,
     Listener,
     assert_same,
@@ -20,6 +19,7 @@ from test_generate import (
     tensors_in,
     tiny,
 )
+from steps import Rows
 from torch import nn
 
 import warpfit
@@ -99,7 +99,7 @@ def test_no_step_starts_early_on_padding_that_has_no_embedding(padding, early, d
     assert taken_back == early
 
 
-def test_a_call_that_runs_out_of_positions_raises_and_the_next_is_served():
+def test_a_call_that_runs_out_of_positions_raises_and_the_next_runs_on_the_step():
     model = gpt2("cpu")  # On a GPU stock's error ends the process.
     with pytest.raises(IndexError), pytest.warns(RuntimeWarning, match="IndexError"):
         generate(model, prompt("cpu"), max_new_tokens=20)
@@ -242,7 +242,7 @@ def test_a_subclass_s_own_method_sees_the_cache_at_each_token(method, device):
     assert seen == 2 * [0, *range(5, 11)]
 
 
-def test_a_part_of_the_user_s_own_is_served_if_it_has_no_effects(device):
+def test_a_part_of_the_user_s_own_runs_on_the_step_if_it_has_no_effects(device):
     class Norm(nn.Module):
         def __init__(self, log):
             super().__init__()

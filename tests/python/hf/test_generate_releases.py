@@ -7,8 +7,7 @@ import textwrap
 import pytest
 import torch
 import transformers
-from steps import Rows
-from test_generate import (
+from generation import (
     SUBJECT,
     assert_same,
     assert_same_cache,
@@ -19,6 +18,7 @@ from test_generate import (
     steps_taken_back,
     tiny,
 )
+from steps import Rows
 
 import warpfit
 import warpfit.auto
@@ -39,7 +39,7 @@ def edit_the_loop(monkeypatch, old, new):
     assert edits
     scope = dict(stock.__globals__)
     exec(source, scope)
-    monkeypatch.setattr(Loops, "_sample", patch._served(scope["_sample"]))
+    monkeypatch.setattr(Loops, "_sample", patch._with_session(scope["_sample"]))
 
 
 @pytest.mark.parametrize(
@@ -90,18 +90,21 @@ def test_a_new_method_of_the_model_reads_the_cache_for_each_token(model, monkeyp
 
 
 def test_the_loop_is_given_its_settings_by_position(model, monkeypatch):
-    served = Loops._sample
+    patched = Loops._sample
 
     def sample(self, ids, logits_processor, stopping_criteria, generation_config, **kwargs):
-        return served(self, ids, logits_processor, stopping_criteria, generation_config, **kwargs)
+        return patched(self, ids, logits_processor, stopping_criteria, generation_config, **kwargs)
 
     monkeypatch.setattr(Loops, "_sample", sample)
     beside_stock(model, prompt(model.device), "its loop is called in an unknown way")
 
 
-def test_the_loop_has_moved(model, monkeypatch):
+def test_the_loop_has_moved(monkeypatch):
+    class Model(transformers.PreTrainedModel):
+        pass
+
     monkeypatch.delattr(Loops, "_sample")
-    patch._patch_transformers(type(model))
+    Model(transformers.PretrainedConfig()).part = torch.nn.Identity()
     rows = [each.detail for each in warpfit._core.ledger.entries() if each.subject == SUBJECT]
     assert "this Transformers keeps its loop in an unknown place" in rows
 

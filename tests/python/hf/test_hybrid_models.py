@@ -10,10 +10,10 @@ import tiny_models
 import torch
 import transformers
 from against_stock import gradients, watching
+from generation import beside_stock, generate, prompt
 from kernel_spy import spying
 from replicas import COMMAND, MODEL_JOB, replica, run
 from steps import Rows, assert_near
-from test_generate import beside_stock, generate, prompt
 from torch import nn
 
 import warpfit

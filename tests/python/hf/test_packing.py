@@ -135,7 +135,7 @@ class TestPacked:
     def test_a_function_that_vouches_for_itself(self, device):
         class Sums(nn.Module):
             def forward(self, hidden_states, **keywords):
-                if _boundaries.is_rehearsed(keywords):
+                if _boundaries.is_dry_run(keywords):
                     return torch.empty_like(hidden_states), None
                 if (boundaries := _boundaries.among(keywords)) is None:
                     return hidden_states.cumsum(1), None

@@ -128,7 +128,7 @@ class TestPadded:
         assert_like_stock(model, run)
         assert rows.replaced(PADDING) == SKIPPED
 
-    def test_a_model_is_rehearsed_once(self, device):
+    def test_a_model_has_one_dry_run(self, device):
         model, calls = qwen(device), []
         model.model.norm = Applies(lambda x: calls.append(x.is_meta) or x)
         for padding in (RIGHT, RIGHT[:2], RIGHT[1:]):
@@ -325,7 +325,7 @@ class Applies(nn.Module):
         (lambda x: x.softmax(-1).flip(2).unflatten(2, (2, -1)).cumsum(2).flatten(2), None),
     ],
 )
-def test_the_rehearsal_finds_what_mixes_tokens(function, reason, device):
+def test_the_dry_run_finds_what_mixes_tokens(function, reason, device):
     model, rows = qwen(device), Rows()
     model.model.norm = Applies(function)
     assert_like_stock(model, loss_and_backward(**padded(device, *RIGHT, slice(0))), 1e-3)

@@ -12,6 +12,7 @@ import pytest
 
 import warpfit
 from warpfit._core import runtime, supported
+from warpfit._hf import names
 from warpfit._tools.cli import main, run
 
 PACKAGE = Path(warpfit.__file__).parents[1]
@@ -86,7 +87,7 @@ def test_doctor_gives_a_verdict_on_a_release(package, version, verdict, capsys, 
 
 
 def test_the_supported_range_is_the_one_that_is_tested():
-    for support in supported.TORCH, supported.TRANSFORMERS:
+    for support in supported.TORCH, names.TRANSFORMERS:
         oldest = [*support.older_series, support.since][0]
         for name, version in ("oldest", oldest), ("newest", support.newest_tested):
             pins = (Path(__file__).parents[2] / "stacks" / f"{name}.txt").read_text()

@@ -1,7 +1,6 @@
-"""A step's own KV cache, which borrows the tokens of the caller's and gives the new ones back."""
+"""Gives a step its own KV cache, which borrows the caller's tokens and gives the new ones back."""
 
 import copy
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,12 +10,13 @@ from torch.nn import functional
 from transformers import cache_utils
 
 from warpfit._core.errors import Declined
+from warpfit._hf import names
 from warpfit._ops.decoding import Sight
 from warpfit._ops.state_steps import Slots
 
 
-class Held(NamedTuple):
-    """A layer's last tokens, oldest first, and how many a token may see if that is limited."""
+class KeyValues(NamedTuple):
+    """Holds a layer's last tokens, oldest first, and how many a token may see, if not all."""
 
     keys: Tensor
     values: Tensor
@@ -24,49 +24,25 @@ class Held(NamedTuple):
     room: int | None = None  # The most tokens that it can take.
 
 
-class States(NamedTuple):
-    """What a linear-attention layer has instead."""
+class RecurrentStates(NamedTuple):
+    """Holds what a linear-attention layer has instead."""
 
     conv: Tensor
     recurrent: Tensor
 
 
-def _states(layer: Any, _: int) -> States:
-    held = [*layer.conv_states.values(), *layer.recurrent_states.values()]
-    if len(held) != 2 or any(each is None for each in held) or held[1].dtype != torch.float32:
-        raise Declined("a layer's states are not a convolution's and one in float32")
-    return States(*held)
-
-
-def _static(layer: Any, length: int, window: int | None = None) -> Held:
-    room = layer.max_cache_len if window is None else None
-    return Held(layer.keys[:, :, :length], layer.values[:, :, :length], window, room)
-
-
-# An adapter for each kind of layer. A subclass is another kind, since it may store anything.
-_ADAPTERS: dict[str, Callable[[Any, int], Held | States]] = {
-    "DynamicLayer": lambda layer, _: Held(layer.keys, layer.values, None),
-    "DynamicSlidingWindowLayer": lambda layer, _: Held(
-        layer.keys, layer.values, layer.sliding_window
-    ),
-    "StaticLayer": _static,
-    "StaticSlidingWindowLayer": lambda layer, length: _static(layer, length, layer.max_cache_len),
-    "LinearAttentionLayer": _states,
-}
-
-
-Layers = dict[int, Held | States]
+Layers = dict[int, KeyValues | RecurrentStates]
 
 _probed: set[tuple[Any, ...]] = set()
 
 
 def keyword(arguments: dict[str, Any]) -> str:
-    """The name under which the cache is passed, which has changed before. Empty if none is."""
+    """Returns the name under which a cache is passed, which varies, or an empty one."""
     return next((name for name, x in arguments.items() if isinstance(x, cache_utils.Cache)), "")
 
 
 def contents(cache: Any) -> tuple[int, Layers]:
-    """Its length, and what each layer holds. Those that read another layer's hold nothing."""
+    """Returns its length, and what each layer holds. One that reads another's holds nothing."""
     if type(cache) not in (cache_utils.DynamicCache, cache_utils.StaticCache):
         raise Declined(f"its cache is a {type(cache).__name__}")
     if cache.offloading:
@@ -75,17 +51,18 @@ def contents(cache: Any) -> tuple[int, Layers]:
         raise Declined("a method of its cache has been replaced")
     length, layers = int(cache.get_seq_length()), {}
     for index, layer in enumerate(cache.layers):
-        kind = type(layer)
-        if kind.__module__ == cache_utils.__name__ and kind.__name__ == "DummyLayer":
+        # A subclass is another kind, since it may store anything.
+        kind = type(layer).__name__ if type(layer).__module__ == cache_utils.__name__ else None
+        if kind == names.EMPTY_LAYER:
             continue
-        if kind.__module__ != cache_utils.__name__ or kind.__name__ not in _ADAPTERS:
-            raise Declined(f"its cache has a {kind.__name__}")
+        if kind != names.RECURRENT_LAYER and kind not in names.KEY_VALUE_LAYERS:
+            raise Declined(f"its cache has a {type(layer).__name__}")
         if getattr(layer, "record_past", False):
             raise Declined("its cache keeps tokens past the window")
         if getattr(layer, "keys", ()) is None:
             continue
-        layers[index] = held = _ADAPTERS[kind.__name__](layer, length)
-        if isinstance(held, Held):
+        layers[index] = held = _read(layer, length)
+        if isinstance(held, KeyValues):
             _require_ordinary(held, length)
         _probe(cache, layer, held, length)
     if not layers:
@@ -93,11 +70,22 @@ def contents(cache: Any) -> tuple[int, Layers]:
     return length, layers
 
 
+def _read(layer: Any, length: int) -> KeyValues | RecurrentStates:
+    if (attributes := names.KEY_VALUE_LAYERS.get(type(layer).__name__)) is not None:
+        size, window = (None if name is None else getattr(layer, name) for name in attributes)
+        keys, values = (x if size is None else x[:, :, :length] for x in (layer.keys, layer.values))
+        return KeyValues(keys, values, window, size if window is None else None)
+    held = [*layer.conv_states.values(), *layer.recurrent_states.values()]
+    if len(held) != 2 or any(each is None for each in held) or held[1].dtype != torch.float32:
+        raise Declined("a layer's states are not a convolution's and one in float32")
+    return RecurrentStates(*held)
+
+
 def _own_methods(owner: Any) -> list[Any]:
     return [each for name, each in vars(owner).items() if hasattr(type(owner), name)]
 
 
-def _require_ordinary(held: Held, length: int) -> None:
+def _require_ordinary(held: KeyValues, length: int) -> None:
     if held.window == 1:
         raise Declined("its cache has a window of one token")  # Stock then keeps them all.
     if held.room is not None and length >= held.room:
@@ -106,17 +94,17 @@ def _require_ordinary(held: Held, length: int) -> None:
         raise Declined("the layers of its cache differ in length")
 
 
-def _write(cache: Any, index: int, new: Held | States, places: Tensor) -> None:
+def _write(cache: Any, index: int, new: KeyValues | RecurrentStates, places: Tensor) -> None:
     """Adds the tokens at these places by the cache's own methods, which keep its counts."""
-    if isinstance(new, States):
+    if isinstance(new, RecurrentStates):
         inputs = functional.pad(new.conv, (len(places) - new.conv.shape[-1], 0))
         cache.update_conv_state(inputs, index)
         cache.update_recurrent_state(new.recurrent, index)
     else:
-        cache.update(new.keys, new.values, index, {"cache_position": places})
+        cache.update(new.keys, new.values, index, {names.QUERY_PLACES: places})
 
 
-def _probe(cache: Any, layer: Any, held: Held | States, length: int) -> None:
+def _probe(cache: Any, layer: Any, held: KeyValues | RecurrentStates, length: int) -> None:
     """Writes a token to a copy of the layer, and reads it back, once for each kind.
 
     Tokens that a cache would not take back at the end of a call could not be made again.
@@ -126,16 +114,16 @@ def _probe(cache: Any, layer: Any, held: Held | States, length: int) -> None:
         return
     twin = copy.copy(cache)
     twin.layers = [copy.deepcopy(layer)]
-    new: Held | States
-    if isinstance(held, States):
-        new = States(held.conv.roll(-1, -1), torch.ones_like(held.recurrent))
+    new: KeyValues | RecurrentStates
+    if isinstance(held, RecurrentStates):
+        new = RecurrentStates(held.conv.roll(-1, -1), torch.ones_like(held.recurrent))
     else:
         keys, values = (x[:, :, -1:] for x in (held.keys, held.values))
-        new = Held(torch.ones_like(keys), torch.zeros_like(values), None)
+        new = KeyValues(torch.ones_like(keys), torch.zeros_like(values), None)
     try:
         _write(twin, 0, new, torch.arange(length, length + 1, device=held[0].device))
-        found = _ADAPTERS[type(layer).__name__](twin.layers[0], length + 1)
-        if isinstance(found, Held):
+        found = _read(twin.layers[0], length + 1)
+        if isinstance(found, KeyValues):
             is_counted = int(twin.get_seq_length()) == length + 1
             pairs = (found.keys[:, :, -1:], new[0]), (found.values[:, :, -1:], new[1])
         else:
@@ -149,16 +137,18 @@ def _probe(cache: Any, layer: Any, held: Held | States, length: int) -> None:
 
 
 def layout(layers: Layers) -> list[Any]:
-    def sizes(held: Held | States) -> tuple[Any, ...]:
-        if isinstance(held, States):
+    """Returns all about the layers that the buffers depend on, other than their length."""
+
+    def sizes(held: KeyValues | RecurrentStates) -> tuple[Any, ...]:
+        if isinstance(held, RecurrentStates):
             return held.conv.shape, held.recurrent.shape
         return held.keys.shape[:2], held.keys.shape[3], held.values.shape[3], held.window
 
     return [(index, sizes(each), each[0].dtype, each[0].device) for index, each in layers.items()]
 
 
-class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
-    """Buffers at fixed addresses. Token i lies in slot i % their length, as the kernel wants."""
+class RingCache(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
+    """Keeps ring buffers at fixed addresses. Token i lies in slot i % their length."""
 
     is_compileable = False
 
@@ -174,7 +164,7 @@ class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
         self._buffers: dict[int, list[Tensor]] = {}
         self._states: dict[int, list[Tensor]] = {}
         for index, held in like.items():
-            if isinstance(held, States):
+            if isinstance(held, RecurrentStates):
                 self._add_states(index, held)
                 continue
             pair, window = held[:2], held.window
@@ -183,8 +173,8 @@ class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
             self._buffers[index] = [x.new_empty(*x.shape[:2], slots, x.shape[3]) for x in pair]
             self._windows[self._buffers[index][0].data_ptr()] = window
 
-    def _add_states(self, index: int, like: States) -> None:
-        """Two of each, which take turns, so that a step can be taken back."""
+    def _add_states(self, index: int, like: RecurrentStates) -> None:
+        """Adds two of each, which take turns, so that a step can be taken back."""
         self._states[index] = pairs = [x.new_empty(2, *x.shape) for x in like]
         conv, recurrent = ([Slots(pair, self.position)] for pair in pairs)
         layers: list[Any] = self.layers
@@ -196,13 +186,14 @@ class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
         return self.length >= self.end
 
     def borrow(self, layers: Layers, length: int, starts: Tensor | int) -> None:
+        """Copies in another cache's tokens. `starts` has each sequence's first real one."""
         self.length = self._borrowed = length
-        rooms = (held.room for held in layers.values() if isinstance(held, Held) and held.room)
+        rooms = (held.room for held in layers.values() if isinstance(held, KeyValues) and held.room)
         self.end = min([self.capacity, *rooms])
         self.position.fill_(length)
         self._starts[:] = starts
         for index, held in layers.items():
-            if isinstance(held, States):
+            if isinstance(held, RecurrentStates):
                 for pair, state in zip(self._states[index], held, strict=True):
                     pair[length % 2] = state
                 continue
@@ -210,16 +201,16 @@ class Rings(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
                 ring[:, :, _slots(ring, length - tokens.shape[2], length)] = tokens
 
     def give_back(self, cache: Any) -> None:
-        """Tokens that a ring has lost come back as others, and the sliding layer drops them."""
+        """Adds the new tokens to the cache. Its sliding layers drop those that a ring has lost."""
         first, self._borrowed = self._borrowed, self.length
         if first == self.length:
             return
         places = torch.arange(first, self.length, device=self.position.device)
         for index, rings in self._buffers.items():
             keys, values = (ring[:, :, _slots(ring, first, self.length)] for ring in rings)
-            _write(cache, index, Held(keys, values, None), places)
+            _write(cache, index, KeyValues(keys, values, None), places)
         for index, pairs in self._states.items():
-            _write(cache, index, States(*(x[self.length % 2] for x in pairs)), places)
+            _write(cache, index, RecurrentStates(*(x[self.length % 2] for x in pairs)), places)
 
     def buffers(self, index: int) -> list[Tensor]:
         return self._buffers[index]

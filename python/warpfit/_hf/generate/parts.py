@@ -1,10 +1,7 @@
-"""What a model's modules do in place of their `forward` while it takes a decoding step."""
+"""Chooses what a model's modules do in place of their `forward` while it takes a decoding step."""
 
-import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
-from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +11,7 @@ from warpfit._compat import module_hooks
 from warpfit._compile.program import STOCK
 from warpfit._compile.region import Region
 from warpfit._core.errors import Declined
+from warpfit._hf import names, patching
 from warpfit._hf.generate import user_code
 from warpfit._hf.hooks import is_only_passed_on
 from warpfit._ops import decoding
@@ -68,20 +66,13 @@ def _require_no_casts(module: nn.Module) -> None:
             raise Declined("autocast would cast its weights")
 
 
-def branches_on_positions(module: nn.Module) -> bool:
-    """Whether it makes rotary tables, and chooses their frequencies on the host."""
-    kinds = vars(module).get("rope_type", "")
-    each = kinds.values() if isinstance(kinds, dict) else [kinds]
-    return any("dynamic" in kind or kind == "longrope" for kind in map(str, each))
-
-
 class Tables:
-    """The results of such modules, which are made before each step and outside its graph."""
+    """Makes rotary tables that depend on the length before each step, and outside its graph."""
 
     def __init__(self, inputs: dict[str, Any]) -> None:
         self._positions = inputs["position_ids"]
         self._calls: list[tuple[Callable[[], Any], tuple[Tensor, ...]]] = []
-        self._served = 0
+        self._used = 0
 
     @property
     def is_empty(self) -> bool:
@@ -93,35 +84,29 @@ class Tables:
                 table.copy_(fresh)
 
     def rewind(self) -> None:
-        self._served = 0
+        self._used = 0
 
-    def serve(self, module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        """Of `x` such a module takes only the dtype and the device."""
-        if self._served == len(self._calls):
+    def forward(self, module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns the tables of the step's next call. Of `x` they take only dtype and device."""
+        if self._used == len(self._calls):
             tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
             if any(each is not self._positions for each in tensors):
                 raise Declined("its rotary frequencies depend on positions that it computes")
             call = functools.partial(type(module).forward, module, x, *args, **kwargs)
             self._calls.append((call, tuple(table.clone() for table in call())))
-        self._served += 1
-        return self._calls[self._served - 1][1]
+        self._used += 1
+        return self._calls[self._used - 1][1]
 
 
 def forwards(model: nn.Module, tables: Tables) -> dict[nn.Module, Forward]:
-    """Everything else in the model runs as it always does, and its kernels join the graph."""
+    """Returns the overrides for a step. The rest runs as ever, and its kernels join the graph."""
     if module_hooks.are_on_all_modules():
         raise Declined("there are hooks on all modules")
     for name, module in model.named_modules():
-        is_wrapped = _has_own_forward(module) and (name or not is_only_passed_on(model))
-        hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-        if is_wrapped or not all(map(module_hooks.is_bookkeeping, hooks)):
+        is_wrapped = patching.has_own_forward(module) and (name or not is_only_passed_on(model))
+        if is_wrapped or module_hooks.of_user(module, module_hooks.FORWARD_REGISTRIES):
             raise Declined(f"{name or 'the model'} has hooks")
     return dict(_forwards(model, tables))
-
-
-def _has_own_forward(module: nn.Module) -> bool:
-    """Transformers 4 leaves the class's on a module from which it has collected outputs."""
-    return module.forward != MethodType(type(module).forward, module)
 
 
 def _forwards(module: nn.Module, tables: Tables) -> Iterator[tuple[nn.Module, Forward]]:
@@ -132,32 +117,10 @@ def _forwards(module: nn.Module, tables: Tables) -> Iterator[tuple[nn.Module, Fo
         if any(isinstance(part, nn.ModuleList) for part in module.modules()):
             raise Declined(f"{type(module).__name__} has its own forward around its layers")
         yield module, _layer
-    elif branches_on_positions(module):
-        yield module, tables.serve
+    elif names.branches_on_positions(module):
+        yield module, tables.forward
     elif type(module) is nn.Linear and type(module.weight) is nn.Parameter:
         yield module, _linear
     else:
         for child in module.children():
             yield from _forwards(child, tables)
-
-
-@contextlib.contextmanager
-def replaced(replacements: dict[nn.Module, Forward]) -> Iterator[None]:
-    """Only for this thread: others may be running the same model."""
-    owner = threading.get_ident()
-
-    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        chosen = replacements[module] if threading.get_ident() == owner else type(module).forward
-        return chosen(module, *args, **kwargs)
-
-    own = {module: vars(module).get("forward") for module in replacements}
-    try:
-        for module in replacements:
-            vars(module)["forward"] = functools.partial(forward, module)
-        yield
-    finally:
-        for module, original in own.items():
-            if original is None:
-                vars(module).pop("forward", None)
-            else:
-                vars(module)["forward"] = original

@@ -1,51 +1,37 @@
 """Gives the loop of Transformers' greedy and sampled decoding a faster model to call."""
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
 from warpfit._compat.eager import is_on
-from warpfit._core import ledger, verify
-from warpfit._core.errors import summary
-from warpfit._hf import masks, model_classes
+from warpfit._core import ledger
+from warpfit._core.errors import Declined, summary
+from warpfit._hf import masks, names, patching
 from warpfit._hf.generate import user_code
+from warpfit._hf.patching import Function
 
 if TYPE_CHECKING:
     from warpfit._hf.generate.session import Session
 
 SUBJECT = "generate()"
 
-_PER_TOKEN = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-_OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
-
 
 def install() -> None:
-    model_classes.on_model_class(_patch_transformers)
-
-
-def _patch_transformers(_: type[nn.Module]) -> None:
+    """Wraps the sampling loop, and has the other loops reported as left to stock."""
     import transformers
 
-    loops: Any = getattr(transformers, "GenerationMixin", None)
-    if not hasattr(loops, "_sample"):
-        ledger.left(SUBJECT, "this Transformers keeps its loop in an unknown place")
-        return
-    if hasattr(loops._sample, "_warpfit"):
-        return
+    loops = getattr(transformers, names.GENERATION, None)
+    if not hasattr(loops, names.SAMPLING_LOOP):
+        raise Declined("this Transformers keeps its loop in an unknown place")
     masks.install()
-    loops._sample = _served(loops._sample)
-    if hasattr(loops, "_prepare_cache_for_generation"):
-        loops._prepare_cache_for_generation = _noting_caches(loops._prepare_cache_for_generation)
-    for name, what in _OTHER_LOOPS.items():
-        if hasattr(loops, name):
-            setattr(loops, name, _reported(getattr(loops, name), f"it is {what}"))
+    patching.replace(loops, names.SAMPLING_LOOP, _with_session)
+    patching.replace(loops, names.PREPARE_CACHE, _noting_caches)
+    for name, what in names.OTHER_LOOPS.items():
+        patching.replace(loops, name, functools.partial(_reported, f"it is {what}"))
 
 
-def _served(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @verify.part("generation", SUBJECT)
-    @functools.wraps(stock)
+def _with_session(stock: Function) -> Function:
+    @patching.wraps(stock, "generation", SUBJECT)
     def sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_on() or (session := _session(model, kwargs)) is None:
             return stock(model, *args, **kwargs)
@@ -54,7 +40,6 @@ def _served(stock: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             session.close()
 
-    sample._warpfit = True  # type: ignore[attr-defined]
     return sample
 
 
@@ -70,14 +55,14 @@ def _session(model: Any, kwargs: dict[str, Any]) -> "Session | None":
     return None
 
 
-def _noting_caches(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _noting_caches(stock: Function) -> Function:
     """Wraps the method that adds a new cache to the model's arguments, unless they have one."""
 
     def caches_in(arguments: list[Any]) -> list[Any]:
         tables = (each for each in arguments if isinstance(each, dict))
         return [x for table in tables for x in table.values() if hasattr(x, "get_seq_length")]
 
-    @functools.wraps(stock)
+    @patching.wraps(stock)
     def prepare(*args: Any, **kwargs: Any) -> Any:
         if not is_on():
             return stock(*args, **kwargs)
@@ -95,11 +80,11 @@ def _obstacle(model: Any, kwargs: dict[str, Any]) -> str | None:
     if not kwargs.keys() >= {"generation_config", "logits_processor", "stopping_criteria"}:
         return "its loop is called in an unknown way"
     settings = kwargs["generation_config"]
-    attention = model.config.get_text_config()._attn_implementation
+    attention = getattr(model.config.get_text_config(), names.ATTENTION_IMPLEMENTATION)
     obstacles = {
         "the model has an encoder": model.config.is_encoder_decoder,
         f"the model's attention is {attention}, not sdpa": attention != "sdpa",
-        "the model is quantised": getattr(model, "hf_quantizer", None) is not None,
+        "the model is quantised": getattr(model, names.QUANTIZER, None) is not None,
         "it returns attentions or hidden states": (
             settings.output_attentions or settings.output_hidden_states
         ),
@@ -107,14 +92,15 @@ def _obstacle(model: Any, kwargs: dict[str, Any]) -> str | None:
         "it drafts for another model": getattr(settings, "is_assistant", False),
         "it keeps in step with other GPUs": kwargs.get("synced_gpus"),
         "it keeps no KV cache": not kwargs.get("use_cache", True),
-        # They would be given the step's cache, and be called for a step that starts early.
-        **{f"the model has its own {x}": user_code.wrote(getattr(model, x)) for x in _PER_TOKEN},
     }
-    return next((reason for reason, holds in obstacles.items() if holds), None)
+    # The user's would be given the step's cache, and be called for a step that starts early.
+    for name in (names.PREPARE_INPUTS, names.UPDATE_ARGUMENTS):
+        obstacles[f"the model has its own {name}"] = user_code.wrote(getattr(model, name))
+    return patching.first_reason(obstacles)
 
 
-def _reported(stock: Callable[..., Any], reason: str) -> Callable[..., Any]:
-    @functools.wraps(stock)
+def _reported(reason: str, stock: Function) -> Function:
+    @patching.wraps(stock)
     def loop(*args: Any, **kwargs: Any) -> Any:
         if is_on():
             ledger.decline(SUBJECT, reason)

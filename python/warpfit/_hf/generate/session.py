@@ -1,4 +1,4 @@
-"""One call of generate(). The loop stays Transformers' own, and this is the model that it calls."""
+"""Stands in for the model during one call of generate(), whose loop stays Transformers' own."""
 
 import contextlib
 import copy
@@ -8,17 +8,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from warpfit._core import ledger
-from warpfit._core.errors import Declined, FrozenError
+from warpfit._core.errors import Declined
+from warpfit._hf import names
 from warpfit._hf.generate import caches, model_state, user_code
 from warpfit._hf.generate.decoder import Decoder
 from warpfit._hf.generate.patch import SUBJECT
 
-# What the loop calls for each token, and that neither runs the model nor looks into its cache.
-_HARMLESS = frozenset(("_has_unfinished_sequences",))
-
 
 class _Request(NamedTuple):
-    """What the loop gave `prepare_inputs_for_generation`, and what it got."""
+    """Holds what the loop gave `prepare_inputs_for_generation`, and what it got."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -26,7 +24,7 @@ class _Request(NamedTuple):
 
 
 class Session:
-    """Serves a loop once that has shown, on stock's own inputs, that it goes the known way.
+    """Takes a loop's steps once it has shown, on stock's inputs, that it goes the known way.
 
     That way is to prepare inputs, call the model with just those, and update its arguments.
     """
@@ -36,12 +34,12 @@ class Session:
         self._model = model
         criteria, streamer = options["stopping_criteria"], options.get("streamer")
         callbacks = criteria, streamer, options["logits_processor"]
-        in_criteria, in_streamer, in_processors = map(user_code.are_behind, callbacks)
-        has_strangers = in_criteria or in_streamer or in_processors
+        in_criteria, in_streamer, in_processors = map(user_code.is_behind, callbacks)
+        has_user_code = in_criteria or in_streamer or in_processors
         cache = options.get(caches.keyword(options))
-        self._writes_through = has_strangers and user_code.can_reach(cache, model)
+        self._writes_through = has_user_code and user_code.can_reach(cache, model)
 
-        # The step may run beside Transformers' own callbacks. A stranger's may touch the model.
+        # The step may run beside Transformers' own callbacks. The user's may touch the model.
         criteria = copy.copy(criteria)
         criteria.insert(len(criteria) if in_criteria else 0, self._after_criteria)
         self.options = options | {"stopping_criteria": criteria}
@@ -57,20 +55,21 @@ class Session:
         self._outputs: Any = None  # Of a step that was taken while its inputs were prepared.
         self._has_prefilled = self._is_reported = False
 
-        self._kept = model_state.of(model)
-        self._decoder = Decoder(model, self._kept, options["generation_config"], has_strangers)
-        self._is_serving = self._has_lock = self._kept.lock.acquire(blocking=False)
+        self._state = model_state.of(model)
+        self._decoder = Decoder(model, self._state, options["generation_config"], has_user_code)
+        self._is_active = self._has_lock = self._state.lock.acquire(blocking=False)
         if not self._has_lock:
             ledger.decline(SUBJECT, "another call is decoding with the same model")
 
     def close(self) -> None:
-        was_idle = self._is_serving and not self._is_reported and self._tokens > 1
-        has_lock, self._has_lock, self._is_serving = self._has_lock, False, False
+        """Brings the loop's cache up to date, and frees the model for other calls."""
+        was_idle = self._is_active and not self._is_reported and self._tokens > 1
+        has_lock, self._has_lock, self._is_active = self._has_lock, False, False
         try:
             self._decoder.give_back()
         finally:
             if has_lock:
-                self._kept.lock.release()
+                self._state.lock.release()
         if was_idle:
             ledger.decline(SUBJECT, "its loop calls the model in an unknown way")
 
@@ -78,23 +77,23 @@ class Session:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._model, name)
-        if name not in _HARMLESS and callable(found):
+        if name not in names.HARMLESS_METHODS and callable(found):
             self._decoder.give_back()  # It may read the cache.
         return found
 
-    def _valid_auto_compile_criteria(self, *_: Any, **__: Any) -> bool:
-        """Transformers would hand a model with a static cache to torch.compile."""
+    def may_compile(self, *_: Any, **__: Any) -> bool:
+        """Says no, or Transformers would hand a model with a static cache to torch.compile."""
         return False
 
-    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the step too while the cache is borrowed, as stock could not use its inputs."""
         self._request = self._outputs = None
         if self._decoder.has_borrowed:
             with self._else_stock():
                 inputs, self._outputs = self._step(args, kwargs)
                 return inputs
-        inputs = self._model.prepare_inputs_for_generation(*args, **kwargs)
-        if self._is_serving and self._has_prefilled:
+        inputs = getattr(self._model, names.PREPARE_INPUTS)(*args, **kwargs)
+        if self._is_active and self._has_prefilled:
             self._request = _Request(args, kwargs, inputs | {"return_dict": True})
         return inputs
 
@@ -111,8 +110,9 @@ class Session:
         self._decoder.give_back()
         return self._model(*args, **inputs)
 
-    def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
-        updated = self._model._update_model_kwargs_for_generation(*args, **kwargs)
+    def update_arguments(self, *args: Any, **kwargs: Any) -> Any:
+        """Notes the arguments that the loop will bring to its next step."""
+        updated = getattr(self._model, names.UPDATE_ARGUMENTS)(*args, **kwargs)
         self._arguments |= updated
         self._has_prefilled, self._is_streamed, self._chosen = True, False, None
         return updated
@@ -140,6 +140,7 @@ class Session:
         return False
 
     def after_streamer(self) -> None:
+        """Notes that the streamer has had the new token."""
         self._is_streamed = True
         self._start_early()
 
@@ -157,12 +158,15 @@ class Session:
     def _else_stock(self) -> Iterator[None]:
         try:
             yield
-        except FrozenError:
-            raise
         except Exception as error:
-            self._is_serving = False
+            self._is_active = False
             self._decoder.give_up()
             ledger.decline(SUBJECT, error)
+
+
+setattr(Session, names.MAY_COMPILE, Session.may_compile)
+setattr(Session, names.PREPARE_INPUTS, Session.prepare_inputs)
+setattr(Session, names.UPDATE_ARGUMENTS, Session.update_arguments)
 
 
 class _Streamer:

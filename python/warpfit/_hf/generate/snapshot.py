@@ -1,51 +1,77 @@
-"""What a model's graph has frozen. A replay runs no Python, so it checks no program's guards."""
+"""Notices changes to a model. A replay runs no Python, so it checks no program's guards."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from warpfit._compat import module_hooks
-from warpfit._hf.generate.parts import branches_on_positions
-
-# Multimodal models set this at each prompt. A step is given its positions, and only echoes it.
-ECHOED = "rope_deltas"
+from warpfit._compat.tensors import PLAIN_TYPES
+from warpfit._hf.names import ECHOED, branches_on_positions
 
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 _DEEPEST = 6  # Containers may hold themselves.
 
 
-def snapshot(model: nn.Module) -> list[Any]:
-    """Classes, settings, hooks and where each tensor is. It keeps no part of the model alive."""
-    facts: list[Any] = [module_hooks.are_on_all_modules()]
-    configurations: set[int] = set()
+class Snapshot:
+    """Walks all that a graph fixes: classes, settings, hooks, and where each tensor is.
 
-    def note(value: Any, depth: int) -> None:
-        if type(value) in _PLAIN:
-            facts.append(value)
-        elif isinstance(value, dict):
+    Its `facts` compare two calls of generate(), and keep no part of the model alive.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.facts: list[Any] = [module_hooks.are_on_all_modules()]
+        self._containers: dict[int, Any] = {}
+        self._tensors: list[Tensor] = []
+        for module in model.modules():
+            self.facts += type(module), type(module).forward
+            if not branches_on_positions(module):
+                own = vars(module)
+                self._note_items(own | {ECHOED: None} if ECHOED in own else own, 0)
+                tables = [own, *map(own.get, module_hooks.FORWARD_REGISTRIES)]
+                tables += [getattr(own["config"], "__dict__", {})] if "config" in own else []
+                self._containers.update(zip(map(id, tables), tables, strict=True))
+
+    def watch(self) -> Callable[[], bool]:
+        """Returns a test for any change from now on, which is quick enough for every token."""
+        containers, tensors = list(self._containers.values()), self._tensors
+        copies, addresses = [x.copy() for x in containers], list(map(Tensor.data_ptr, tensors))
+
+        def has_changed() -> bool:
+            try:
+                is_same = containers == copies  # It looks no further if two are one object.
+            except RuntimeError:  # Two tensors were compared.
+                return True
+            has_moved = list(map(Tensor.data_ptr, tensors)) != addresses
+            return not is_same or has_moved or module_hooks.are_on_all_modules()
+
+        return has_changed
+
+    def _note_items(self, table: dict[Any, Any], depth: int) -> None:
+        facts = self.facts
+        for key, item in table.items():
+            if type(item) in _PLAIN:
+                facts.append((key, item))
+            elif not isinstance(item, dict | set) or item:  # Most are empty hook tables.
+                facts.append(key)
+                self._note(item, depth + 1)
+
+    def _note(self, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            place: Any = id(value)
+            if type(value) in PLAIN_TYPES and not value.is_sparse:
+                place = value.data_ptr(), value.stride()
+                self._tensors.append(value)
+            self.facts.append((place, value.shape, value.dtype))
+        elif isinstance(value, dict | list | tuple | set):
+            if value and depth == 1 and not isinstance(value, tuple):
+                self._containers[id(value)] = value
             if depth < _DEEPEST:
-                for key, item in value.items():
-                    if type(item) in _PLAIN:
-                        facts.append((key, item))
-                    elif not isinstance(item, dict | set) or item:  # Most are empty hook tables.
-                        facts.append(key)
-                        note(item, depth + 1)
-        elif isinstance(value, Tensor):
-            is_plain = type(value) in (Tensor, nn.Parameter) and not value.is_sparse
-            place = (value.data_ptr(), value.stride()) if is_plain else id(value)
-            facts.append((place, value.shape, value.dtype))
-        elif isinstance(value, list | tuple | set):
-            note(dict(enumerate(value)), depth)
-        elif hasattr(type(value), "get_text_config"):
-            if id(value) not in configurations:
-                configurations.add(id(value))
-                note(vars(value), 0)
-        else:
-            facts.append(id(getattr(value, "__func__", value)) if callable(value) else type(value))
-
-    for module in model.modules():
-        facts += type(module), type(module).forward
-        if not branches_on_positions(module):
-            own = vars(module)
-            note(own | {ECHOED: None} if ECHOED in own else own, 0)
-    return facts
+                items = value if isinstance(value, dict) else dict(enumerate(value))
+                self._note_items(items, depth)
+        elif not hasattr(type(value), "get_text_config"):
+            is_code = callable(value)
+            self.facts.append(id(getattr(value, "__func__", value)) if is_code else type(value))
+        elif id(settings := vars(value)) not in self._containers:
+            self._containers[id(settings)] = settings
+            self._note_items(settings, 0)

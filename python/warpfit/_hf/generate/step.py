@@ -8,8 +8,9 @@ from warpfit._core import runtime
 from warpfit._core.errors import Declined
 from warpfit._hf import masks
 from warpfit._hf.generate import parts
-from warpfit._hf.generate.caches import Rings
-from warpfit._hf.generate.snapshot import ECHOED
+from warpfit._hf.generate.caches import RingCache
+from warpfit._hf.names import ECHOED
+from warpfit._hf.patching import overridden
 from warpfit._replay import core
 from warpfit._replay.recorder import Recorder
 from warpfit._trace.guards import is_literal
@@ -34,7 +35,7 @@ def signature(inputs: dict[str, Any]) -> dict[str, Any]:
 class Step:
     """Captures its first call, and replays the others. It does not keep its model alive."""
 
-    def __init__(self, rings: Rings, keyword: str, inputs: dict[str, Any]) -> None:
+    def __init__(self, rings: RingCache, keyword: str, inputs: dict[str, Any]) -> None:
         self.signature = signature(inputs)
         self._rings, self._keyword = rings, keyword
         self._form: tuple[type, list[str]] | None = None  # Of the outputs, and their cache's names.
@@ -93,7 +94,7 @@ class Step:
     def _run(self, model: nn.Module) -> Tensor:
         rings = self._rings
         self._tables.rewind()
-        with parts.replaced(parts.forwards(model, self._tables)), masks.made_by(rings.sight):
+        with overridden(parts.forwards(model, self._tables)), masks.made_by(rings.sight):
             rings.is_stepping = True
             try:
                 outputs = model(**self._inputs, **{self._keyword: rings}, return_dict=True)

@@ -1,4 +1,4 @@
-"""The arguments of one call to a model's body, and the same call in other layouts."""
+"""Reads the arguments of one call to a backbone, and makes the same call in other layouts."""
 
 import functools
 import itertools
@@ -9,45 +9,45 @@ from torch import Tensor
 
 from warpfit._compat.pytree import tree_leaves
 from warpfit._compat.tensors import PLAIN_TYPES
-
-# The caller's own description of the samples, which `Boundaries` replaces.
-_DESCRIPTIONS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+from warpfit._hf import names
 
 
 class Batch:
-    def __init__(self, arguments: dict[str, Any], tokens: Tensor, names: Sequence[str]) -> None:
-        self._takes_use_cache = "use_cache" in (*names, *arguments)
+    """Holds a call's arguments, with those that describe its samples set apart."""
+
+    def __init__(self, arguments: dict[str, Any], tokens: Tensor, takes: Sequence[str]) -> None:
+        self._takes_use_cache = "use_cache" in (*takes, *arguments)
         self.shape, self.device = tokens.shape[:2], tokens.device
         self.mask: Tensor | None = arguments.get("attention_mask")
         self.positions: Tensor | None = arguments.get("position_ids")
-        self.offsets: Tensor | None = arguments.get("cu_seq_lens_q")
-        # The description was given to a model that keeps it from its body.
+        self.offsets: Tensor | None = arguments.get(names.OFFSETS)
+        # The description was given to a model that keeps it from its backbone.
         self.is_described_outside = False
         self.others: dict[str, Any] = {
             name: value
             for name, value in arguments.items()
-            if name not in (*_DESCRIPTIONS, "attention_mask", "position_ids")
+            if name not in (*names.PACKING_KEYWORDS, "attention_mask", "position_ids")
         }
 
     @classmethod
-    def of(cls, arguments: dict[str, Any], names: Sequence[str]) -> "Batch | None":
-        """None unless the call starts its samples, and describes them by rows of tokens."""
+    def of(cls, arguments: dict[str, Any], takes: Sequence[str]) -> "Batch | None":
+        """Returns None unless the call starts its samples, and describes them by rows of tokens."""
         tokens: Any = arguments.get("input_ids")
         rank = 3 if tokens is None else 2
         tokens = arguments.get("inputs_embeds") if tokens is None else tokens
         if not _is_plain(tokens) or tokens.dim() != rank or not tokens.numel():
             return None
-        batch = cls(arguments, tokens, names)
+        batch = cls(arguments, tokens, takes)
         is_understood = (
-            not any(map(_is_cache, arguments.items()))
+            not any(itertools.starmap(names.is_cache, arguments.items()))
             and (batch.mask is None or (_is_plain(batch.mask) and batch.mask.shape == batch.shape))
             and batch._takes(batch.positions, batch.offsets)
         )
         return batch if is_understood else None
 
     def adopt_description(self, outer: Mapping[str, Any]) -> None:
-        """Takes the positions or offsets of the model around the body, if that got neither."""
-        positions, offsets = outer.get("position_ids"), outer.get("cu_seq_lens_q")
+        """Takes the positions or offsets of the model around the backbone, if it got neither."""
+        positions, offsets = outer.get("position_ids"), outer.get(names.OFFSETS)
         # Without their mask, the positions of left padding look like runs.
         is_whole = self.mask is not None or outer.get("attention_mask") is None
         is_open = is_whole and self.positions is None and self.offsets is None
@@ -63,13 +63,13 @@ class Batch:
 
     @property
     def text_positions(self) -> Tensor | None:
-        """Multimodal positions have three axes of their own, and may have the text's in front."""
+        """Returns the text's positions, which multimodal ones may have before their three axes."""
         if self.positions is None or self.positions.dim() == 2:
             return self.positions
         return self.positions[0] if self.positions.shape[:-2] == (4,) else None
 
-    def stranger(self) -> str | None:
-        """An argument with tensors that cannot be cut up by token, such as an image."""
+    def not_by_token(self) -> str | None:
+        """Names an argument with tensors that cannot be cut up by token, such as an image."""
         for name, value in self.others.items():
             is_many = any(isinstance(leaf, Tensor) and leaf.dim() for leaf in tree_leaves(value))
             if is_many and not self._is_by_token(value):
@@ -77,7 +77,7 @@ class Batch:
         return None
 
     def arranged(self, arrange: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        """The arguments with `arrange` applied to each [batch, tokens, ...]; no mask or cache."""
+        """Applies `arrange` to each [batch, tokens, ...] argument, and drops mask and cache."""
         arguments = {
             name: arrange(value) if self._is_by_token(value) else value
             for name, value in self.others.items()
@@ -91,6 +91,7 @@ class Batch:
         return arguments
 
     def each_sample(self, lengths: list[int]) -> Iterator[dict[str, Any]]:
+        """Yields the arguments for a call on each sample alone."""
         for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)]):
             yield self.arranged(functools.partial(_tokens_between, start, end))
 
@@ -100,13 +101,6 @@ class Batch:
 
 def _tokens_between(start: int, end: int, x: Tensor) -> Tensor:
     return x.flatten(0, 1)[None, start:end].contiguous()
-
-
-def _is_cache(argument: tuple[str, Any]) -> bool:
-    """A model's cache goes by many names, and that of most has changed between releases."""
-    name, value = argument
-    is_named = any(word in name for word in ("past", "cache_params", "mems")) or name == "state"
-    return value is not None and (is_named or hasattr(type(value), "get_seq_length"))
 
 
 def _is_plain(value: Any) -> bool:

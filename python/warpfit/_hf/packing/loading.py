@@ -1,4 +1,4 @@
-"""The classes of `warpfit.pack`, which a DataLoader or Trainer takes."""
+"""Defines the classes of `warpfit.pack`, which a DataLoader or Trainer takes."""
 
 import os
 import random
@@ -15,7 +15,7 @@ _IGNORED = -100
 
 
 class Sampler(data.Sampler[list[int]]):
-    """A `batch_sampler` that gives every sample to one rank, once in each epoch.
+    """Gives every sample to one rank, once in each epoch, as a DataLoader's `batch_sampler`.
 
     All ranks and all epochs have the same number of batches. Each pass is the next epoch, unless
     `set_epoch` says which. `rank` and `world_size` default to the job's.
@@ -53,11 +53,12 @@ class Sampler(data.Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since a DataLoader with workers makes an iterator that it never starts.
-        rows = self._of_all_ranks(self._epoch)
+        rows = self.of_all_ranks(self._epoch)
         self._epoch += 1
         yield from rows[self._rank :: self._world_size]
 
-    def _of_all_ranks(self, epoch: int) -> list[list[int]]:
+    def of_all_ranks(self, epoch: int) -> list[list[int]]:
+        """Returns this epoch's rows before they are dealt to the ranks."""
         chance, count = random.Random(f"{self._seed} {epoch}"), self._steps * self._world_size
         rows = bins.fill(self._lengths, self._budget, chance) if epoch else self._first
         rows = bins.spread(rows if len(rows) <= count else self._first, count)
@@ -106,7 +107,7 @@ class Collator:
 
 
 class Dataset(data.Dataset[dict[str, Tensor]]):
-    """The packed rows of a dataset, for loaders that choose the order and the rank themselves.
+    """Holds a dataset's packed rows, for loaders that choose the order and the rank themselves.
 
     Give it to Trainer with a batch size of 1. Its length is a multiple of `world_size`, so that no
     row has to be repeated. Without `lengths`, every sample is read once to find them.
@@ -129,7 +130,7 @@ class Dataset(data.Dataset[dict[str, Tensor]]):
         sampler = Sampler(
             lengths, budget, truncate=truncate, seed=seed, rank=0, world_size=world_size
         )
-        self._rows = sampler._of_all_ranks(0)
+        self._rows = sampler.of_all_ranks(0)
         self._samples, self._collate = samples, Collator(budget, truncate=truncate)
 
     def __len__(self) -> int:

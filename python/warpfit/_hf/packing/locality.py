@@ -4,7 +4,7 @@ The row is `TOKENS` long, a prime, so an axis runs over tokens if its size is a 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,9 @@ from torch.overrides import TorchFunctionMode
 from warpfit._compat.modes import TorchDispatchMode
 from warpfit._compat.pytree import tree_leaves
 from warpfit._compat.schemas import schema
+from warpfit._compat.tensors import is_alias
 
 TOKENS = 100_003
-
-_is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 _REARRANGING = {"alias", "detach", "expand", "permute", "squeeze", "t", "transpose", "unsqueeze"}
 _RESHAPING = {"view", "_unsafe_view"}
@@ -41,18 +40,19 @@ _NORMS = {"native_layer_norm", "_fused_rms_norm"}
 
 
 class Mixes(BaseException):
-    """Samples would leak into each other. No Exception, so that watched code does not catch it."""
+    """Says that samples would leak into each other. As no Exception, it passes watched code."""
 
 
 class Unknowable(BaseException):
-    """The next step must not run on tensors that have no memory."""
+    """Says that the next step must not run on tensors that have no memory."""
 
 
 def token_axes(tensor: Tensor) -> list[int]:
+    """Returns the axes that run over tokens."""
     return [axis for axis, size in enumerate(tensor.shape) if size and size % TOKENS == 0]
 
 
-class Watch(TorchDispatchMode):
+class LocalityCheck(TorchDispatchMode):
     """Raises at an op that mixes tokens, and adds to `doubts` at one that it cannot judge.
 
     Tokens may be numbered by `positions`. Without those, one range may take their place.
@@ -113,18 +113,18 @@ class Watch(TorchDispatchMode):
             self._doubts.append(f"its {name} may mix tokens")
 
     def _is_range(self, tensor: Tensor) -> bool:
-        return any(_is_alias(tensor, each) for each in self._ranges)
+        return any(is_alias(tensor, each) for each in self._ranges)
 
     def _are_positions(self, tensor: Tensor) -> bool:
         if self._positions is None:
             return self._is_range(tensor)
-        return _is_alias(tensor, self._positions)
+        return is_alias(tensor, self._positions)
 
 
 def _stays_within_tokens(
     op: Any, name: str, arguments: dict[str, Any], operands: list[Tensor], results: list[Tensor]
 ) -> bool | None:
-    """None if there is no telling."""
+    """Returns None if there is no telling."""
     if name in _TOKENWISE or name in _REARRANGING or torch.Tag.pointwise in op.tags:
         is_tiling = name == "repeat" and _token_sizes(operands[0]) != _token_sizes(results[0])
         return None if is_tiling else True
@@ -163,7 +163,7 @@ def _token_sizes(tensor: Tensor) -> list[int]:
 
 
 def _elements_around(tensor: Tensor) -> list[int]:
-    """How many times the tokens come round."""
+    """Returns how many times the tokens come round."""
     return [math.prod(tensor.shape[:axis]) for axis in token_axes(tensor)]
 
 
@@ -172,7 +172,7 @@ def _tensors(*trees: Any) -> list[Tensor]:
 
 
 class NoPointers(TorchFunctionMode):
-    """Another library's kernel would be launched on a meta tensor's null pointer."""
+    """Stops another library's kernel from being launched on a meta tensor's null pointer."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

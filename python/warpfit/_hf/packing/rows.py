@@ -1,4 +1,4 @@
-"""Bin packing that leaves as much of the order to chance as full rows allow."""
+"""Packs samples into rows, and leaves as much of the order to chance as full rows allow."""
 
 import bisect
 import heapq

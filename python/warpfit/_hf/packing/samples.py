@@ -11,7 +11,7 @@ from warpfit._core.errors import ArgumentError
 
 @dataclass(frozen=True)
 class Samples:
-    """Both are boolean [batch, tokens]. A run of padding starts like a sample."""
+    """Describes a batch by two boolean [batch, tokens]. A run of padding starts like a sample."""
 
     is_real: Tensor
     starts: Tensor
@@ -19,19 +19,19 @@ class Samples:
     has_holes: bool  # Some sample goes on after padding.
 
     def lengths(self) -> list[int]:
-        """Of the samples and the runs of padding."""
+        """Returns the lengths of the samples and the runs of padding."""
         owners = self.starts.flatten().cumsum(0)
         lengths: list[int] = owners.unique_consecutive(return_counts=True)[1].tolist()
         return lengths
 
     def positions(self) -> Tensor:
-        """Each token's place in its sample."""
+        """Returns each token's place in its sample."""
         columns = torch.arange(self.starts.shape[1], device="cpu")
         return columns - (columns * self.starts).cummax(1).values
 
 
 def read(shape: torch.Size, mask: Tensor | None, cuts: Tensor | None = None) -> Samples:
-    """A sample starts with each row, and at each real token where the host's `cuts` are true."""
+    """Starts a sample with each row, and at each real token where the host's `cuts` are true."""
     is_real = _is_real(shape, mask)
     cuts = torch.zeros_like(is_real) if cuts is None else cuts
     continues_row = _continues_row(is_real)
@@ -45,6 +45,7 @@ def read(shape: torch.Size, mask: Tensor | None, cuts: Tensor | None = None) -> 
 
 
 def cuts_at_offsets(shape: torch.Size, offsets: Tensor) -> Tensor:
+    """Marks the tokens at the caller's offsets, which run through the flattened batch."""
     offsets, tokens = offsets.cpu().flatten().long(), shape.numel()
     if len(offsets) < 2 or offsets[0] != 0 or offsets[-1] > tokens or (offsets.diff() < 0).any():
         raise ArgumentError(
@@ -56,12 +57,12 @@ def cuts_at_offsets(shape: torch.Size, offsets: Tensor) -> Tensor:
 
 
 def cuts_at_jumps(shape: torch.Size, positions: Tensor) -> Tensor:
-    """Wherever the host's positions do not rise by one, which is where stock's attention cuts."""
+    """Marks where the host's positions do not rise by one, as stock's attention does."""
     return functional.pad(positions.expand(shape).diff() != 1, (1, 0), value=False)
 
 
 def cuts_at_runs(shape: torch.Size, positions: Tensor, mask: Tensor | None) -> Tensor | None:
-    """Where a row's later samples start, if its real tokens' positions are runs of 0, 1, 2..."""
+    """Marks a row's later samples, if its real tokens' positions are runs of 0, 1, 2..."""
     is_real, is_zero = _is_real(shape, mask), positions.expand(shape) == 0
     follows_real = functional.pad(is_real[:, :-1], (1, 0), value=False)
     goes_on = follows_real & ~cuts_at_jumps(shape, positions)
@@ -69,16 +70,18 @@ def cuts_at_runs(shape: torch.Size, positions: Tensor, mask: Tensor | None) -> T
 
 
 def are_consecutive(positions: Tensor) -> bool:
+    """Tells whether each row's positions rise by one throughout."""
     return bool((positions.diff(dim=-1) == 1).all())
 
 
 def are_whole_rows(positions: Tensor, mask: Tensor) -> bool:
-    """Whether no labels could make these rows count as packed."""
+    """Tells whether no labels could make these rows count as packed."""
     cuts = cuts_at_runs(mask.shape, positions.cpu(), mask)
     return cuts is None or not cuts.any()
 
 
 def is_full(mask: Tensor) -> bool:
+    """Tells whether the mask has no padding."""
     return bool(mask.all())
 
 

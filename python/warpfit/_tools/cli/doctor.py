@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import warpfit
 from warpfit._core import runtime, supported
 from warpfit._core.runtime import Finding
+from warpfit._hf import names
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -20,7 +21,7 @@ def _execute(_: argparse.Namespace) -> int:
     devices = [f.subject for f in findings if f.ok and f.subject.startswith(("cuda:", "cpu"))]
     excuse = _why_no_trial()
     trials = [] if excuse else list(_trials(devices))
-    packages = supported.TORCH, supported.TRANSFORMERS
+    packages = supported.TORCH, names.TRANSFORMERS
     rows = [*findings, *map(_verdict, packages), *trials]
     print(f"warpfit {warpfit.__version__}")
     for name, value in sorted(os.environ.items()):
