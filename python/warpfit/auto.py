@@ -1,4 +1,4 @@
-"""Importing this module makes PyTorch models run on warpfit's kernels."""
+"""Makes PyTorch models run on warpfit's kernels, from the moment that it is imported."""
 
 from warpfit._core import ledger as _ledger
 from warpfit._core import runtime as _runtime

@@ -36,6 +36,7 @@ class AdamW(_torch.optim.AdamW):
         _optimizers.set_unscales_gradients(self, all(group["fused"] for group in self.param_groups))
 
     def step(self, closure: _Callable[[], _Any] | None = None) -> _Any:
+        """Updates the parameters, and returns the closure's loss if there is a closure."""
         is_on_host = not all(group["fused"] or group["capturable"] for group in self.param_groups)
         if is_on_host and _is_captured():
             raise RuntimeError("AdamW must be fused or capturable to be captured in a CUDA Graph")

@@ -85,7 +85,7 @@ def _find_model(module: nn.Module, *_: object) -> None:
             listener(cls)
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: type[nn.Module]) -> Iterator[type]:
     for cls in base.__subclasses__():
         yield cls
         yield from _subclasses(cls)

@@ -27,7 +27,10 @@ def patch_adam() -> None:
 
 def patch_clipping() -> None:
     """Wraps the two halves of `clip_grad_norm_`, also under their public names."""
-    halves = {optimizers.TOTAL_NORM: _fast_norm, optimizers.CLIP_WITH_NORM: _fast_clip}
+    halves: dict[str, Any] = {
+        optimizers.TOTAL_NORM: _fast_norm,
+        optimizers.CLIP_WITH_NORM: _fast_clip,
+    }
     if not all(hasattr(clip_grad, name) for name in halves):
         raise Declined("this PyTorch clips gradients in an unknown way")
     for name, wrap in halves.items():

@@ -1,11 +1,13 @@
 """Says what a CUDA Graph fixes, and what host code may know of a tensor during a capture."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor
+
+from warpfit._core.context import scoped
 
 Predicate = Callable[..., bool]
 Question = tuple[Predicate, tuple[int, ...]]  # about the inputs at these indices
@@ -47,17 +49,14 @@ def is_step_graphed() -> bool:
     return bool(_current.get()[0])
 
 
-@contextlib.contextmanager
-def answering(inputs: Sequence[Tensor], answers: dict[Question, bool]) -> Iterator[None]:
+def answering(
+    inputs: Sequence[Tensor], answers: dict[Question, bool]
+) -> contextlib.AbstractContextManager[None]:
     """Lets `holds` answer for `inputs` from `answers`, to which it adds when it can read them.
 
     The caller promises to replay a graph only on inputs that give the same answers.
     """
-    token = _current.set((inputs, answers))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return scoped(_current, (inputs, answers))
 
 
 def holds(predicate: Predicate, *tensors: Tensor) -> bool:

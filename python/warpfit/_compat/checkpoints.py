@@ -24,6 +24,7 @@ class Journal:
         self._recalled: Counter[Hashable] = Counter()
 
     def note(self, place: Hashable, choice: Any) -> None:
+        """Adds a choice that the forward pass has made at this place."""
         self._choices[place].append(choice)
 
     def recall(self, place: Hashable) -> Any:

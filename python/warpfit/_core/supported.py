@@ -28,10 +28,12 @@ class Support(NamedTuple):
             return None
 
     def includes(self, version: str) -> bool:
+        """Tells whether this release is supported."""
         series = _series(version)
         return series >= _series(self.since) or series in map(_series, self.older_series)
 
     def is_untested(self, version: str) -> bool:
+        """Tells whether this release is newer than any that was tested."""
         return _series(version) > _series(self.newest_tested)
 
     def objection(self) -> str | None:

@@ -48,6 +48,6 @@ def _is_idle(hook: Any) -> bool:
     """A collector does nothing until a caller asks for its kind of output."""
     if not _is_collector(hook):
         return False
-    requests = getattr(hook, "__globals__", {}).get(names.COLLECTOR_REQUESTS)
+    requests: Any = getattr(hook, "__globals__", {}).get(names.COLLECTOR_REQUESTS)
     kind = None if requests is None else _closed_over(hook, names.COLLECTOR_KIND)
     return kind is not None and kind not in (requests.get() or ())

@@ -19,10 +19,10 @@ from warpfit._compat.lazy_tensor import TO_COPY, LazyTensor
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import runtime
 from warpfit._hf import calls, logits_memory
-from warpfit._ops.cross_entropy import Criterion, Divisor
+from warpfit._ops.cross_entropy import Criterion, Divisor, by_row
 from warpfit._ops.head import Head
 from warpfit._ops.linears import as_autocast
-from warpfit._ops.routing import REFERENCE, Op, is_graph_retained, route, vjp
+from warpfit._ops.routing import REFERENCE, Op, is_graph_retained, route
 
 aten = torch.ops.aten
 
@@ -221,9 +221,9 @@ class _ChunkedLoss(Op):
         logits, head, factor, _ = _taken(ctx)
         with torch.enable_grad():
             dense = logits.clone().plain()
-        losses = Criterion(head.criterion.ignore_index).plain_losses
-        dlosses = (dloss * factor).expand(len(head.labels))
-        return *vjp(losses, (dense, head.labels), (True, False), dlosses), None
+        criterion = Criterion(head.criterion.ignore_index)
+        dlosses = by_row(dloss, factor, head.labels)
+        return criterion.plain_gradient(dense, head.labels, dlosses), None, None
 
 
 def _taken(ctx: Any) -> list[Any]:

@@ -46,7 +46,7 @@ def install() -> Function | None:
         return None
     scope = vars(importlib.import_module(names.LOSSES))
     stock, table = scope[names.CAUSAL_LOSS], scope[names.LOSS_TABLE]
-    helpers = (x for x in map(scope.get, stock.__code__.co_names) if hasattr(x, "__code__"))
+    helpers = (scope[x] for x in stock.__code__.co_names if hasattr(scope.get(x), "__code__"))
     fused = _fused(stock, set().union(*map(patching.keywords_read_by, [stock, *helpers])))
     table.update({name: fused for name, function in table.items() if function is stock})
     scope[names.CAUSAL_LOSS] = fused  # Pickle finds a function by its name.

@@ -84,6 +84,7 @@ MAY_COMPILE = "_valid_auto_compile_criteria"
 HARMLESS_METHODS = frozenset(("_has_unfinished_sequences",))
 # Multimodal models set this at each prompt. A step is given its positions, and only echoes it.
 ECHOED = "rope_deltas"
+IMAGES = "pixel_values"  # The names of images and videos start with it.
 # The places and sizes of the prompt's images, which are handed on after the images have left.
 IMAGE_LAYOUT = (
     "mm_token_type_ids",

@@ -34,6 +34,7 @@ class Tensors(NamedTuple):
     steps: list[Tensor]
 
     def select(self, indices: Sequence[int]) -> "Tensors":
+        """Returns the lists for the parameters at these indices."""
         if len(indices) == len(self.params):
             return self
         return Tensors(*([tensors[i] for i in indices] if tensors else [] for tensors in self))

@@ -27,6 +27,7 @@ class Criterion(NamedTuple):
     softcap: float | None = None
 
     def checked(self) -> "Criterion":
+        """Returns itself, or raises if a setting is out of range."""
         if not 0 <= self.label_smoothing <= 1:
             raise ArgumentError(
                 f"label_smoothing is {self.label_smoothing}, but must lie in [0, 1]"
@@ -43,6 +44,7 @@ class Criterion(NamedTuple):
         dlogits: Tensor | None,
         dloss: Tensor | None,
     ) -> None:
+        """Writes the rows' losses, the logits' gradient, or both."""
         ignore_index, smoothing, scale, softcap = self
         options = smoothing != 0, scale != 1, softcap is not None
         upstream = None if dloss is None else dloss.reshape(-1, 1)
@@ -50,12 +52,18 @@ class Criterion(NamedTuple):
         builtin("cross_entropy")(*tensors, ignore_index, smoothing, scale, softcap, *options)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Returns the rows' losses."""
         losses = dense_like(labels, torch.float32)
         self.launch(logits, labels, losses, None, None)
         return losses
 
     def plain_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Returns the rows' losses from the reference."""
         return references.cross_entropy(logits, labels, reduction="none", **self._asdict())
+
+    def plain_gradient(self, logits: Tensor, labels: Tensor, dlosses: Tensor) -> Tensor | None:
+        """Returns the logits' gradient, from ops that can be differentiated again."""
+        return vjp(self.plain_losses, (logits, labels), (True, False), dlosses)[0]
 
     def consume(self, logits: Tensor, labels: Tensor, dloss: Tensor) -> Tensor:
         """Returns the rows' losses. The logits become their own gradient, in the same pass."""
@@ -88,8 +96,7 @@ class _RowLosses(Op):
 
     @staticmethod
     def plain_gradients(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
-        plain = ctx.criterion.plain_losses
-        return *vjp(plain, ctx.saved_tensors, ctx.needs_input_grad, dlosses), None
+        return ctx.criterion.plain_gradient(*ctx.saved_tensors, dlosses), None, None
 
 
 class _SummedLoss(Op):
@@ -121,9 +128,13 @@ class _SummedLoss(Op):
             return (dlogits * dloss.reshape(1)).to(dlogits.dtype), None, None, None
         if version(logits) != saved_version:
             raise Error("create_graph=True needs the logits, which have been changed in place")
-        dlosses = (dloss * factor).expand(len(labels))
-        found = vjp(ctx.criterion.plain_losses, (logits, labels), (True, False), dlosses)
-        return *found, None, None
+        dlosses = by_row(dloss, factor, labels)
+        return ctx.criterion.plain_gradient(logits, labels, dlosses), None, None, None
+
+
+def by_row(dloss: Tensor, factor: Tensor | None, labels: Tensor) -> Tensor:
+    """Returns the gradient of each row's loss, from that of their sum times any factor."""
+    return (dloss if factor is None else dloss * factor).expand(len(labels))
 
 
 def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -154,14 +165,6 @@ def as_rows(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return x.reshape(-1, x.shape[-1]), labels.reshape(-1)
 
 
-def reduced(losses: Tensor, labels: Tensor, criterion: Criterion, reduction: str) -> Tensor:
-    """Applies the reduction to the rows' losses."""
-    divisor = DIVISORS[reduction]
-    if reduction == "none":
-        return losses.view(labels.shape)
-    return losses.sum() * criterion.factor(labels, divisor)
-
-
 def cross_entropy(
     logits: Tensor,
     labels: Tensor,
@@ -184,4 +187,6 @@ def cross_entropy(
         return references.cross_entropy(logits, labels, reduction=reduction, **criterion._asdict())
     rows = as_rows(logits, labels)
     losses = criterion.losses(*rows) if how == BARE else _RowLosses.record(*rows, criterion)
-    return reduced(losses, labels, criterion, reduction)
+    if reduction == "none":
+        return losses.view(labels.shape)
+    return losses.sum() * criterion.factor(labels, DIVISORS[reduction])

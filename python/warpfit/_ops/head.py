@@ -1,5 +1,6 @@
 """Computes a linear head with its cross-entropy, so that the logits never leave the op."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,14 +10,7 @@ from torch.nn import functional
 
 from warpfit._compat import cards
 from warpfit._core.errors import ArgumentError
-from warpfit._ops.cross_entropy import (
-    DIVISORS,
-    Criterion,
-    as_rows,
-    cross_entropy,
-    reduced,
-    scaled,
-)
+from warpfit._ops.cross_entropy import DIVISORS, Criterion, as_rows, by_row, cross_entropy, scaled
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
 from warpfit._ops.linears import as_autocast
@@ -25,35 +19,117 @@ from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route, vjp
 _Gradients = tuple[Tensor | None, ...]
 
 
-def _plain_gradients(ctx: Any, dlosses: Tensor) -> _Gradients:
-    """Differentiates the reference, for a node that saved the operands and the labels first."""
-    *operands, labels = ctx.saved_tensors[:4]
+class Head(NamedTuple):
+    """Describes a head whose logits exist `chunk_rows` at a time."""
 
-    def losses(*operands: Any) -> Any:
-        return ctx.criterion.plain_losses(functional.linear(*operands), labels)
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    labels: Tensor
+    criterion: Criterion
+    chunk_rows: int
 
-    found = vjp(losses, operands, ctx.needs_input_grad, dlosses.expand(len(labels)))
-    return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+    def losses(self) -> Tensor:
+        """Returns each row's loss."""
+        return torch.cat(
+            [self.criterion.losses(self.logits(x), self.labels[x]) for x in self._chunks()]
+        )
+
+    def logits(self, rows: slice) -> Tensor:
+        """Returns the logits of these rows."""
+        return functional.linear(self.hidden[rows], self.weight, self.bias)
+
+    def loss(self, factor: Tensor, wanted: Sequence[bool]) -> tuple[Tensor, _Gradients]:
+        """Returns the summed loss times `factor`, and any gradients that can be found with it."""
+        # In f16 a gradient underflows unless it waits for the loss scale, which backward brings.
+        if not any(wanted) or self.hidden.dtype is torch.float16:
+            return self.losses().sum() * factor, ()
+        losses, early = self._losses_and_gradients(factor.expand(len(self.labels)), wanted)
+        return losses.sum() * factor, early
+
+    def gradients(
+        self,
+        dloss: Tensor,
+        factor: Tensor | None,
+        wanted: Sequence[bool],
+        early: Sequence[Tensor | None],
+    ) -> _Gradients:
+        """Returns the operands' gradients: those that `loss` found, or from the logits again."""
+        if not early:
+            return self._losses_and_gradients(by_row(dloss, factor, self.labels), wanted)[1]
+        return tuple(None if x is None else scaled(x, dloss, self.hidden.dtype) for x in early)
+
+    def _losses_and_gradients(
+        self, dlosses: Tensor, wanted: Sequence[bool]
+    ) -> tuple[Tensor, _Gradients]:
+        """Returns the rows' losses and the operands' gradients, the parameters' in f32."""
+        dhidden = dense_like(self.hidden) if wanted[0] else None
+        zeros = functools.partial(self.weight.new_zeros, dtype=torch.float32)
+        dweight = zeros(self.weight.shape) if wanted[1] else None
+        dbias = zeros(len(self.weight)) if wanted[2] else None
+        losses = []
+        for rows in self._chunks():
+            dlogits = self.logits(rows)
+            losses.append(self.criterion.consume(dlogits, self.labels[rows], dlosses[rows]))
+            if dhidden is not None:
+                torch.mm(dlogits, self.weight, out=dhidden[rows])
+            if dweight is not None:
+                _accumulate(dweight, dlogits.t(), self.hidden[rows])
+            if dbias is not None:
+                dbias += dlogits.sum(0, dtype=torch.float32)
+            del dlogits  # Or two chunks would be alive at once.
+        return torch.cat(losses), (dhidden, dweight, dbias)
+
+    def _chunks(self) -> list[slice]:
+        starts = range(0, max(len(self.hidden), 1), self.chunk_rows)
+        return [slice(start, start + self.chunk_rows) for start in starts]
 
 
-class _SummedHead(Op):
-    """Is the base of the nodes that return one loss, and save their factor after the labels."""
+def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype is not torch.float32 and cards.of(a.device).widens_products:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(a.float(), b.float())
+
+
+class _ChunkedHead(Op):
+    """Gives the summed loss times a factor, or without a factor each row's loss."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *operands, head, factor = arguments
+        wanted = ctx.needs_input_grad
+        loss, early = (head.losses(), ()) if factor is None else head.loss(factor, wanted)
+        ctx.save_for_backward(*operands, head.labels, factor, *early)
+        ctx.criterion, ctx.chunk_rows = head.criterion, head.chunk_rows
+        return loss
+
+    @staticmethod
+    def gradients(ctx: Any, dloss: Tensor) -> _Gradients:
+        hidden, weight, bias, labels, factor, *early = ctx.saved_tensors
+        head = Head(hidden, weight, bias, labels, ctx.criterion, ctx.chunk_rows)
+        return *head.gradients(dloss, factor, ctx.needs_input_grad, early), None, None
 
     @staticmethod
     def plain_gradients(ctx: Any, dloss: Tensor) -> _Gradients:
-        return _plain_gradients(ctx, dloss * ctx.saved_tensors[4])
+        *operands, labels, factor = ctx.saved_tensors[:5]
+
+        def losses(*operands: Any) -> Any:
+            return ctx.criterion.plain_losses(functional.linear(*operands), labels)
+
+        dlosses = by_row(dloss, factor, labels)
+        return *vjp(losses, operands, ctx.needs_input_grad, dlosses), None, None
 
 
-class _WholeHead(_SummedHead):
+class _WholeHead(_ChunkedHead):
     """Keeps the logits' gradient in their place. The backward pass scales the small operands."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: "Head", factor: Tensor
-    ) -> Tensor:
-        logits = functional.linear(hidden, weight, bias)
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *operands, head, factor = arguments
+        logits = functional.linear(*operands)
         losses = head.criterion.consume(logits, head.labels, factor)
-        ctx.save_for_backward(hidden, weight, bias, head.labels, factor, logits)
+        ctx.save_for_backward(*operands, head.labels, factor, logits)
         ctx.criterion = head.criterion
         return losses.sum() * factor
 
@@ -67,115 +143,6 @@ class _WholeHead(_SummedHead):
         dweight = dlogits.t().mm(scaled_hidden) if wanted[1] else None
         dbias = dlogits.sum(0, dtype=torch.float32) * dloss if wanted[2] else None
         return dhidden, dweight, dbias, None, None
-
-
-class Head(NamedTuple):
-    """Describes a head whose logits exist `chunk_rows` at a time."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    labels: Tensor
-    criterion: Criterion
-    chunk_rows: int
-
-    def chunks(self) -> list[slice]:
-        starts = range(0, max(len(self.hidden), 1), self.chunk_rows)
-        return [slice(start, start + self.chunk_rows) for start in starts]
-
-    def logits(self, rows: slice) -> Tensor:
-        return functional.linear(self.hidden[rows], self.weight, self.bias)
-
-    def losses(self) -> Tensor:
-        return torch.cat(
-            [self.criterion.losses(self.logits(rows), self.labels[rows]) for rows in self.chunks()]
-        )
-
-    def loss(self, factor: Tensor, wanted: Sequence[bool]) -> tuple[Tensor, _Gradients]:
-        """Returns the summed loss times `factor`, and any gradients that can be found with it."""
-        # In f16 a gradient underflows unless it waits for the loss scale, which backward brings.
-        if not any(wanted) or self.hidden.dtype is torch.float16:
-            return self.losses().sum() * factor, ()
-        losses, early = self.losses_and_gradients(factor.expand(len(self.labels)), wanted)
-        return losses.sum() * factor, early
-
-    def gradients(
-        self, dloss: Tensor, factor: Tensor, wanted: Sequence[bool], early: Sequence[Tensor | None]
-    ) -> _Gradients:
-        """Returns the operands' gradients: those that `loss` found, or from the logits again."""
-        if not early:
-            return self.losses_and_gradients((dloss * factor).expand(len(self.labels)), wanted)[1]
-        return tuple(None if x is None else scaled(x, dloss, self.hidden.dtype) for x in early)
-
-    def losses_and_gradients(
-        self, dlosses: Tensor, wanted: Sequence[bool]
-    ) -> tuple[Tensor, _Gradients]:
-        """Returns the rows' losses and the operands' gradients, the parameters' in f32."""
-        dhidden = dense_like(self.hidden) if wanted[0] else None
-        dweight = (
-            self.weight.new_zeros(self.weight.shape, dtype=torch.float32) if wanted[1] else None
-        )
-        dbias = self.weight.new_zeros(len(self.weight), dtype=torch.float32) if wanted[2] else None
-        losses = []
-        for rows in self.chunks():
-            dlogits = self.logits(rows)
-            losses.append(self.criterion.consume(dlogits, self.labels[rows], dlosses[rows]))
-            if dhidden is not None:
-                torch.mm(dlogits, self.weight, out=dhidden[rows])
-            if dweight is not None:
-                _accumulate(dweight, dlogits.t(), self.hidden[rows])
-            if dbias is not None:
-                dbias += dlogits.sum(0, dtype=torch.float32)
-            del dlogits  # Or two chunks would be alive at once.
-        return torch.cat(losses), (dhidden, dweight, dbias)
-
-
-def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.dtype is not torch.float32 and cards.of(a.device).widens_products:
-        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
-    else:
-        total.addmm_(a.float(), b.float())
-
-
-class _ChunkedHead(_SummedHead):
-    """Finds the gradients in the forward pass, while each chunk's logits are there."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, factor: Tensor
-    ) -> Tensor:
-        loss, early = head.loss(factor, ctx.needs_input_grad)
-        ctx.save_for_backward(hidden, weight, bias, head.labels, factor, *early)
-        ctx.criterion, ctx.chunk_rows = head.criterion, head.chunk_rows
-        return loss
-
-    @staticmethod
-    def gradients(ctx: Any, dloss: Tensor) -> _Gradients:
-        factor, *early = ctx.saved_tensors[4:]
-        return *_saved_head(ctx).gradients(dloss, factor, ctx.needs_input_grad, early), None, None
-
-
-class _RecomputedHead(Op):
-    """Makes the logits again in the backward pass, when each row's weight is known."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, head.labels)
-        ctx.criterion, ctx.chunk_rows = head.criterion, head.chunk_rows
-        return head.losses()
-
-    @staticmethod
-    def gradients(ctx: Any, dlosses: Tensor) -> _Gradients:
-        return *_saved_head(ctx).losses_and_gradients(dlosses, ctx.needs_input_grad)[1], None
-
-    plain_gradients = staticmethod(_plain_gradients)
-
-
-def _saved_head(ctx: Any) -> Head:
-    hidden, weight, bias, labels = ctx.saved_tensors[:4]
-    return Head(hidden, weight, bias, labels, ctx.criterion, ctx.chunk_rows)
 
 
 def linear_cross_entropy(
@@ -207,7 +174,7 @@ def linear_cross_entropy(
     rows, weight, bias = as_autocast(rows, weight, bias)
     head = Head(rows, weight, bias, targets, criterion, chunk_rows or max(len(rows), 1))
     if reduction == "none":
-        return reduced(_RecomputedHead.record(*head[:3], head), labels, criterion, reduction)
+        return _ChunkedHead.record(*head[:3], head, None).view(labels.shape)  # type: ignore[no-any-return]
     factor, is_whole = criterion.factor(labels, divisor), head.chunk_rows >= len(rows)
     # In f16 the logits cannot make way for their gradient, which has to wait for the loss scale.
     if how == REFERENCE or (is_whole and rows.dtype is torch.float16):

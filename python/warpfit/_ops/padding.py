@@ -47,6 +47,7 @@ class Padding:
 
     @functools.cached_property
     def rows(self) -> Boundaries:
+        """Returns the boundaries of the whole rows, in the batch's order."""
         return Boundaries([self.shape[1]] * self.shape[0], self.order.device)
 
     def fully_masked(self, window: int | None) -> tuple[Tensor, Boundaries]:
@@ -69,10 +70,12 @@ class Padding:
         return tokens.split_with_sizes((self.real_tokens, tokens.shape[0] - self.real_tokens))
 
     def sort(self, tokens: Tensor) -> Tensor:
+        """Puts [tokens, ...] in sorted order."""
         sorted_: Tensor = _Permutation.apply(tokens, self.order, self.inverse)
         return sorted_
 
     def unsort(self, tokens: Tensor) -> Tensor:
+        """Puts sorted [tokens, ...] back in the batch's order."""
         unsorted: Tensor = _Permutation.apply(tokens, self.inverse, self.order)
         return unsorted
 

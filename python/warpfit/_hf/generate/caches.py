@@ -118,17 +118,15 @@ def _probe(cache: Any, layer: Any, held: KeyValues | RecurrentStates, length: in
     if isinstance(held, RecurrentStates):
         new = RecurrentStates(held.conv.roll(-1, -1), torch.ones_like(held.recurrent))
     else:
-        keys, values = (x[:, :, -1:] for x in (held.keys, held.values))
+        keys, values = (x[:, :, -1:] for x in held[:2])
         new = KeyValues(torch.ones_like(keys), torch.zeros_like(values), None)
     try:
         _write(twin, 0, new, torch.arange(length, length + 1, device=held[0].device))
-        found = _read(twin.layers[0], length + 1)
-        if isinstance(found, KeyValues):
+        found, is_counted = _read(twin.layers[0], length + 1)[:2], True
+        if isinstance(new, KeyValues):
+            found = found[0][:, :, -1:], found[1][:, :, -1:]
             is_counted = int(twin.get_seq_length()) == length + 1
-            pairs = (found.keys[:, :, -1:], new[0]), (found.values[:, :, -1:], new[1])
-        else:
-            is_counted, pairs = True, ((found.conv, new[0]), (found.recurrent, new[1]))
-        is_known = is_counted and all(torch.equal(*pair) for pair in pairs)
+        is_known = is_counted and all(map(torch.equal, found, new[:2]))
     except (TypeError, AttributeError):
         is_known = False
     if not is_known:
@@ -213,9 +211,11 @@ class RingCache(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
             _write(cache, index, RecurrentStates(*(x[self.length % 2] for x in pairs)), places)
 
     def buffers(self, index: int) -> list[Tensor]:
+        """Returns a layer's ring of keys and its ring of values."""
         return self._buffers[index]
 
     def sight(self, is_band: bool, window: int | None) -> Sight:
+        """Returns what stands for a mask in the step."""
         if not is_band:
             raise Declined("its mask is not only causal or a window")
         return Sight(self.position, self._starts, window, self._windows)
@@ -226,7 +226,7 @@ class RingCache(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
         return True
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        """A graph would freeze a number, so within the step it is a tensor."""
+        """Returns a tensor within the step, since a graph would freeze a number."""
         return self.position[0] if self.is_stepping else self.length
 
     def get_query_offset(self, layer_idx: int = 0) -> int:

@@ -163,7 +163,7 @@ class Decoder:
 def _for_a_step(inputs: dict[str, Any], cache: str) -> dict[str, Any]:
     """Drops the mask, for which the cache stands, and the tokenizer of `stop_strings`."""
     unread = [cache, "attention_mask", "tokenizer"]
-    if all(x is None for name, x in inputs.items() if name.startswith("pixel_values")):
+    if all(x is None for name, x in inputs.items() if name.startswith(names.IMAGES)):
         unread += names.IMAGE_LAYOUT
     return {name: x for name, x in inputs.items() if name not in unread}
 

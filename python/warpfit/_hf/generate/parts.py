@@ -79,11 +79,13 @@ class Tables:
         return not self._calls
 
     def refresh(self) -> None:
+        """Makes the tables again in place, for the step's present positions."""
         for call, tables in self._calls:
             for table, fresh in zip(tables, call(), strict=True):
                 table.copy_(fresh)
 
     def rewind(self) -> None:
+        """Starts a step, whose calls get the tables in the order of the first step's."""
         self._used = 0
 
     def forward(self, module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -14,13 +14,8 @@ from warpfit._hf.generate import caches, model_state, user_code
 from warpfit._hf.generate.decoder import Decoder
 from warpfit._hf.generate.patch import SUBJECT
 
-
-class _Request(NamedTuple):
-    """Holds what the loop gave `prepare_inputs_for_generation`, and what it got."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    inputs: dict[str, Any]
+# What the loop gave the method that prepares inputs, by position and by name, and what it got.
+_Request = tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]
 
 
 class Session:
@@ -30,7 +25,7 @@ class Session:
     """
 
     def __init__(self, model: Any, options: dict[str, Any]) -> None:
-        """`self.options` are then the loop's keyword arguments, with this session's callbacks."""
+        """Sets `options` to the loop's keyword arguments, with this session's callbacks added."""
         self._model = model
         criteria, streamer = options["stopping_criteria"], options.get("streamer")
         callbacks = criteria, streamer, options["logits_processor"]
@@ -94,7 +89,7 @@ class Session:
                 return inputs
         inputs = getattr(self._model, names.PREPARE_INPUTS)(*args, **kwargs)
         if self._is_active and self._has_prefilled:
-            self._request = _Request(args, kwargs, inputs | {"return_dict": True})
+            self._request = args, kwargs, inputs | {"return_dict": True}
         return inputs
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
@@ -103,10 +98,11 @@ class Session:
         if outputs is not None:
             return outputs
         if request is not None:
+            positional, keywords, prepared = request
             with self._else_stock():
-                if args or _identities(inputs) != _identities(request.inputs):
+                if args or _identities(inputs) != _identities(prepared):
                     raise Declined("its loop changes the inputs that it has prepared")
-                return self._step(request.args, request.kwargs)[1]
+                return self._step(positional, keywords)[1]
         self._decoder.give_back()
         return self._model(*args, **inputs)
 
@@ -182,7 +178,7 @@ class _Streamer:
         return result
 
     def end(self, *args: Any, **kwargs: Any) -> Any:
-        """Whoever reads the stream, on any thread, may now use the cache and the model."""
+        """Closes the session first, since the stream's reader may now use cache and model."""
         self._session.close()
         return self._streamer.end(*args, **kwargs)
 

@@ -46,6 +46,7 @@ class Sampler(data.Sampler[list[int]]):
             )
 
     def set_epoch(self, epoch: int) -> None:
+        """Says which epoch the next pass is."""
         self._epoch = epoch
 
     def __len__(self) -> int:
