@@ -71,6 +71,7 @@ def _has_pointwise_tag(name: str) -> bool:
 
 
 def is_row_major(x: Tensor) -> bool:
+    """Tells whether its axes lie in their own order, with gaps and broadcasts or without."""
     long = [axis for axis in order_of(x) if hint(x.shape[axis]) > 1 and hint(x.stride(axis))]
     return long == sorted(long)
 

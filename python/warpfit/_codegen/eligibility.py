@@ -32,6 +32,7 @@ def arguments_of(node: Node) -> list[Any]:
 
 
 def is_empty(traced: Any) -> bool:
+    """Tells whether it is a tensor that has no elements in any call."""
     return isinstance(traced, torch.Tensor) and any(type(n) is int and n == 0 for n in traced.shape)
 
 
@@ -97,6 +98,7 @@ def require_numbers_in_range(
 
 
 def holds(dtype: torch.dtype, number: Any) -> bool:
+    """Tells whether the number is within the dtype's range."""
     if not isinstance(number, int | float) or dtype == torch.bool:
         return True
     if dtype.is_floating_point:

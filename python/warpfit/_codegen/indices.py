@@ -1,5 +1,6 @@
-"""Whole-number arithmetic on loop counters, kept simple enough to show how memory is walked."""
+"""Does arithmetic on loop counters, and keeps it simple enough to show how memory is walked."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from warpfit._codegen.sizes import Size, at_most, dense_strides, divided, hint, 
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """A counter that runs from 0 to below `size`."""
+    """Stands for a loop counter that runs from 0 to below `size`."""
 
     size: Size
 
@@ -29,7 +30,7 @@ class Remainder:
 
 @dataclass(frozen=True)
 class Lookup:
-    """A computed value that serves as a position, clamped to below `size`."""
+    """Stands for a computed value that serves as a position, clamped to below `size`."""
 
     value: Any  # a Scalar
     size: Size
@@ -40,7 +41,7 @@ Atom = Axis | Quotient | Remainder | Lookup
 
 @dataclass(frozen=True)
 class Index:
-    """A sum of multiples of atoms. Where it is used, nothing that it divides is negative."""
+    """Holds a sum of multiples of atoms. Where it is used, nothing that it divides is negative."""
 
     terms: frozenset[tuple[Atom, Size]] = frozenset()
     offset: Size = 0
@@ -54,7 +55,7 @@ class Index:
         return Index(offset=tidy(value))
 
     def __add__(self, other: "Index | Size") -> "Index":
-        return total([self, Index.of(other)])
+        return summed([self, Index.of(other)])
 
     def __sub__(self, other: "Index | Size") -> "Index":
         return self + Index.of(other) * -1
@@ -66,16 +67,16 @@ class Index:
         return Index(terms, tidy(self.offset * factor))
 
     def __floordiv__(self, divisor: Size) -> "Index":
-        return self._divmod(divisor)[0]
+        return self.divided_by(divisor)[0]
 
     def __mod__(self, divisor: Size) -> "Index":
-        return self._divmod(divisor)[1]
+        return self.divided_by(divisor)[1]
 
     def step(self, atom: Atom) -> Size:
         return next((step for each, step in self.terms if each == atom), 0)
 
     def nested(self) -> Iterator["Index"]:
-        """Itself, and every index that it divides."""
+        """Yields itself, and every index that it divides."""
         yield self
         for atom, _ in self.terms:
             if isinstance(atom, Quotient | Remainder):
@@ -93,8 +94,12 @@ class Index:
         return all(atom is axis or axis not in Index.of(atom).axes for atom, _ in self.terms)
 
     def slope(self, axis: Axis) -> float:
-        """About how far it moves when the axis moves by one."""
+        """Returns about how far it moves when the axis moves by one."""
         return sum(abs(hint(step)) * _slope(atom, axis) for atom, step in self.terms)
+
+    def slope_key(self, axis: Axis) -> float:
+        """Returns the slope as a key that sorts inner axes first, and ignored ones last."""
+        return self.slope(axis) or math.inf
 
     @cached_property
     def bounds(self) -> tuple[Size, Size]:
@@ -106,7 +111,7 @@ class Index:
 
     @property
     def reach(self) -> Size:
-        """How far from 0 it can be, however its terms are summed."""
+        """Says how far from 0 it can be, however its terms are summed."""
         parts = [self.offset, *(step * _bounds(atom)[1] for atom, step in self.terms)]
         return tidy(sum(-part if hint(part) < 0 else part for part in parts))
 
@@ -114,7 +119,7 @@ class Index:
         return at_most(0, self.bounds[0]) and at_most(self.bounds[1] + 1, size)
 
     def counts(self, axes: Iterable[Axis]) -> bool:
-        """Whether it takes each value from 0 up just once, as those axes run."""
+        """Tells whether it takes each value from 0 up just once, as those axes run."""
         left, expected = set(axes), 1
         by_step = {-step if hint(step) < 0 else step: atom for atom, step in self.terms}
         if len(self.terms) != len(left) or self.bounds[0] != 0:
@@ -124,8 +129,8 @@ class Index:
             expected = tidy(expected * axis.size)
         return not left
 
-    def _split(self, divisor: Size) -> tuple["Index", "Index"]:
-        """The a and b of `a * divisor + b`, with as much as can be in a."""
+    def split(self, divisor: Size) -> tuple["Index", "Index"]:
+        """Returns the a and b of `a * divisor + b`, with as much as can be in a."""
         parts = [(atom, step, divided(step, divisor)) for atom, step in self.terms]
         whole = frozenset((atom, part) for atom, _, part in parts if part is not None)
         rest = frozenset((atom, step) for atom, step, part in parts if part is None)
@@ -136,17 +141,18 @@ class Index:
             offsets = (0, self.offset) if part is None else (part, 0)
         return Index(whole, offsets[0]), Index(rest, offsets[1])
 
-    def _divmod(self, divisor: Size) -> tuple["Index", "Index"]:
-        whole, rest = self._split(divisor)
+    def divided_by(self, divisor: Size) -> tuple["Index", "Index"]:
+        """Returns the quotient and the remainder, with as few divisions in them as it can."""
+        whole, rest = self.split(divisor)
         if rest.lies_below(divisor):
             return whole, rest
         if not at_most(0, rest.bounds[0]):
             return Index.of(Quotient(self, divisor)), Index.of(Remainder(self, divisor))
         for step in sorted({step for _, step in rest.terms}, key=hint, reverse=True):
             if hint(step) > 1 and (smaller := divided(divisor, step)) is not None:
-                coarse, fine = rest._split(step)
+                coarse, fine = rest.split(step)
                 if fine.lies_below(step):
-                    quotient, remainder = coarse._divmod(smaller)
+                    quotient, remainder = coarse.divided_by(smaller)
                     return whole + quotient, remainder * step + fine
         match _alone(rest):
             case Quotient(inner, by):
@@ -159,7 +165,7 @@ class Index:
 Position = tuple[Index, ...]
 
 
-def total(indices: Iterable[Index]) -> Index:
+def summed(indices: Iterable[Index]) -> Index:
     steps: dict[Atom, Size] = {}
     offset: Size = 0
     for index in indices:
@@ -170,15 +176,17 @@ def total(indices: Iterable[Index]) -> Index:
 
 
 def address(position: Sequence[Index], strides: Sequence[Size]) -> Index:
-    return total(index * stride for index, stride in zip(position, strides, strict=True))
+    """Returns an element's offset in memory."""
+    return summed(index * stride for index, stride in zip(position, strides, strict=True))
 
 
 def flattened(position: Sequence[Index], shape: Sequence[Size]) -> Index:
+    """Returns an element's number in row-major order."""
     return address(position, dense_strides(shape))
 
 
 def reshaped(position: Sequence[Index], shape: Sequence[Size], to: Sequence[Size]) -> Position:
-    """The same element's position in another shape."""
+    """Returns the same element's position in another shape."""
     if shape and to and shape[0] == to[0]:
         return position[0], *reshaped(position[1:], shape[1:], to[1:])
     if shape and to and shape[-1] == to[-1]:
@@ -202,9 +210,9 @@ def _rejoined(index: Index) -> Index:
                 continue
             rest = Index(index.terms - {(atom, step), (other, other_step)}, index.offset)
             if other == _alone(quotient):
-                return total([rest, atom.of * step])
+                return summed([rest, atom.of * step])
             if isinstance(other, Remainder) and other.of == quotient:
-                return total([rest, atom.of % tidy(atom.by * other.by) * step])
+                return summed([rest, atom.of % tidy(atom.by * other.by) * step])
     return index
 
 

@@ -1,4 +1,4 @@
-"""Templates for elementwise work, reductions and scans, with their search spaces."""
+"""Writes the templates for elementwise work, reductions and scans, with their search spaces."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -18,6 +18,7 @@ _SECTOR_BYTES = 32
 
 
 def write(nest: LoopNest) -> Source:
+    """Returns the template that runs the nest."""
     draft = Draft(nest, LoopOrder(nest))
     if nest.is_scan:
         return _scan(draft)
@@ -68,7 +69,7 @@ def _elementwise(draft: Draft) -> Source:
 
 
 def _tiles(draft: Draft, crossing: Axis, lanes: int) -> tuple[str, str, list[Axis]]:
-    """The opening of the loop's body, and the counter in it that runs through the other axes."""
+    """Returns the opening of the loop's body, its counter, and the axes that this runs through."""
     order, code, vector = draft.order, draft.code, draft.order.vector
     axes = [axis for axis in order.kept if axis not in (crossing, vector)]
     rows, columns = order.sizes[crossing], order.sizes[vector]
@@ -107,8 +108,12 @@ def _form_teams(draft: Draft, is_split: bool) -> tuple[str, str]:
     return f"ceil_div({rows}, TEAMS * VEC)", "block(TEAMS, MEMBERS)"
 
 
+def _reducer(reduction: Scalar) -> str:
+    return f"{reduction.detail}<{reduction.kind}>"
+
+
 def _scan(draft: Draft) -> Source:
-    """Up to a warp runs along a row, or else one thread takes it beside its neighbours."""
+    """Gives a row to up to a warp, or else to one thread beside those of its neighbours."""
     order, code, lanes = draft.order, draft.code, _choose_lanes(draft)
     steps = hint(order.count(order.reduced)) / lanes
     draft.tune("MEMBERS", [min(ceil_pow2(steps), 32) if order.is_along_rows else 1], on_cpu=1)
@@ -116,16 +121,16 @@ def _scan(draft: Draft) -> Source:
     blocks, block = _form_teams(draft, is_split=False)
     draft.declare("launch", f"grid({blocks}) {block}")
     found = walk(store.value for store in draft.stores)
-    totals = {each: code.fresh("earlier") for each in found if each.op == "running"}
-    for total, earlier in totals.items():
-        code.line(f"Lanes<{total.detail}<{total.kind}>, VEC> {earlier};")
+    reductions = {each: code.fresh("earlier") for each in found if each.op == "scan"}
+    for reduction, earlier in reductions.items():
+        code.line(f"Lanes<{_reducer(reduction)}, VEC> {earlier};")
     flat = code.flat_name(order.reduced, "at")
     with code.block(f"team.in_step([&](Index {flat}, bool is_own) {{", "});"):
         code.counters(flat, order.reduced)
-        for total, earlier in totals.items():
-            term, name = code.value(total.args[0]), code.fresh("total")
+        for reduction, earlier in reductions.items():
+            term, name = code.value(reduction.args[0]), code.fresh("total")
             code.line(f"const auto {name} = team.running({earlier}, {term});")
-            code.bind(total, name)
+            code.bind(reduction, name)
         code.line("if (!is_own) return;")
         for store in draft.stores:
             code.store(store)
@@ -133,7 +138,7 @@ def _scan(draft: Draft) -> Source:
 
 
 class _Reduction:
-    """A team passes over its row once for each round of totals, and once more to store."""
+    """Has a team pass over its row once for each round of reductions, and once more to store."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft, self._code, self._order = draft, draft.code, draft.order
@@ -141,8 +146,8 @@ class _Reduction:
         self._terms = self._order.count(self._order.reduced)
         self._is_along = self._order.is_along_rows
         values = [store.value for store in draft.stores]
-        self._totals = [each for each in walk(values) if each.op == "total"]
-        self._passes = max((each.passes for each in self._totals), default=0)
+        self._reductions = [each for each in walk(values) if each.op == "reduce"]
+        self._passes = max((each.passes for each in self._reductions), default=0)
         self._of_terms = [each for each in draft.stores if self._is_by_term(each)]
         self._has_last_pass = any(each.value.passes == self._passes for each in self._of_terms)
 
@@ -201,22 +206,22 @@ class _Reduction:
 
     def _pass(self, done: int, is_split: bool) -> None:
         code = self._code
-        totals = [each for each in self._totals if each.passes == done + 1]
+        reductions = [each for each in self._reductions if each.passes == done + 1]
         with code.block(f"if constexpr (STAGE == {done}) {{") if is_split else nullcontext():
-            shares = self._sweep(totals, done)
+            shares = self._sweep(reductions, done)
             if is_split:
-                workspaces = [self._workspace() for _ in totals]
+                workspaces = [self._workspace() for _ in reductions]
                 for share, workspace in zip(shares, workspaces, strict=True):
                     code.line(f"team.publish({share}, {workspace});")
                 code.line("return;")
-        for place, total in enumerate(totals):
+        for place, reduction in enumerate(reductions):
             name = code.fresh("total")
             if is_split:
-                found = f"team.template collect<{total.detail}<{total.kind}>>({workspaces[place]})"
+                found = f"team.template collect<{_reducer(reduction)}>({workspaces[place]})"
             else:
                 found = f"team.merged({shares[place]})"
             code.line(f"const auto {name} = {found};")
-            code.bind(total, name)
+            code.bind(reduction, name)
 
     def _workspace(self) -> str:
         name = self._code.fresh("parts")
@@ -224,21 +229,21 @@ class _Reduction:
         self._draft.declare("workspace", f"{name}[6, PARTS, {self._code.size(self._rows)}]: i32")
         return name
 
-    def _sweep(self, totals: Sequence[Scalar], done: int) -> list[str]:
-        """One loop over the row. Returns the names of this thread's shares of the totals."""
+    def _sweep(self, reductions: Sequence[Scalar], done: int) -> list[str]:
+        """Writes one loop over the row. Returns the names of this thread's partial results."""
         code = self._code
         stores = [each for each in self._of_terms if each.value.passes == done]
-        wanted = [*(term for total in totals for term in total.args), *(s.value for s in stores)]
+        wanted = [*(term for each in reductions for term in each.args), *(s.value for s in stores)]
         for each in dict.fromkeys(self._of_row(wanted, set())):
             code.value(each, named=True)
-        shares = [code.fresh("share") for _ in totals]
-        for total, share in zip(totals, shares, strict=True):
-            code.line(f"Lanes<{total.detail}<{total.kind}>, VEC> {share};")
+        shares = [code.fresh("share") for _ in reductions]
+        for reduction, share in zip(reductions, shares, strict=True):
+            code.line(f"Lanes<{_reducer(reduction)}, VEC> {share};")
         flat = code.flat_name(self._order.reduced, "at")
         with code.block(f"team.each([&](Index {flat}) {{", "});"):
             code.counters(flat, self._order.reduced)
-            for total, share in zip(totals, shares, strict=True):
-                code.line(f"add({share}, {', '.join(map(code.value, total.args))});")
+            for reduction, share in zip(reductions, shares, strict=True):
+                code.line(f"add({share}, {', '.join(map(code.value, reduction.args))});")
             if stores:
                 code.line("if (!team.live) return;")
             for store in stores:
@@ -246,7 +251,7 @@ class _Reduction:
         return shares
 
     def _of_row(self, scalars: Sequence[Scalar], seen: set[Scalar]) -> Iterator[Scalar]:
-        """What they need that is the same for the whole row, and is read under no condition."""
+        """Yields what they need that is the same for the whole row, and is always read."""
         for each in scalars:
             if each not in seen:
                 seen.add(each)

@@ -1,4 +1,4 @@
-"""The loops of one kernel, and the formulas of the tensors that it computes in them."""
+"""Finds the loops of one kernel, and the formulas of the tensors that it computes in them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -22,10 +22,12 @@ _MOST_REFINEMENTS = 4
 
 
 class CannotFuse(Exception):
-    """These tensors cannot be computed in the same loops."""
+    """Says that these tensors cannot be computed in the same loops."""
 
 
 class Store(NamedTuple):
+    """Writes one value to a buffer in each iteration."""
+
     buffer: Buffer
     position: Position
     value: Scalar
@@ -36,21 +38,23 @@ class Store(NamedTuple):
 
 
 class Accumulator(NamedTuple):
-    """A tensor whose elements the kernel is handed, one after another."""
+    """Stands for a product's sums, which its template hands to the epilogue one after another."""
 
     tensor: Tensor
     element: Callable[[Scalar, Position], Scalar]  # from what is handed over
 
 
 class LoopNest:
-    """A thread is given values of the `kept` axes. The `reduced` ones run within a team's row."""
+    """Computes `roots` in one set of loops, or raises CannotFuse.
+
+    A thread is given values of the `kept` axes. The `reduced` ones run along a row, which a team of
+    threads shares.
+    """
 
     def __init__(self, roots: Sequence[Tensor], accumulator: Accumulator | None = None) -> None:
         self.roots, self._accumulator = roots, accumulator
-        first = next(
-            (each for each in roots if each.reduction),
-            accumulator.tensor if accumulator else roots[0],
-        )
+        leader = accumulator.tensor if accumulator else roots[0]
+        first = next((each for each in roots if each.reduction), leader)
         self.is_scan = first.is_scan
         if any(each.reduction and each.is_scan != self.is_scan for each in roots):
             raise CannotFuse
@@ -79,7 +83,7 @@ class LoopNest:
             flattened([*map(Index.of, axes)], [axis.size for axis in axes]) for axes in self._axes
         )
         self.origins: dict[int, str] = {}  # by serial
-        self._known: dict[tuple[Tensor, Position], Scalar] = {}
+        self._elements: dict[tuple[Tensor, Position], Scalar] = {}
         self._read_at: dict[Tensor, Position] = {}
         # Readers come first, so that what they read is stored from where they read it.
         found = {root: self._placed(root) for root in reversed(self.roots)}
@@ -114,9 +118,9 @@ class LoopNest:
             )
 
     def _read(self, tensor: Tensor, at: Position) -> Scalar:
-        if (tensor, at) not in self._known:
-            self._known[tensor, at] = self._element(tensor, at)
-        return self._known[tensor, at]
+        if (tensor, at) not in self._elements:
+            self._elements[tensor, at] = self._element(tensor, at)
+        return self._elements[tensor, at]
 
     def _element(self, tensor: Tensor, at: Position) -> Scalar:
         if self._accumulator and tensor is self._accumulator.tensor:
@@ -134,20 +138,20 @@ class LoopNest:
             value = tensor.formula(self._read, at)
             value = value if tensor.is_view else value.as_result(tensor.dtype)
         else:
-            value = self._running(tensor, at) if tensor.is_scan else self._total(tensor, at)
+            value = self._scanned(tensor, at) if tensor.is_scan else self._reduced(tensor, at)
         if tensor in self.roots:
             self._read_at.setdefault(tensor, at)
         return value
 
     def _require_own(self, root: Tensor, at: Position) -> None:
-        """A thread can compute only the element, or the row's value, that is its own."""
+        """Refuses to read any element, or any row's value, but the thread's own."""
         flat, every = flattened(at, root.shape), self.kept + self.reduced
         for axes in [every] if self.is_scan else [self.kept, every][: 1 if root.reduction else 2]:
             if product(axis.size for axis in axes) == root.numel and flat.counts(axes):
                 return
         raise CannotFuse
 
-    def _total(self, tensor: Tensor, at: Position) -> Scalar:
+    def _reduced(self, tensor: Tensor, at: Position) -> Scalar:
         assert tensor.reduction is not None
         source, name, which, _ = tensor.reduction
         shape: Shape = source.shape[len(at) :]
@@ -156,16 +160,15 @@ class LoopNest:
             raise CannotFuse
         within = reshaped(self.position[self._rank :], own_shape, shape)
         terms = terms_of(name, self._read(source, (*at, *within)), flattened(within, shape))
-        return scalars.result(
-            scalars.make("total", terms[0].kind, terms, name, axes=self.kept), which
-        )
+        reduction = scalars.make("reduce", terms[0].kind, terms, name, axes=self.kept)
+        return scalars.result(reduction, which)
 
-    def _running(self, tensor: Tensor, at: Position) -> Scalar:
+    def _scanned(self, tensor: Tensor, at: Position) -> Scalar:
         assert tensor.reduction is not None
         if at[-1] != self.position[-1] or tensor.shape[-1] != self._shape[-1]:
             raise CannotFuse
         term, axes = self._read(tensor.reduction.source, at), self.kept + self.reduced
-        return scalars.make("running", term.kind, [term], tensor.reduction.total, axes=axes)
+        return scalars.make("scan", term.kind, [term], tensor.reduction.reducer, axes=axes)
 
     def _refine(self) -> bool:
         """Cuts an axis in two where formulas divide it, as a reshape makes them do."""

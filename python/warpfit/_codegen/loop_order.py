@@ -1,4 +1,4 @@
-"""In which order a kernel takes its axes, so that memory is read and written in long runs."""
+"""Orders a kernel's axes so that its reads and writes of memory are coalesced."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,10 +21,10 @@ class Access:
 
 
 class LoopOrder:
-    """Neighbouring axes that every index walks as one are joined, under the inner one's name."""
+    """Sorts a nest's axes, and joins neighbours that every index walks as one into the inner."""
 
     def __init__(self, nest: LoopNest, vector: Axis | None = None) -> None:
-        """With `vector`, the axes stay as they are, and that is the one that lanes run along."""
+        """Leaves the axes as they are if it is given `vector`, the one that lanes run along."""
         places = [(each.detail, each.indices[0]) for each in nest.loads()]
         places = [(store.buffer, store.address) for store in nest.stores.values()] + places
         self.accesses = [Access(*place, _weight(*place)) for place in places]
@@ -46,10 +46,7 @@ class LoopOrder:
     def _arrange(self, stores: int, keeps_order: bool) -> None:
         candidates = self.accesses if self.reduced else self.accesses[:stores]
         leader = max(candidates, key=lambda each: each.weight)
-
-        def slope(axis: Axis) -> float:
-            return leader.index.slope(axis) or float("inf")
-
+        slope = leader.index.slope_key
         self.kept = self._joined(sorted(self.kept, key=slope, reverse=True)) or self._one()
         terms = self.reduced if keeps_order else sorted(self.reduced, key=slope, reverse=True)
         self.reduced = self._joined(terms)
@@ -57,7 +54,7 @@ class LoopOrder:
         if self.reduced:
             return
         for access in sorted(self.accesses, key=lambda each: -each.weight):
-            nearest = min(self.kept, key=lambda axis: access.index.slope(axis) or float("inf"))
+            nearest = min(self.kept, key=access.index.slope_key)
             is_far = access.index.slope(self.vector) >= 8 > access.index.slope(nearest) > 0
             if is_far and 4 * access.weight >= leader.weight and hint(self.sizes[nearest]) >= 4:
                 self.crossing = nearest
@@ -102,23 +99,22 @@ class LoopOrder:
         return product(self.sizes[axis] for axis in axes)
 
     def is_packed(self, index: Index) -> bool:
-        """Whether the lanes are neighbours in memory, from an aligned start."""
+        """Tells whether the lanes are neighbours in memory, from an aligned start."""
         others = [step for atom, step in index.terms if atom not in (self.vector, *self.dropped)]
         is_dense = index.step(self.vector) == 1 and index.is_linear_in(self.vector)
         return is_dense and divides(self.lanes, index.offset, *others)
 
     @property
     def is_uncoalesced(self) -> bool:
-        """Whether a team would have to walk a large tensor across its grain, having no tiles."""
+        """Tells whether a reduction, which has no tiles, would walk a large tensor in strides."""
         heaviest = max(each.weight for each in self.accesses)
-        large = [
-            each for each in self.accesses if 4 * each.weight >= max(heaviest, _LEAST_UNCOALESCED)
-        ]
+        least = max(heaviest, _LEAST_UNCOALESCED)
+        large = [each for each in self.accesses if 4 * each.weight >= least]
         return bool(self.reduced) and any(each.index.slope(self.vector) >= 8 for each in large)
 
     @property
     def favours_lanes(self) -> bool:
-        """Lanes that must be gathered one by one pull a warp's accesses apart."""
+        """Tells whether most lanes are packed. Gathered ones pull a warp's accesses apart."""
         moving = [each for each in self.accesses if self.vector in each.index.axes]
         near = [each for each in moving if 0 < each.index.slope(self.vector) < 8]
         scattered = sum(each.weight for each in near if not self.is_packed(each.index))

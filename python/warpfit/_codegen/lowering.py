@@ -1,4 +1,4 @@
-"""Walks an ATen graph. Covered ops become formulas, and the rest become calls to PyTorch."""
+"""Lowers an ATen graph. Ops with a rule become formulas, and the rest calls to PyTorch."""
 
 import operator
 import re
@@ -14,7 +14,7 @@ from warpfit._codegen import eligibility, products, tensors
 from warpfit._codegen.calls import Alias, Call, Constant, Given
 from warpfit._codegen.eligibility import SYMBOLIC, arguments_of, is_empty
 from warpfit._codegen.lengths import Unknowns
-from warpfit._codegen.rules import CHECKED, SELECTIVE, VIEWS, Result, rule_for
+from warpfit._codegen.rules.table import CHECKED, SELECTIVE, VIEWS, Result, rule_for
 from warpfit._codegen.scalars import C_TYPES
 from warpfit._codegen.sizes import Shape, dense_strides, tidy
 from warpfit._codegen.tensors import CHECKS, Buffer, Reference, Tensor, Unsupported, next_serial
@@ -36,6 +36,8 @@ _ARITHMETIC = ("add", "sub", "mul", "div", "true_divide")
 
 
 class Lowering:
+    """Holds a graph as the tensors that must be stored, and the calls between their kernels."""
+
     def __init__(self, module: fx.GraphModule, role: Role) -> None:
         self.inputs: list[Buffer | None] = []
         self.calls: list[Call] = []
@@ -67,7 +69,7 @@ class Lowering:
     def _lower(self, node: Node) -> None:
         traced = node.meta.get("val")
         if node.op == "placeholder":
-            made = self._existing(traced) if isinstance(traced, torch.Tensor) else None
+            made = self._in_memory(traced) if isinstance(traced, torch.Tensor) else None
             self._values[node] = made or Given(len(self.inputs))
             self.inputs.append(made.buffer if made else None)
         elif node.op == "get_attr":
@@ -90,13 +92,13 @@ class Lowering:
     def _attribute(self, node: Node, value: Any) -> None:
         self._values[node] = Constant(value)
         if isinstance(value, torch.Tensor):
-            self._values[node] = made = self._existing(value)
+            self._values[node] = made = self._in_memory(value)
             self.constants[made.buffer] = Constant(value)  # type: ignore[index]
             if value.numel() == 1 and all(calls(user, _COPIES[0]) for user in node.users):
                 self._numbers[node] = value.item()
 
     def _as_number(self, node: Node) -> bool:
-        """`torch.tensor(0.5)` lies on the CPU, whichever device it is then used on."""
+        """Folds a `torch.tensor(0.5)`, which lies on the CPU whichever device it is used on."""
         traced, source = node.meta.get("val"), next(iter(node.args), None)
         if calls(node, *_COPIES) and source in self._numbers:
             number = self._numbers[source]  # type: ignore[index]
@@ -140,7 +142,7 @@ class Lowering:
             node.replace_all_uses_with(source)
 
     def _add_updates(self) -> None:
-        """Arguments change last of all, when every step has read them."""
+        """Adds the writes to arguments, which come last, when every step has read those."""
         for dtype in dict.fromkeys(target.buffer.dtype for target, _ in self._updates):
             pairs = [pair for pair in self._updates if pair[0].buffer.dtype == dtype]
             self.calls.append(
@@ -161,16 +163,15 @@ class Lowering:
     def _by_rule(self, node: Node) -> Any:
         target = node.target
         if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims"):
-            raise Unsupported(
-                "" if getattr(target, "namespace", "") == "warpfit" else "it is no ATen op"
-            )
+            is_ours = getattr(target, "namespace", "") == "warpfit"
+            raise Unsupported("" if is_ours else "it is no ATen op")
         name, rule = target.overloadpacket.__name__, rule_for(target)
         if calls(node, aten.convolution.default, *_MATMULS):
             return self._product(node)
         if rule is None:
             raise Unsupported("" if _LIBRARY.search(name) else "no rule covers it")
         traced = pytree.tree_leaves(node.meta["val"])
-        numbers = [x for x in node.all_input_nodes if self._is_late(x, name in _ARITHMETIC)]
+        numbers = [x for x in node.all_input_nodes if self._is_host_scalar(x, name in _ARITHMETIC)]
         ignored = [x for x in node.all_input_nodes if name == "cat" and is_empty(x.meta["val"])]
         self._require_kernels(node, traced[0], numbers + ignored)
         eligibility.require_accepted(node, name)
@@ -179,12 +180,15 @@ class Lowering:
             x, *_, axis, position = fx.map_arg(arguments_of(node), lambda each: each.meta["val"])
             self.unknowns.expect_within(position, x.shape[axis])
         first_serial = next_serial()
-        args = fx.map_arg(
-            arguments_of(node),
-            lambda x: (
-                self._sent(x) if x in numbers else self._formula_operand(x, rule in SELECTIVE)
-            ),
-        )
+
+        def operand(x: Node) -> Any:
+            if x in numbers:
+                return self._uploaded(x)
+            if isinstance(size := x.meta.get("val"), torch.SymInt):
+                return (self.unknowns.position if rule in SELECTIVE else self.unknowns.number)(size)
+            return self._values[x]
+
+        args = fx.map_arg(arguments_of(node), operand)
         made = rule(Result(self.unknowns.shape(traced[0].shape), traced[0].dtype), *args)
         results = [
             self._as_traced(each, like)
@@ -196,7 +200,7 @@ class Lowering:
             source: Any = node.args[0]
             self._bases[node] = self._bases.get(source, source)
         else:
-            _credit(results, name.strip("_"), first_serial)
+            _set_origin(results, name.strip("_"), first_serial)
         return results[0] if isinstance(node.meta["val"], torch.Tensor) else results
 
     def _check_positions(self, node: Node, result: Tensor) -> None:
@@ -205,8 +209,8 @@ class Lowering:
         if self._role != "backward" and not _is_read_whole(node):
             self.checked.add(self._stored(result, self.unknowns.shape(node.meta["val"].stride())))
 
-    def _is_late(self, node: Node, may_round: bool) -> bool:
-        """Whether it is a real number that only the host knows, and only at run time."""
+    def _is_host_scalar(self, node: Node, may_round: bool) -> bool:
+        """Tells whether it is a real number that only the host knows, and only at run time."""
         traced = node.meta.get("val")
         if not isinstance(traced, torch.Tensor) or node in self._numbers:
             return may_round and isinstance(traced, torch.SymFloat)
@@ -216,13 +220,14 @@ class Lowering:
             return may_round
         return traced.dtype == torch.float32 and traced.device != self.device
 
-    def _sent(self, node: Node) -> Any:
-        buffer, options = (
-            Buffer((), torch.float32, ()),
-            {"dtype": torch.float32, "device": self.device},
-        )
-        self.calls.append(Call(aten.full.default, ((), self._operands(node)), options, buffer))
+    def _uploaded(self, node: Node) -> Any:
+        buffer = Buffer((), torch.float32, ())
+        self._fill(buffer, self._operands(node), self.device)
         return Tensor((), torch.float32, buffer=buffer)
+
+    def _fill(self, buffer: Buffer, number: Any, device: torch.device) -> None:
+        options = {"dtype": buffer.dtype, "device": device}
+        self.calls.append(Call(aten.full.default, (buffer.shape, number), options, buffer))
 
     def _require_kernels(
         self, node: Node, result: torch.Tensor, exempt: Sequence[Node] = ()
@@ -230,18 +235,11 @@ class Lowering:
         operands = [x for x in node.all_input_nodes if x not in self._numbers and x not in exempt]
         eligibility.require_kernels([result, *(x.meta.get("val") for x in operands)], self.device)
 
-    def _formula_operand(self, node: Node, is_position: bool) -> Any:
-        traced = node.meta.get("val")
-        if isinstance(traced, torch.SymInt):
-            return self.unknowns.position(traced) if is_position else self.unknowns.number(traced)
-        return self._values[node]
-
     def _as_traced(self, made: Tensor, traced: torch.Tensor) -> Tensor:
         if is_empty(traced):
             return made
-        return tensors.reshape(
-            tensors.retyped(made, traced.dtype), self.unknowns.shape(traced.shape)
-        )
+        shape = self.unknowns.shape(traced.shape)
+        return tensors.reshape(tensors.retyped(made, traced.dtype), shape)
 
     def _product(self, node: Node) -> Tensor:
         traced, args = node.meta["val"], arguments_of(node)
@@ -249,9 +247,8 @@ class Lowering:
             self._require_kernels(node, traced)
         except Unsupported:
             raise Unsupported("") from None
-        if traced.dtype not in KERNEL_DTYPES or any(
-            isinstance(x, Node) for x in pytree.tree_leaves(args[3:])
-        ):
+        settings_vary = any(isinstance(x, Node) for x in pytree.tree_leaves(args[3:]))
+        if traced.dtype not in KERNEL_DTYPES or settings_vary:
             raise Unsupported("")
         if calls(node, aten.convolution.default):
             return self._convolution(node, *args)
@@ -265,15 +262,18 @@ class Lowering:
         return self._matmul(node, node.target, *args[: 2 + has_bias])
 
     def _matmul(self, node: Node, target: Any, *operands: Node) -> Tensor:
-        result, args = self._existing(node.meta["val"]), self._operands(operands)
+        result, args = self._in_memory(node.meta["val"]), self._operands(operands)
         *bias, a, b = args
         product = products.matmul(result, a, b, *bias)
         self.calls.append(Call(target, args, {}, result.buffer, product=product))
         return result
 
     def _convolution(self, node: Node, x: Node, weight: Node, bias: Any, *settings: Any) -> Tensor:
-        """The bias is left to the next kernel: PyTorch would add it in a pass of its own."""
-        result, operands = self._existing(node.meta["val"]), [self._values[x], self._values[weight]]
+        """Leaves the bias to the next kernel, since PyTorch would add it in a pass of its own."""
+        result, operands = (
+            self._in_memory(node.meta["val"]),
+            [self._values[x], self._values[weight]],
+        )
         filters = products.Filters(operands[1].shape, *settings)
         assert result.buffer is not None
         if self._role == "inference" and filters.prefers_channels_last(operands[0]):
@@ -290,22 +290,21 @@ class Lowering:
         self.calls.append(Call(node.target, args, {}, result.buffer, product=product))
         if bias is None:
             return result
-        by_channel = [result.shape[1], *[1] * (len(result.shape) - 2)]
-        return _with_bias(result, tensors.reshape(self._values[bias], by_channel))
+        return _with_bias(result, tensors.by_channel(self._values[bias], result))
 
     # ---- Calls ----
 
     def _call(self, node: Node, reason: str) -> Any:
         args, kwargs = self._operands((node.args, node.kwargs))
         made = pytree.tree_map(
-            lambda each: self._existing(each) if isinstance(each, torch.Tensor) else None,
+            lambda each: self._in_memory(each) if isinstance(each, torch.Tensor) else None,
             node.meta.get("val"),
         )
         results = pytree.tree_map_only(Tensor, lambda each: each.buffer, made)
         self.calls.append(Call(node.target, args, dict(kwargs), results, reason))
         return made
 
-    def _existing(self, traced: torch.Tensor) -> Tensor:
+    def _in_memory(self, traced: torch.Tensor) -> Tensor:
         shape, strides = self.unknowns.shape(traced.shape), self.unknowns.shape(traced.stride())
         return Tensor(shape, traced.dtype, buffer=Buffer(shape, traced.dtype, strides))
 
@@ -322,15 +321,13 @@ class Lowering:
         return fx.map_arg(tree, operand)
 
     def _reference(self, node: Node) -> Reference:
-        """The node's value in memory, with the layout and the aliases that it had in the trace."""
+        """Stores the node's value, with the layout and the aliases that it had in the trace."""
         base = self._bases.get(node, node)
         own, whole = node.meta["val"], base.meta["val"]
         shape = self.unknowns.shape
         if base in self._numbers and base.op != "get_attr":
-            buffer = self._existing(whole).buffer
-            options = {"dtype": whole.dtype, "device": whole.device}
-            args = shape(whole.shape), self._numbers[base]
-            self.calls.append(Call(aten.full.default, args, options, buffer))
+            buffer = Buffer(shape(whole.shape), whole.dtype, shape(whole.stride()))
+            self._fill(buffer, self._numbers[base], whole.device)
         elif self._values[base].is_computed:
             buffer = self._stored(self._values[base], shape(whole.stride()))
         else:
@@ -362,7 +359,7 @@ def _with_bias(product: Tensor, bias: Tensor) -> Tensor:
 
 
 def _only_kernels_read(node: Node) -> bool:
-    """Whether every op that uses it, or a view of it, has a rule."""
+    """Tells whether every op that uses it, or a view of it, has a rule."""
     for user in node.users:
         rule = rule_for(user.target)
         is_view = rule in VIEWS or calls(user, operator.getitem)
@@ -387,8 +384,8 @@ def _is_read_whole(node: Node) -> bool:
     return False
 
 
-def _credit(made: Sequence[Tensor], origin: str, first_serial: int) -> None:
+def _set_origin(made: Sequence[Tensor], origin: str, first_serial: int) -> None:
     for tensor in made:
         if tensor.serial > first_serial and not tensor.origin:
             tensor.origin = origin
-            _credit(tensor.inputs, origin, first_serial)
+            _set_origin(tensor.inputs, origin, first_serial)

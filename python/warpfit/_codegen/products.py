@@ -1,20 +1,21 @@
-"""Matrix products and convolutions that a template may beat the library at, with an epilogue."""
+"""Writes templates for the matrix products and convolutions that may beat the library's."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from warpfit._codegen import scalars
-from warpfit._codegen.indices import Axis, Index, Position, address
+from warpfit._codegen.indices import Axis, Position, address
 from warpfit._codegen.kernels import ceil_pow2
 from warpfit._codegen.loop_nests import Accumulator, LoopNest
 from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import C_TYPES, Scalar
 from warpfit._codegen.sizes import Shape, divides, hint, product, unknowns_in
 from warpfit._codegen.sources import Draft, Source
-from warpfit._codegen.tensors import Reference, Tensor, load
+from warpfit._codegen.tensors import Reference, Tensor, broadcast_position, load
 from warpfit._ir.running import allows_tf32
 
 # Up to here a product takes about as long as the library's host code does.
@@ -34,6 +35,8 @@ _SHARED_BYTES_BEFORE_80, _SHARED_BYTES = 64 * 1024, 99 * 1024
 
 
 class Product(NamedTuple):
+    """Offers a template in place of a library's call. `write` takes its epilogue."""
+
     accumulator: Accumulator
     write: Callable[[LoopNest], Source]
     work: int  # multiplications
@@ -42,7 +45,7 @@ class Product(NamedTuple):
 def _start(
     nest: LoopNest, name: str, operands: Sequence[Reference], counters: Sequence[str]
 ) -> Draft:
-    """A draft whose axes have the names that the epilogue's parameters will have."""
+    """Starts a draft whose axes have the names that the epilogue's parameters will have."""
     axes = [next(iter(index.axes), Axis(1)) for index in nest.position]
     order = LoopOrder(nest, axes[-1])
     order.lanes = min(order.lanes, 4)
@@ -73,6 +76,7 @@ def _pointer(draft: Draft, operand: Reference) -> str:
 def matmul(
     result: Tensor, a: Reference, b: Reference, bias: Reference | None = None
 ) -> Product | None:
+    """Offers the tiled template, unless the library is sure to win."""
     terms, outputs = hint(a.shape[-1]), hint(result.numel)
     # Which side wins depends on the sizes, and a wrong choice can cost a factor of ten.
     if unknowns_in(result.numel * a.shape[-1]):
@@ -88,13 +92,10 @@ def matmul(
     def element(sums: Scalar, at: Position) -> Scalar:
         if bias is None:
             return sums
-        own = zip(at[len(at) - len(bias.shape) :], bias.shape, strict=True)
-        position = [Index() if size == 1 else index for index, size in own]
+        position = broadcast_position(bias, at)
         return sums + load(bias.buffer, address(position, bias.strides) + bias.offset)
 
-    def write(nest: LoopNest) -> Source:
-        return _write_matmul(nest, a, b, is_exact)
-
+    write = partial(_write_matmul, a=a, b=b, is_exact=is_exact)
     return Product(Accumulator(result, element), write, outputs * terms)
 
 
@@ -154,7 +155,7 @@ def _write_matmul(nest: LoopNest, a: Reference, b: Reference, is_exact: bool) ->
 
 
 class Filters(NamedTuple):
-    """The weights' shape, and then the settings of `aten.convolution`."""
+    """Holds the weights' shape, and then the settings of `aten.convolution`."""
 
     shape: Shape
     stride: Sequence[int]
@@ -166,13 +167,13 @@ class Filters(NamedTuple):
 
     @property
     def channels(self) -> tuple[int, int]:
-        """The inputs and the outputs of one group."""
+        """Counts the inputs and the outputs of one group."""
         pair = hint(self.shape[0]) // self.groups, hint(self.shape[1])
         return pair if self.is_transposed else pair[::-1]
 
     @property
     def axes(self) -> list[tuple[int, ...]]:
-        """Taps, stride, padding and dilation for depth, height and width."""
+        """Lists taps, stride, padding and dilation for depth, height and width."""
         settings = self.stride, self.padding, self.dilation
         given = [
             (taps, *(each[axis % len(each)] for each in settings))
@@ -194,7 +195,7 @@ class Filters(NamedTuple):
         )
 
     def prefers_channels_last(self, x: Tensor) -> bool:
-        """Tensor cores want it, so cuDNN would transpose both ways, and ours can be fused."""
+        """Tells whether cuDNN would transpose for its tensor cores, which a kernel can fuse."""
         inputs, outputs = self.channels
         fills_tiles = inputs >= 16 and outputs >= 64 and not self.is_transposed
         if (self.suits_template and not fills_tiles) or self.groups != 1 or len(self.shape) < 4:
@@ -207,7 +208,7 @@ class Filters(NamedTuple):
 
 
 def _comes_channels_last(x: Tensor) -> bool:
-    """Whether the nearest stored tensor of its size, among those that it is made of, lies so."""
+    """Tells whether the nearest stored tensor of its size, among its sources, lies so."""
     while x.buffer is None and x.inputs:
         x = max(x.inputs, key=lambda each: hint(each.numel))
     return x.buffer is not None and len(x.shape) > 3 and x.buffer.strides[1] == 1
@@ -216,13 +217,12 @@ def _comes_channels_last(x: Tensor) -> bool:
 def convolution(
     result: Tensor, x: Reference, weight: Reference, filters: Filters
 ) -> Product | None:
+    """Offers the direct template, if the filters suit it."""
     if not filters.suits_template:
         return None
     work = hint(result.numel) * filters.channels[0] * math.prod(filters.shape[2:])
-    accumulator = Accumulator(result, lambda sums, _: sums)
-    return Product(
-        accumulator, lambda nest: _write_convolution(nest, result, x, weight, filters), work
-    )
+    write = partial(_write_convolution, result=result, x=x, weight=weight, filters=filters)
+    return Product(Accumulator(result, lambda sums, _: sums), write, work)
 
 
 def _write_convolution(

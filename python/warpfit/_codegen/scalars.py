@@ -1,4 +1,4 @@
-"""The formula for one element. Equal formulas are one object, so each is computed once."""
+"""Builds the formula for one element. Equal formulas are one object, so each is computed once."""
 
 import math
 import struct
@@ -28,7 +28,7 @@ C_TYPES = {
 
 
 def kind_of(dtype: torch.dtype) -> Kind:
-    """The type in which a dtype's elements are computed."""
+    """Returns the type in which a dtype's elements are computed."""
     return "f32" if dtype.is_floating_point else "bool" if dtype == torch.bool else "i64"
 
 
@@ -41,14 +41,14 @@ def _reflected(symbol: str) -> Callable[["Scalar", Any], "Scalar"]:
 
 
 class Scalar:
-    """`op` is one of these, with its `detail`:
+    """Is one node of an element's formula. `op` is one of these, with its `detail`:
 
     constant: its C++ text        call: the function's name     infix: the operator
     number: none                  load: the Buffer              product: none
     from_zero, below: none        choose: none; only the chosen one of its args is computed
-    fold: the total's name and the Axes of a serial loop; the args are a condition and the terms
-    total: its name; the args are terms that a whole team sums up
-    running: the same, but only as far as the thread's own term
+    fold: the reducer's name and the Axes of a serial loop; the args are a condition and the terms
+    reduce: the reducer's name; the args are terms that a whole team reduces
+    scan: the same, but only as far as the thread's own term
     """
 
     op: str
@@ -60,12 +60,8 @@ class Scalar:
     passes: int  # over a row that must come before it
     depth: int
 
-    __add__, __radd__, __sub__, __rsub__ = (
-        _infix("+"),
-        _reflected("+"),
-        _infix("-"),
-        _reflected("-"),
-    )
+    __add__, __radd__ = _infix("+"), _reflected("+")
+    __sub__, __rsub__ = _infix("-"), _reflected("-")
     __mul__, __rmul__ = _infix("*"), _reflected("*")
     __truediv__, __rtruediv__ = _infix("/"), _reflected("/")
     __lt__, __le__ = _infix("<", "bool"), _infix("<=", "bool")
@@ -89,7 +85,7 @@ class Scalar:
         return self if self.kind == kind else make("call", kind, (self,), f"as<{kind}>")
 
     def held_in(self, dtype: torch.dtype) -> "Scalar":
-        """Rounded or wrapped as a tensor of that dtype would have it."""
+        """Rounds or wraps it, as a tensor of that dtype would have it."""
         name = f"as<{C_TYPES[dtype]}>"
         if C_TYPES[dtype] == self.kind or (self.op == "load" and self.detail.dtype == dtype):
             return self
@@ -112,6 +108,7 @@ def make(
     indices: Sequence[Index] = (),
     axes: Iterable[Axis] | None = None,
 ) -> Scalar:
+    """Returns the one Scalar with these fields."""
     looked_up = [a.value for index in indices for a in index.atoms() if isinstance(a, Lookup)]
     args = (*args, *looked_up)
     if axes is None:
@@ -121,13 +118,13 @@ def make(
         if (scalar := _made.get(key)) is None:
             scalar = _made[key] = Scalar()
             scalar.op, scalar.kind, scalar.args, scalar.detail, scalar.indices, scalar.axes = key
-            scalar.passes = max((each.passes for each in args), default=0) + (op == "total")
+            scalar.passes = max((each.passes for each in args), default=0) + (op == "reduce")
             scalar.depth = max((each.depth for each in args), default=0) + 1
     return scalar
 
 
 def walk(scalars: Iterable[Scalar]) -> Iterator[Scalar]:
-    """Each scalar that they need, once, and after its operands."""
+    """Yields each scalar that they need, once, and after its operands."""
     seen: set[Scalar] = set()
 
     def visit(scalar: Scalar) -> Iterator[Scalar]:
@@ -143,7 +140,7 @@ def walk(scalars: Iterable[Scalar]) -> Iterator[Scalar]:
 
 
 def constant(value: Any, kind: Kind) -> Scalar:
-    """`value` may also be a Scalar, an Index or a Size."""
+    """Converts a number, a Scalar, an Index or a Size to a Scalar of that kind."""
     if isinstance(value, Scalar):
         return value.widened(kind)
     if not isinstance(value, bool | int | float):
@@ -174,7 +171,7 @@ ALWAYS = constant(True, "bool")
 
 
 def _alike(operands: Sequence[Any]) -> list[Scalar]:
-    """Numbers take the kind of the scalars among them."""
+    """Converts numbers to the kind of the scalars among them."""
     kinds = {each.kind for each in operands if isinstance(each, Scalar)}
     kind: Kind = "f32" if "f32" in kinds or not kinds else "i64" if "i64" in kinds else "bool"
     return [constant(each, kind) for each in operands]
@@ -199,7 +196,7 @@ def where(condition: Scalar, a: Any, b: Any) -> Scalar:
 
 
 def choose(condition: Scalar, a: Scalar, b: Any) -> Scalar:
-    """As `where`, for operands that may be read only if they are chosen."""
+    """Acts as `where`, for operands that may be read only if they are chosen."""
     return a if condition is ALWAYS else make("choose", a.kind, (condition, a, constant(b, a.kind)))
 
 
@@ -217,14 +214,14 @@ def inside(index: Index, size: Size) -> Scalar:
     return from_zero(index) & below(index, size)
 
 
-def fold(total: str, axes: Sequence[Axis], condition: Scalar, *terms: Scalar) -> Scalar:
-    """A total of totals.cuh, over the values of the axes at which the condition holds."""
+def fold(reducer: str, axes: Sequence[Axis], condition: Scalar, *terms: Scalar) -> Scalar:
+    """Reduces in a serial loop, over the values of the axes at which the condition holds."""
     free = frozenset().union(*(each.axes for each in (condition, *terms))) - set(axes)
-    return make("fold", terms[0].kind, (condition, *terms), (total, tuple(axes)), axes=free)
+    return make("fold", terms[0].kind, (condition, *terms), (reducer, tuple(axes)), axes=free)
 
 
-def result(total: Scalar, which: str) -> Scalar:
-    """A total's "first" or "second" result."""
-    name = total.detail[0] if total.op == "fold" else total.detail
-    is_position = which == "second" and name.startswith("Arg")
-    return make("call", "i64" if is_position else total.kind, (total,), which)
+def result(reduction: Scalar, which: str) -> Scalar:
+    """Returns a reduction's "first" or "second" result."""
+    reducer = reduction.detail[0] if reduction.op == "fold" else reduction.detail
+    is_position = which == "second" and reducer.startswith("Arg")
+    return make("call", "i64" if is_position else reduction.kind, (reduction,), which)

@@ -1,5 +1,6 @@
 """Decides which tensors are stored, and which of those share a kernel."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ _REACH = 8
 
 @dataclass(eq=False)
 class Kernel:
+    """Is a step that one generated template runs."""
+
     nest: LoopNest
 
     @property
@@ -34,7 +37,7 @@ class Kernel:
 
 @dataclass(eq=False)
 class Contest:
-    """A product and what follows it: either one template, or the library and then a kernel."""
+    """Offers a product and its epilogue as one template, or as the library's call and a kernel."""
 
     template: Kernel
     call: Call
@@ -53,7 +56,7 @@ Step = Call | Kernel | Contest
 
 
 class _Cost(NamedTuple):
-    """Of computing a tensor's element again."""
+    """Says what it takes to compute a tensor's element again."""
 
     reads: frozenset[Tensor]
     depth: int
@@ -61,6 +64,7 @@ class _Cost(NamedTuple):
 
 
 def schedule(lowering: Lowering) -> list[Step]:
+    """Returns the graph's steps, in an order in which they can run."""
     steps = _Steps()
     items: list[Tensor | Call] = [*_roots(lowering.realized), *lowering.calls]
     for item in sorted(items, key=lambda each: each.serial):
@@ -77,7 +81,7 @@ def schedule(lowering: Lowering) -> list[Step]:
 
 
 def _roots(realized: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that get a buffer, unless all their readers turn out to share their kernel."""
+    """Finds the tensors that get a buffer, unless all their readers come to share their kernel."""
     needed, waiting = set(realized), list(realized)
     while waiting:
         found = {each for each in waiting.pop().inputs if each.is_computed} - needed
@@ -116,19 +120,19 @@ def _roots(realized: Sequence[Tensor]) -> list[Tensor]:
         for each in filter(lambda each: each.is_computed, map(_unviewed, tensor.inputs)):
             cost = cost_of(each)
             is_repeated = hint(tensor.numel) * tensor.window > hint(each.numel)
-            # The kernel that finds a row's total can as well finish it, once for all the row.
-            ends_total = any(read.reduction and read.numel == each.numel for read in cost.reads)
-            if (is_repeated and (cost.has_loop or ends_total)) or (is_too_much and cost.reads):
+            # The kernel that reduces a row can as well finish it, once for all the row.
+            ends_reduction = any(x.reduction and x.numel == each.numel for x in cost.reads)
+            if (is_repeated and (cost.has_loop or ends_reduction)) or (is_too_much and cost.reads):
                 roots.add(each)
         costs[tensor] = cost = combined(tensor)
-        is_dear = cost.has_loop or sum(map(_bytes, cost.reads)) >= 2 * _bytes(tensor)
-        if len(served[tensor]) > 1 and is_dear and not tensor.is_view:
+        is_costly = cost.has_loop or sum(map(_bytes, cost.reads)) >= 2 * _bytes(tensor)
+        if len(served[tensor]) > 1 and is_costly and not tensor.is_view:
             roots.add(tensor)
     return [each for each in in_order if each in roots]
 
 
 def _arguments(passed: Collection[Buffer | Tensor]) -> int:
-    """How many a template needs for these, with their varying lengths and strides."""
+    """Counts the arguments that a template needs for these, with their varying sizes."""
     sizes = (x.shape + x.strides if isinstance(x, Buffer) else x.shape for x in passed)
     return len(passed) + len({n for each in sizes for size in each for n in unknowns_in(size)})
 
@@ -162,7 +166,7 @@ class _Steps:
         self._writers.update(dict.fromkeys(step.writes, step))
 
     def _hosts(self, kernel: Kernel, reads: set[Buffer]) -> list[Kernel]:
-        """Those that write what it reads, and then those that read the same."""
+        """Finds kernels to join: those that write what it reads, then those that read the same."""
         writers = {self._writers[each] for each in reads if each in self._writers}
         largest = max((each.bytes for each in reads), default=0)
         wide = {each for each in reads if 2 * each.bytes >= largest}
@@ -200,7 +204,7 @@ class _Steps:
 
 
 def _alike(a: Kernel, b: Kernel) -> bool:
-    """Whether they run over the same shape, or one reduces the shape that the other runs over."""
+    """Tells whether they run over the same shape, be it to reduce that or not."""
 
     def shapes(kernel: Kernel) -> Iterable[object]:
         for root in kernel.nest.roots:
@@ -213,17 +217,15 @@ def _alike(a: Kernel, b: Kernel) -> bool:
 
 
 def _alone(root: Tensor) -> LoopNest:
-    """A root that nobody has asked for lies in memory as its largest operand does."""
+    """Makes a root's own nest. One without a layout yet takes that of its largest operand."""
     if root.buffer is not None:
         return LoopNest([root])
     root.buffer = Buffer(root.shape, root.dtype, dense_strides(root.shape))
     nest = LoopNest([root])
     if loads := nest.loads():
         (leader,) = max(loads, key=lambda each: each.detail.bytes).indices
-        slopes = [
-            min((leader.slope(axis) or float("inf") for axis in index.axes), default=float("inf"))
-            for index in nest.stores[root].position
-        ]
+        position = nest.stores[root].position
+        slopes = [min(map(leader.slope_key, index.axes), default=math.inf) for index in position]
         order = sorted(range(len(slopes)), key=lambda axis: -slopes[axis])
         root.buffer.strides = dense_strides(root.shape, order)
     return nest

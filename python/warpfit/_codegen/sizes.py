@@ -1,4 +1,4 @@
-"""Sizes: integers, or polynomials in the lengths that are only known at run time."""
+"""Computes with sizes, which are integers or polynomials in lengths that vary at run time."""
 
 import functools
 import math
@@ -14,14 +14,14 @@ _USUAL_LENGTH = 256
 
 
 class Unknown(sympy.Dummy):  # type: ignore[misc]
-    """A run-time number, with what it was in the traced call and the Python that computes it."""
+    """Stands for a run-time number. It knows its traced value, and the Python that computes it."""
 
     hint: int
     python: str
 
 
 def tidy(size: Size) -> Size:
-    """The one spelling in which equal sizes compare equal."""
+    """Returns the one spelling in which equal sizes compare equal."""
     return size if isinstance(size, int) else _expanded(size)
 
 
@@ -40,6 +40,7 @@ def unknowns_in(size: Size) -> set[Unknown]:
 
 
 def hint(size: Size) -> int:
+    """Returns the size as it was in the traced call."""
     return size if isinstance(size, int) else _hint(size)
 
 
@@ -49,13 +50,13 @@ def _hint(size: sympy.Expr) -> int:
 
 
 def generous_hint(size: Size) -> int:
-    """For a choice that should still do when a length that was short in the trace has grown."""
+    """Returns a hint for a choice that should still do when a short length has grown."""
     grown = {each: max(each.hint, _USUAL_LENGTH) for each in unknowns_in(size)}
     return int(size.xreplace(grown)) if grown else size
 
 
 def at_most(a: Size, b: Size) -> bool:
-    """Whether a <= b in every call."""
+    """Tells whether a <= b in every call."""
     gap = tidy(b - a)
     return gap >= 0 if isinstance(gap, int) else _is_never_negative(gap)
 
@@ -69,7 +70,7 @@ def _is_never_negative(size: sympy.Expr) -> bool:
 
 
 def divided(size: Size, divisor: Size) -> Size | None:
-    """The quotient, if it is whole in every call."""
+    """Returns the quotient, if it is whole in every call."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor if size % divisor == 0 else None
     quotient = tidy(size / divisor)
@@ -81,7 +82,7 @@ def divides(divisor: Size, *sizes: Size) -> bool:
 
 
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
-    """`order` lists the axes from the outermost in memory to the innermost."""
+    """Returns strides without gaps. `order` lists the axes from the outermost in memory inwards."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis], step = step, tidy(step * shape[axis])
@@ -89,13 +90,13 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
 
 
 def replaced(by_axis: Sequence[Any], axis: int, *others: Any) -> tuple[Any, ...]:
-    """A shape or a position with others in the place of one axis."""
+    """Returns a shape or a position with others in the place of one axis."""
     axis %= len(by_axis)
     return *by_axis[:axis], *others, *by_axis[axis + 1 :]
 
 
 def text(size: Size) -> str:
-    """As an operand of `*` or `+`, in Python, in C++ and in a declaration alike."""
+    """Writes it as an operand of `*` or `+`, in Python, in C++ and in a declaration alike."""
     if isinstance(size, int):
         return str(size)
     terms = []
@@ -108,5 +109,6 @@ def text(size: Size) -> str:
 
 
 def divisor_text(size: Size) -> str:
+    """Writes it as the right operand of `/` or `%`."""
     written = text(size)
     return f"({written})" if " " in written and size.is_Mul | size.is_Pow else written

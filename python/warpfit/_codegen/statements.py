@@ -21,7 +21,7 @@ _BINDING = {"*": _PRODUCT, "/": _PRODUCT, "+": _SUM, "-": _SUM}
 
 
 class Statements:
-    """Values that vary along the vector axis are Lanes, and the rest are single."""
+    """Collects a kernel's body. Values that vary along the vector axis are Lanes."""
 
     def __init__(self, nest: LoopNest, order: LoopOrder, buffers: dict[Buffer, str]) -> None:
         self.lines: list[str] = []
@@ -61,7 +61,7 @@ class Statements:
         return sizes.text(size)
 
     def flat_name(self, axes: Sequence[Axis], otherwise: str) -> str:
-        """For the number that runs through these axes."""
+        """Names the number that runs through these axes."""
         return self.axes[axes[0]] if len(axes) == 1 else otherwise
 
     def counters(self, flat: str, axes: Sequence[Axis]) -> None:
@@ -172,9 +172,9 @@ class Statements:
         return name
 
     def _fold(self, scalar: Scalar) -> str:
-        (total, axes), (condition, *terms) = scalar.detail, scalar.args
+        (reducer, axes), (condition, *terms) = scalar.detail, scalar.args
         name = self.fresh("total")
-        self.line(f"{self._declared(scalar, f'{total}<{scalar.kind}>')} {name};")
+        self.line(f"{self._declared(scalar, f'{reducer}<{scalar.kind}>')} {name};")
         with contextlib.ExitStack() as loops:
             for place, axis in enumerate(axes):
                 tap = self.axes[axis] = self.fresh("k")

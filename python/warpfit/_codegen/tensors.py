@@ -1,4 +1,4 @@
-"""Tensors as formulas for their elements. Only those that are given a buffer ever exist."""
+"""Describes tensors as formulas for their elements. Only those with a buffer ever exist."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ next_serial = itertools.count().__next__
 
 
 class Unsupported(Exception):
-    """An op is left to PyTorch. The message says why."""
+    """Leaves one op to PyTorch, where `Declined` leaves the whole graph. The message says why."""
 
 
 @dataclass(eq=False)
@@ -69,16 +69,18 @@ class Reference(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """One result of a total over the last axes of `source`."""
+    """Describes one result of a reduction over the last axes of `source`."""
 
     source: "Tensor"
-    total: str
-    which: str  # "first", "second", or "running" for the total up to each term
+    reducer: str
+    which: str  # "first", "second", or "running" for the result up to each term
     order: tuple[int, ...]  # of the source's axes, as they came before they were moved
 
 
 @dataclass(eq=False)
 class Tensor:
+    """Has a formula or a reduction if a kernel computes it, and a buffer if it is stored."""
+
     shape: Shape
     dtype: torch.dtype
     inputs: tuple["Tensor", ...] = ()
@@ -108,7 +110,7 @@ def load(buffer: Buffer, index: Index) -> Scalar:
 
 
 def view(x: Tensor, shape: Sequence[Size], locate: Callable[[Position], Sequence[Index]]) -> Tensor:
-    """`locate` gives an element's position in x."""
+    """Makes a view, for which `locate` gives an element's position in x."""
     return Tensor(
         tuple(shape), x.dtype, (x,), lambda read, at: read(x, tuple(locate(at))), is_view=True
     )
@@ -119,11 +121,21 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
-    back = [order.index(axis) for axis in range(len(order))]
+    back = _inverse(order)
     return view(x, [x.shape[axis] for axis in order], lambda at: [at[axis] for axis in back])
 
 
-def broadcast_position(x: Tensor, at: Position) -> Position:
+def _inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(order.index, range(len(order))))
+
+
+def by_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Reshapes one value for each channel so that it broadcasts against x."""
+    return reshape(values, [x.shape[1], *[1] * (len(x.shape) - 2)])
+
+
+def broadcast_position(x: Tensor | Reference, at: Position) -> Position:
+    """Returns the position in x that broadcasting brings to `at`."""
     own = at[len(at) - len(x.shape) :]
     return tuple(Index() if size == 1 else index for size, index in zip(x.shape, own, strict=True))
 
@@ -131,7 +143,7 @@ def broadcast_position(x: Tensor, at: Position) -> Position:
 def pointwise(
     formula: Callable[..., Scalar], *operands: Any, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """The formula gets an element of each tensor, and the other operands as they are."""
+    """Applies a formula to an element of each tensor, and to the other operands as they are."""
     inputs = tuple(each for each in operands if isinstance(each, Tensor))
     columns = itertools.zip_longest(*(reversed(x.shape) for x in inputs), fillvalue=1)
     shape = tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
@@ -161,8 +173,8 @@ def filled(shape: Sequence[Size], value: Any, dtype: torch.dtype) -> Tensor:
     return Tensor(tuple(shape), dtype, (), lambda read, at: element)
 
 
-def reduce(x: Tensor, axes: Sequence[int], total: str) -> tuple[Tensor, Tensor]:
-    """Both results of a total of lib/fused/totals.cuh. The reduced axes stay, with size 1."""
+def reduce(x: Tensor, axes: Sequence[int], reducer: str) -> tuple[Tensor, Tensor]:
+    """Returns both results of a reducer of lib/fused/totals.cuh. Reduced axes get the size 1."""
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     order = [*kept, *sorted(axes)]
     source = permute(retyped(x, torch.int64) if x.dtype == torch.bool else x, order)
@@ -170,20 +182,20 @@ def reduce(x: Tensor, axes: Sequence[int], total: str) -> tuple[Tensor, Tensor]:
     count = product(terms)
 
     def part(which: str) -> Tensor:
-        is_integer = which == "second" and total.startswith("Arg")
+        is_integer = which == "second" and reducer.startswith("Arg")
         dtype = torch.float32 if x.dtype.is_floating_point and not is_integer else torch.int64
         if isinstance(count, int) and count <= _MOST_SERIAL_TERMS:
             made = Tensor(shape, dtype, (source,), serially(which), window=count)
         else:
-            back = tuple(order.index(axis) for axis in range(len(order)))
-            made = Tensor(shape, dtype, (source,), None, Reduction(source, total, which, back))
+            reduction = Reduction(source, reducer, which, _inverse(order))
+            made = Tensor(shape, dtype, (source,), None, reduction)
         return reshape(made, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
     def serially(which: str) -> Formula:
         def element(read: Read, at: Position) -> Scalar:
             within = reshaped([Index.of(counter)], [count], terms)
-            values = terms_of(total, read(source, (*at, *within)), flattened(within, terms))
-            return scalars.result(scalars.fold(total, [counter], ALWAYS, *values), which)
+            values = terms_of(reducer, read(source, (*at, *within)), flattened(within, terms))
+            return scalars.result(scalars.fold(reducer, [counter], ALWAYS, *values), which)
 
         return element
 
@@ -191,15 +203,15 @@ def reduce(x: Tensor, axes: Sequence[int], total: str) -> tuple[Tensor, Tensor]:
     return part("first"), part("second")
 
 
-def scan(x: Tensor, axis: int, total: str) -> Tensor:
-    """The running total along an axis that has several terms."""
+def scan(x: Tensor, axis: int, reducer: str) -> Tensor:
+    """Returns the inclusive scan along an axis that has several terms."""
     order = [*(each for each in range(len(x.shape)) if each != axis), axis]
-    back = tuple(order.index(each) for each in range(len(order)))
+    back = _inverse(order)
     source, dtype = permute(x, order), torch.float32 if x.dtype.is_floating_point else torch.int64
-    running = Reduction(source, total, "running", back)
+    running = Reduction(source, reducer, "running", back)
     return permute(Tensor(source.shape, dtype, (source,), None, running), back)
 
 
-def terms_of(total: str, value: Scalar, position: Index) -> tuple[Scalar, ...]:
-    """What a total is given for one element."""
-    return (value, scalars.constant(position, "i64")) if total.startswith("Arg") else (value,)
+def terms_of(reducer: str, value: Scalar, position: Index) -> tuple[Scalar, ...]:
+    """Returns what a reducer is given for one element."""
+    return (value, scalars.constant(position, "i64")) if reducer.startswith("Arg") else (value,)

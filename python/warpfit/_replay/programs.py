@@ -161,7 +161,8 @@ class _Graph:
         pinned = [place for place in tensors if place not in moving]
         self.inputs = core.StaticInputs(inputs, sorted(moving), pinned, in_batches=True)
         own = self.inputs.instead_of(inputs)
-        start, self._finish = run if isinstance(run, Staged) else (run, None)
+        start = run.start if isinstance(run, Staged) else run
+        self._finish = run.finish if isinstance(run, Staged) else None
         self._graph = core.Graph(recorder, lambda: start(own.copy()))
         # It holds on to the storages that it writes, but to no input of the caller's.
         results, self._graph.outputs = self._graph.outputs, ()

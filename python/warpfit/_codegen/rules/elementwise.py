@@ -1,4 +1,4 @@
-"""Ops whose every element depends on the same element of their operands."""
+"""Lowers the ops whose every element depends on the same element of their operands."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 
 from warpfit._codegen.rules.table import RULES, Result, rule
 from warpfit._codegen.scalars import Kind, Scalar, call, constant, infix, kind_of, where
-from warpfit._codegen.tensors import Tensor, Unsupported, as_stored, pointwise
+from warpfit._codegen.tensors import Tensor, Unsupported, as_stored, copied, filled, pointwise
 
 Formula = Callable[..., Scalar]
 
@@ -38,10 +38,8 @@ def _power(x: Any, exponent: Any) -> Scalar:
         return sqrt(x) if exponent > 0 else rsqrt(x)
     if exponent in (-1, -2):
         return 1.0 / _power(x, -exponent)
-    return _power(x, exponent - 1) * x if exponent in (2, 3, 4) else _other_power(x, exponent)
-
-
-def _other_power(x: Scalar, exponent: float) -> Scalar:
+    if exponent in (2, 3, 4):
+        return _power(x, exponent - 1) * x
     return x if exponent == 1 else call("powf", x, exponent)
 
 
@@ -91,8 +89,7 @@ _OF_ANY_NUMBERS: dict[str, Formula] = {
     "mul": lambda a, b: a * b,
     "neg": lambda x: -x,
     "abs": absolute,
-    "sign": lambda x: (x > 0).widened(x.kind) - (x < 0),
-    "sgn": lambda x: (x > 0).widened(x.kind) - (x < 0),
+    **dict.fromkeys(("sign", "sgn"), lambda x: (x > 0).widened(x.kind) - (x < 0)),
     "maximum": maximum,
     "minimum": minimum,
     "clamp": _clamp,
@@ -128,8 +125,7 @@ _OF_FLOATS: dict[str, Formula] = {
     "elu": _elu,
     "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
     "softplus": _softplus,
-    "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
-    "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
+    **dict.fromkeys(("leaky_relu", "_prelu_kernel"), lambda x, slope: where(x > 0, x, x * slope)),
     "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) * (1 / 6),
     "hardswish": lambda x: x * _clamp(x + 3, 0, 6) * (1 / 6),
     "gelu_backward": _gelu_backward,
@@ -273,11 +269,11 @@ def _masked_fill(out: Result, x: Tensor, mask: Tensor, value: Any) -> Tensor:
 @rule("_to_copy", "prims.convert_element_type", "clone", "lift_fresh_copy")
 def _cast(out: Result, x: Tensor, *_: Any) -> Tensor:
     if x.dtype == out.dtype:
-        return pointwise(lambda v: v, x, dtype=out.dtype)
+        return copied(x)
     return pointwise(lambda v: v.held_in(x.dtype).held_in(out.dtype), x, dtype=out.dtype)
 
 
 @rule("copy")
 def _copy(out: Result, _: Tensor, source: Tensor, *__: Any) -> Tensor:
-    zeros = Tensor(out.shape, out.dtype, (), lambda read, at: constant(0, kind_of(out.dtype)))
+    zeros = filled(out.shape, 0, out.dtype)
     return pointwise(lambda _, value: value, zeros, _cast(out, source), dtype=out.dtype)

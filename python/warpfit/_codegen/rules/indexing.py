@@ -1,4 +1,4 @@
-"""Ops that read or write at positions which a tensor holds."""
+"""Lowers the ops that read or write at positions which a tensor holds."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -34,7 +34,7 @@ def _after(checks: Sequence[Scalar], value: Scalar) -> Scalar:
 def _looked_up(
     out: Result, x: Tensor, keys: dict[int, Tensor], *, is_checked: bool = True, wraps: bool = False
 ) -> Tensor:
-    """The keys are broadcast together, and take the place of the axes that they index."""
+    """Indexes x. The keys are broadcast together, and take the place of their axes."""
     first, last = min(keys), max(keys)
 
     def element(read: Read, at: Position) -> Scalar:
@@ -91,7 +91,7 @@ def _gather(out: Result, x: Tensor, axis: int, key: Tensor, _: bool) -> Tensor:
 
 @rule("scatter.value", "scatter.src", is_checked=True)
 def _scatter(out: Result, x: Tensor, axis: int, key: Tensor, source: Any) -> Tensor:
-    """The gradient of a loss or of a maximum. With one key to a row, it is a comparison."""
+    """Lowers it to a comparison if a row has one key, as in the gradient of a loss or a maximum."""
     _require_axes(x, key)
     sources = [source] if isinstance(source, Tensor) else []
     if any(each.shape != replaced(x.shape, axis, 1) for each in (key, *sources)):

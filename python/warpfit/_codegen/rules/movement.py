@@ -1,4 +1,4 @@
-"""Ops that move elements about, or make them from nothing."""
+"""Lowers the ops that move elements about, or make them from nothing."""
 
 import itertools
 from collections.abc import Sequence

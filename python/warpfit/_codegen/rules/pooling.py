@@ -1,4 +1,4 @@
-"""Pooling and its gradients. Each element is one thread's short loop over a window."""
+"""Lowers pooling and its gradients. Each element is one thread's short loop over a window."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ _MOST_SERIAL_TAPS = 128
 
 
 class Window(NamedTuple):
-    """Along one axis of `size` inputs."""
+    """Slides along one axis of `size` inputs."""
 
     size: Size
     taps: int
@@ -29,7 +29,7 @@ class Window(NamedTuple):
     dilation: int = 1
 
     def tap(self, output: Index, tap: Index) -> tuple[Index, Scalar]:
-        """Which input it reads, and whether that exists."""
+        """Returns which input it reads, and whether that exists."""
         index = output * self.stride + tap * self.dilation - self.padding
         return index, inside(index, self.size)
 
@@ -101,7 +101,7 @@ def _over_windows(
 
 
 def _taps(windows: Windows, at: Position, taps: Sequence[Index]) -> tuple[Position, Scalar]:
-    """The input that these taps of an output read, and whether it exists."""
+    """Returns the input that these taps of an output read, and whether it exists."""
     position, exists = list(at[: -len(windows)]), ALWAYS
     for window, output, tap in zip(windows, at[-len(windows) :], taps, strict=True):
         index, is_inside = window.tap(output, tap)
@@ -110,15 +110,15 @@ def _taps(windows: Windows, at: Position, taps: Sequence[Index]) -> tuple[Positi
     return tuple(position), exists
 
 
-def _pool(x: Tensor, out: Result, windows: Windows, total: str) -> Tensor:
-    taps, rank, is_placed = [each.taps for each in windows], len(windows), total.startswith("Arg")
+def _pool(x: Tensor, out: Result, windows: Windows, reducer: str) -> Tensor:
+    taps, rank, is_placed = [each.taps for each in windows], len(windows), reducer.startswith("Arg")
 
     def element(read: Read, at: Position, axes: Sequence[Axis]) -> Scalar:
         position, exists = _taps(windows, at, [Index.of(axis) for axis in axes])
         value = read(x, position)
         place = flattened(position[-rank:], x.shape[-rank:])
-        terms = terms_of(total, value.held_in(x.dtype) if is_placed else value, place)
-        return result(fold(total, axes, exists, *terms), "second" if is_placed else "first")
+        terms = terms_of(reducer, value.held_in(x.dtype) if is_placed else value, place)
+        return result(fold(reducer, axes, exists, *terms), "second" if is_placed else "first")
 
     def locate(at: Position) -> tuple[Position, Scalar]:
         return _taps(windows, at[:-rank], at[-rank:])
@@ -128,8 +128,8 @@ def _pool(x: Tensor, out: Result, windows: Windows, total: str) -> Tensor:
         anywhere = tuple(Index.of(Axis(size)) for size in shape)
         if locate(anywhere)[1] is ALWAYS:
             unfolded = tensors.view(x, shape, lambda at: locate(at)[0])
-            totals = tensors.reduce(unfolded, range(len(out.shape), len(shape)), total)[0]
-            return tensors.reshape(totals, out.shape)
+            reduced = tensors.reduce(unfolded, range(len(out.shape), len(shape)), reducer)[0]
+            return tensors.reshape(reduced, out.shape)
     return _over_windows(out.shape, (x,), taps, element, torch.int64 if is_placed else x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Reductions and scans, and the ops that are made of them: softmax and the norms."""
+"""Lowers reductions and scans, and the ops that are made of them: softmax and the norms."""
 
 import math
 from collections.abc import Sequence
@@ -7,20 +7,12 @@ from typing import Any
 
 import torch
 
+from warpfit._codegen import tensors
 from warpfit._codegen.rules.elementwise import absolute, equal, exp, log, maximum, rsqrt, sqrt
 from warpfit._codegen.rules.table import Result, rule
 from warpfit._codegen.scalars import Scalar, call, constant, where
 from warpfit._codegen.sizes import Size, divided, hint, product
-from warpfit._codegen.tensors import (
-    Tensor,
-    Unsupported,
-    as_stored,
-    pointwise,
-    reduce,
-    reshape,
-    retyped,
-    scan,
-)
+from warpfit._codegen.tensors import Tensor, Unsupported, as_stored, pointwise, reduce, reshape
 
 Axes = int | Sequence[int] | None
 
@@ -29,7 +21,7 @@ _MOST_TERMS_OF_FEW_SCANS, _FEWEST_LONG_SCANS = 2048, 2048
 
 
 def _axes(x: Tensor, axes: Axes) -> list[int]:
-    """None or an empty list stands for all."""
+    """Lists the axes from 0 up. None or an empty list stands for all."""
     named = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
     return sorted(axis % len(x.shape) for axis in named) if x.shape else []
 
@@ -38,23 +30,23 @@ def _count(x: Tensor, axes: Axes) -> Scalar:
     return constant(product(x.shape[axis] for axis in _axes(x, axes)), "f32")
 
 
-def _total(name: str, x: Tensor, axes: Axes) -> Tensor:
+def _reduced(name: str, x: Tensor, axes: Axes) -> Tensor:
     return reduce(x, _axes(x, axes), name)[0]
 
 
 def _cast_first(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """What a `dtype` argument does to the operand."""
+    """Does what a `dtype` argument does to the operand."""
     return x if x.dtype == dtype else pointwise(lambda v: v.held_in(dtype), x, dtype=dtype)
 
 
 def _truth(out: Result) -> Result:
-    """Of uint8, `any` and `all` give uint8, but still only 0 or 1."""
+    """Makes it bool. Of uint8, `any` and `all` give uint8, but still only 0 or 1."""
     return out._replace(dtype=torch.bool)
 
 
 def _plain(name: str, out: Result, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
     axes = None if isinstance(axes, torch.dtype) else axes
-    return _total(name, _cast_first(x, out.dtype), axes)
+    return _reduced(name, _cast_first(x, out.dtype), axes)
 
 
 rule("sum", "prims.sum")(partial(_plain, "Sum"))
@@ -69,7 +61,7 @@ rule("argmin")(lambda out, x, axis, _: reduce(as_stored(x), _axes(x, axis), "Arg
 
 def _extreme(name: str, out: Result, x: Tensor, axis: int, _: bool) -> tuple[Tensor, Tensor]:
     # Most callers drop the positions, and the values alone are much cheaper.
-    return _total(name, x, axis), reduce(as_stored(x), _axes(x, axis), f"Arg{name}")[1]
+    return _reduced(name, x, axis), reduce(as_stored(x), _axes(x, axis), f"Arg{name}")[1]
 
 
 rule("max.dim")(partial(_extreme, "Max"))
@@ -111,13 +103,13 @@ def _vector_norm(out: Result, x: Tensor, order: float, axes: Axes, *_: Any) -> T
         raise Unsupported("its order varies")
     if order in (1, math.inf, -math.inf):
         name = "Sum" if order == 1 else "Max" if order > 0 else "Min"
-        return _total(name, pointwise(absolute, x), axes)
+        return _reduced(name, pointwise(absolute, x), axes)
     if order == 0:
-        return _total("Sum", pointwise(lambda v: ~equal(v, 0), x), axes)
+        return _reduced("Sum", pointwise(lambda v: ~equal(v, 0), x), axes)
     if order == 2:
-        return pointwise(sqrt, _total("Sum", pointwise(lambda v: v * v, x), axes))
+        return pointwise(sqrt, _reduced("Sum", pointwise(lambda v: v * v, x), axes))
     powers = pointwise(lambda v: call("powf", absolute(v), order), x)
-    return pointwise(lambda total: call("powf", total, 1 / order), _total("Sum", powers, axes))
+    return pointwise(lambda total: call("powf", total, 1 / order), _reduced("Sum", powers, axes))
 
 
 def _cumulative(name: str, out: Result, x: Tensor, axis: int, _: Any) -> Tensor:
@@ -127,7 +119,7 @@ def _cumulative(name: str, out: Result, x: Tensor, axis: int, _: Any) -> Tensor:
     is_short = isinstance(terms, int) and terms <= _MOST_TERMS_OF_FEW_SCANS
     if not is_short and hint(x.numel) // hint(terms) < _FEWEST_LONG_SCANS:
         raise Unsupported("it has few rows, which may be long")
-    return scan(_cast_first(x, out.dtype), axis % len(x.shape), name)
+    return tensors.scan(_cast_first(x, out.dtype), axis % len(x.shape), name)
 
 
 rule("cumsum.default")(partial(_cumulative, "Sum"))
@@ -138,12 +130,9 @@ rule("cumprod.default")(partial(_cumulative, "Product"))
 
 
 def _exponentials(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
-    """The largest term, and the sum of e^(term - largest)."""
-    return reduce(
-        x if x.dtype.is_floating_point else retyped(x, torch.float32),
-        _axes(x, axes),
-        "Exponentials",
-    )
+    """Returns the largest term, and the sum of e^(term - largest)."""
+    x = x if x.dtype.is_floating_point else tensors.retyped(x, torch.float32)
+    return reduce(x, _axes(x, axes), "Exponentials")
 
 
 @rule("logsumexp")
@@ -152,12 +141,12 @@ def _logsumexp(out: Result, x: Tensor, axes: Axes, _: bool) -> Tensor:
 
 
 def _unless_infinite(most: Scalar, value: Scalar) -> Scalar:
-    """An infinite term spoils its whole row."""
+    """Gives NaN for the whole row of an infinite term."""
     return where(equal(most, math.inf), math.nan, value)
 
 
 def _probabilities(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """And the largest terms."""
+    """Returns the softmax, and the largest terms."""
     most, total = _exponentials(x, axis)
     share = pointwise(lambda m, t: _unless_infinite(m, 1.0 / t), most, total)
     return pointwise(lambda v, m, s: exp(v - m) * s, x, most, share), most
@@ -183,13 +172,13 @@ def _log_softmax(out: Result, x: Tensor, axis: int, _: bool) -> Tensor:
 
 @rule("_softmax_backward_data")
 def _softmax_backward(out: Result, grad: Tensor, y: Tensor, axis: int, _: Any) -> Tensor:
-    total = _total("Sum", pointwise(lambda g, p: g * p, grad, y), axis)
+    total = _reduced("Sum", pointwise(lambda g, p: g * p, grad, y), axis)
     return pointwise(lambda g, p, t: p * (g - t), grad, y, total)
 
 
 @rule("_log_softmax_backward_data")
 def _log_softmax_backward(out: Result, grad: Tensor, y: Tensor, axis: int, _: Any) -> Tensor:
-    return pointwise(lambda g, p, t: g - exp(p) * t, grad, y, _total("Sum", grad, axis))
+    return pointwise(lambda g, p, t: g - exp(p) * t, grad, y, _reduced("Sum", grad, axis))
 
 
 # ---- Norms ----
@@ -209,7 +198,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _by_channel(x: Tensor, values: Tensor | None) -> Any:
-    return values and reshape(values, [x.shape[1], *[1] * (len(x.shape) - 2)])
+    return values and tensors.by_channel(values, x)
 
 
 @rule("native_layer_norm")
@@ -228,7 +217,7 @@ def _rms_norm(
     if eps is None:
         raise Unsupported("its eps is left to PyTorch's release")
     axes = range(-len(row), 0)
-    squares = _total("Sum", pointwise(lambda v: v * v, x), axes)
+    squares = _reduced("Sum", pointwise(lambda v: v * v, x), axes)
     scale = pointwise(lambda total: rsqrt(total / _count(x, axes) + eps), squares)
     return _affine(pointwise(lambda v, s: v * s, x, scale), weight, None), scale
 

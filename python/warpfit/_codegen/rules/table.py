@@ -1,4 +1,4 @@
-"""The table of rules.
+"""Keeps the table of lowering rules.
 
 A rule gets the op's first result, and then all its arguments by position, with defaults filled
 in. What it returns is reshaped and typed as the op's results were in the trace.
@@ -15,6 +15,8 @@ from warpfit._compat.schemas import OpOverload, overload_name
 
 
 class Result(NamedTuple):
+    """Describes an op's first result, as it was traced."""
+
     shape: Shape
     dtype: torch.dtype
 
@@ -35,6 +37,8 @@ SELECTIVE: set[Rule] = set()
 def rule(
     *names: str, is_view: bool = False, is_checked: bool = False, selects: bool = False
 ) -> Callable[[_R], _R]:
+    """Registers a function as the rule of these ops, and as a member of the sets above."""
+
     def register(function: _R) -> _R:
         RULES.update(dict.fromkeys(names, function))
         for group, belongs in ((VIEWS, is_view), (CHECKED, is_checked), (SELECTIVE, selects)):
@@ -46,6 +50,7 @@ def rule(
 
 
 def rule_for(target: object) -> Rule | None:
+    """Returns the rule of a node's target, if it has one."""
     if not isinstance(target, OpOverload):
         return None
     name = str(target.overloadpacket).removeprefix("aten.")
