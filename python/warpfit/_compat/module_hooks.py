@@ -34,6 +34,11 @@ def are_on_all_modules() -> bool:
     )
 
 
+def see_forward(module: nn.Module) -> bool:
+    """Tells whether the module has a forward hook, or all modules have a hook."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or are_on_all_modules())
+
+
 def of(module: nn.Module, registries: tuple[str, ...] = REGISTRIES) -> list[Any]:
     """Returns the module's own hooks."""
     own = vars(module)

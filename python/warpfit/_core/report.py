@@ -1,12 +1,10 @@
-"""What warpfit has done in this process."""
+"""Says what warpfit has done in this process."""
 
-from collections.abc import Iterator
-
-from warpfit._core import ledger, runtime, switch
+from warpfit._core import ledger, runtime, switch, tables
 
 
 def stats() -> dict[str, float]:
-    """Counts since the process began.
+    """Returns the counts since the process began.
 
     `launches`, `compiles`, `tunes`, `disk_hits` and `graph_replays` are the runtime's, with
     `compile_seconds` and `tune_seconds`. `fallbacks` counts calls that were left to PyTorch.
@@ -17,47 +15,25 @@ def stats() -> dict[str, float]:
 
 def report() -> None:
     """Prints what was replaced, what was left as stock and why, and the counts of `stats()`."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    table = Table(
-        Column("Part", overflow="fold"),
-        "Runs as",
-        Column("With, or because", overflow="fold"),
-        Column("Calls", justify="right"),
-        box=box.SIMPLE_HEAD,
-    )
-    for entry in _by_part():
-        runs_as = Text("warpfit", "green") if entry.replaced else Text("stock", "yellow")
-        # Text, or rich would read brackets in a name as markup.
-        table.add_row(Text(entry.subject), runs_as, Text(entry.detail), f"{entry.calls:,}")
-
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = max(console.width, 120)
-    if table.rows:
-        console.print(table)
+    # What was replaced comes first, and a part's rows stand together.
+    parts: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    for entry in sorted(ledger.entries(), key=lambda entry: not entry.replaced):
+        part = entry.subject, "warpfit" if entry.replaced else "stock"
+        parts.setdefault(part, []).append((entry.detail, f"{entry.calls:,}"))
+    if rows := [part + rest for part, details in parts.items() for rest in details]:
+        table = tables.Table(["Part", "Runs as", "With, or because", ">Calls"], rows)
+        tables.show(table, colours={"warpfit": "green", "stock": "yellow"})
     elif switch.is_off_by_environment():
-        console.print("No module has been replaced, because WARPFIT_DISABLE is set.")
+        tables.show("No module has been replaced, because WARPFIT_DISABLE is set.")
     else:
-        console.print("No module has been replaced or passed over.")
+        tables.show("No module has been replaced or passed over.")
     summary = (
         "{launches:,} launches, {graph_replays:,} graph replays, {fallbacks:,} fallbacks; "
         "{compiles:,} compiles, {tunes:,} tunes ({tune_seconds:.1f} s), {disk_hits:,} disk hits"
     )
-    console.print(summary.format(**stats()))
+    tables.show(summary.format(**stats()))
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns "1 case" or "2 cases"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def _by_part() -> Iterator[ledger.Entry]:
-    """What was replaced comes first, and a part's rows stand together."""
-    groups: dict[tuple[bool, str], list[ledger.Entry]] = {}
-    for entry in sorted(ledger.entries(), key=lambda entry: not entry.replaced):
-        groups.setdefault((entry.replaced, entry.subject), []).append(entry)
-    for group in groups.values():
-        yield from group

@@ -99,6 +99,7 @@ KEY_VALUE_LAYERS = {
     "StaticLayer": ("max_cache_len", None),
     "StaticSlidingWindowLayer": ("max_cache_len", "max_cache_len"),
 }
+CACHES = "transformers.cache_utils"
 RECURRENT_LAYER, EMPTY_LAYER = "LinearAttentionLayer", "DummyLayer"
 
 

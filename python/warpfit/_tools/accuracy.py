@@ -1,21 +1,25 @@
-"""Whether a result is as close to the exact one as PyTorch's own is, give or take its roundings."""
+"""Decides whether a result is as close to the exact one as stock's is, give or take roundings.
+
+The exact one comes from a run in a wider dtype. Where that or stock's is not finite, as after an
+overflow, nothing is asked. A kernel is held to this by element, and a whole layer in its norm.
+"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# Another order of summation may be this many times further off than PyTorch's.
-_LEEWAY = 4
+# Another order of summation may be this many times further off than stock's.
+_LEEWAY, _LEEWAY_IN_NORM = 4, 3
 _FLOORS = {torch.float32: 1e-5, torch.float64: 1e-12}
 # Comparing takes several float64 copies, for which a large tensor leaves no room.
 _PIECE = 2**22
 
 
 class Distance(NamedTuple):
-    """Errors are relative to an element's size plus the root mean square of all."""
+    """Holds a relative error, what rounding allows, and which element is the worst."""
 
     error: float
     allowed: float
@@ -26,23 +30,22 @@ class Distance(NamedTuple):
         return self.error <= self.allowed
 
 
-def distance(actual: Tensor, exact: Tensor, *acceptable: Tensor, floor: float = 0) -> Distance:
-    """`acceptable` are other results that count as right, PyTorch's in the same dtype first.
+def distance(
+    actual: Tensor, exact: Tensor, stock: Tensor, *more: Tensor, floor: float = 0
+) -> Distance:
+    """Finds the largest error, over an element's size plus the root mean square of all.
 
-    Where that one is not finite, as after an overflow, nothing is asked of `actual`.
+    `more` are other results that count as right, as stock's does.
     """
     if not actual.numel():
         return Distance(0.0, 0.0)
-    pieces = [each.reshape(-1).split(_PIECE) for each in (actual, exact, *acceptable)]
-    rows = list(zip(*pieces, strict=True))
     allowed = 0.0
     if actual.is_floating_point():
-        typical = _root_mean_square((row[1], row[1].isfinite() & row[2].isfinite()) for row in rows)
+        typical = _root_mean_square(exact, stock)
         allowed = max(_FLOORS.get(actual.dtype) or 2 * torch.finfo(actual.dtype).eps, floor)
     worst, place = 0.0, 0
-    for number, (ours, wide, *others) in enumerate(rows):
+    for number, (counts, wide, *others, ours) in enumerate(_pieces(exact, stock, *more, actual)):
         if ours.is_floating_point():
-            counts = wide.isfinite() & others[0].isfinite()
             errors = _errors(ours, wide, counts, typical)
             theirs = (_errors(each, wide, counts & each.isfinite(), typical) for each in others)
             allowed = max(allowed, *(_LEEWAY * float(each.max()) for each in theirs))
@@ -54,18 +57,48 @@ def distance(actual: Tensor, exact: Tensor, *acceptable: Tensor, floor: float = 
     return Distance(worst, allowed, tuple(map(int, index)))
 
 
-def _root_mean_square(pieces: Iterable[tuple[Tensor, Tensor]]) -> float:
-    """Of the elements that count."""
-    squares, count = 0.0, 0
-    for values, counts in pieces:
-        squares += float(values.double().where(counts, 0).square().sum())
-        count += int(counts.sum())
-    return math.sqrt(squares / max(count, 1))
+def distance_in_norm(
+    actual: Tensor, exact: Tensor, stock: Tensor, *, floor: float, least_size: float
+) -> Distance:
+    """Finds the norm of the error, over the exact result's norm or `least_size`."""
+
+    def error(result: Tensor) -> float:
+        pieces = _pieces(exact, stock, result)
+        return _norm((counts, x.double() - wide.double()) for counts, wide, _, x in pieces) / size
+
+    size = max(norm(exact), least_size, 1e-30)
+    return Distance(error(actual), floor + _LEEWAY_IN_NORM * error(stock))
+
+
+def norm(x: Tensor) -> float:
+    """Returns the norm of the finite elements."""
+    return _norm((piece.isfinite(), piece) for piece in x.reshape(-1).split(_PIECE))
+
+
+def generator_states() -> list[bytes]:
+    """Returns what changes if a run draws random numbers. A wider run would draw other ones."""
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return [bytes(state.tolist()) for state in (torch.get_rng_state(), *on_gpu)]
+
+
+def _pieces(exact: Tensor, stock: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Yields the same piece of each, after the mask of the elements that count."""
+    for row in zip(*(x.reshape(-1).split(_PIECE) for x in (exact, stock, *others)), strict=True):
+        yield row[0].isfinite() & row[1].isfinite(), *row
+
+
+def _norm(pieces: Iterable[tuple[Tensor, Tensor]]) -> float:
+    squares = sum(float(x.double().where(counts, 0).square().sum()) for counts, x in pieces)
+    return math.inf if math.isnan(squares) else math.sqrt(squares)
+
+
+def _root_mean_square(exact: Tensor, stock: Tensor) -> float:
+    count = sum(int(counts.sum()) for counts, *_ in _pieces(exact, stock))
+    return _norm((counts, x) for counts, x, _ in _pieces(exact, stock)) / math.sqrt(max(count, 1))
 
 
 def _errors(actual: Tensor, exact: Tensor, counts: Tensor, typical: float) -> Tensor:
     exact = exact.double().where(counts, 0)
     scale = exact.abs() + (typical + torch.finfo(actual.dtype).tiny)
-    return (
-        ((actual.double() - exact).abs() / scale).nan_to_num(torch.inf, torch.inf).where(counts, 0)
-    )
+    errors = (actual.double() - exact).abs() / scale
+    return errors.nan_to_num(torch.inf, torch.inf).where(counts, 0)

@@ -1,4 +1,4 @@
-"""How long a call takes when it is repeated back to back, the host's part included."""
+"""Measures how long a call takes when it is repeated back to back, the host's part included."""
 
 import statistics
 import time
@@ -6,30 +6,35 @@ from collections.abc import Callable
 
 import torch
 
+Work = Callable[[], object]
+
 _ROUNDS = 5
 
 
-def seconds_per_call(work: Callable[[], object], device: torch.device, budget: float) -> float:
-    """The median of a few rounds, which together take about `budget` seconds."""
+def seconds_per_call(work: Work, device: torch.device, budget: float) -> float:
+    """Returns the median of a few rounds, which together take about `budget` seconds."""
+    calls = max(1, int(budget / _ROUNDS / min(timed(work, device), timed(work, device, 2))))
+    return statistics.median(timed(work, device, calls) for _ in range(_ROUNDS))
 
-    def timed(calls: int) -> float:
-        wait_for(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        wait_for(device)
-        return (time.perf_counter() - start) / calls
 
-    calls = max(1, int(budget / _ROUNDS / min(timed(1), timed(2))))
-    return statistics.median(timed(calls) for _ in range(_ROUNDS))
+def timed(work: Work, device: torch.device, calls: int = 1) -> float:
+    """Returns the seconds for each of that many calls, from an idle device to an idle device."""
+    wait_for(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait_for(device)
+    return (time.perf_counter() - start) / calls
 
 
 def wait_for(device: torch.device) -> None:
+    """Waits until the device has done all its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def as_text(seconds: float) -> str:
+    """Writes a time in s, ms or us."""
     for unit, scale in (("s", 1.0), ("ms", 1e3)):
         if seconds * scale >= 1:
             return f"{seconds * scale:.2f} {unit}"

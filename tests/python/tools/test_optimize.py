@@ -16,8 +16,8 @@ from warpfit._tools import accuracy
 from warpfit._tools.cli import main
 from warpfit._tools.optimize import meters, profiling, views
 from warpfit._tools.optimize.meters import Measurement
+from warpfit._tools.optimize.problem import Inputs
 from warpfit._tools.optimize.report import Report
-from warpfit._tools.optimize.subject import Inputs
 from warpfit._tools.optimize.validation import Validation
 
 CPU = torch.device("cpu")

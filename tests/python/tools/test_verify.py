@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from warpfit._tools import accuracy
 
 JOB = """
 import sys
@@ -78,3 +81,16 @@ def test_a_part_that_cannot_be_run_on_copies_is_named(run):
     done = run("--verify", fault="glu_backward on copies")
     assert done.returncode == 0
     assert "Qwen3DecoderLayer could not be verified: MemoryError: no room" in done.stderr
+
+
+def test_the_distance_in_norm_skips_what_stock_lost_and_survives_huge_elements():
+    exact = torch.tensor([3e30, 4e30, 1, torch.inf])
+    stock = exact * torch.tensor([1, 1.01, torch.inf, 1])
+
+    def found(*factors):
+        actual = exact * torch.tensor(factors)
+        return accuracy.distance_in_norm(actual, exact, stock, floor=1e-3, least_size=0)
+
+    assert found(1.02, 1, torch.nan, 0)[:2] == pytest.approx((0.012, 0.001 + 3 * 0.008), rel=1e-4)
+    assert not found(1.05, 1, 1, 1).is_close
+    assert not found(torch.nan, 1, 1, 1).is_close

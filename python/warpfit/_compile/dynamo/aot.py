@@ -1,4 +1,4 @@
-"""How AOTAutograd is asked for the graphs of a forward and a backward pass."""
+"""Says which ops AOTAutograd is to decompose, and when its graph can do without its wrappers."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._decomp import get_decompositions
 
 from warpfit._codegen.scalars import C_TYPES
 from warpfit._compat import pytree
-from warpfit._compat.schemas import SET_GRAD_ENABLED, schema
+from warpfit._compat.aot import get_decompositions
+from warpfit._compat.schemas import SET_GRAD_ENABLED, is_mutable
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._ir.graph import aten, calls
 from warpfit._ir.running import is_autocast_enabled
@@ -38,6 +38,7 @@ _DECOMPOSED_IN_ANY_DTYPE = """
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Returns the table of decompositions that a trace applies."""
     table: dict[Any, Callable[..., Any]] = {}
     for text, needs_floats in ((_DECOMPOSED, True), (_DECOMPOSED_IN_ANY_DTYPE, False)):
         ops = [getattr(aten, name) for name in text.split() if hasattr(aten, name)]
@@ -57,7 +58,7 @@ def _where_covered(
 
 
 def arity(module: fx.GraphModule) -> tuple[int, int]:
-    """How many inputs and outputs it has."""
+    """Counts the graph's inputs and outputs."""
     outputs: Any = module.graph.output_node().args[0]
     return len(module.graph.find_nodes(op="placeholder")), len(outputs)
 
@@ -73,16 +74,12 @@ def is_plain(module: fx.GraphModule, traced: fx.GraphModule, inputs: Sequence[An
         and not is_autocast_enabled()
         and all(type(each) in PLAIN_TYPES for each in tensors)
         and arity(traced) == (len(inputs), arity(module)[1])
-        and not any(_is_mutable(node.target) for node in traced.graph.nodes)
+        and not any(is_mutable(node.target) for node in traced.graph.nodes)
         # A wrapper marks the sizes that vary, and makes aliases again with their history.
         and all(isinstance(x, Tensor) and all(type(n) is int for n in x.shape) for x in made)
         and len(_storages(given + made)) == len(_storages(given)) + len(made)
         and not any(calls(node, SET_GRAD_ENABLED) for node in module.graph.nodes)
     )
-
-
-def _is_mutable(target: Any) -> bool:
-    return hasattr(target, "_schema") and bool(schema(target).is_mutable)
 
 
 def _storages(values: Sequence[Any]) -> set[torch.UntypedStorage]:

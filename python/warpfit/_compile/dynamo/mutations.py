@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 
 from warpfit._codegen.eager_layouts import hint, order_of, orders
 from warpfit._compat import pytree
+from warpfit._compat.tensors import version
 from warpfit._compile.dynamo.overrides import passes_on, resizes
 from warpfit._core.errors import Declined
 
@@ -102,7 +103,7 @@ def _written(node: fx.Node) -> Tensor | None:
     if node.target is operator.setitem:
         return _example(node.args[0])
     x = _example(node)
-    return x if x is not None and x._version else None
+    return x if x is not None and version(x) else None
 
 
 def _results(module: fx.GraphModule) -> list[Any]:

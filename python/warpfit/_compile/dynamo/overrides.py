@@ -1,4 +1,4 @@
-"""Stands in for the functions that a trace decomposes into something other than eager's result."""
+"""Overrides the functions that a trace decomposes into something other than eager's result."""
 
 import ast
 import functools
@@ -26,9 +26,9 @@ _RESIZERS = {
 
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Gives the input itself where nothing is dropped. A trace would give a copy."""
-    return (
-        input if _is_idle(input, p, training) else functional.dropout(input, p, training, inplace)
-    )
+    if _is_idle(input, p, training):
+        return input
+    return functional.dropout(input, p, training, inplace)
 
 
 def _is_idle(
@@ -54,19 +54,14 @@ def _interpolate(*args: Any, **kwargs: Any) -> Any:
     bound = _INTERPOLATE.bind(*args, **kwargs)
     bound.apply_defaults()
     x, size, factor, mode, aligns, recomputes, antialiases, *_ = bound.arguments.values()
-    traced = functional.interpolate(
-        *args, **kwargs
-    )  # It checks the arguments, and sizes the result.
+    traced = functional.interpolate(*args, **kwargs)  # It checks the call, and sizes the result.
     factors = list(factor) if isinstance(factor, Sequence) else [factor] * (x.dim() - 2)
     if size is not None or recomputes:
         factors = [None] * len(factors)
     is_even = all(map(_is_whole, x.shape[2:], factors))
     is_laid_right = x.dim() == 4 or is_row_major(x)  # A trace minds only the layouts of images.
-    if (
-        (is_even and is_laid_right and x.is_floating_point())
-        or antialiases
-        or mode not in _RESIZERS
-    ):
+    is_traced_right = is_even and is_laid_right and x.is_floating_point()
+    if is_traced_right or antialiases or mode not in _RESIZERS:
         return traced
     scales = [None if each is None else float(each) for each in factors]
     settings = repr(scales if mode.startswith("nearest") else [bool(aligns), *scales])
@@ -115,7 +110,7 @@ _resized.register_autograd(
     lambda ctx, grad: (_resized_gradient(grad, *ctx.call), None, None, None), setup_context=_keep
 )
 
-_STAND_INS: dict[Any, Callable[..., Any]] = {
+_OVERRIDES: dict[Any, Callable[..., Any]] = {
     functional.dropout: _dropout,
     torch.dropout: _native_dropout,
     aten.dropout: _native_dropout,
@@ -135,21 +130,18 @@ _OF_FLOATS = functional.hardshrink, functional.multi_margin_loss, functional.mul
 
 
 def put_into(module: fx.GraphModule) -> None:
-    """Has Dynamo's graph, and the graphs within it, call the stand-ins."""
+    """Has Dynamo's graph, and the graphs within it, call the overrides."""
     for node in module.graph.nodes:
         examples = (each.meta["example_value"] for each in node.all_input_nodes)
         if node.target in _OF_FLOATS and not next(examples).is_floating_point():
             raise Declined(f"it gives integers to {node.target.__name__}")
-    for each in module.modules():
-        if isinstance(each, fx.GraphModule):
-            called = (
-                node for node in each.graph.nodes if node.op in ("call_function", "call_method")
-            )
-            nodes = [node for node in called if node.target in _STAND_INS]
-            for node in nodes:
-                node.op, node.target = "call_function", _STAND_INS[node.target]
-            if nodes:
-                each.recompile()
+    for each in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        called = (node for node in each.graph.nodes if node.op in ("call_function", "call_method"))
+        nodes = [node for node in called if node.target in _OVERRIDES]
+        for node in nodes:
+            node.op, node.target = "call_function", _OVERRIDES[node.target]
+        if nodes:
+            each.recompile()
 
 
 def resizes(node: fx.Node) -> bool:
@@ -159,12 +151,12 @@ def resizes(node: fx.Node) -> bool:
 
 def passes_on(node: fx.Node) -> bool:
     """Tells whether it gives its input itself, though Dynamo's run of the graph has copied that."""
-    is_dropout = _STAND_INS.get(node.target, node.target) in (_dropout, _native_dropout)
+    is_dropout = _OVERRIDES.get(node.target, node.target) in (_dropout, _native_dropout)
     return is_dropout and _is_idle(*node.args, **node.kwargs)
 
 
-class Called(TorchFunctionMode):
-    """Has the code that this thread runs call the stand-ins."""
+class OverrideMode(TorchFunctionMode):
+    """Has the code that this thread runs call the overrides."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _STAND_INS.get(func, func)(*args, **kwargs or {})
+        return _OVERRIDES.get(func, func)(*args, **kwargs or {})

@@ -1,17 +1,15 @@
 """Cuts a joint graph into a forward and a backward pass."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from warpfit._compat import pytree
+from warpfit._compat import aot, pytree
 from warpfit._compat.schemas import OpOverload
 from warpfit._ir.graph import aten, calls
 
@@ -24,7 +22,10 @@ def partition(
     returned = pytree.tree_leaves(graph.output_node().args)[:num_fwd_outputs]
     results = [each for each in returned if isinstance(each, Node)]
     updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    forward = _ancestors([*results, *updates])
+    forward = {*results, *updates}
+    for node in reversed(graph.nodes):
+        if node in forward:
+            forward.update(node.all_input_nodes)
     backward = [node for node in graph.nodes if node not in forward and _reads_elements(node)]
 
     # The caller may write to an input or a result before the backward pass, and so may the graph.
@@ -40,9 +41,7 @@ def partition(
     compared = (x for node in backward if calls(node, aten.eq.Tensor) for x in node.all_input_nodes)
     for node in (*final, *(each for each in compared if _base(each) in forward)):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-    passes = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
-    )
+    passes = aot.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     for node in (node for each in passes for node in each.graph.nodes):
         if node.op == "call_function" and str(node.target).endswith("_rng_state"):
             _trace_draw(node, joint)
@@ -56,24 +55,13 @@ def _trace_draw(node: Node, joint: fx.GraphModule) -> None:
         (place, each) for place, each in enumerate(args) if isinstance(each, OpOverload)
     )
     kwargs = {key: value for key, value in kwargs.items() if key != "rng_state"}
-    traced = (each.meta.get("val") for each in joint.graph.nodes)
-    with next(each.fake_mode for each in traced if isinstance(each, FakeTensor)):
+    with aot.fake_mode_of(each.meta.get("val") for each in joint.graph.nodes):
         made = op(*args[start + 1 :], **kwargs)
         state = torch.empty((), dtype=torch.uint8, device="cpu")  # No kernel reads it.
     node.meta["val"] = (state, made) if "save" in str(node.target) else made
     for user in node.users:
         if calls(user, operator.getitem):
             user.meta["val"] = node.meta["val"][user.args[1]]
-
-
-def _ancestors(nodes: Iterable[Node]) -> set[Node]:
-    waiting = list(nodes)
-    found = set(waiting)
-    while waiting:
-        new = set(waiting.pop().all_input_nodes) - found
-        found |= new
-        waiting += new
-    return found
 
 
 def _is_view(node: Any) -> bool:

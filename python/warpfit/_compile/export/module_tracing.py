@@ -6,23 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch._functorch.aot_autograd import aot_function
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    is_fake,
-)
 
 from warpfit._compat import pytree
+from warpfit._compat.aot import DATA_DEPENDENT, aot_function, as_compiling, is_fake
 from warpfit._compile.dynamo import aot, overrides
 from warpfit._compile.export import provenance, recurrent
 from warpfit._core.errors import Error, summary
 
-_LOOKS = DataDependentOutputException, DynamicOutputShapeException
-
 
 class Trace(NamedTuple):
-    """The graph returns the leaves of `results`, and then a new tensor for each of `rebound`."""
+    """Holds a graph that returns the leaves of `results`, and then a tensor for each `rebound`."""
 
     graph: fx.GraphModule
     results: pytree.TreeSpec
@@ -35,7 +28,7 @@ class _Traced(BaseException):
 
 
 def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[str]) -> Trace:
-    """`inputs` are the tensors that `state` names, the arguments, and the values of `keywords`."""
+    """Traces on `inputs`: the tensors that `state` names, the arguments, and the `keywords`."""
     found: dict[str, Any] = {}
     name = type(model).__name__
 
@@ -46,7 +39,7 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
         after = before.copy()
         # AOTAutograd calls this twice, and a call that is followed takes longer.
         followed = contextlib.nullcontext() if found["names"] else provenance.noting(found["names"])
-        with _attributes_kept(model), recurrent.KeptWhole(), overrides.Called(), followed:
+        with _attributes_kept(model), recurrent.RecurrentMode(), overrides.OverrideMode(), followed:
             result = torch.func.functional_call(model, after, args, named, tie_weights=False)
         leaves, found["results"] = pytree.tree_flatten(result)
         found["rebound"] = tuple(key for key in state if after[key] is not before[key])
@@ -71,12 +64,14 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
     try:
         try:
             run()
-        except _LOOKS:
-            with _announced():
+        except DATA_DEPENDENT:
+            # Libraries then stop looking at the data. The flag may reach other threads, so it is
+            # a last resort, for `warpfit optimize`, which has its process to itself.
+            with as_compiling():
                 run()
     except Error:
         raise
-    except _LOOKS as error:
+    except DATA_DEPENDENT as error:
         raise Error(
             f"what {name} does depends on the values in a tensor ({error.func}), so it cannot be "
             'traced whole; torch.compile(model, backend="warpfit") fuses its parts'
@@ -91,20 +86,9 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
     return traced
 
 
-def _announced() -> contextlib.AbstractContextManager[Any]:
-    """Makes `torch.compiler.is_compiling()` true, at which Transformers stops looking at the data.
-
-    Older releases of PyTorch keep that flag for the whole process. So it is a last resort, and only
-    for `warpfit optimize`, which has its process to itself.
-    """
-    from torch._export import utils
-
-    return getattr(utils, "_compiling_state_context", contextlib.nullcontext)()
-
-
 @contextlib.contextmanager
 def _attributes_kept(model: nn.Module) -> Iterator[None]:
-    """A program cannot count calls or fill a cache, so a model that does either is refused."""
+    """Restores the attributes, and refuses a model that counts calls or fills a cache in them."""
     modules = dict(model.named_modules())
     before = {path: _copied(vars(module)) for path, module in modules.items()}
     # On a GPU it would ask for the addresses of the traced weights.
@@ -124,7 +108,7 @@ def _attributes_kept(model: nn.Module) -> Iterator[None]:
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each value, and for a list or a dictionary its content."""
+    """Keeps each value, and for a list or a dictionary its content."""
     return {k: (v, v.copy() if type(v) in (list, dict) else v) for k, v in attributes.items()}
 
 

@@ -1,4 +1,4 @@
-"""A module's forward pass, fused for one set of argument shapes, and called without Dynamo."""
+"""Calls a forward pass that was fused for one set of argument shapes, without Dynamo."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from warpfit._compat import module_hooks, pytree
+from warpfit._compat import module_hooks, modules, pytree
 from warpfit._compat.fast_paths import likeness
+from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._compile.export.settings import Settings, attribute_names
 from warpfit._core import ledger, switch
 from warpfit._core.errors import ArgumentError, Error, FrozenError
@@ -18,7 +19,7 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 class Signature(NamedTuple):
-    """All that a program was made for, as plain data."""
+    """Holds all that a program was made for, as plain data."""
 
     state: tuple[str, ...]  # the names of the model's tensors, which come first among its inputs
     rebound: tuple[str, ...]  # those that the model replaces, by the program's last results
@@ -31,13 +32,10 @@ class Signature(NamedTuple):
 
 
 def described(value: Any) -> Any:
+    """Returns what a program fixes of an input, or an object that equals nothing."""
     if not isinstance(value, Tensor):
         return repr(value) if isinstance(value, bool | int | float | str | None) else object()
-    if (
-        type(value) not in (Tensor, nn.Parameter)
-        or value.layout != torch.strided
-        or value.is_nested
-    ):
+    if type(value) not in PLAIN_TYPES or value.layout != torch.strided or value.is_nested:
         return object()
     strides = tuple(
         0 if size == 1 else step for size, step in zip(value.shape, value.stride(), strict=True)
@@ -46,41 +44,38 @@ def described(value: Any) -> Any:
 
 
 def state_of(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each tensor's full name, the dictionary that holds it, and its key there."""
+    """Yields each tensor's full name, the dictionary that holds it, and its key there."""
     for path, module in model.named_modules():
-        for holder in (module._parameters, module._buffers, module.__dict__):
+        for holder in _tables(module):
             for key, value in holder.items():
                 if isinstance(value, Tensor):
                     yield f"{path}.{key}".removeprefix("."), holder, key
 
 
+def _tables(module: nn.Module) -> list[dict[str, Any]]:
+    return [modules.parameters(module), modules.buffers(module), vars(module)]
+
+
 def _slot(model: nn.Module, name: str) -> tuple[dict[str, Any], str]:
-    """A model may lack a plain attribute until its first call has set it."""
+    """Finds where a tensor belongs. A plain attribute may be missing until the first call."""
     path, _, key = name.rpartition(".")
     try:
         module = model.get_submodule(path)
     except AttributeError:
         raise ArgumentError(f"the {type(model).__name__} has no tensor {name!r}") from None
-    registered = (each for each in (module._parameters, module._buffers) if key in each)
-    return next(registered, module.__dict__), key
+    return next((table for table in _tables(module) if key in table), vars(module)), key
 
 
 class Specialised(nn.Module):
     """Runs a program in a model's place, or the model itself if either it or the call differs."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        run: Run,
-        signature: Signature,
-        results: pytree.TreeSpec,
+        self, model: nn.Module, run: Run, signature: Signature, results: pytree.TreeSpec
     ) -> None:
         super().__init__()
         if signature.settings is None:
-            names = (
-                "forward",
-                *attribute_names(model) - {x.rpartition(".")[2] for x in signature.state},
-            )
+            state = {name.rpartition(".")[2] for name in signature.state}
+            names = "forward", *attribute_names(model) - state
             signature = signature._replace(names=names, settings=Settings(model, names).described)
         self.model = model
         self.training = model.training
@@ -88,7 +83,7 @@ class Specialised(nn.Module):
         self._call = _Guarded(model, run, signature, results).call
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Specialised":
-        """A plain copy would go on reading the original's tensors."""
+        """Makes a new one, since a plain copy would go on reading the original's tensors."""
         return Specialised(copy.deepcopy(self.model, memo), self._run, self.signature, self.results)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,13 +91,13 @@ class Specialised(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Module's own call takes as long as a launch.
-        if self._forward_hooks or self._forward_pre_hooks or module_hooks.are_on_all_modules():
+        if module_hooks.see_forward(self):
             return super().__call__(*args, **kwargs)
         return self._call(args, kwargs)
 
 
 class _Fit(NamedTuple):
-    """How the model stood to the program when it was last looked at."""
+    """Says how the model stood to the program when it was last looked at."""
 
     settings: Settings
     obstacle: str | None
@@ -111,7 +106,7 @@ class _Fit(NamedTuple):
 
 
 class _Guarded:
-    """A program with its guards. It is no Module, whose attributes are slow to set."""
+    """Runs a program behind its guards. It is no Module, whose attributes are slow to set."""
 
     def __init__(
         self, model: nn.Module, run: Run, signature: Signature, results: pytree.TreeSpec

@@ -17,7 +17,7 @@ from warpfit._ir.running import allows_tf32, twin
 
 
 class Region(NamedTuple):
-    """One step of a program."""
+    """Describes one step of a program."""
 
     name: str  # the template's, or the op's
     ops: tuple[str, ...]
@@ -26,6 +26,8 @@ class Region(NamedTuple):
 
 
 class Optimized(Specialised):
+    """Also keeps the program itself, to be shown and written out."""
+
     program: Program
 
     def regions(self) -> list[Region]:
@@ -49,11 +51,8 @@ def optimize(
             raise ArgumentError(
                 f"it takes a {type(each).__name__}, which is no plain tensor, number or string"
             )
-    if (
-        hooked := "every module"
-        if module_hooks.are_on_all_modules()
-        else Settings(model, ()).hooked
-    ):
+    hooked = "every module" if module_hooks.are_on_all_modules() else Settings(model, ()).hooked
+    if hooked:
         raise Error(f"{hooked} has a hook, which a program could not call")
     traced = trace(model, list(state), inputs, list(kwargs))
     program = Program(traced.graph, "inference", type(model).__name__)

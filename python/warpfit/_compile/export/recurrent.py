@@ -21,7 +21,7 @@ def _traced(x: Tensor, hidden: Any, _: Any, *settings: Any) -> tuple[Tensor, ...
 
 
 def _stand_in(name: str) -> Any:
-    """An op with the same arguments, which a trace cannot look into."""
+    """Defines an op with the same arguments, which a trace cannot look into."""
     _library.define(str(schema(getattr(aten, name).input)).removeprefix("aten::"))
     _library.impl(f"{name}.input", _traced, "Meta")
     return getattr(torch.ops.warpfit, name).input
@@ -30,7 +30,9 @@ def _stand_in(name: str) -> Any:
 _STAND_INS = {getattr(torch, n): _stand_in(n) for n in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
-class KeptWhole(TorchFunctionMode):
+class RecurrentMode(TorchFunctionMode):
+    """Has the code that this thread runs call the opaque ops."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # For a packed sequence, the weights come one place later.
         if func in _STAND_INS and not kwargs and isinstance(args[3], bool):

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warpfit._compat import module_hooks
+from warpfit._compat import module_hooks, modules
 from warpfit._compile.export.provenance import (
     fingerprint,
     is_users,
@@ -44,7 +44,7 @@ _MISSING = "not there"
 
 
 class _Read:
-    """What a function reads of an object, to be watched as the items of a dictionary are."""
+    """Lets what a function reads of an object be watched, as the items of a dictionary are."""
 
     def __init__(self, owner: Any, read: Callable[[Any, Any], Any] = getattr) -> None:
         self._owner, self._read = owner, read
@@ -54,7 +54,7 @@ class _Read:
 
 
 class Settings:
-    """A model's settings as they are now. Attributes count if they are among `names`."""
+    """Describes a model's settings as they are now. Attributes count if they are among `names`."""
 
     def __init__(self, model: nn.Module, names: Collection[str]) -> None:
         self.described: dict[str, str] = {}
@@ -80,6 +80,7 @@ class Settings:
             return False
 
     def difference(self, made_for: Mapping[str, str]) -> str | None:
+        """Words the first difference from an earlier description, if there is one."""
         for path in {**made_for, **self.described}:
             if (then := made_for.get(path, _MISSING)) != self.described.get(path, _MISSING):
                 return f"{path} was {then}"
@@ -186,20 +187,21 @@ class Settings:
         return self._items(path, _Read(value), sorted(x for x in slots if hasattr(value, x)))
 
     def _module(self, path: str, module: nn.Module) -> None:
-        own = vars(module)
-        hooks = module._forward_pre_hooks, module._forward_hooks
-        self._counted += [own, module._modules, module._parameters, module._buffers, *hooks]
+        own, children = vars(module), modules.children(module)
+        tables = modules.parameters(module), modules.buffers(module)
+        hooks = [own[name] for name in module_hooks.FORWARD_REGISTRIES]
+        self._counted += [own, children, *tables, *hooks]
         self._watch(own, "training")
         keys = sorted(x for x in self._names & own.keys() - _BOOKKEEPING if not is_warpfits(own[x]))
         state = [key for key in keys if isinstance(own[key], Tensor)]
         # A recurrent layer lists its parameters again.
         self._items(path, own, (x for x in keys if x not in state and "_flat_weight" not in x))
-        for holder in (module._parameters, module._buffers):
+        for holder in tables:
             state += [key for key, value in holder.items() if value is not None]
             for key in holder.keys() - state:
                 self._watch(holder, key)
-        self.described[path] += f" of {[*sorted(state), *module._modules]}"
-        self._items(path, module._modules, list(module._modules))
+        self.described[path] += f" of {[*sorted(state), *children]}"
+        self._items(path, children, list(children))
         found = [self._watch(registry, key) for registry in hooks for key in registry]
         for place, hook in enumerate(x for x in found if not module_hooks.is_bookkeeping(x)):
             if type(hook).__module__.startswith("torch.nn.utils."):  # It only computes a weight.

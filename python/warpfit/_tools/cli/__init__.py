@@ -1,4 +1,4 @@
-"""The `warpfit` command. Each subcommand has a module here."""
+"""Runs the `warpfit` command. Each subcommand has a module here."""
 
 import argparse
 import functools
@@ -16,6 +16,7 @@ _ENDED_BY_SIGNAL = 128  # Plus its number, as a shell reports it.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
     arguments = _parser().parse_args(argv)
     try:
         switch.read_environment()  # Refuses a bad value.
@@ -51,7 +52,7 @@ def _flush() -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Or Python would try it once more at exit, and complain."""
+    """Discards output that cannot be written, which Python would try again at exit."""
     try:
         _flush()
     except OSError:

@@ -1,4 +1,4 @@
-"""`warpfit doctor`: what this machine has, and whether a kernel really runs on it."""
+"""Defines `warpfit doctor`, which says what this machine has and whether a kernel runs on it."""
 
 import argparse
 import os

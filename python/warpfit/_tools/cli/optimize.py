@@ -1,4 +1,4 @@
-"""`warpfit optimize`: profiles a model, fuses it, and says what that gained."""
+"""Defines `warpfit optimize`, which profiles a model, fuses it, and says what that gained."""
 
 import argparse
 import shlex

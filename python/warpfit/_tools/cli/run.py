@@ -1,4 +1,4 @@
-"""`warpfit run`: a script or module, as Python would run it after `import warpfit.auto`."""
+"""Defines `warpfit run`, which runs a script as Python would after `import warpfit.auto`."""
 
 import argparse
 import atexit
@@ -103,7 +103,7 @@ def _run(target: str, is_module: bool) -> int:
 
 
 def _show_as_python_would(error: BaseException) -> None:
-    """With the script's whole traceback, be the error warpfit's or not, and none of ours."""
+    """Prints the script's whole traceback, be the error warpfit's or not, and none of ours."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next

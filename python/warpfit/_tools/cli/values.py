@@ -1,4 +1,4 @@
-"""The kinds of value that several commands take."""
+"""Parses the kinds of value that several commands take."""
 
 import argparse
 import contextlib

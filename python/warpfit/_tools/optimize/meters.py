@@ -1,4 +1,4 @@
-"""Time, memory and power of one way to run a model."""
+"""Measures the time, memory and power of one way to run a model."""
 
 import gc
 import itertools
@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from warpfit._tools import timing
-
-Work = Callable[[], object]
+from warpfit._tools.timing import Work
 
 _WARM_UP_CALLS = 10  # Within these a stack settles on whether it replays a graph.
 _ENERGY_TICK = 0.1  # seconds between the updates of NVML's counter, at most
@@ -22,6 +21,8 @@ _ENERGY_SECONDS = 1.0
 
 @dataclass
 class Measurement:
+    """Holds the figures of one stack, or why there are none."""
+
     stack: str
     seconds: float | None = None
     first_call_seconds: float | None = None  # with all compiling and tuning
@@ -32,19 +33,18 @@ class Measurement:
 
 
 class Meter:
-    """Make it before the stack, since what that keeps, such as a graph's pool, is its memory."""
+    """Measures a stack that is made after it, so that a graph's pool counts as that one's."""
 
     def __init__(self, stack: str, device: torch.device) -> None:
         self._measurement, self._device = Measurement(stack), device
         self._pooled = _bytes_in_pools(device)
 
     def first_call(self, work: Work) -> None:
-        start = time.perf_counter()
-        work()
-        timing.wait_for(self._device)
-        self._measurement.first_call_seconds = time.perf_counter() - start
+        """Times the call that compiles and tunes."""
+        self._measurement.first_call_seconds = timing.timed(work, self._device)
 
     def steady(self, work: Work, budget: float) -> Measurement:
+        """Measures later calls, and times them for about `budget` seconds."""
         found, device = self._measurement, self._device
         for _ in range(_WARM_UP_CALLS):
             work()
@@ -63,7 +63,7 @@ class Meter:
 
 
 def _bytes_in_pools(device: torch.device) -> int:
-    """What live CUDA Graphs keep for themselves, which counts as free between replays."""
+    """Returns what live CUDA Graphs keep for themselves, which counts as free between replays."""
     if device.type != "cuda":
         return 0
     gc.collect()
@@ -83,7 +83,7 @@ def _peak_on_cpu(work: Work) -> int:
 
 
 def _watts(work: Work, device: torch.device, calls: int) -> float | None:
-    """The whole card's, from the first to the last update of its counter."""
+    """Returns the whole card's power, from the first to the last update of its counter."""
     try:
         import pynvml
     except ImportError:
@@ -106,7 +106,7 @@ def _watts(work: Work, device: torch.device, calls: int) -> float | None:
 def _readings(
     millijoules: Callable[[], int], work: Work, calls: int, device: torch.device
 ) -> list[tuple[float, int]]:
-    """Each change of the counter, with its time. A thread reads, since a reading takes a while."""
+    """Returns each change of the counter, with its time. A thread reads, since that is slow."""
     readings, done = [(0.0, millijoules())], threading.Event()
 
     def watch() -> None:
@@ -119,9 +119,7 @@ def _readings(
         try:
             end = time.perf_counter() + _ENERGY_SECONDS
             while time.perf_counter() < end:
-                for _ in range(calls):
-                    work()
-                timing.wait_for(device)
+                timing.timed(work, device, calls)
         finally:
             done.set()
         watching.result()

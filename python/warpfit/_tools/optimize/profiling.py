@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 
 from warpfit._compat.modes import TorchDispatchMode
 from warpfit._tools import timing
-from warpfit._tools.optimize.subject import Inputs
+from warpfit._tools.optimize.problem import Inputs
 
 _PASSES = 3
 
@@ -23,7 +24,7 @@ _Key = tuple[str, tuple[str, ...]]  # a module and the ops of one stretch of its
 
 @dataclass
 class Region:
-    """What a module computes between two calls of its parts. Layers of one stack count as one."""
+    """Is what a module computes between two calls of its parts. A stack's layers count as one."""
 
     module: str
     ops: list[str]
@@ -39,11 +40,11 @@ class _Stopwatch(TorchDispatchMode):
         self.stretches: list[tuple[str, list[str], list[Callable[[], float]]]] = []
         self._on_gpu = device.type == "cuda"
 
-    def enter(self, name: str) -> None:
+    def enter(self, name: str, *_: object) -> None:
         self.modules.append(name)
         self.stretches.append((name, [], []))
 
-    def leave(self) -> None:
+    def leave(self, *_: object) -> None:
         self.modules.pop()
         if self.modules:
             self.stretches.append((self.modules[-1], [], []))
@@ -70,6 +71,7 @@ class _Stopwatch(TorchDispatchMode):
 
 
 def rank(model: nn.Module, inputs: Inputs, device: torch.device) -> list[Region]:
+    """Returns the regions of a forward pass, the slowest first."""
     passes = [_one_pass(model, inputs, device) for _ in range(_PASSES)]
     seconds = {key: statistics.median(sum(each[key]) for each in passes) for key in passes[0]}
     total = sum(seconds.values()) or 1.0
@@ -98,10 +100,6 @@ def _followed(model: nn.Module, watch: _Stopwatch) -> Iterator[None]:
         for path, module in model.named_modules():
             place, kind = re.sub(r"(?<![^.])\d+(?=\.)", "*", path), type(module).__name__
             name = f"{place} ({kind})" if place else kind
-            hooks.enter_context(module.register_forward_pre_hook(_entering(watch, name)))
-            hooks.enter_context(module.register_forward_hook(lambda *_: watch.leave()))
+            hooks.enter_context(module.register_forward_pre_hook(partial(watch.enter, name)))
+            hooks.enter_context(module.register_forward_hook(watch.leave))
         yield
-
-
-def _entering(watch: _Stopwatch, name: str) -> Callable[..., None]:
-    return lambda *_: watch.enter(name)

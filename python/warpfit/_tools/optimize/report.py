@@ -1,4 +1,4 @@
-"""What an optimization found, as plain data and as the tables that every format shows."""
+"""Holds what an optimization found, as plain data and as the tables that every format shows."""
 
 import dataclasses
 import json
@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
+from warpfit._core.tables import Table
 from warpfit._tools.optimize.meters import Measurement
 from warpfit._tools.optimize.profiling import Region
 from warpfit._tools.optimize.validation import Validation
@@ -17,24 +17,30 @@ STOCK, OURS = "stock", "warpfit"
 # A smaller gain is within the noise of two timings.
 _LEAST_GAIN = 1.03
 _MOST_ROWS = 15
+# For each figure of a Measurement, its column and its text.
+FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "seconds": (">Time", as_text),
+    "first_call_seconds": (">First call", as_text),
+    "peak_bytes": (">Peak memory", lambda count: f"{count / 2**20:,.2f} MiB"),
+    "watts": (">Power", "{:.0f} W".format),
+    "joules": (">Energy", lambda joules: f"{joules * 1e3:,.2f} mJ"),
+}
 
 
 @dataclass
 class Step:
+    """Describes one step of the fused program."""
+
     name: str
     ops: list[str]
     is_generated: bool
     reason: str  # why PyTorch runs it, if no library is meant to
 
 
-class Table(NamedTuple):
-    title: str
-    columns: list[str]  # those that start with ">" hold numbers
-    rows: list[list[str]]
-
-
 @dataclass
 class Report:
+    """Has the fields of the JSON report, and words its verdict."""
+
     source: str
     device: str
     inputs: str
@@ -95,17 +101,11 @@ class Report:
 
     def _regions(self) -> Table:
         rows = [
-            [
-                each.module,
-                ", ".join(each.ops),
-                str(each.calls),
-                as_text(each.seconds),
-                f"{each.share:.1%}",
-            ]
-            for each in self.regions
+            [x.module, ", ".join(x.ops), str(x.calls), as_text(x.seconds), f"{x.share:.1%}"]
+            for x in self.regions
         ]
         columns = ["Region", "Ops", ">Calls", ">Time", ">Share"]
-        return Table("Where stock spends its time", columns, _shortened(rows))
+        return Table(columns, _shortened(rows), "Where stock spends its time")
 
     def _steps(self) -> Table:
         def runner(step: Step) -> str:
@@ -115,36 +115,17 @@ class Report:
         rows = [[*key, str(count)] for key, count in counts.items()]
         generated = sum(step.is_generated for step in self.steps)
         title = f"What runs instead: {generated} of {len(self.steps)} steps are generated kernels"
-        return Table(title, ["Ops", "Run by", ">Calls"], _shortened(rows))
+        return Table(["Ops", "Run by", ">Calls"], _shortened(rows), title)
 
     def _measurements(self) -> Table:
-        rows = [
-            [
-                each.stack,
-                as_text(each.seconds),
-                f"{self.times[STOCK] / each.seconds:.2f}x",
-                _cell(each.first_call_seconds, as_text),
-                _cell(each.peak_bytes, as_mebibytes),
-                _cell(each.watts, "{:.0f} W".format),
-                _cell(each.joules, as_millijoules),
-            ]
-            for each in self.measurements
-            if each.seconds
-        ]
-        columns = ["Stack", ">Time", ">Speed", ">First call", ">Peak memory", ">Power", ">Energy"]
-        return Table("One forward pass", columns, rows)
-
-
-def as_mebibytes(count: float) -> str:
-    return f"{count / 2**20:,.2f} MiB"
-
-
-def as_millijoules(joules: float) -> str:
-    return f"{joules * 1e3:,.2f} mJ"
-
-
-def _cell(value: Any, text: Callable[[Any], str]) -> str:
-    return "-" if value is None else text(value)
+        rows = []
+        for each in self.measurements:
+            if each.seconds:
+                figures = [(getattr(each, name), text) for name, (_, text) in FIGURES.items()]
+                time, *others = ("-" if value is None else text(value) for value, text in figures)
+                rows.append([each.stack, time, f"{self.times[STOCK] / each.seconds:.2f}x", *others])
+        time, *others = (column for column, _ in FIGURES.values())
+        return Table(["Stack", time, ">Speed", *others], rows, "One forward pass")
 
 
 def _shortened(rows: list[list[str]]) -> list[list[str]]:

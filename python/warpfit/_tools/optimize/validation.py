@@ -14,7 +14,7 @@ from warpfit._compile.export.modules import state_of
 from warpfit._core import ledger, switch
 from warpfit._ir.running import allows_tf32, twin
 from warpfit._tools import accuracy
-from warpfit._tools.optimize.subject import Inputs, Subject
+from warpfit._tools.optimize.problem import Inputs, Problem
 
 _SEEDS = (1, 2, 3)  # The model was traced on the inputs of seed 0.
 _DRAWS = 4  # The seed of the numbers that a model draws itself.
@@ -26,6 +26,8 @@ _TF32 = 2**-8
 
 @dataclass
 class Validation:
+    """Says how the worst result compared with float64's, or with stock's."""
+
     passed: bool
     against: str
     error: float = 0.0
@@ -33,36 +35,31 @@ class Validation:
     cause: str = ""
 
 
-def is_random(subject: Subject, inputs: Inputs) -> bool:
-    """Whether a forward pass draws random numbers, as dropout does in training mode."""
-
-    def generators() -> list[Tensor]:
-        on_gpu = [torch.cuda.get_rng_state()] if subject.device.type == "cuda" else []
-        return [torch.get_rng_state(), *on_gpu]
-
+def is_random(problem: Problem, inputs: Inputs) -> bool:
+    """Tells whether a forward pass draws random numbers, as dropout does in training mode."""
     torch.manual_seed(_DRAWS)
-    before = generators()
-    _observed(subject.model, subject.model, inputs)
-    return not all(map(torch.equal, before, generators()))
+    before = accuracy.generator_states()
+    _observed(problem.model, problem.model, inputs)
+    return accuracy.generator_states() != before
 
 
-def validate(subject: Subject, optimized: Callable[..., Any], ops: set[str]) -> Validation:
-    """`optimized` works on the subject's own model, and `ops` are those that stock runs."""
+def validate(problem: Problem, optimized: Callable[..., Any], ops: set[str]) -> Validation:
+    """Compares on new inputs. `optimized` shares the problem's model, which runs `ops`."""
     found = []
     for seed in _SEEDS:
-        found.append(_validated(subject, optimized, ops, subject.inputs(seed)))
+        found.append(_validated(problem, optimized, ops, problem.inputs(seed)))
         if not found[-1].passed:
             return found[-1]
     return max(found, key=lambda each: each.error)
 
 
 def _validated(
-    subject: Subject, optimized: Callable[..., Any], ops: set[str], inputs: Inputs
+    problem: Problem, optimized: Callable[..., Any], ops: set[str], inputs: Inputs
 ) -> Validation:
-    model, passed_over = subject.model, _calls_left_to(subject.model)
+    model, passed_over = problem.model, _calls_left_to(problem.model)
     with switch.disabled():
         # In float64 it would draw other numbers.
-        exact = None if is_random(subject, inputs) else _in_float64(model, inputs)
+        exact = None if is_random(problem, inputs) else _in_float64(model, inputs)
         stock = _observed(model, model, inputs)
     ours = _observed(optimized, model, inputs)
     against = "float64" if exact else "stock"
@@ -77,7 +74,7 @@ def _validated(
         if not isinstance(actual, Tensor) or actual is expected:
             continue
         floor = 0 if exact else _BESIDE_STOCK.get(actual.dtype, _BESIDE_STOCK_OTHERWISE)
-        floor = max(floor, _TF32 * _may_use_tf32(subject.device, ops))
+        floor = max(floor, _TF32 * _may_use_tf32(problem.device, ops))
         found = accuracy.distance(actual, (exact or stock)[index], expected, floor=floor)
         if not found.is_close:
             cause = f"element {list(found.place)} of result {index} is off"
@@ -93,7 +90,7 @@ def _observed(
     inputs: Inputs,
     copied: Callable[[Tensor], Tensor] = twin,
 ) -> list[Any]:
-    """The results, then the inputs and the model's state as the call left them.
+    """Returns the results, then the inputs and the model's state as the call left them.
 
     The state is put back. An input that is unchanged is given as itself, to save memory.
     """
@@ -115,13 +112,13 @@ def _overlap(x: Any, tensor: Tensor) -> bool:
 
 
 def _state(model: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    """Its buffers, and the tensors that it holds as plain attributes."""
+    """Finds its buffers, and the tensors that it holds as plain attributes."""
     slots = ((holder, key) for _, holder, key in state_of(model))
     return [(holder, key) for holder, key in slots if not isinstance(holder[key], nn.Parameter)]
 
 
 def _in_float64(model: nn.Module, inputs: Inputs) -> list[Any] | None:
-    """None if it does not fit, or if the model insists on its dtype."""
+    """Runs a wider copy. Returns None if that does not fit, or insists on its dtype."""
 
     def widened(x: Tensor) -> Tensor:
         return x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
@@ -136,7 +133,7 @@ def _in_float64(model: nn.Module, inputs: Inputs) -> list[Any] | None:
 
 
 def _may_use_tf32(device: torch.device, ops: set[str]) -> bool:
-    """PyTorch allows it then, though its own library may happen not to use it."""
+    """Tells whether PyTorch allows TF32, though its own library may happen not to use it."""
     convolves = "convolution" in ops and allows_tf32("conv")
     multiplies = bool(ops & {"mm", "addmm", "bmm"}) and allows_tf32("matmul")
     return device.type == "cuda" and (convolves or multiplies)

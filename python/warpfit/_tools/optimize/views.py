@@ -1,15 +1,10 @@
-"""A report in the terminal, and as one HTML file that loads nothing."""
+"""Shows a report in the terminal, and as one HTML file that loads nothing."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from html import escape
 
-import rich.table
-from rich import box
-from rich.console import Console
-from rich.text import Text
-
-from warpfit._tools.optimize.report import OURS, Report, Table, as_mebibytes, as_millijoules
-from warpfit._tools.timing import as_text
+from warpfit._core import tables
+from warpfit._tools.optimize.report import FIGURES, OURS, Report
 
 _STYLE = """
 :root { color-scheme: light dark; }
@@ -24,36 +19,22 @@ svg { width: 100%; max-width: 48rem; font-size: 14px; fill: currentColor; }
 rect { fill: #9aa3ad; }
 rect.ours { fill: #1f8a70; }
 """
-_CHARTS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "seconds": ("Time of a forward pass", as_text),
-    "peak_bytes": ("Peak memory", as_mebibytes),
-    "joules": ("Energy of a forward pass", as_millijoules),
+_CHARTS = {
+    "seconds": "Time of a forward pass",
+    "peak_bytes": "Peak memory",
+    "joules": "Energy of a forward pass",
 }
 _LABEL, _BAR, _FIGURE, _LINE = 230, 420, 110, 28  # pixels
 
 
 def show(report: Report) -> None:
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = max(console.width, 120)
-    # Text, or rich would read brackets in a name as markup.
-    console.print(Text(f"{report.source} on {report.device}, given {report.inputs}\n"))
-    for table in report.tables():
-        columns = (
-            rich.table.Column(
-                name.lstrip(">"), justify="right" if name[0] == ">" else "left", overflow="fold"
-            )
-            for name in table.columns
-        )
-        drawn = rich.table.Table(*columns, box=box.SIMPLE_HEAD)
-        for row in table.rows:
-            drawn.add_row(*map(Text, row))
-        console.print(Text(table.title, "bold"), drawn)
-    for line in (*report.remarks, report.verdict):
-        console.print(Text(line), soft_wrap=True)
+    """Prints the report's tables, its remarks and its verdict."""
+    heading = f"{report.source} on {report.device}, given {report.inputs}\n"
+    tables.show(heading, *report.tables(), *report.remarks, report.verdict)
 
 
 def as_html(report: Report) -> str:
+    """Returns the same as a page, with charts."""
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     parts = [
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
@@ -63,19 +44,19 @@ def as_html(report: Report) -> str:
         f'<p class="verdict">{escape(report.verdict)}</p>',
         f"<p>{escape(f'On {report.device}, given {report.inputs}. {versions}.')}</p>",
         *(f"<p>{escape(line)}</p>" for line in report.remarks),
-        *(_chart(report, quantity, *look) for quantity, look in _CHARTS.items()),
+        *(_chart(report, figure, title) for figure, title in _CHARTS.items()),
         *map(_table, report.tables()),
         "</html>\n",
     ]
     return "\n".join(filter(None, parts))
 
 
-def _chart(report: Report, quantity: str, title: str, text: Callable[[float], str]) -> str:
-    values = {each.stack: getattr(each, quantity) for each in report.measurements}
+def _chart(report: Report, figure: str, title: str) -> str:
+    values = {each.stack: getattr(each, figure) for each in report.measurements}
     values = {stack: value for stack, value in values.items() if value is not None}
     if not any(values.values()):
         return ""
-    bars = []
+    bars, (_, text) = [], FIGURES[figure]
     for line, (stack, value) in enumerate(values.items()):
         top, width = line * _LINE, max(_BAR * value / max(values.values()), 1)
         bars.append(
@@ -88,8 +69,8 @@ def _chart(report: Report, quantity: str, title: str, text: Callable[[float], st
     return f'<h2>{title}</h2>\n<svg role="img" aria-label="{title}" {frame}>{"".join(bars)}</svg>'
 
 
-def _table(table: Table) -> str:
-    def row(tag: str, cells: list[str]) -> str:
+def _table(table: tables.Table) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
         kinds = (' class="number"' if name[0] == ">" else "" for name in table.columns)
         pairs = zip(kinds, cells, strict=True)
         return f"<tr>{''.join(f'<{tag}{kind}>{escape(cell)}</{tag}>' for kind, cell in pairs)}</tr>"

@@ -18,9 +18,10 @@ from warpfit._core import runtime as _runtime
 from warpfit._core import switch
 from warpfit._core.errors import ArgumentError, Error, summary
 from warpfit._hf import hooks
-from warpfit._tools.optimize import delivery, profiling, subject, validation
-from warpfit._tools.optimize.meters import Measurement, Meter, Work
+from warpfit._tools.optimize import delivery, problem, profiling, validation
+from warpfit._tools.optimize.meters import Measurement, Meter
 from warpfit._tools.optimize.report import OURS, STOCK, Report, Step
+from warpfit._tools.timing import Work
 
 _FROZEN = 3
 _TUNE_SECONDS = 600
@@ -28,6 +29,8 @@ _TUNE_SECONDS = 600
 
 @dataclass
 class Settings:
+    """Holds the command's options."""
+
     source: Path
     device: str | None
     dtype: str | None
@@ -39,6 +42,7 @@ class Settings:
 
 
 def optimize(settings: Settings, on_stage: Callable[[str], None]) -> Report:
+    """Runs every stage, and tells `on_stage` of each as it starts."""
     device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if obstacle := _runtime.unavailable(device):
         raise ArgumentError(obstacle)
@@ -64,25 +68,25 @@ class _Workflow:
     ) -> None:
         self._settings, self._device, self._scratch, self._say = settings, device, scratch, on_stage
         dtype = settings.dtype and getattr(torch, settings.dtype)
-        self._subject = subject.load(settings.source, device, dtype or None, settings.shape)
-        self._inputs = self._subject.inputs(0)
+        self._problem = problem.load(settings.source, device, dtype or None, settings.shape)
+        self._inputs = self._problem.inputs(0)
 
     def run(self) -> Report:
-        model, device = self._subject.model, self._device
+        model, device = self._problem.model, self._device
         if self._settings.evaluates:
             model.eval()
         self._say("profiling")
         # The model's file may import warpfit.auto.
-        with switch.disabled(), subject.blamed_on("the model's forward pass"):
+        with switch.disabled(), problem.blamed_on("the model's forward pass"):
             stock = self._measured(STOCK, model)
-            if model.training and validation.is_random(self._subject, self._inputs):
-                self._subject.notes.append("It draws random numbers, so it is put in eval mode.")
+            if model.training and validation.is_random(self._problem, self._inputs):
+                self._problem.notes.append("It draws random numbers, so it is put in eval mode.")
                 stock = self._measured(STOCK, model.eval())
             regions = profiling.rank(model, self._inputs, device)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         versions = {"warpfit": _native.version(), "PyTorch": str(torch.__version__)}
         report = Report(str(self._settings.source), name, str(self._inputs), versions, regions)
-        report.measurements, report.notes = [stock], self._subject.notes
+        report.measurements, report.notes = [stock], self._problem.notes
         report.mode = "training" if model.training else "eval"
         ours = self._fuse(report)
         if self._settings.compiles and ours:
@@ -107,19 +111,19 @@ class _Workflow:
         self._say(f"measuring {stack}")
         torch.compiler.reset()
         try:
-            return self._measured(stack, torch.compile(self._subject.model, mode=mode))
+            return self._measured(stack, torch.compile(self._problem.model, mode=mode))
         except Exception as error:  # It needs Triton on a GPU, and a C++ compiler on a CPU.
             return Measurement(stack, failure=f"{type(error).__name__}: {summary(error)}")
 
     def _fuse(self, report: Report) -> list[Measurement]:
-        """In a cache of its own, which makes the first call a cold one and becomes the bundle."""
+        """Fuses in a new cache, which makes the first call a cold one and becomes the bundle."""
         self._say("fusing and tuning")
         meter, made = Meter(OURS, self._device), []
         ops = {op for region in report.regions for op in region.ops}
         with _own_runtime(self._scratch / "cache", tune_seconds=_TUNE_SECONDS):
             try:
                 meter.first_call(
-                    lambda: made.append(export.optimize(self._subject.model, *self._inputs))
+                    lambda: made.append(export.optimize(self._problem.model, *self._inputs))
                 )
             except Error as error:
                 report.refusal = str(error)
@@ -130,7 +134,7 @@ class _Workflow:
                 for each in optimized.regions()
             ]
             self._say("validating and measuring")
-            report.validation = validation.validate(self._subject, optimized, ops)
+            report.validation = validation.validate(self._problem, optimized, ops)
             if not report.is_valid:
                 return []
             measurement = meter.steady(self._work(optimized), self._settings.seconds)
@@ -143,7 +147,7 @@ class _Workflow:
         return [measurement]
 
     def _deliver(self, optimized: export.Optimized, folder: Path, ops: set[str]) -> list[Path]:
-        """The delivered module must pass the same validation, with nothing but its bundle."""
+        """Writes the module, which must pass the same validation with nothing but its bundle."""
         stem = re.sub(r"\W", "_", self._settings.source.resolve().stem, flags=re.ASCII)
         name = f"fused_{stem}"
         paths = [*delivery.write(optimized, folder, name), folder / f"{name}.wfb"]
@@ -152,8 +156,8 @@ class _Workflow:
         # Through a link, since a list of bundles cannot hold a path with a colon.
         (link := self._scratch / "bundle").symlink_to(paths[-1].resolve())
         with _own_runtime(self._scratch / "empty", bundles=os.fsencode(link), mode=_FROZEN):
-            module = runpy.run_path(str(paths[0]))["optimized"](self._subject.model)
-            found = validation.validate(self._subject, module, ops)
+            module = runpy.run_path(str(paths[0]))["optimized"](self._problem.model)
+            found = validation.validate(self._problem, module, ops)
         if not found.passed:
             raise Error(f"{paths[0]} fails validation and must not be used: {found.cause}")
         return paths

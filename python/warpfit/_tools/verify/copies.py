@@ -1,4 +1,4 @@
-"""Copies of a call's arguments, on which a part can run with no effect on the job."""
+"""Copies a call's arguments, so that a part can run on them with no effect on the job."""
 
 import copy
 from collections import OrderedDict
@@ -9,26 +9,26 @@ from torch import Tensor, nn
 
 from warpfit._compat import module_hooks
 from warpfit._compat.tensors import PLAIN_TYPES
+from warpfit._hf import names
 from warpfit._ops.padding import Padding
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
 
 
 class Copies:
-    """Parameters share their memory with the job's, but nothing shares its history or its hooks."""
+    """Makes copies without the job's history and hooks. Only parameters share its memory."""
 
     def __init__(self, *, widens: bool = False) -> None:
         self.leaves: list[Tensor] = []
         self.padding: Padding | None = None
         self._widens = widens
-        self._made: dict[int, Any] = {}
-        self._originals: list[Any] = []  # They are kept, so that no id is used twice.
+        self._made: dict[int, tuple[Any, Any]] = {}  # Originals are kept, so no id is used twice.
 
     def of(self, value: Any) -> Any:
+        """Returns the value's copy, which is the same one each time."""
         if id(value) not in self._made:
-            self._originals.append(value)
-            self._made[id(value)] = self._new(value)
-        return self._made[id(value)]
+            self._made[id(value)] = value, self._new(value)
+        return self._made[id(value)][1]
 
     def _new(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -40,10 +40,11 @@ class Copies:
         if isinstance(value, Padding):
             self.padding = copy.copy(value)
             return self.padding
-        is_cache = type(value).__module__ == "transformers.cache_utils" or hasattr(value, "layers")
+        is_cache = type(value).__module__ == names.CACHES or hasattr(value, "layers")
         if isinstance(value, type) or not (isinstance(value, nn.Module) or is_cache):
             return value
-        twin = self._made[id(value)] = object.__new__(type(value))
+        twin = object.__new__(type(value))
+        self._made[id(value)] = value, twin  # Its attributes may lead back to it.
         vars(twin).update((key, self.of(item)) for key, item in vars(value).items())
         if isinstance(value, nn.Module):
             vars(twin).update({hooks: OrderedDict() for hooks in module_hooks.REGISTRIES})

@@ -1,41 +1,30 @@
-"""How far each verified part was from stock, against what rounding allows."""
+"""Keeps how far each verified part was from stock, against what rounding allows."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from warpfit._core import tables
 from warpfit._core.errors import summary
+from warpfit._tools import accuracy
 
-# Another order of summation may be this many times further from the wider result than stock's.
-_LEEWAY = 3
 # In roundings of the result's dtype: for any result, and for one with no wider run to go by.
 _FLOOR, _FLOOR_ALONE = 2, 8
 _FLOAT32_FLOOR, _FLOAT32_FLOOR_ALONE = 2e-5, 2e-4
 
 
 class Results(NamedTuple):
+    """Holds what one run of a part gave, by name."""
+
     tensors: dict[str, Tensor]
     draws: bool  # Random numbers were drawn, which another dtype may draw otherwise.
 
 
-@dataclass
-class Finding:
-    """A part's worst tensor. Errors are relative to the tensor's norm."""
-
-    calls: int = 0
-    tensor: str = ""
-    error: float = 0.0
-    allowed: float = math.inf
-
-    @property
-    def differs(self) -> bool:
-        return self.error > self.allowed
-
-
-_findings: dict[str, Finding] = {}
+_calls: Counter[str] = Counter()
+_worst: dict[str, tuple[str, accuracy.Distance]] = {}  # each part's tensor that is furthest off
 _failures: dict[str, str] = {}
 
 
@@ -51,57 +40,38 @@ def note(
     wide: Results | None,
     rounded_like: torch.dtype | None,
 ) -> None:
-    finding = _findings.setdefault(subject, Finding())
-    finding.calls += 1
+    """Compares the three runs of one call. `rounded_like` stands in for the results' dtypes."""
+    _calls[subject] += 1
+    _worst.setdefault(subject, ("", accuracy.Distance(0.0, math.inf)))
     exact = (wide or stock).tensors
     # Some gradients, such as that of a key's bias, are zero but for rounding.
-    least = 1e-2 * max((_norm(x) for name, x in exact.items() if "gradient" in name), default=0)
+    largest = max((accuracy.norm(x) for name, x in exact.items() if "gradient" in name), default=0)
     for name in sorted(ours.tensors.keys() | stock.tensors.keys()):
-        actual, expected = ours.tensors.get(name), stock.tensors.get(name)
-        error, allowed = math.inf, 0.0
-        if actual is not None and expected is not None and _form(actual) == _form(expected):
-            size = max(_norm(exact[name]), least * ("gradient" in name), 1e-30)
-            floor = _floor(rounded_like or expected.dtype, is_alone=wide is None)
-            error = _distance(actual, exact[name], expected) / size
-            allowed = floor + _LEEWAY * _distance(expected, exact[name], expected) / size
-        if not finding.tensor or error * finding.allowed > finding.error * allowed:
-            finding.tensor, finding.error, finding.allowed = name, error, allowed
+        x, y = ours.tensors.get(name), stock.tensors.get(name)
+        found = accuracy.Distance(math.inf, 0.0)
+        if x is not None and y is not None and (x.shape, x.dtype) == (y.shape, y.dtype):
+            floor = _floor(rounded_like or y.dtype, is_alone=wide is None)
+            least = 1e-2 * largest * ("gradient" in name)
+            found = accuracy.distance_in_norm(x, exact[name], y, floor=floor, least_size=least)
+        tensor, worst = _worst[subject]
+        if not tensor or found.error * worst.allowed > worst.error * found.allowed:
+            _worst[subject] = name, found
 
 
 def show() -> list[str]:
     """Prints the table to standard error, and returns the parts that differ."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    numbers = [Column(name, justify="right") for name in ("Calls", "Error", "Rounding allows")]
-    table = Table(Column("Part", overflow="fold"), "Worst", *numbers, "", box=box.SIMPLE_HEAD)
-    for subject, each in _findings.items():
-        verdict = Text("DIFFERS", "red") if each.differs else Text("same", "green")
-        cells = each.tensor, str(each.calls), f"{each.error:.1e}", f"{each.allowed:.1e}"
-        table.add_row(Text(subject), *cells, verdict)
-    console = Console(highlight=False, stderr=True)
-    if not console.is_terminal:
-        console.width = max(console.width, 120)
-    console.print(table if _findings else "Nothing was verified, since nothing was replaced.")
-    for subject, reason in _failures.items():
-        console.print(Text(f"A call of {subject} could not be verified: {reason}"))
-    return [subject for subject, each in _findings.items() if each.differs]
-
-
-def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype]:
-    return tensor.shape, tensor.dtype
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(tensor.float().nan_to_num(0, 0, 0).norm())
-
-
-def _distance(actual: Tensor, exact: Tensor, stock: Tensor) -> float:
-    """Where stock's result is not finite, as after an overflow, nothing is asked."""
-    difference = (actual.float() - exact.float()).where(stock.isfinite() & exact.isfinite(), 0)
-    return float(difference.norm().nan_to_num(math.inf, math.inf))
+    rows = []
+    for subject, (tensor, found) in _worst.items():
+        numbers = str(_calls[subject]), f"{found.error:.1e}", f"{found.allowed:.1e}"
+        rows.append([subject, tensor, *numbers, "same" if found.is_close else "DIFFERS"])
+    table = tables.Table(["Part", "Worst", ">Calls", ">Error", ">Rounding allows", ""], rows)
+    tables.show(
+        table if rows else "Nothing was verified, since nothing was replaced.",
+        *(f"A call of {part} could not be verified: {why}" for part, why in _failures.items()),
+        colours={"same": "green", "DIFFERS": "red"},
+        stderr=True,
+    )
+    return [subject for subject, (_, found) in _worst.items() if not found.is_close]
 
 
 def _floor(dtype: torch.dtype, *, is_alone: bool) -> float:

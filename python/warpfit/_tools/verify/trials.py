@@ -14,6 +14,7 @@ from warpfit._compat.pytree import tree_leaves
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._compile.program import STOCK
 from warpfit._core import ledger, switch, verify
+from warpfit._tools import accuracy
 from warpfit._tools.verify import findings
 from warpfit._tools.verify.copies import Copies
 from warpfit._tools.verify.findings import Results
@@ -29,6 +30,7 @@ _calls: Counter[Hashable] = Counter()
 
 
 def may_start() -> bool:
+    """Tells whether a call at this moment can be run again on copies."""
     return (
         not torch.compiler.is_compiling()
         and not verify.is_on_copies.get()
@@ -39,24 +41,22 @@ def may_start() -> bool:
 
 
 def pure(subject: str, function: Function, /, *args: Any, **kwargs: Any) -> None:
-    """For a function that returns its results."""
-    owner = args[0] if args and isinstance(args[0], nn.Module) else None
-    _compare(subject or args[0].__name__, id(owner), function, function, args, kwargs)
+    """Compares a function that returns its results."""
+    _compare(subject or args[0].__name__, function, function, args, kwargs)
 
 
 def program(_: str, run: Function, region: Any, args: Any, kwargs: Any) -> None:
-    """For a region. One that is left to stock may have effects, and is not run again."""
+    """Compares a region. One that is left to stock may have effects, and is not run again."""
 
     def ours(*args: Any, **kwargs: Any) -> Any:
         return run(region, args, kwargs)
 
     if not region.is_decoding:
-        owner = args[0] if args and isinstance(args[0], nn.Module) else None
-        _compare(region.subject(args), id(owner), ours, region.stock, args, kwargs)
+        _compare(region.subject(args), ours, region.stock, args, kwargs)
 
 
 def in_place(subject: str, function: Function, /, *args: Any, **kwargs: Any) -> None:
-    """For a function that changes lists of tensors which belong together, index by index."""
+    """Compares a function that changes lists of tensors which belong together, index by index."""
 
     def changed(*args: Any, **kwargs: Any) -> Any:
         function(*args, **kwargs)
@@ -66,19 +66,21 @@ def in_place(subject: str, function: Function, /, *args: Any, **kwargs: Any) -> 
     chosen = small[:: max(1, len(small) // _MOST_TENSORS)]
     some = [[each[i].detach() for i in chosen] if each else [] for each in args]
     if chosen:
-        _compare(subject, None, changed, changed, some, kwargs)
+        _compare(subject, changed, changed, some, kwargs)
 
 
 def norm(subject: str, function: Function, tensors: Any, /, *args: Any, **kwargs: Any) -> None:
-    """For the total norm. An iterator is left for the job to exhaust."""
+    """Compares the total norm of gradients. An iterator is left for the job to exhaust."""
     if isinstance(tensors, list | tuple):
         shared = [nn.Parameter(x.detach(), False) for x in tensors if x.numel() <= _MOST_ELEMENTS]
-        _compare(subject, None, function, function, [shared[:256], *args], kwargs)
+        _compare(subject, function, function, [shared[:256], *args], kwargs)
 
 
 def clipping(
     subject: str, function: Function, parameters: Any, /, *args: Any, **kwargs: Any
 ) -> None:
+    """Compares the scaling of gradients."""
+
     def scale(grads: list[Tensor]) -> None:
         holders = [grad.new_empty(()).expand_as(grad) for grad in grads]
         for holder, grad in zip(holders, grads, strict=True):
@@ -106,22 +108,17 @@ def generation(subject: str, _: Function, model: Any, /, *args: Any, **kwargs: A
         ).logits
 
     room = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    hooks = (hook for part in model.modules() for hook in module_hooks.of(part))
-    hooked = not all(map(module_hooks.is_bookkeeping, hooks))
+    hooked = any(map(module_hooks.of_user, model.modules()))
     if not hooked and (room is None or prompt.shape[1] + 4 <= room):
-        _compare(subject, id(model), decode, decode, (), {}, rounded_like=model.dtype)
+        _compare(subject, decode, decode, (), {}, model)
 
 
 def _compare(
-    subject: str,
-    owner: Hashable,
-    ours: Function,
-    stock: Function,
-    args: Any,
-    kwargs: Any,
-    rounded_like: torch.dtype | None = None,
+    subject: str, ours: Function, stock: Function, args: Any, kwargs: Any, model: Any = None
 ) -> None:
-    """`rounded_like` is the dtype of a part that cannot be run in a wider one."""
+    """Notes a call's finding. `model` is one that both use as it is, so there is no wider run."""
+    first = args[0] if args else model
+    owner = id(first) if isinstance(first, nn.Module) else None
     _calls[subject, owner] += 1
     if _calls[subject, owner] > _MOST_CALLS:
         return
@@ -137,20 +134,22 @@ def _compare(
         findings.note_failure(subject, error)
         return
     wide = None
-    if expected is not None and rounded_like is None and not expected.draws:
+    if expected is not None and model is None and not expected.draws:
         autocast = modes.without_autocast()
         with contextlib.suppress(Exception), _unseen(), switch.suspended(), autocast:
             wide = run(stock, Copies(widens=True))
-    findings.note(subject, found, expected or Results({}, False), wide, rounded_like)
+    findings.note(
+        subject, found, expected or Results({}, False), wide, getattr(model, "dtype", None)
+    )
 
 
 def _run(function: Function, copies: Copies, args: Any, kwargs: Any) -> Results | None:
-    """The function's results, and the gradients of a fixed random sum of them."""
-    before = _generators()
+    """Returns the function's results, and the gradients of a fixed random sum of them."""
+    before = accuracy.generator_states()
     result = function(*copies.of(tuple(args)), **copies.of(dict(kwargs)))
     if result is STOCK:
         return None
-    draws = not all(map(torch.equal, before, _generators()))
+    draws = accuracy.generator_states() != before
     outputs = [each for each in tree_leaves(result) if type(each) in PLAIN_TYPES]
     named = {f"result {index}": each.detach() for index, each in enumerate(outputs)}
     if flowing := [each for each in outputs if each.requires_grad]:
@@ -171,11 +170,6 @@ def _upstream(output: Tensor, copies: Copies) -> Tensor:
     return upstream
 
 
-def _generators() -> list[Tensor]:
-    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    return [torch.get_rng_state(), *on_gpu]
-
-
 @contextlib.contextmanager
 def _unseen() -> Iterator[list[ledger.Entry]]:
     """Hides a run from the random generators, a checkpoint, a graphed step and the report.
@@ -184,11 +178,10 @@ def _unseen() -> Iterator[list[ledger.Entry]]:
     """
     calls, token = {row: row.calls for row in ledger.entries()}, verify.is_on_copies.set(True)
     gained: list[ledger.Entry] = []
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with (
-            torch.random.fork_rng(
-                [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-            ),
+            torch.random.fork_rng(gpus),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
             capture.answering((), {}),
         ):

@@ -1,4 +1,4 @@
-"""The model that is to be optimized, and a way to draw its inputs."""
+"""Loads the model that is to be optimized, with a way to draw its inputs."""
 
 import contextlib
 import sys
@@ -18,6 +18,8 @@ _CONVENTION = ("Model", "get_inputs", "get_init_inputs")
 
 
 class Inputs(NamedTuple):
+    """Holds the arguments of one call."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -30,7 +32,9 @@ class Inputs(NamedTuple):
 
 
 @dataclass
-class Subject:
+class Problem:
+    """Holds a model on its device, and draws inputs for it from a seed."""
+
     model: nn.Module
     device: torch.device
     dtype: torch.dtype | None  # for floating-point inputs, if it is not their own
@@ -48,7 +52,7 @@ class Subject:
 
 @contextlib.contextmanager
 def blamed_on(activity: str) -> Iterator[None]:
-    """For the user's own code."""
+    """Turns an exception of the user's own code into a message that says what was under way."""
     try:
         yield
     except Error:
@@ -61,16 +65,13 @@ def blamed_on(activity: str) -> Iterator[None]:
 
 def load(
     source: Path, device: torch.device, dtype: torch.dtype | None, shape: tuple[int, int]
-) -> Subject:
-    """`shape` is the batch and the tokens of a Transformers model's input."""
+) -> Problem:
+    """Loads a file or a Transformers folder. `shape` is the batch and the tokens for a folder."""
     torch.manual_seed(0)
-    notes: list[str] = []
     if source.is_dir():
-        model, draw = _from_folder(source, dtype, shape, notes)
-        dtype = dtype or next(model.parameters()).dtype
-        return Subject(model.to(device).eval(), device, dtype, draw, notes)
+        return _from_folder(source, device, dtype, shape)
     model, draw = _from_file(source)
-    return Subject(model.to(device=device, dtype=dtype), device, dtype, draw, notes)
+    return Problem(model.to(device=device, dtype=dtype), device, dtype, draw, [])
 
 
 def _from_file(path: Path) -> tuple[nn.Module, Callable[[], Inputs]]:
@@ -92,38 +93,25 @@ def _from_file(path: Path) -> tuple[nn.Module, Callable[[], Inputs]]:
 
 
 def _from_folder(
-    folder: Path, dtype: torch.dtype | None, shape: tuple[int, int], notes: list[str]
-) -> tuple[nn.Module, Callable[[], Inputs]]:
+    folder: Path, device: torch.device, dtype: torch.dtype | None, shape: tuple[int, int]
+) -> Problem:
     if not (folder / "config.json").is_file():
         raise ArgumentError(f"{folder} has no config.json, so it is no Transformers model")
     with blamed_on(f"loading {folder}"):
-        import transformers
+        from warpfit._hf import folders
 
-        config = transformers.AutoConfig.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False
-        )
-        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        usual = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-        cls: Any = getattr(transformers, (config.architectures or [""])[0], usual)
-        dtype = dtype or config.dtype or torch.float32
-        if any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
-            model = cls.from_pretrained(folder, dtype=dtype, local_files_only=True)
-        else:
-            notes.append("The folder has no weights, so the model has random ones.")
-            model = (usual.from_config(config) if cls is usual else cls(config)).to(dtype)
-    text, (batch, tokens) = config.get_text_config(), shape
+        model = folders.load(folder, dtype)
 
     def draw() -> Inputs:
-        if model.main_input_name == "pixel_values":
-            size = getattr(config, "image_size", 224)
-            sides = (size, size) if isinstance(size, int) else size
-            return Inputs((torch.randn(batch, getattr(config, "num_channels", 3), *sides),), {})
-        if model.main_input_name != "input_ids" or config.is_encoder_decoder:
+        if (drawn := folders.random_inputs(model, *shape)) is None:
             raise ArgumentError(
                 f"no inputs can be invented for a {type(model).__name__}: give a file with "
                 f"{', '.join(_CONVENTION)}"
             )
-        no_cache = {"use_cache": False} if getattr(text, "use_cache", False) else {}
-        return Inputs((torch.randint(text.vocab_size, (batch, tokens)),), no_cache)
+        return Inputs(drawn[:1], drawn[1])
 
-    return model, draw
+    dtype = dtype or next(model.parameters()).dtype
+    problem = Problem(model.to(device).eval(), device, dtype, draw, [])
+    if not folders.has_weights(folder):
+        problem.notes.append("The folder has no weights, so the model has random ones.")
+    return problem

@@ -1,0 +1,40 @@
+"""Loads the model in a Transformers folder, and invents inputs for it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+
+def has_weights(folder: Path) -> bool:
+    """Tells whether the folder holds a checkpoint beside its config."""
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def load(folder: Path, dtype: torch.dtype | None) -> Any:
+    """Returns the model, with random weights if there are none. No code in the folder is run."""
+    config = transformers.AutoConfig.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=False
+    )
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    usual = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+    cls: Any = getattr(transformers, (config.architectures or [""])[0], usual)
+    dtype = dtype or config.dtype or torch.float32
+    if has_weights(folder):
+        return cls.from_pretrained(folder, dtype=dtype, local_files_only=True)
+    return (usual.from_config(config) if cls is usual else cls(config)).to(dtype)
+
+
+def random_inputs(model: Any, batch: int, tokens: int) -> tuple[Tensor, dict[str, Any]] | None:
+    """Returns pixels or token ids, and the keywords for them, unless the model needs others."""
+    config, text = model.config, model.config.get_text_config()
+    if model.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else size
+        return torch.randn(batch, getattr(config, "num_channels", 3), *sides), {}
+    if model.main_input_name != "input_ids" or config.is_encoder_decoder:
+        return None
+    no_cache = {"use_cache": False} if getattr(text, "use_cache", False) else {}
+    return torch.randint(text.vocab_size, (batch, tokens)), no_cache
