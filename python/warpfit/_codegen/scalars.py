@@ -186,6 +186,7 @@ def infix(symbol: str, a: Any, b: Any, kind: Kind | None = None) -> Scalar:
 
 
 def call(name: str, *operands: Any) -> Scalar:
+    """Calls a device function on operands that are brought to one kind."""
     alike = _alike(operands)
     return make("call", "bool" if name == "equal" else alike[0].kind, alike, name)
 
@@ -211,6 +212,7 @@ def below(index: Index, limit: Index | Size) -> Scalar:
 
 
 def inside(index: Index, size: Size) -> Scalar:
+    """Returns the bounds check of an index, without the halves that always hold."""
     return from_zero(index) & below(index, size)
 
 

@@ -36,6 +36,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def unknowns_in(size: Size) -> set[Unknown]:
+    """Returns the run-time numbers that the size depends on."""
     return set() if isinstance(size, int) else size.free_symbols
 
 

@@ -156,6 +156,7 @@ def pointwise(
 
 
 def retyped(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns x in that dtype, as a copy only if it has another."""
     return x if x.dtype == dtype else copied(x, dtype)
 
 

@@ -151,7 +151,7 @@ class _Graph:
     def __init__(
         self, run: Run, recorder: Recorder, inputs: list[Any], moving: set[int], like: Sequence[Any]
     ) -> None:
-        """`like` are the results of a plain run, which show how much would be copied out."""
+        """Captures `run`. `like` are a plain run's results, which show how much is copied out."""
         copied = [*_new_storages(like, inputs).values(), *(inputs[place] for place in moving)]
         if sum(each.nbytes for each in copied) > _MOST_COPIED_BYTES:
             raise Declined("it would hold a second copy of too much")

@@ -51,6 +51,30 @@ def test_a_progress_bar_s_thread_is_no_company_but_a_worker_is(monkeypatch):
     assert not threads.is_alone()
 
 
+def test_a_recorder_s_stream_runs_between_two_waits_even_if_the_work_raises(monkeypatch):
+    waits, current = [], []
+
+    def stream(name):
+        return SimpleNamespace(name=name, wait_stream=lambda on: waits.append((name, on.name)))
+
+    @contextlib.contextmanager
+    def made_current(entered):
+        current.append(entered)
+        try:
+            yield
+        finally:
+            current.pop()
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: current[-1])
+    monkeypatch.setattr(torch.cuda, "stream", made_current)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    recorder = Recorder(GPU, stream("own"))
+    with made_current(stream("caller")), contextlib.suppress(KeyError), recorder.own_stream():
+        waits.append(current[-1].name)
+        raise KeyError
+    assert waits == [("own", "caller"), "own", ("caller", "own")]
+
+
 def training_step(model):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     model(torch.ones(2)).sum().backward()

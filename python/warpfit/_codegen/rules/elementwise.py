@@ -225,7 +225,7 @@ for _name, _formula in _LOGICAL.items():
 
 
 def _by_whole_number(formula: Formula, out: Result, x: Any, divisor: Any) -> Tensor:
-    """Any other divisor of integers might be 0, which PyTorch reports."""
+    """Divides integers by a fixed number. Any other might be 0, which PyTorch reports."""
     is_signed = out.dtype.is_signed and not out.dtype.is_floating_point
     if not is_signed or type(divisor) is not int or not 0 < divisor <= torch.iinfo(out.dtype).max:
         raise Unsupported("it is covered only for signed integers and a fixed divisor above 0")
