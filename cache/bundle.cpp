@@ -73,7 +73,9 @@ void Bundle::write(const std::filesystem::path& path, const std::set<RecordId>& 
   }
   check_writable(path);
   const Draft draft(folder_of(path));
-  Header header{kMagic, kBundleFormat, static_cast<uint32_t>(ids.size()), sizeof header, 0};
+  const uint32_t format =
+      std::ranges::count(ids, Kind::kArtifact, &RecordId::kind) == 0 ? 1 : kBundleFormat;
+  Header header{kMagic, format, static_cast<uint32_t>(ids.size()), sizeof header, 0};
   draft.write(bytes_of(header));
   std::string index;
   for (const RecordId id : ids) {
@@ -105,6 +107,14 @@ std::vector<RecordId> Bundle::ids() const {
   std::vector<RecordId> all(index_.size());
   std::ranges::transform(index_, all.begin(), &Slot::id);
   return all;
+}
+
+std::vector<RecordId> Bundle::ids_under(uint64_t high) const {
+  const auto slots =
+      std::ranges::equal_range(index_, high, {}, [](const Slot& slot) { return slot.key.high; });
+  std::vector<RecordId> found(slots.size());
+  std::ranges::transform(slots, found.begin(), &Slot::id);
+  return found;
 }
 
 std::optional<std::string> Bundle::read(RecordId id) const {

@@ -12,7 +12,9 @@
 
 namespace warpfit::cache {
 
-inline constexpr uint32_t kBundleFormat = 1;
+/// Format 2 adds artifacts. A bundle that has none is written in format 1, for every release to
+/// read.
+inline constexpr uint32_t kBundleFormat = 2;
 inline constexpr uint32_t kMaxBundleRecords = 1'000'000;
 
 /// Many records in one read-only file. Opening it reads only the header and the index. It is read
@@ -30,6 +32,10 @@ class Bundle : public Layer {
   static void check_writable(const std::filesystem::path& path);
 
   [[nodiscard]] std::vector<RecordId> ids() const override;
+  [[nodiscard]] std::vector<RecordId> ids_under(uint64_t high) const override;
+  [[nodiscard]] std::vector<Artifact> legacy_artifacts(std::string_view) const override {
+    return {};
+  }
 
  private:
   struct Slot {

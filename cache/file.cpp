@@ -1,5 +1,6 @@
 #include "cache/file.hpp"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
@@ -57,19 +58,30 @@ void fail(std::string_view action, const fs::path& path) {
   throw Error(fmt::format("cannot {} {}: {}", action, path.string(), reason));
 }
 
-std::vector<fs::path> files_in(const fs::path& folder) {
+// Not directory_iterator, which makes a path of every name, though a look-up wants only a few.
+std::vector<fs::path> files_in(const fs::path& folder, std::string_view prefix) {
+  const auto close = [](DIR* opened) { ::closedir(opened); };
+  const std::unique_ptr<DIR, decltype(close)> listing(::opendir(folder.c_str()), close);
+  if (!listing && is_absent(errno)) return {};
+  if (!listing) fail("list", folder);
+  const auto next = [&] {
+    errno = 0;
+    return ::readdir(listing.get());  // NOLINT(concurrency-mt-unsafe): no other thread has it.
+  };
   std::vector<fs::path> files;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+  while (const dirent* entry = next()) {
+    if (!std::string_view(entry->d_name).starts_with(prefix)) continue;
+    fs::path path = folder / entry->d_name;
     std::error_code vanished;
-    if (!entry->is_symlink(vanished) && entry->is_regular_file(vanished)) {
-      files.push_back(entry->path());
-    }
+    if (entry->d_type == DT_REG || fs::is_regular_file(fs::symlink_status(path, vanished)))
+      files.push_back(std::move(path));
   }
-  if (error && !is_absent(error.value())) {
-    throw Error(fmt::format("cannot list {}: {}", folder.string(), error.message()));
-  }
+  if (errno != 0 && !is_absent(errno)) fail("list", folder);
   return files;
+}
+
+void remove_file(const fs::path& path) {
+  if (::unlink(path.c_str()) != 0 && !is_absent(errno)) fail("remove", path);
 }
 
 void resize(const fs::path& path, off_t bytes) {

@@ -14,8 +14,13 @@ namespace warpfit::cache {
 /// Throws Error with the text of errno: "cannot <action> <path>: <reason>".
 [[noreturn]] void fail(std::string_view action, const std::filesystem::path& path);
 
-/// The regular files in `folder`: none if there is no such folder. Throws Error.
-[[nodiscard]] std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder);
+/// The regular files in `folder` whose names start with `prefix`: none if there is no such folder.
+/// Throws Error.
+[[nodiscard]] std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder,
+                                                          std::string_view prefix = "");
+
+/// Does nothing if there is no such file. Throws Error.
+void remove_file(const std::filesystem::path& path);
 
 /// Does nothing if there is no such file. Throws Error.
 void resize(const std::filesystem::path& path, off_t bytes);

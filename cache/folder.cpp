@@ -13,6 +13,7 @@
 
 #include "cache/error.hpp"
 #include "cache/file.hpp"
+#include "cache/legacy.hpp"
 #include "cache/lock.hpp"
 
 namespace warpfit::cache {
@@ -24,7 +25,7 @@ constexpr std::string_view kDrafts = "drafts";
 constexpr std::string_view kLockFile = "warpfit.lock";
 /// Its length is the number of blocks in use: writers add to it with one append and no lock.
 constexpr std::string_view kUsageFile = "warpfit.usage";
-constexpr std::array<std::string_view, 2> kExtensions{".wfkernel", ".wfwinner"};
+constexpr std::array<std::string_view, 3> kExtensions{".wfkernel", ".wfwinner", ".wfartifact"};
 
 constexpr uint64_t kBlockBytes = 4096;
 constexpr time_t kTouchEverySeconds = 60;
@@ -45,6 +46,19 @@ void make_folder(const fs::path& path, mode_t mode) {
 bool holds_newer_record(const fs::path& path) {
   const auto file = File::find(path);
   return file && is_newer_record(file->read(0, kRecordHeaderBytes));
+}
+
+std::vector<RecordId> ids_of(const std::vector<fs::path>& files) {
+  std::vector<RecordId> all;
+  for (const fs::path& path : files) {
+    const std::optional<Key> key = Key::from_hex(path.stem().string());
+    const auto* extension = std::ranges::find(kExtensions, path.extension().string());
+    if (key && extension != kExtensions.end()) {
+      all.push_back({*key, static_cast<Kind>(extension - kExtensions.begin())});
+    }
+  }
+  std::ranges::sort(all);
+  return all;
 }
 
 }  // namespace
@@ -70,7 +84,9 @@ void Folder::check_trust() const {
 
 void Folder::check_is_cache() const {
   std::error_code error;
-  if (fs::exists(root_ / kRecords, error) || fs::is_empty(root_, error)) return;
+  if (fs::exists(root_ / kRecords, error) || legacy::has_programs(root_) ||
+      fs::is_empty(root_, error))
+    return;
   if (error) throw Error(fmt::format("cannot list {}: {}", root_.string(), error.message()));
   throw Error(
       fmt::format("{} is not a cache folder: it has no {}/. For a bundle, give the file itself",
@@ -93,17 +109,15 @@ void Folder::probe() const {
 
 fs::path Folder::lock_file() const { return root_ / kLockFile; }
 
-std::vector<RecordId> Folder::ids() const {
-  std::vector<RecordId> all;
-  for (const fs::path& path : files_in(root_ / kRecords)) {
-    const std::optional<Key> key = Key::from_hex(path.stem().string());
-    const auto* extension = std::ranges::find(kExtensions, path.extension().string());
-    if (key && extension != kExtensions.end()) {
-      all.push_back({*key, static_cast<Kind>(extension - kExtensions.begin())});
-    }
-  }
-  std::ranges::sort(all);
-  return all;
+std::vector<RecordId> Folder::ids() const { return ids_of(files_in(root_ / kRecords)); }
+
+std::vector<RecordId> Folder::ids_under(uint64_t high) const {
+  return ids_of(files_in(root_ / kRecords, fmt::format("{:016x}", high)));
+}
+
+std::vector<Artifact> Folder::legacy_artifacts(std::string_view prefix) const {
+  check_trust();
+  return legacy::artifacts(root_, prefix);
 }
 
 std::optional<Record> Folder::publish(RecordId id, std::string_view bytes) const {
@@ -169,8 +183,7 @@ void Folder::evict(uint64_t max_bytes) const {
     // A newer record is not counted either: if it were, every publish could start a futile scan.
     bytes_left -= bytes;
     const fs::path path = locate(id);
-    if (holds_newer_record(path)) continue;
-    if (::unlink(path.c_str()) != 0 && errno != ENOENT) fail("remove", path);
+    if (!holds_newer_record(path)) remove_file(path);
   }
 
   const off_t published_meanwhile = std::max<off_t>(counted_blocks() - counted_before, 0);
@@ -178,12 +191,14 @@ void Folder::evict(uint64_t max_bytes) const {
   resize(usage, blocks);
 }
 
+void Folder::remove(RecordId id) const { remove_file(locate(id)); }
+
 void Folder::remove_damaged() const {
   for (const RecordId id : ids()) {
     try {
       static_cast<void>(find(id));
     } catch (const Damaged&) {
-      if (::unlink(locate(id).c_str()) != 0 && errno != ENOENT) fail("remove", locate(id));
+      remove(id);
     } catch (const NewerFormat&) {  // NOLINT(bugprone-empty-catch): a later release may want it.
     }
   }

@@ -28,6 +28,8 @@ class Folder : public Layer {
 
   [[nodiscard]] std::filesystem::path lock_file() const;
   [[nodiscard]] std::vector<RecordId> ids() const override;
+  [[nodiscard]] std::vector<RecordId> ids_under(uint64_t high) const override;
+  [[nodiscard]] std::vector<Artifact> legacy_artifacts(std::string_view prefix) const override;
 
   /// Files `bytes` under `id`, or returns the sound record that was there first.
   [[nodiscard]] std::optional<Record> publish(RecordId id, std::string_view bytes) const;
@@ -39,6 +41,7 @@ class Folder : public Layer {
   /// Removes the least recently used records until at most `max_bytes` are left, and abandoned
   /// drafts. Each record counts as whole 4 KiB blocks. Records of a newer format stay.
   void evict(uint64_t max_bytes) const;
+  void remove(RecordId id) const;
   void remove_damaged() const;
 
  private:

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cache/record.hpp"
@@ -23,6 +24,10 @@ class Layer {
 
   /// What is filed here, in order, readable or not.
   [[nodiscard]] virtual std::vector<RecordId> ids() const = 0;
+  /// Those of `ids()` whose keys have this upper half.
+  [[nodiscard]] virtual std::vector<RecordId> ids_under(uint64_t high) const = 0;
+  /// The artifacts that lie here as plain files, and whose names start with `prefix`.
+  [[nodiscard]] virtual std::vector<Artifact> legacy_artifacts(std::string_view prefix) const = 0;
 
   /// Throws Damaged, NewerFormat or, if the record cannot be read at all, Error.
   [[nodiscard]] std::optional<Stored> find(RecordId id) const;

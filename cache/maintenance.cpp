@@ -9,6 +9,7 @@
 #include "cache/bundle.hpp"
 #include "cache/error.hpp"
 #include "cache/folder.hpp"
+#include "cache/legacy.hpp"
 
 namespace warpfit::cache {
 namespace fs = std::filesystem;
@@ -36,6 +37,11 @@ void inspect(const fs::path& path, const std::function<void(const Finding&)>& vi
     }
     visit(finding);
   }
+  for (Artifact& artifact : layer->legacy_artifacts("")) {
+    const RecordId id{artifact.key(), Kind::kArtifact};
+    const uint64_t bytes = artifact.data.size();
+    if (!std::ranges::binary_search(ids, id)) visit({id, std::move(artifact), bytes, {}});
+  }
 }
 
 void merge(std::span<const fs::path> sources, const fs::path& bundle) {
@@ -45,6 +51,10 @@ void merge(std::span<const fs::path> sources, const fs::path& bundle) {
     for (const RecordId id : layer->ids()) {
       if (records.contains(id)) continue;
       if (auto stored = layer->find(id)) records.emplace(id, std::move(*stored));
+    }
+    for (const Artifact& artifact : layer->legacy_artifacts("")) {
+      const Key key = artifact.key();
+      records.try_emplace({key, Kind::kArtifact}, Stored{artifact, encode(key, artifact)});
     }
   }
   std::set<RecordId> ids;
@@ -65,6 +75,7 @@ void prune(const fs::path& folder, uint64_t max_bytes) {
   cache.check_is_cache();
   cache.remove_damaged();
   cache.evict(max_bytes);
+  if (max_bytes == 0) legacy::remove_all(folder);
 }
 
 }  // namespace warpfit::cache

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <msgpack.hpp>
@@ -139,6 +140,17 @@ void pack(Packer& out, Key key, const Winner& winner) {
   out.pack("default_seconds").pack(winner.default_seconds);
 }
 
+void pack(Packer& out, Key key, const Artifact& artifact) {
+  const auto size = static_cast<uint32_t>(artifact.data.size());
+  out.pack_map(6);
+  out.pack("kind").pack("artifact");
+  out.pack("key").pack(key.hex());
+  out.pack("artifact").pack(artifact.kind);
+  out.pack("name").pack(artifact.name);
+  out.pack("serial").pack(artifact.serial);
+  out.pack("data").pack_bin(size).pack_bin_body(artifact.data.data(), size);
+}
+
 template <typename Refusal>
 void check_size(size_t bytes) {
   if (bytes > kMaxRecordBytes) {
@@ -147,6 +159,21 @@ void check_size(size_t bytes) {
 }
 
 }  // namespace
+
+Key Artifact::key() const {
+  const Key named = Key().with(kind).with(name);
+  return kind == kProgram ? Key{named.high, named.with(data).low} : named;
+}
+
+std::string source_name(const std::string& file) {
+  constexpr std::string_view kExtension = ".cu";
+  if (!file.ends_with(kExtension)) return file;
+  return file.substr(0, std::min(file.size() - kExtension.size(), kMaxTemplateName));
+}
+
+const char* name_of(Kind kind) {
+  return std::array{"kernel", "winner", "artifact"}.at(static_cast<size_t>(kind));
+}
 
 std::string encode(Key key, const Record& record) {
   msgpack::sbuffer buffer;
@@ -170,11 +197,15 @@ Record decode(RecordId id, std::string_view bytes) {
   if (checksum(body) != header.checksum) throw Damaged("its checksum is wrong");
 
   const Fields fields(body);
-  const bool kernel = id.kind == Kind::kKernel;
-  if (fields.key("key") != id.key || fields.text("kind") != (kernel ? "kernel" : "winner")) {
+  if (fields.key("key") != id.key || fields.text("kind") != name_of(id.kind)) {
     throw Damaged("it is filed under another record's name");
   }
-  if (kernel) return Kernel{fields.text("name"), fields.text("arch"), fields.text("image")};
+  if (id.kind == Kind::kKernel)
+    return Kernel{fields.text("name"), fields.text("arch"), fields.text("image")};
+  if (id.kind == Kind::kArtifact) {
+    return Artifact{fields.text("artifact"), fields.text("name"), fields.text("data"),
+                    fields.number("serial")};
+  }
   return Winner{fields.text("name"),
                 fields.text("device"),
                 fields.text("call"),

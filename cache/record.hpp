@@ -32,10 +32,40 @@ struct Winner {
   bool operator==(const Winner&) const = default;
 };
 
-using Record = std::variant<Kernel, Winner>;
+/// What a front end has worked out, as bytes that the cache does not read.
+struct Artifact {
+  std::string kind;  ///< One of those below. A later release may add more.
+  std::string name;
+  std::string data;
+  double serial = 0;  ///< Of the programs that share a name, a later one has a higher.
+
+  /// Programs of one name share its upper half, so that they can be listed. Of any other kind, a
+  /// name has one key.
+  [[nodiscard]] Key key() const;
+
+  bool operator==(const Artifact&) const = default;
+};
+
+/// A traced program. Its name is its topic.
+inline constexpr const char* kProgram = "program";
+/// A file of a generated template.
+inline constexpr const char* kSource = "source";
+/// Which of a template and a library call was faster: one of the two words below.
+inline constexpr const char* kVerdict = "verdict";
+inline constexpr const char* kTemplateWins = "template";
+inline constexpr const char* kLibraryWins = "library";
+
+/// What a generated file is filed as: a header as it is included, and a template as a workload
+/// names it, which is without its extension and cut to this many characters.
+inline constexpr size_t kMaxTemplateName = 64;
+[[nodiscard]] std::string source_name(const std::string& file);
+
+using Record = std::variant<Kernel, Winner, Artifact>;
 
 /// In the order of Record's alternatives. Bundles store these numbers.
-enum class Kind : uint8_t { kKernel, kWinner };
+enum class Kind : uint8_t { kKernel, kWinner, kArtifact };
+
+[[nodiscard]] const char* name_of(Kind kind);
 
 /// What a record is filed under. A kernel and a winner may share a key.
 struct RecordId {

@@ -2,9 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "cache/folder.hpp"
 #include "cache/layer.hpp"
@@ -68,6 +71,25 @@ struct Store::State {
     return std::move(stored->record);
   }
 
+  /// Runs `action` on each layer and then on the folder.
+  void for_each_place(const std::function<void(const Layer&)>& action) {
+    for (const auto& layer : layers) attempt([&] { action(*layer); });
+    if (folder) attempt([&] { action(*folder); });
+  }
+
+  std::set<RecordId> ids_under(uint64_t high) {
+    std::set<RecordId> ids;
+    for_each_place([&](const Layer& place) {
+      for (const RecordId id : place.ids_under(high)) ids.insert(id);
+    });
+    const std::lock_guard guard(fork_safe_mutex());
+    for (auto entry = memory.lower_bound({{high, 0}});
+         entry != memory.end() && entry->first.key.high == high; ++entry) {
+      ids.insert(entry->first);
+    }
+    return ids;
+  }
+
   Record publish(Key key, Record record) {
     const RecordId id{key, static_cast<Kind>(record.index())};
     if (auto first = find(id)) return std::move(*first);
@@ -125,6 +147,43 @@ Kernel Store::publish(Key key, Kernel kernel) {
 
 Winner Store::publish(Key key, Winner winner) {
   return std::get<Winner>(state_->publish(key, std::move(winner)));
+}
+
+std::optional<Artifact> Store::find_artifact(const std::string& kind, const std::string& name) {
+  const Key key = Artifact{kind, name, ""}.key();
+  std::optional<Artifact> found = as<Artifact>(state_->find({key, Kind::kArtifact}));
+  state_->for_each_place([&](const Layer& place) {
+    if (found) return;
+    for (Artifact& artifact : place.legacy_artifacts(name)) {
+      if (artifact.key() == key) found = std::move(artifact);
+    }
+  });
+  return found;
+}
+
+Artifact Store::publish(Artifact artifact) {
+  const Key key = artifact.key();
+  return std::get<Artifact>(state_->publish(key, std::move(artifact)));
+}
+
+std::vector<Artifact> Store::find_programs(const std::string& topic) {
+  std::vector<Artifact> programs;
+  for (const RecordId id : state_->ids_under(Artifact{kProgram, topic, ""}.key().high)) {
+    if (id.kind != Kind::kArtifact) continue;
+    std::optional<Artifact> found = as<Artifact>(state_->find(id));
+    if (found && found->kind == kProgram && found->name == topic && !std::isnan(found->serial))
+      programs.push_back(std::move(*found));
+  }
+  std::ranges::stable_sort(programs, std::greater(), &Artifact::serial);
+  return programs;
+}
+
+void Store::add_program(const std::string& topic, std::string data) {
+  const std::vector<Artifact> earlier = find_programs(topic);
+  if (std::ranges::count(earlier, data, &Artifact::data) != 0) return;
+  publish({kProgram, topic, std::move(data), earlier.empty() ? 0 : earlier.front().serial + 1});
+  for (size_t i = kMaxProgramsPerTopic - 1; state_->folder && i < earlier.size(); ++i)
+    state_->attempt([&] { state_->folder->remove({earlier[i].key(), Kind::kArtifact}); });
 }
 
 std::shared_ptr<void> Store::lock(Key key, std::chrono::milliseconds patience) {

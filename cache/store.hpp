@@ -16,6 +16,8 @@
 namespace warpfit::cache {
 
 inline constexpr uint64_t kDefaultMaxBytes = uint64_t{1} << 30;
+/// A topic's programs are tried in turn, so those that no longer apply must not pile up.
+inline constexpr size_t kMaxProgramsPerTopic = 32;
 
 struct StoreOptions {
   std::vector<std::filesystem::path> layers;  ///< Read-only, searched first and in order.
@@ -39,6 +41,17 @@ class Store {
   /// The first record published under a key stands. Returns it, whoever published it.
   Kernel publish(Key key, Kernel kernel);
   Winner publish(Key key, Winner winner);
+
+  /// For a kind that has one artifact to a name: any but kProgram.
+  [[nodiscard]] std::optional<Artifact> find_artifact(const std::string& kind,
+                                                      const std::string& name);
+  Artifact publish(Artifact artifact);
+
+  /// Those of every layer and of the folder, the latest first.
+  [[nodiscard]] std::vector<Artifact> find_programs(const std::string& topic);
+  /// Each is a record of its own, so writers never lose each other's, and merged caches keep all.
+  /// The folder keeps the latest kMaxProgramsPerTopic.
+  void add_program(const std::string& topic, std::string data);
 
   /// Keeps other threads and processes off `key` while the result lives. After `patience` the
   /// caller goes ahead without the lock, which only saves duplicate work: the result is null.

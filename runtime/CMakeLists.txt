@@ -3,15 +3,18 @@ add_subdirectory(backend/host)
 # Everything but the C boundary, so that tests can reach inside.
 add_library(warpfit_core STATIC
   backend/cuda/cuda.cpp backend/cuda/driver.cpp backend/cuda/graph.cpp backend/cuda/nvrtc.cpp
-  deploy/entry.cpp deploy/prewarm.cpp deploy/recorder.cpp deploy/stand_in.cpp deploy/workload.cpp
+  deploy/artifacts.cpp deploy/entry.cpp deploy/prewarm.cpp deploy/recorder.cpp deploy/stand_in.cpp
+  deploy/workload.cpp
   dispatch/recording.cpp dispatch/region.cpp dispatch/runtime.cpp dispatch/settings.cpp
   dispatch/shortcut.cpp dispatch/template.cpp dispatch/variant.cpp
   plan/blueprint.cpp plan/device.cpp plan/launch.cpp plan/plan.cpp
-  spec/call.cpp spec/conditions.cpp spec/declaration.cpp spec/directives.cpp spec/expression.cpp
-  spec/expression_parser.cpp spec/fields.cpp spec/flags.cpp spec/generate.cpp spec/includes.cpp
-  spec/layout.cpp spec/macros.cpp spec/signatures.cpp spec/space.cpp spec/text.cpp spec/tokens.cpp
+  spec/call.cpp spec/conditions.cpp spec/declaration.cpp spec/describe.cpp spec/directives.cpp
+  spec/expression.cpp spec/expression_parser.cpp spec/fields.cpp spec/flags.cpp spec/generate.cpp
+  spec/includes.cpp spec/layout.cpp spec/macros.cpp spec/signatures.cpp spec/space.cpp spec/text.cpp
+  spec/tokens.cpp
   support/threads.cpp
-  tune/bench.cpp tune/budget.cpp tune/compare.cpp tune/numbers.cpp tune/sample.cpp tune/search.cpp)
+  tune/bench.cpp tune/budget.cpp tune/compare.cpp tune/contest.cpp tune/invent.cpp tune/numbers.cpp
+  tune/sample.cpp tune/search.cpp)
 target_include_directories(warpfit_core PUBLIC "${PROJECT_SOURCE_DIR}" include)
 target_link_libraries(warpfit_core
   PUBLIC warpfit_cache headers::fmt Threads::Threads ${CMAKE_DL_LIBS}
@@ -22,7 +25,7 @@ target_precompile_headers(warpfit_core PRIVATE <fmt/ranges.h> <algorithm> <files
 
 file(GLOB_RECURSE templates CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/templates/*.cu"
                                               "${PROJECT_SOURCE_DIR}/templates/*.cuh")
-# The Python package copies these beside the templates that it generates.
+# The Python package hands these over with the templates that it generates.
 list(FILTER templates EXCLUDE REGEX "lib/fused/")
 warpfit_embed(warpfit_core embedded_templates "${PROJECT_SOURCE_DIR}/templates" ${templates})
 

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <exception>
 #include <optional>
 #include <string>
 
@@ -26,6 +27,31 @@ wf_status without_gil(auto work) {
   const py::gil_scoped_release release;
   return work();
 }
+
+/// Carries what a callback raises, a KeyboardInterrupt above all, through the library.
+class Callbacks {
+ public:
+  /// Runs Python code from within a call into the library.
+  wf_status run(auto work) noexcept {
+    const py::gil_scoped_acquire gil;
+    try {
+      work();
+      return WF_OK;
+    } catch (...) {
+      raised_ = std::current_exception();
+      return WF_ERROR_INTERNAL;
+    }
+  }
+
+  /// Raises what a callback did, or else the library's own error.
+  void check(wf_status status) const {
+    if (raised_) std::rethrow_exception(raised_);
+    python::check(status);
+  }
+
+ private:
+  std::exception_ptr raised_;
+};
 
 inline const char* or_null(const std::optional<std::string>& text) {
   return text ? text->c_str() : nullptr;

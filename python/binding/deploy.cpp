@@ -2,7 +2,6 @@
 
 #include <pybind11/stl.h>
 
-#include <exception>
 #include <vector>
 
 namespace warpfit::python {
@@ -17,15 +16,17 @@ py::object text_or_none(const char* text) {
 }
 
 py::dict as_dict(const wf_cache_record& record) {
-  py::dict row("kind"_a = record.is_winner != 0 ? "winner" : "kernel", "key"_a = record.key,
-               "bytes"_a = record.bytes, "problem"_a = text_or_none(record.problem),
-               "template"_a = text_or_none(record.name), "target"_a = text_or_none(record.target));
+  py::dict row("kind"_a = text_or_none(record.kind), "key"_a = record.key, "bytes"_a = record.bytes,
+               "problem"_a = text_or_none(record.problem), "template"_a = text_or_none(record.name),
+               "target"_a = text_or_none(record.target));
   if (record.configuration != nullptr) {
     row["call"] = text_or_none(record.call);
     row["configuration"] = text_or_none(record.configuration);
     row["seconds"] = record.seconds;
     row["default_seconds"] = record.default_seconds;
   }
+  if (record.data != nullptr)
+    row["data"] = py::bytes(static_cast<const char*>(record.data), record.data_bytes);
   return row;
 }
 
@@ -54,20 +55,12 @@ void prune(const std::string& folder, uint64_t max_bytes) {
 void prewarm(wf_runtime* runtime, const std::string& workload, const std::string& bundle,
              std::span<wf_template* const> templates, wf_device device, const char* archs,
              const py::function& progress) {
-  struct Context {
-    const py::function& progress;
-    std::exception_ptr raised;
-  } context{progress, nullptr};
+  struct Context : Callbacks {
+    py::function progress;
+  } context{{}, progress};
   const auto report = [](void* pointer, const char* stage, size_t done, size_t total) noexcept {
     Context& called = *static_cast<Context*>(pointer);
-    const py::gil_scoped_acquire gil;
-    try {
-      called.progress(stage, done, total);
-      return WF_OK;
-    } catch (...) {
-      called.raised = std::current_exception();
-      return WF_ERROR_INTERNAL;
-    }
+    return called.run([&] { called.progress(stage, done, total); });
   };
   const wf_prewarm_options options{.size = sizeof(options),
                                    .workload = workload.c_str(),
@@ -78,9 +71,24 @@ void prewarm(wf_runtime* runtime, const std::string& workload, const std::string
                                    .template_count = templates.size(),
                                    .progress = report,
                                    .progress_context = &context};
-  const wf_status status = without_gil([&] { return wf_prewarm(runtime, &options); });
-  if (context.raised) std::rethrow_exception(context.raised);
-  check(status);
+  context.check(without_gil([&] { return wf_prewarm(runtime, &options); }));
+}
+
+void save_program(wf_runtime* runtime, const std::string& topic, const std::string& data) {
+  check(without_gil(
+      [&] { return wf_program_save(runtime, topic.c_str(), data.data(), data.size()); }));
+}
+
+py::list load_programs(wf_runtime* runtime, const std::string& topic) {
+  std::vector<std::string> found;
+  const auto visit = [](void* list, const void* data, size_t bytes) {
+    static_cast<std::vector<std::string>*>(list)->emplace_back(static_cast<const char*>(data),
+                                                               bytes);
+  };
+  check(without_gil([&] { return wf_program_load(runtime, topic.c_str(), visit, &found); }));
+  py::list programs;
+  for (const std::string& data : found) programs.append(py::bytes(data));
+  return programs;
 }
 
 void define_cache(py::module_& module) {

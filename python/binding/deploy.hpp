@@ -12,6 +12,9 @@ void prewarm(wf_runtime* runtime, const std::string& workload, const std::string
              std::span<wf_template* const> templates, wf_device device, const char* archs,
              const py::function& progress);
 
+void save_program(wf_runtime* runtime, const std::string& topic, const std::string& data);
+py::list load_programs(wf_runtime* runtime, const std::string& topic);
+
 /// Adds the functions behind `warpfit cache`.
 void define_cache(py::module_& module);
 

@@ -4,8 +4,10 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -49,6 +51,24 @@ int is_interrupted(void* /*context*/) {
   return 1;
 }
 
+std::optional<std::string> name_of(wf_verdict verdict) {
+  if (verdict == WF_VERDICT_NONE) return std::nullopt;
+  return std::array{"template", "library", "mismatch"}.at(verdict - WF_VERDICT_TEMPLATE);
+}
+
+/// The callbacks of a contest.
+struct Sides : Callbacks {
+  py::function run_template;
+  py::function run_library;
+  py::function check_library;
+
+  template <py::function Sides::* kFunction>
+  static wf_status call(void* context) noexcept {
+    Sides& sides = *static_cast<Sides*>(context);
+    return sides.run([&] { (sides.*kFunction)(); });
+  }
+};
+
 class Kernel {
  public:
   explicit Kernel(auto create) {
@@ -73,6 +93,66 @@ class Kernel {
                                  parameter.optional != 0, parameter.list != 0));
     }
     return rows;
+  }
+
+  [[nodiscard]] py::list declaration() const {
+    py::list rows;
+    for (const wf_parameter& each : parameters_) {
+      const bool has_default = each.optional != 0 && each.role >= WF_ROLE_SCALAR;
+      rows.append(py::dict(
+          "name"_a = each.name, "role"_a = static_cast<int>(each.role),
+          "optional"_a = each.optional != 0, "is_list"_a = each.list != 0, "dtypes"_a = each.dtypes,
+          "default"_a = has_default ? std::optional(each.default_value) : std::nullopt,
+          "axes"_a = std::vector<std::string>(each.axes, each.axes + each.ndim),
+          "values"_a =
+              each.low != nullptr ? std::vector{each.low, each.high} : std::vector<const char*>(),
+          "folds"_a = each.folds != 0, "strided"_a = each.strided != 0,
+          "sorted"_a = each.sorted != 0));
+    }
+    return rows;
+  }
+
+  [[nodiscard]] py::list headers() const {
+    py::list paths;
+    while (const char* path = wf_template_header(get(), paths.size()))
+      paths.append(py::bytes(path));
+    return paths;
+  }
+
+  [[nodiscard]] int64_t evaluate(const std::string& expression,
+                                 const std::map<std::string, int64_t>& known) const {
+    std::vector<const char*> names;
+    std::vector<int64_t> values;
+    for (const auto& [name, value] : known) {
+      names.push_back(name.c_str());
+      values.push_back(value);
+    }
+    int64_t result = 0;
+    check(wf_template_evaluate(get(), expression.c_str(), names.data(), values.data(), names.size(),
+                               &result));
+    return result;
+  }
+
+  [[nodiscard]] std::optional<std::string> contest(const py::tuple& values, const std::string& name,
+                                                   const py::function& run_template,
+                                                   const py::function& run_library,
+                                                   const py::function& check_library,
+                                                   bool counts_host_time) const {
+    Sides sides{{}, run_template, run_library, check_library};
+    Arguments args(parameters_, values);
+    const wf_contest contest{.size = sizeof(contest),
+                             .name = name.c_str(),
+                             .stream = args.options().stream,
+                             .run_library = Sides::call<&Sides::run_library>,
+                             .check_library = Sides::call<&Sides::check_library>,
+                             .run_template = Sides::call<&Sides::run_template>,
+                             .context = &sides,
+                             .counts_host_time = counts_host_time ? 1 : 0,
+                             .reserved = 0};
+    wf_verdict verdict = WF_VERDICT_NONE;
+    sides.check(without_gil(
+        [&] { return wf_template_contest(get(), args.data(), args.size(), &contest, &verdict); }));
+    return name_of(verdict);
   }
 
   [[nodiscard]] py::tuple output(const py::tuple& values, size_t index) const {
@@ -165,6 +245,23 @@ class Runtime {
     return text;
   }
 
+  [[nodiscard]] std::optional<std::string> verdict(const std::string& name) const {
+    wf_verdict found = WF_VERDICT_NONE;
+    check(without_gil([&] { return wf_verdict_find(get(), name.c_str(), &found); }));
+    return name_of(found);
+  }
+
+  [[nodiscard]] Kernel generated(
+      const std::vector<std::pair<std::string, std::string>>& texts) const {
+    std::vector<wf_file> files;
+    files.reserve(texts.size());
+    for (const auto& [name, text] : texts) files.push_back({name.c_str(), text.c_str()});
+    return Kernel([&](wf_template** result) {
+      return without_gil(
+          [&] { return wf_template_generated(get(), files.data(), files.size(), result); });
+    });
+  }
+
  private:
   std::unique_ptr<wf_runtime, decltype(&wf_runtime_destroy)> handle_{nullptr, wf_runtime_destroy};
 };
@@ -192,6 +289,11 @@ void define_kernel(py::module_& module) {
   py::class_<Kernel>(module, "Kernel", callable)
       .def("run", &Kernel::run, "values"_a, "configuration"_a)
       .def("parameters", &Kernel::parameters)
+      .def("declaration", &Kernel::declaration)
+      .def("headers", &Kernel::headers)
+      .def("evaluate", &Kernel::evaluate)
+      .def("contest", &Kernel::contest, "values"_a, "name"_a, py::kw_only(), "run_template"_a,
+           "run_library"_a, "check_library"_a, "counts_host_time"_a)
       .def("output", &Kernel::output)
       .def("configurations",
            [](const Kernel& kernel, const py::tuple& values) {
@@ -219,6 +321,16 @@ void define_runtime(py::module_& module) {
       .def("stats", &Runtime::stats)
       .def("obstacle", &Runtime::obstacle)
       .def("diagnose", &Runtime::diagnose)
+      .def("verdict", &Runtime::verdict)
+      .def("generated", &Runtime::generated)
+      .def("save_program",
+           [](const Runtime& runtime, const std::string& topic, const std::string& data) {
+             save_program(runtime.get(), topic, data);
+           })
+      .def("load_programs",
+           [](const Runtime& runtime, const std::string& topic) {
+             return load_programs(runtime.get(), topic);
+           })
       .def("prewarm",
            [](const Runtime& runtime, const std::string& workload, const std::string& bundle,
               const std::vector<const Kernel*>& kernels, std::pair<int, int> device,

@@ -58,6 +58,13 @@ void describe(wf_cache_record& row, const cache::Winner& winner) {
   row.default_seconds = winner.default_seconds;
 }
 
+void describe(wf_cache_record& row, const cache::Artifact& artifact) {
+  row.kind = artifact.kind.c_str();
+  row.name = artifact.name.c_str();
+  row.data = artifact.data.data();
+  row.data_bytes = artifact.data.size();
+}
+
 }  // namespace
 
 wf_status wf_template_workload_line(const wf_template* kernel, const wf_arg* args, size_t count,
@@ -76,6 +83,25 @@ wf_status wf_prewarm(wf_runtime* runtime, const wf_prewarm_options* options) {
   });
 }
 
+wf_status wf_program_save(wf_runtime* runtime, const char* topic, const void* data, size_t bytes) {
+  return guarded([&] {
+    const std::span given = array_of(static_cast<const char*>(data), bytes, "data");
+    required(runtime, "runtime")
+        ->shared->artifacts()
+        .add_program(required(topic, "topic"), {given.begin(), given.end()});
+  });
+}
+
+wf_status wf_program_load(wf_runtime* runtime, const char* topic, wf_program_visitor visit,
+                          void* context) {
+  return guarded([&] {
+    required(visit, "visit");
+    Artifacts artifacts = required(runtime, "runtime")->shared->artifacts();
+    for (const cache::Artifact& program : artifacts.programs(required(topic, "topic")))
+      visit(context, program.data.data(), program.data.size());
+  });
+}
+
 wf_status wf_cache_inspect(const char* path, wf_cache_visitor visit, void* context) {
   return guarded([&] {
     required(visit, "visit");
@@ -85,6 +111,7 @@ wf_status wf_cache_inspect(const char* path, wf_cache_visitor visit, void* conte
       row.size = sizeof(row);
       row.key = key.c_str();
       row.is_winner = finding.id.kind == cache::Kind::kWinner ? 1 : 0;
+      row.kind = cache::name_of(finding.id.kind);
       row.bytes = finding.bytes;
       if (!finding.problem.empty()) row.problem = finding.problem.c_str();
       if (finding.record)

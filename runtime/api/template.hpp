@@ -6,16 +6,19 @@
 #include "runtime/dispatch/template.hpp"
 
 struct wf_template {
-  wf_template(std::shared_ptr<warpfit::core::Runtime> runtime, warpfit::core::Blueprint blueprint)
-      : inner(std::move(runtime), std::move(blueprint)) {
-    for (const warpfit::core::Parameter& parameter : inner.blueprint().declaration.parameters) {
-      parameters.push_back({sizeof(wf_parameter), parameter.name.c_str(), parameter.role,
-                            parameter.is_optional(), parameter.list, 0});
-    }
-  }
+  wf_template(std::shared_ptr<warpfit::core::Runtime> runtime, warpfit::core::Blueprint blueprint);
 
   warpfit::core::Template inner;
   std::vector<wf_parameter> parameters;
+
+ private:
+  /// What a wf_parameter points to, and the declaration does not hold.
+  struct Description {
+    std::string dtypes;
+    std::vector<const char*> axes;
+  };
+
+  std::vector<Description> descriptions_;
 };
 
 namespace warpfit::core {

@@ -100,6 +100,10 @@ class Backend {
   [[nodiscard]] virtual bool is_capturing(Stream stream) = 0;
   /// The device's seconds for one replay, after the work already on `stream`.
   [[nodiscard]] virtual double time(Graph& graph, Stream stream) = 0;
+  /// The device's seconds for what `work` queues on `stream`, behind what `lead` has queued. They
+  /// include any wait for the host, once the device has caught up with it.
+  [[nodiscard]] virtual double time(const std::function<void()>& lead,
+                                    const std::function<void()>& work, Stream stream) = 0;
 };
 
 }  // namespace warpfit::core

@@ -66,7 +66,14 @@ class Prewarmer {
     if (entries_.empty()) fail(WF_ERROR_ARGUMENT, "{} has no lines", request_.workload.string());
     cache::Bundle::check_writable(request_.bundle);
     find_destinations();
-    for (const Entry& entry : entries_) at_line(entry, [&] { add_items(entry); });
+    for (const Entry& entry : entries_) at_line(entry, [&] { add(entry); });
+    if (!lacking_.empty()) {
+      services_.log(
+          WF_LOG_WARNING,
+          "{}: the cache lacks the programs or the verdict of {}, so a replica will trace "
+          "or choose without them. Prewarm with the cache that the recorded job used",
+          lacking_.front()->place, counted(std::ssize(lacking_), "line"));
+    }
     compile(compilations());
     for (size_t i = 0; i < items_.size(); ++i) {
       request_.progress(tunes_ ? "tuning" : "collecting", i, items_.size());
@@ -88,6 +95,18 @@ class Prewarmer {
     destinations_.push_back({backend.target(), {&backend.compiler(), [](const Compiler*) {}}});
   }
 
+  void add(const Entry& entry) {
+    const auto artifacts = runtime_.artifacts().asked_by(entry);
+    if (!artifacts) return add_items(entry);
+    if (artifacts->empty()) lacking_.push_back(&entry);
+    keep(*artifacts);
+  }
+
+  void keep(const std::vector<cache::Artifact>& artifacts) {
+    for (const cache::Artifact& artifact : artifacts)
+      records_.try_emplace({artifact.key(), cache::Kind::kArtifact}, artifact);
+  }
+
   /// The name is only ever compared: a workload cannot make this open a file.
   const Blueprint& blueprint_named(const std::string& name) {
     const Blueprint* found = nullptr;
@@ -100,11 +119,22 @@ class Prewarmer {
       found = given;
     }
     if (found != nullptr) return *found;
-    if (std::ranges::count(Blueprint::builtin_names(), name) == 0) {
-      fail(WF_ERROR_ARGUMENT, "no built-in template has this name. Pass yours with --template");
+    if (!opened_.contains(name)) opened_.emplace(name, builtin_or_generated(name));
+    return opened_.at(name);
+  }
+
+  Blueprint builtin_or_generated(const std::string& name) {
+    if (std::ranges::count(Blueprint::builtin_names(), name) != 0) return Blueprint::builtin(name);
+    std::vector<cache::Artifact> sources;
+    auto generated =
+        runtime_.artifacts().find_template(name, runtime_.nvrtc().header_folders(), sources);
+    if (!generated) {
+      fail(WF_ERROR_ARGUMENT,
+           "no built-in template has this name, and no generated one in the cache. Pass yours with "
+           "--template");
     }
-    if (!builtins_.contains(name)) builtins_.emplace(name, Blueprint::builtin(name));
-    return builtins_.at(name);
+    keep(sources);  // So that the bundle can be prewarmed again, for another device.
+    return std::move(*generated);
   }
 
   /// A range may hold sizes that the template refuses, which no call can have either.
@@ -198,10 +228,18 @@ class Prewarmer {
     std::vector<std::string> devices;
     devices.reserve(destinations_.size());
     for (const Destination& each : destinations_) devices.push_back(each.target.device);
-    const auto kernels = std::ranges::count(ids, cache::Kind::kKernel, &cache::RecordId::kind);
-    services_.log(WF_LOG_INFO, "{} serves {} on {}, with {} and {}", request_.bundle.string(),
+    const auto count = [&](cache::Kind kind) {
+      return std::ranges::count(ids, kind, &cache::RecordId::kind);
+    };
+    const auto programs = std::ranges::count_if(records_, [](const auto& entry) {
+      const auto* artifact = std::get_if<cache::Artifact>(&entry.second);
+      return artifact != nullptr && artifact->kind == cache::kProgram;
+    });
+    services_.log(WF_LOG_INFO, "{} serves {} on {}, with {}{} and {}", request_.bundle.string(),
                   counted(std::ssize(items_), "variant"), fmt::join(devices, ", "),
-                  counted(kernels, "kernel"), counted(std::ssize(ids) - kernels, "winner"));
+                  programs == 0 ? "" : counted(programs, "program") + ", ",
+                  counted(count(cache::Kind::kKernel), "kernel"),
+                  counted(count(cache::Kind::kWinner), "winner"));
   }
 
   Variant variant_of(const Item& item) { return {runtime_, item.blueprint, item.stand_in->call()}; }
@@ -217,7 +255,8 @@ class Prewarmer {
   const bool tunes_;
   const std::vector<Entry> entries_;
   std::vector<Destination> destinations_;
-  std::map<std::string, Blueprint> builtins_;
+  std::map<std::string, Blueprint> opened_;
+  std::vector<const Entry*> lacking_;
   std::vector<Item> items_;
   std::set<std::tuple<const Blueprint*, const Destination*, std::string>> seen_;
   /// Held here, because the cache may evict them before the last is made.

@@ -30,12 +30,38 @@ bool covers(const Entry& entry, const Declaration& declaration, const std::strin
   }
 }
 
+bool has_label_of(const Entry& entry, const std::vector<Entry>& entries) {
+  return std::ranges::any_of(entries, [&](const Entry& other) {
+    return other.name == entry.name && other.label == entry.label;
+  });
+}
+
 }  // namespace
 
 void Recorder::note(const Declaration& declaration, const Call& call) {
+  try_to_append([&](const std::vector<Entry>& entries) -> std::optional<Entry> {
+    const std::string variant = describe_variant(declaration, call.scope);
+    const auto is_covering = [&](const Entry& other) {
+      return covers(other, declaration, variant);
+    };
+    if (std::ranges::any_of(entries, is_covering)) return std::nullopt;
+    Entry entry = entry_of(declaration, call);
+    // The label is taken if its line was edited into something else.
+    while (has_label_of(entry, entries)) entry.label += '_';
+    return entry;
+  });
+}
+
+void Recorder::note(const Entry& entry) {
+  try_to_append([&](const std::vector<Entry>& entries) {
+    return has_label_of(entry, entries) ? std::nullopt : std::optional(entry);
+  });
+}
+
+void Recorder::try_to_append(const Choice& choose) {
   if (path_.empty()) return;
   try {
-    append(declaration, call);
+    append(choose);
   } catch (const std::runtime_error& error) {
     if (!warned_.test_and_set()) {
       log_(WF_LOG_WARNING, "WARPFIT_RECORD will be incomplete: {}", error.what());
@@ -43,26 +69,16 @@ void Recorder::note(const Declaration& declaration, const Call& call) {
   }
 }
 
-void Recorder::append(const Declaration& declaration, const Call& call) const {
+void Recorder::append(const Choice& choose) const {
   const cache::File file(path_, O_RDWR | O_CREAT | O_APPEND);
   const auto turn = cache::acquire(path_, {}, kPatience);
   if (!turn) fail(WF_ERROR_UNAVAILABLE, "another process keeps {} locked", path_.string());
 
   const std::string text = file.read(0, std::min<size_t>(file.size(), kMaxWorkloadBytes + 1));
-  const std::vector<Entry> entries = parse_workload(text, path_.string());
-  const std::string variant = describe_variant(declaration, call.scope);
-  const auto is_covering = [&](const Entry& other) { return covers(other, declaration, variant); };
-  if (std::ranges::any_of(entries, is_covering)) return;
-
-  Entry entry = entry_of(declaration, call);
-  // The label is taken if its line was edited into something else.
-  while (std::ranges::any_of(entries, [&](const Entry& other) {
-    return other.name == entry.name && other.label == entry.label;
-  })) {
-    entry.label += '_';
-  }
+  const std::optional<Entry> entry = choose(parse_workload(text, path_.string()));
+  if (!entry) return;
   const std::string_view lead = text.empty() ? kHeading : text.ends_with('\n') ? "" : "\n";
-  const std::string addition = fmt::format("{}{}\n", lead, entry.line());
+  const std::string addition = fmt::format("{}{}\n", lead, entry->line());
   // Refuses a file that would outgrow its limit, or whose last [table] would swallow the line.
   parse_workload(text + addition, path_.string() + " with a line added");
   try {

@@ -2,7 +2,10 @@
 
 #include <atomic>
 #include <filesystem>
+#include <functional>
+#include <optional>
 
+#include "runtime/deploy/workload.hpp"
 #include "runtime/spec/call.hpp"
 #include "runtime/support/log.hpp"
 
@@ -17,9 +20,15 @@ class Recorder {
 
   /// Adds a line unless one covers this call. Trouble with the file is one warning.
   void note(const Declaration& declaration, const Call& call);
+  /// Adds this line unless one has its name and label.
+  void note(const Entry& entry);
 
  private:
-  void append(const Declaration& declaration, const Call& call) const;
+  /// Given the file's lines, returns the one to add, if any.
+  using Choice = std::function<std::optional<Entry>(const std::vector<Entry>&)>;
+
+  void try_to_append(const Choice& choose);
+  void append(const Choice& choose) const;
 
   std::filesystem::path path_;
   Log log_;

@@ -124,6 +124,7 @@ struct Speller {
 }  // namespace
 
 std::string Entry::line() const {
+  if (values.empty()) return fmt::format("{}.{} = {{}}", name, label);
   std::vector<std::string> pairs;
   pairs.reserve(values.size());
   for (const auto& [key, value] : values) {

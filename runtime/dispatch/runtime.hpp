@@ -6,6 +6,7 @@
 #include <string>
 
 #include "runtime/backend/cuda/nvrtc.hpp"
+#include "runtime/deploy/artifacts.hpp"
 #include "runtime/deploy/recorder.hpp"
 #include "runtime/dispatch/settings.hpp"
 #include "runtime/plan/device.hpp"
@@ -32,6 +33,7 @@ class Runtime {
   [[nodiscard]] Budget& budget() { return budget_; }
   [[nodiscard]] cuda::Nvrtc& nvrtc() { return nvrtc_; }
   [[nodiscard]] Recorder& recorder() { return recorder_; }
+  [[nodiscard]] Artifacts artifacts() { return {services_, recorder_}; }
 
  private:
   const Settings settings_;

@@ -5,6 +5,7 @@
 #include "runtime/dispatch/shortcut.hpp"
 #include "runtime/spec/layout.hpp"
 #include "runtime/support/error.hpp"
+#include "runtime/tune/contest.hpp"
 
 namespace warpfit::core {
 namespace {
@@ -46,6 +47,13 @@ Tuning tuning_of(const wf_call_options& options, const RegionPass* pass) {
   if (options.tuning == WF_TUNING_NEVER || (pass != nullptr && pass->recording != nullptr))
     return Tuning::kNever;
   return options.tuning == WF_TUNING_NOW || pass != nullptr ? Tuning::kNow : Tuning::kWithinBudget;
+}
+
+std::function<void()> callback(wf_status (*function)(void*), void* context) {
+  return [=] {
+    const wf_status status = function(context);
+    if (status != WF_OK) fail(status, "a callback stopped the contest");
+  };
 }
 
 }  // namespace
@@ -111,6 +119,49 @@ void Template::compile(Args args, const std::string& arch) {
   obtain_image(runtime_->services(), blueprint_,
                search_space(blueprint_.declaration, call.scope, target).front(),
                cuda::NvrtcCompiler(runtime_->nvrtc(), target), target);
+}
+
+wf_verdict Template::contest(Args args, const wf_contest& contest) {
+  Services& services = runtime_->services();
+  Artifacts artifacts = runtime_->artifacts();
+  const std::string name = contest.name;
+  const Call scratch(blueprint_.declaration, args);
+  Backend& backend = runtime_->device(scratch.device).backend();
+  if (services.mode != WF_MODE_TUNE || backend.is_capturing(contest.stream))
+    return artifacts.verdict(name);
+  const auto lock =
+      services.store.lock(cache::Key().with(cache::kVerdict).with(name), kLockPatience);
+  if (const wf_verdict known = artifacts.verdict(name); known != WF_VERDICT_NONE) return known;
+
+  const auto own_call = [&](wf_tuning tuning) -> std::function<void()> {
+    wf_call_options options{};
+    options.stream = contest.stream;
+    options.tuning = tuning;
+    return [this, args, options] { call(args, options); };
+  };
+  const auto run_library = callback(contest.run_library, contest.context);
+  const ContestRequest request{
+      .declaration = blueprint_.declaration,
+      .call = scratch,
+      .stream = contest.stream,
+      .counts_host_time = contest.counts_host_time != 0,
+      .run_template = contest.run_template != nullptr
+                          ? callback(contest.run_template, contest.context)
+                          : own_call(WF_TUNING_NEVER),
+      .check_template = own_call(WF_TUNING_NEVER),
+      .tune_template = own_call(WF_TUNING_NOW),
+      .run_library = run_library,
+      .check_library = contest.check_library != nullptr
+                           ? callback(contest.check_library, contest.context)
+                           : run_library};
+  try {
+    static_cast<void>(variants_[scratch].choose(scratch, args, contest.stream, Tuning::kNever));
+  } catch (const Error& error) {
+    // It will not compile in a later process either, and a frozen one must not choose it.
+    if (error.status() == WF_ERROR_TEMPLATE) artifacts.publish_verdict(name, WF_VERDICT_LIBRARY);
+    throw;
+  }
+  return artifacts.publish_verdict(name, hold_contest(request, backend, services.log));
 }
 
 }  // namespace warpfit::core

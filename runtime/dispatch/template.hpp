@@ -24,6 +24,7 @@ class Template {
   [[nodiscard]] std::string configurations(Args args);
   [[nodiscard]] std::string selected(Args args);
   void compile(Args args, const std::string& arch);
+  [[nodiscard]] wf_verdict contest(Args args, const wf_contest& contest);
 
  private:
   std::shared_ptr<Runtime> runtime_;

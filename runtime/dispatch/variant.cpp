@@ -11,9 +11,6 @@
 namespace warpfit::core {
 namespace {
 
-/// How long to wait for another process's search before doing the same work here.
-constexpr auto kLockPatience = std::chrono::seconds(30);
-
 bool has_empty_dimension(const Declaration& declaration, const Scope& scope) {
   return std::ranges::any_of(declaration.key, [&](SymbolId id) {
     return declaration.symbols[id].varies.with_call && scope[id] == 0;

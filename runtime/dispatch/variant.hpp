@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <span>
@@ -11,6 +12,9 @@
 #include "runtime/support/fork.hpp"
 
 namespace warpfit::core {
+
+/// How long to wait for another process's search before doing the same work here.
+inline constexpr auto kLockPatience = std::chrono::seconds(30);
 
 /// How a call stands towards tuning.
 enum class Tuning : uint8_t {

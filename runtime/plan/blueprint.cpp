@@ -41,14 +41,22 @@ std::optional<std::string> read_library(const std::string& name) {
   return is_public ? read_embedded(name) : std::nullopt;
 }
 
-std::optional<IncludePath::OnDisk> read_header(const fs::path& path) {
+std::optional<IncludePath::OnDisk> read_disk(const fs::path& path) {
   auto text = read_file(path, kMaxLibraryBytes);
   if (!text) return std::nullopt;
   // A link to a file keeps its place, since its own includes are looked for beside the link.
   return {{fs::canonical(path.parent_path()) / path.filename(), std::move(*text)}};
 }
 
-Blueprint::Folders user_folders() { return split_paths(environment("CPATH").value_or("")); }
+/// Absolute, since these start at the working directory and not at the template's folder.
+Blueprint::Folders user_folders() {
+  Blueprint::Folders folders = split_paths(environment("CPATH").value_or(""));
+  std::error_code no_working_directory;
+  for (fs::path& folder : folders) {
+    if (folder.is_relative()) folder = fs::current_path(no_working_directory) / folder;
+  }
+  return folders;
+}
 
 }  // namespace
 
@@ -76,12 +84,21 @@ Blueprint Blueprint::open(const fs::path& path, const Folders& cuda) {
   if (!source) fail(WF_ERROR_TEMPLATE, "{}: there is no readable file of this name", path.string());
   const fs::path folder = fs::absolute(path).parent_path();
   return Blueprint(scan_template(path.string(), *source,
-                                 {read_library, read_header, folder, user_folders(), cuda}));
+                                 {read_library, read_disk, folder, user_folders(), cuda}));
 }
 
 Blueprint Blueprint::parse(const std::string& name, std::string_view source, const Folders& cuda) {
   return Blueprint(
-      scan_template(name, source, {read_embedded, read_header, "", user_folders(), cuda}));
+      scan_template(name, source, {read_embedded, read_disk, "", user_folders(), cuda}));
+}
+
+Blueprint Blueprint::generated(const std::string& name, std::string_view source,
+                               const HeaderReader& read_header, const Folders& cuda) {
+  const auto read = [&](const std::string& header) {
+    std::optional<std::string> found = read_library(header);
+    return found ? found : read_header(header);
+  };
+  return Blueprint(scan_template(name, source, {read, read_disk, "", user_folders(), cuda}));
 }
 
 const std::vector<std::string>& Blueprint::builtin_names() {

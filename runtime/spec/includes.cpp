@@ -34,10 +34,13 @@ std::optional<File> IncludePath::find(const File& includer, const std::string& n
                                       bool is_quoted) const {
   using Source = File::Source;
   std::optional<File> found;
-  const auto try_disk = [&](Source source, const fs::path& folder, const fs::path& shown) {
+  const auto try_disk = [&](Source source, const fs::path& folder, const fs::path& shown,
+                            const fs::path& reached_by) {
     if (found || folder.empty() || !read_disk) return;
-    if (auto file = read_disk(folder / name))
-      found = {source, shown.lexically_normal(), std::move(file->location), std::move(file->text)};
+    if (auto file = read_disk(folder / name)) {
+      found = {source, shown.lexically_normal(), std::move(file->location), std::move(file->text),
+               (reached_by / name).lexically_normal()};
+    }
   };
   const auto try_embedded = [&](const std::string& path) {
     if (found) return;
@@ -46,14 +49,14 @@ std::optional<File> IncludePath::find(const File& includer, const std::string& n
 
   if (is_quoted) {
     try_disk(includer.source, includer.location.parent_path(),
-             fs::path(includer.name).parent_path() / name);
-    if (includer.source == Source::kOwn) try_disk(Source::kOwn, own, name);
+             fs::path(includer.name).parent_path() / name, includer.path.parent_path());
+    if (includer.source == Source::kOwn) try_disk(Source::kOwn, own, name, "");
     if (includer.source == Source::kOwn || includer.source == Source::kEmbedded) try_embedded(name);
   }
-  for (const fs::path& folder : user) try_disk(Source::kPath, folder, name);
+  for (const fs::path& folder : user) try_disk(Source::kPath, own / folder, name, folder);
   const auto* stand_in = std::ranges::find(kStandIns, name, [](auto row) { return row.first; });
   if (stand_in != kStandIns.end()) try_embedded("std/" + std::string(stand_in->second) + ".cuh");
-  for (const fs::path& folder : cuda) try_disk(Source::kCuda, folder, name);
+  for (const fs::path& folder : cuda) try_disk(Source::kCuda, folder, name, folder);
   return found;
 }
 

@@ -21,6 +21,8 @@ struct File {
   std::string name;  ///< From the folder that it was looked for in. Empty for the template.
   std::filesystem::path location;  ///< The same however the file is reached. Empty if embedded.
   std::string text;
+  /// As it was reached: from the template's folder, unless by way of an absolute path.
+  std::filesystem::path path{};
 };
 
 /// Where includes are looked for. It is given its readers, and does no I/O of its own.
@@ -38,8 +40,8 @@ struct IncludePath {
   std::function<std::optional<std::string>(const std::string& name)> read_embedded;
   std::function<std::optional<OnDisk>(const std::filesystem::path& path)> read_disk{};
 
-  std::filesystem::path own{};  ///< The template's folder, if it has one.
-  std::vector<std::filesystem::path> user{};
+  std::filesystem::path own{};                ///< The template's folder, if it has one.
+  std::vector<std::filesystem::path> user{};  ///< Those that are relative start at `own`.
   std::vector<std::filesystem::path> cuda{};
 };
 

@@ -6,6 +6,7 @@
 #include <ranges>
 #include <utility>
 
+#include "cache/record.hpp"
 #include "runtime/spec/conditions.hpp"
 #include "runtime/spec/directives.hpp"
 #include "runtime/spec/macros.hpp"
@@ -17,7 +18,8 @@ namespace {
 constexpr int kMaxDepth = 200;
 
 std::string safe_stem(const std::string& origin) {
-  std::string stem = std::filesystem::path(origin).stem().string().substr(0, 64);
+  std::string stem =
+      std::filesystem::path(origin).stem().string().substr(0, cache::kMaxTemplateName);
   std::ranges::replace_if(stem, [](char c) { return !is_word(c) && c != '-'; }, '_');
   return stem.empty() ? "template" : stem;
 }
@@ -155,7 +157,7 @@ class Scanner {
     result_.pragmas.push_back({file.name, directive.line, {tokens.peek().data(), end}, witness});
     if (tokens.accept("nvcc")) {
       for (const std::string& folder : result_.flags.read(tokens))
-        path_.user.insert(path_.user.begin() + flagged_folders_++, path_.own / folder);
+        path_.user.insert(path_.user.begin() + flagged_folders_++, folder);
     }
     return witness.empty() ? "" : "#define " + witness;
   }
@@ -221,6 +223,9 @@ class Scanner {
   /// Returns what the compiler knows the file as.
   std::string add(File file, const Tokens& place, Fate fate) {
     using Source = File::Source;
+    const bool is_users = file.source == Source::kOwn || file.source == Source::kPath;
+    if (is_users && std::ranges::count(result_.paths, file.path.string()) == 0)
+      result_.paths.push_back(file.path);
     const auto [known, is_new] =
         aliases_.try_emplace(file.source == Source::kEmbedded ? file.name : file.location.string());
     if (!is_new) return known->second;

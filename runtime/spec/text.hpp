@@ -38,6 +38,7 @@ struct TemplateText {
   std::vector<Pragma> pragmas;
   std::vector<Signature> kernels;
   std::vector<SourceFile> headers;  ///< All that it includes, directly or not.
+  std::vector<std::string> paths;   ///< Of those that are the user's own files, as File::path.
   /// The names that conditions use, directly or through macros, and where each first does.
   std::map<std::string, std::string> tested;
   std::set<std::string> macros;  ///< The names that it defines.

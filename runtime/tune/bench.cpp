@@ -1,10 +1,9 @@
 #include "runtime/tune/bench.hpp"
 
 #include <algorithm>
-#include <random>
 
 #include "runtime/support/error.hpp"
-#include "runtime/tune/numbers.hpp"
+#include "runtime/tune/invent.hpp"
 
 namespace warpfit::core {
 namespace {
@@ -14,10 +13,6 @@ constexpr int64_t kCpuSampleBytes = int64_t{4} << 20;
 constexpr int64_t kMaxCopies = 16;
 /// A GPU's timer ticks in about a microsecond, so a graph is several launches long.
 constexpr int kMinGpuLaunches = 8;
-/// A prime, so that no two rows of a tensor repeat each other.
-constexpr int64_t kPatternElements = 16381;
-/// NaN in every floating-point type.
-constexpr uint8_t kPoison = 0xFF;
 
 int copies_of(const Sample& sample, const Target& target, int64_t sample_limit) {
   const int64_t wanted = std::min(3 * target.cache_bytes, 2 * sample_limit);
@@ -75,37 +70,9 @@ Bench::Bench(const Declaration& declaration, std::span<const wf_arg> args, const
 }
 
 void Bench::invent(const SampleTensor& tensor) {
-  const Parameter& parameter = declaration_.parameters[tensor.parameter];
-  const bool is_flag = tensor.dtype == Dtype::kBool;
-  if (!parameter.values && !is_floating(tensor.dtype) && !is_flag) {
-    fail(WF_ERROR_TEMPLATE, "'{}' holds integers, so it needs values(low, high)", parameter.name);
-  }
-  const auto bound = [&](const Expression ValueRange::* end, double otherwise) {
-    return parameter.values ? static_cast<double>(((*parameter.values).*end)(sample_.scope))
-                            : otherwise;
-  };
-  const double low = bound(&ValueRange::low, is_flag ? 0 : -1);
-  const double span = bound(&ValueRange::high, is_flag ? 2 : 1) - low;
-  const bool sorted = parameter.values && parameter.values->sorted;
-
-  const int64_t element_bytes = info(tensor.dtype).bytes;
-  const int64_t elements = tensor.bytes / element_bytes;
-  const int64_t count = sorted ? elements : std::min(elements, kPatternElements);
-  if (count == 0) return;
-  std::vector<std::byte> pattern(count * element_bytes);
-  std::mt19937 random(tensor.offset);
-  for (int64_t i = 0; i < count; ++i) {
-    const double step = sorted ? span * static_cast<double>(i) /
-                                     static_cast<double>(std::max<int64_t>(count - 1, 1))
-                               : span * 0x1p-32 * static_cast<double>(random());
-    write_number(tensor.dtype, low + step, &pattern[i * element_bytes]);
-  }
-
-  std::byte* data = memory_.data() + tensor.offset;
-  backend_.copy(data, pattern.data(), pattern.size(), stream_);
-  for (int64_t done = std::ssize(pattern); done < tensor.bytes; done *= 2) {
-    backend_.copy(data + done, data, std::min(done, tensor.bytes - done), stream_);
-  }
+  core::invent(declaration_.parameters[tensor.parameter], sample_.scope,
+               {memory_.data() + tensor.offset, tensor.bytes, tensor.dtype, tensor.offset}, 1,
+               backend_, stream_);
 }
 
 void Bench::run(const Plan& plan, int copy, Stream stream) {

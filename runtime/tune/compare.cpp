@@ -76,4 +76,27 @@ std::optional<std::string> find_difference(const Declaration& declaration, const
   return std::nullopt;
 }
 
+bool mostly_agree(std::span<const double> library, std::span<const double> ours) {
+  constexpr double kTolerance = 0.03;
+  constexpr double kLeastShare = 0.95;
+  if (library.empty()) return true;
+  std::vector<double> sizes(library.size());
+  std::ranges::transform(library, sizes.begin(),
+                         [](double value) { return std::isfinite(value) ? std::abs(value) : 0; });
+  const auto median = sizes.begin() + (std::ssize(sizes) - 1) / 2;
+  std::ranges::nth_element(sizes, median);
+  const double typical = *median > 0 ? *median : 1;
+
+  double agreeing = 0;
+  for (size_t i = 0; i < library.size(); ++i) {
+    const double wanted = library[i];
+    const bool agrees =
+        std::isfinite(wanted)
+            ? std::abs(ours[i] - wanted) <= kTolerance * (std::abs(wanted) + typical)
+            : ours[i] == wanted || (std::isnan(wanted) && std::isnan(ours[i]));
+    agreeing += agrees ? 1 : 0;
+  }
+  return agreeing >= kLeastShare * static_cast<double>(library.size());
+}
+
 }  // namespace warpfit::core

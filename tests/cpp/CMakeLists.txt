@@ -39,8 +39,8 @@ add_library(api_fixture STATIC api/fixture.cpp)
 target_include_directories(api_fixture PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(api_fixture PUBLIC warpfit::warpfit GTest::gmock)
 warpfit_test(api_test LABELS core LIBRARIES api_fixture
-             SOURCES api/call_test.cpp api/guest_test.cpp api/process_test.cpp api/region_test.cpp
-                     api/settings_test.cpp api/tuning_test.cpp)
+             SOURCES api/call_test.cpp api/contest_test.cpp api/description_test.cpp api/guest_test.cpp
+                     api/process_test.cpp api/region_test.cpp api/settings_test.cpp api/tuning_test.cpp)
 warpfit_test(concurrency_test LABELS core concurrent LIBRARIES api_fixture
              SOURCES api/concurrency_test.cpp)
 # No label: a sanitizer cannot live with the memory limit that one of these sets.

@@ -119,8 +119,8 @@ class _Steered:
     def __init__(self, runtime, on_call):
         self._runtime, self._on_call = runtime, on_call
 
-    def open(self, path):
-        kernel = self._runtime.open(path)
+    def generated(self, files):
+        kernel = self._runtime.generated(files)
         return lambda *values: self._on_call(kernel, values)
 
     def __getattr__(self, name):

@@ -1,15 +1,14 @@
-"""The CUDA C++ that generated templates are written in.
+"""Joins the CUDA C++ that generated templates are written in into headers.
 
-A template includes a copy that lies beside it and is named for its text. So a delivered template
-goes on working, and releases can share a cache, however these headers change.
+A template includes a copy that goes along with it and is named for its text. So a delivered
+template goes on working, and releases can share a cache, however these headers change.
 """
 
 import functools
+import hashlib
 import re
 from pathlib import Path
 from typing import NamedTuple
-
-from warpfit._codegen.files import digest
 
 _HEADERS = Path(__file__).with_name("headers")  # In a checkout, a link to templates/lib/fused.
 _INCLUDE = re.compile(r'^#include "(\w+)\.cuh"\n', re.MULTILINE)
@@ -20,11 +19,16 @@ class Header(NamedTuple):
     text: str
 
 
+def digest(text: str) -> str:
+    """Returns a hash of the text, for the name of a file."""
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
 @functools.cache
 def header(topic: str) -> Header:
-    """One file, with all that it includes."""
+    """Returns one header, joined with all that it includes."""
     text = _joined(topic, set())
-    return Header(f"fused_{topic}_{digest(text)[:12]}.cuh", text)
+    return Header(f"fused_{topic}_{digest(text)}.cuh", text)
 
 
 def _joined(topic: str, seen: set[str]) -> str:

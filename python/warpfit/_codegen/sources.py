@@ -1,19 +1,20 @@
-"""A generated template's text: its heading, its declaration and its signature."""
+"""Writes a generated template's text: its heading, its declaration and its signature."""
 
+import functools
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from warpfit import _native
-from warpfit._codegen import files, includes, sizes
+from warpfit._codegen import includes, sizes
 from warpfit._codegen.loop_nests import LoopNest
 from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import C_TYPES
 from warpfit._codegen.sizes import Size, Unknown, unknowns_in
 from warpfit._codegen.statements import Statements
 from warpfit._codegen.tensors import CHECKS, Buffer
-from warpfit._ir import running
+from warpfit._core import runtime
 
 _WIDTH = 100
 # A search needs a copy of every tensor, and reads results back. Ours cannot be sampled smaller.
@@ -36,16 +37,30 @@ class Source:
 
     @property
     def stem(self) -> str:
-        """Its file's name, which no other text has."""
-        return f"{self.name}_{files.digest(self.text)[:12]}"
+        """Returns its file's name, which no other text has."""
+        return f"{self.name}_{includes.digest(self.text)}"
 
     @property
     def texts(self) -> dict[str, str]:
-        """Its file and the one that it includes, by name."""
-        return {self.header.name: self.header.text, f"{self.stem}.cu": self.text}
+        """Returns the text of its file and then of the one that it includes, by name."""
+        return {f"{self.stem}.cu": self.text, self.header.name: self.header.text}
+
+    @property
+    def traced_numbers(self) -> list[int]:
+        """Returns what a call passes after the buffers, at the sizes of the traced call."""
+        numbers = [each.hint for each in self.lengths]
+        if self.extents:
+            numbers.append(max(map(sizes.hint, self.extents)) >= MOST_NARROW_INDEX)
+        return numbers
 
     def open(self) -> _native.Kernel:
-        return running.open_template(files.stored(self.texts) / f"{self.stem}.cu")
+        """Returns it as a kernel of the shared runtime, whose cache keeps its text."""
+        return _opened(runtime.shared(), tuple(self.texts.items()))
+
+
+@functools.cache
+def _opened(owner: _native.Runtime, files: tuple[tuple[str, str], ...]) -> _native.Kernel:
+    return owner.generated(files)
 
 
 class Draft:

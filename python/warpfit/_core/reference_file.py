@@ -1,4 +1,4 @@
-"""The PyTorch function that says what a template must compute."""
+"""Loads and calls the PyTorch function that says what a template must compute."""
 
 import inspect
 import itertools
@@ -14,7 +14,7 @@ _numbers = itertools.count()
 
 
 def load(path: Path) -> Callable[..., Any]:
-    """The file's function `reference`, or else its only public one."""
+    """Returns the file's function `reference`, or else its only public one."""
     scope = run_file(path)
     own = {
         name: each
@@ -29,7 +29,7 @@ def load(path: Path) -> Callable[..., Any]:
 
 
 def run_file(path: Path) -> dict[str, Any]:
-    """As a module that stays imported, since Dynamo looks a function's globals up by that name."""
+    """Returns the file's globals. It stays imported, since Dynamo looks them up by module."""
     module = types.ModuleType(f"_warpfit_file_{next(_numbers)}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     try:
@@ -42,7 +42,7 @@ def run_file(path: Path) -> dict[str, Any]:
 def match_parameters(
     function: Callable[..., Any], declared: list[str], required: list[str]
 ) -> dict[str, str]:
-    """For each of the function's parameters that gets a value, the template's argument.
+    """Returns the template's argument for each of the function's parameters that gets a value.
 
     They go by name if every name is known, and otherwise in the order of the declaration.
     """
@@ -63,4 +63,5 @@ def match_parameters(
 
 
 def call(function: Callable[..., Any], pairs: Mapping[str, str], values: Mapping[str, Any]) -> Any:
+    """Calls the function with the template's arguments, as `match_parameters` has paired them."""
     return function(**{parameter: values[name] for parameter, name in pairs.items()})

@@ -1,13 +1,13 @@
-"""Templates that have passed, each kept with its reference in a folder of the cache.
+"""Keeps the templates that have passed the check, each with its reference in a folder.
 
-They are copies, so a later edit of the originals cannot get around the check.
+They are copies, so a later edit of the originals cannot get around the check. They are no records
+of the cache, which may evict whatever it holds, since nothing could make them again.
 """
 
 import functools
 import hashlib
 import json
 import os
-import re
 import shutil
 import stat
 import tempfile
@@ -19,7 +19,6 @@ from warpfit._core.errors import ArgumentError, Error
 
 REFERENCE, _CONTRACT, _SOURCES = "reference.py", "contract.json", "template"
 _VERSION = 1
-_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
 
 
 class Entry(NamedTuple):
@@ -28,33 +27,39 @@ class Entry(NamedTuple):
 
     @property
     def template(self) -> Path:
+        """Returns the path of the copy's .cu file."""
         return self.folder / _SOURCES / str(self.contract["template"])
 
 
 def files_of(template: Path, reference: Path) -> dict[str, bytes]:
-    """All that a registration holds, by its place there."""
-    sources, waiting = {}, [Path(os.path.abspath(template))]
-    while waiting:
-        if (path := waiting.pop()) not in sources and path.is_file():
-            sources[path] = path.read_bytes()
-            names = map(os.fsdecode, _INCLUDE.findall(sources[path]))
-            waiting += [Path(os.path.normpath(path.parent / name)) for name in names]
-    root = os.path.commonpath([path.parent for path in sources])
-    files = {f"{_SOURCES}/{path.relative_to(root)}": text for path, text in sources.items()}
+    """Returns all that the template and the reference consist of, by its place in a registration.
+
+    A header that is found through an absolute path keeps that, since a copy would not be read.
+    """
+    headers = map(os.fsdecode, runtime.shared().open(os.fsencode(template)).headers())
+    texts = {name: (template.parent / name).read_bytes() for name in (template.name, *headers)}
+    copied = {n: os.path.abspath(template.parent / n) for n in texts if not os.path.isabs(n)}
+    root = os.path.commonpath([os.path.dirname(path) for path in copied.values()])
+    places = {name: f"{_SOURCES}/{os.path.relpath(path, root)}" for name, path in copied.items()}
+    files = {places.get(name, name): text for name, text in texts.items()}
     return files | {REFERENCE: reference.read_bytes()}
 
 
 def add(name: str, files: dict[str, bytes], contract: dict[str, Any]) -> Path:
+    """Registers what `files_of` gave, in place of any template of that name."""
     if len(contract["results"]) != 1 or contract["results"][0] in contract["inputs"]:
         raise ArgumentError("only a template with one `out` and no `inout` can be registered")
     template = next(iter(files)).removeprefix(f"{_SOURCES}/")
     contract = contract | {"version": _VERSION, "template": template, "digest": _digest(files)}
+    if outside := [place for place in files if os.path.isabs(place)]:
+        contract["outside"] = outside
+    copies = {place: text for place, text in files.items() if place not in outside}
     folder = _home() / name
     try:
         for parent in reversed(folder.parents[:2]):
             parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
-        for place, text in (files | {_CONTRACT: json.dumps(contract).encode()}).items():
+        for place, text in (copies | {_CONTRACT: json.dumps(contract).encode()}).items():
             (draft / place).parent.mkdir(parents=True, exist_ok=True)
             (draft / place).write_bytes(text)
         shutil.rmtree(folder, ignore_errors=True)
@@ -67,7 +72,7 @@ def add(name: str, files: dict[str, bytes], contract: dict[str, Any]) -> Path:
 
 @functools.cache
 def entries() -> dict[str, Entry]:
-    """By name. One that was edited, or that anyone could have written, does not count."""
+    """Returns them by name, without any that was edited or that anyone could have written."""
     try:
         found = (_read(folder) for folder in sorted(_home().glob("[!.]*")))
         return {entry.folder.name: entry for entry in found if entry is not None}
@@ -76,6 +81,7 @@ def entries() -> dict[str, Entry]:
 
 
 def fingerprint() -> str:
+    """Returns a text that changes with any registration."""
     return json.dumps({name: entry.contract for name, entry in entries().items()})
 
 
@@ -84,10 +90,12 @@ def _read(folder: Path) -> Entry | None:
         if any(each.stat().st_mode & stat.S_IWOTH for each in (folder, *folder.parents[:2])):
             return None
         entry = Entry(folder, json.loads((folder / _CONTRACT).read_bytes()))
-        is_intact = (
-            _digest(files_of(entry.template, folder / REFERENCE)) == entry.contract["digest"]
-        )
-    except (OSError, ValueError, KeyError, TypeError):
+        copies = (path for path in (folder / _SOURCES).rglob("*") if path.is_file())
+        places = [str(path.relative_to(folder)) for path in copies]
+        places += [REFERENCE, *entry.contract.get("outside", ())]
+        files = {place: (folder / place).read_bytes() for place in places}
+        is_intact = _digest(files) == entry.contract["digest"]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     return entry if is_intact and entry.contract.get("version") == _VERSION else None
 

@@ -1,4 +1,4 @@
-"""The process's one native runtime, made at first use."""
+"""Holds the process's one native runtime, which is made at first use."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
 
 def nvrtc_folders() -> bytes:
-    """Where NVIDIA's wheels, which PyTorch brings, keep NVRTC."""
+    """Returns where NVIDIA's wheels, which PyTorch brings, keep NVRTC."""
     places = (
         Path(entry, "nvidia", part, "lib") for entry in sys.path for part in ("cu13", "cuda_nvrtc")
     )
@@ -53,6 +53,7 @@ def outdated_nvrtc() -> str | None:
 
 
 def shared() -> _native.Runtime:
+    """Returns the runtime that every op uses."""
     global _shared
     with _lock:
         if _shared is None:
@@ -79,11 +80,12 @@ def replaced_by(other: _native.Runtime) -> Iterator[None]:
 
 
 def mode() -> str:
+    """Returns "tune", "default" or "frozen", as the environment says."""
     return os.environ.get("WARPFIT_MODE", "tune")
 
 
 def cache_folder() -> Path:
-    """The folder that the runtime writes to, found as it finds it."""
+    """Returns the folder that the runtime writes to, found as it finds it."""
     if not (folder := os.environ.get("WARPFIT_CACHE")):
         folder = f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/warpfit"
     return _located(folder)
@@ -97,12 +99,13 @@ def _located(folder: str) -> Path:
 
 @functools.cache
 def builtin(name: str) -> _native.Kernel:
+    """Returns a built-in template of the shared runtime."""
     return shared().builtin(name)
 
 
 @contextlib.contextmanager
 def untuned() -> Iterator[None]:
-    """For calls on stand-in data, which are not worth a search."""
+    """Starts no search, for calls on stand-in data, which are not worth one."""
     _native.suspend_tuning(+1)
     try:
         yield
@@ -112,7 +115,7 @@ def untuned() -> Iterator[None]:
 
 @contextlib.contextmanager
 def tuned_at_once(seconds: float = 4.0) -> Iterator[None]:
-    """For calls that a graph is about to capture, and that will not come this way again.
+    """Tunes whatever the budget, for calls that a graph is about to capture for good.
 
     No search starts after `seconds`. Nor does one in a process that has found all its kernels in
     the cache: an earlier process has had this chance, and this one should start quickly.
@@ -125,13 +128,14 @@ def tuned_at_once(seconds: float = 4.0) -> Iterator[None]:
 
 
 def diagnose() -> list[Finding]:
+    """Returns the state of the cache, the driver, NVRTC and each device."""
     rows = (line.split("\t") for line in os.fsdecode(shared().diagnose()).splitlines())
     return [Finding(subject, verdict == "ok", detail) for subject, verdict, detail in rows]
 
 
 @functools.cache
 def unavailable(device: Device) -> str | None:
-    """Why kernels cannot run on the device, or None if they can."""
+    """Returns why kernels cannot run on the device, or None if they can."""
     if device.type not in ("cpu", "cuda"):
         return f"there is no back end for {device.type}"
     return shared().obstacle(device.type == "cuda", device.index or 0)
@@ -144,11 +148,13 @@ def require(device: Device) -> None:
 
 
 def count_graph_replay() -> None:
+    """Counts a replay of a graph that PyTorch holds, and the runtime so does not see."""
     global _torch_graph_replays
     _torch_graph_replays += 1
 
 
 def counters() -> dict[str, float]:
+    """Returns the runtime's counters, by the names of `wf_stats`."""
     values = shared().stats()
     values["graph_replays"] += _torch_graph_replays
     return values

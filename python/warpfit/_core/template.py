@@ -1,4 +1,4 @@
-"""A user's own .cu file as a Python function."""
+"""Makes a user's own .cu file a Python function."""
 
 import os
 import sys
@@ -52,7 +52,7 @@ class Template:
         return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 
     def configuration(self, /, *args: Any, **kwargs: Any) -> str:
-        """What such a call runs, as in "THREADS=128 VEC=8"; "" before the first."""
+        """Returns what such a call runs, as in "THREADS=128 VEC=8"; "" before the first."""
         return self._kernel.selected(tuple(self._bind(args, kwargs)))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

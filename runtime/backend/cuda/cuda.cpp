@@ -185,15 +185,21 @@ class CudaBackend final : public Backend {
   }
 
   double time(Graph& graph, Stream stream) override {
+    // While the GPU runs the first replay, the host queues the rest, so its own pace is not timed.
+    const auto replay = [&] { graph.replay(stream); };
+    return time(replay, replay, stream);
+  }
+
+  double time(const std::function<void()>& lead, const std::function<void()>& work,
+              Stream stream) override {
     const SetupScope scope(context_);
     Owned<CUevent, &Driver::EventDestroy> start(context_);
     Owned<CUevent, &Driver::EventDestroy> stop(context_);
     check(driver().EventCreate(start.out(), CU_EVENT_DEFAULT), "create an event");
     check(driver().EventCreate(stop.out(), CU_EVENT_DEFAULT), "create an event");
-    // While the GPU runs this, the host queues the rest, so that its own pace is not timed.
-    graph.replay(stream);
+    lead();
     check(driver().EventRecord(start.get(), cu(stream)), "record an event");
-    graph.replay(stream);
+    work();
     check(driver().EventRecord(stop.get(), cu(stream)), "record an event");
     check(driver().EventSynchronize(stop.get()), "run a candidate");
     float milliseconds = 0;

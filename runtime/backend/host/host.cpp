@@ -209,8 +209,14 @@ class HostBackend final : public Backend {
   }
 
   [[nodiscard]] double time(Graph& graph, Stream stream) override {
+    return time([] {}, [&] { graph.replay(stream); }, stream);
+  }
+
+  [[nodiscard]] double time(const std::function<void()>& lead, const std::function<void()>& work,
+                            Stream /*stream*/) override {
+    lead();
     const auto start = std::chrono::steady_clock::now();
-    graph.replay(stream);
+    work();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 

@@ -146,6 +146,20 @@ WF_API wf_status wf_template_parse(wf_runtime* runtime, const char* name, const 
                                    wf_template** result);
 WF_API void wf_template_destroy(wf_template* kernel);
 
+typedef struct wf_file {
+  const char* name;
+  const char* text;
+} wf_file;
+
+/* A template that a program has written: `files[0]`, named NAME.cu, which may include the others.
+ * It has the kernels and winners that those files would have on disk. The cache keeps the texts, so
+ * that wf_prewarm finds them from a workload. A name must therefore hold a hash of its text. */
+WF_API wf_status wf_template_generated(wf_runtime* runtime, const wf_file* files, size_t count,
+                                       wf_template** result);
+/* A header that the template has read from disk, but none of CUDA's, or NULL past the last. A path
+ * that is not absolute starts at the template's folder. It lives as long as the template. */
+WF_API const char* wf_template_header(const wf_template* kernel, size_t index);
+
 typedef enum wf_role {
   WF_ROLE_IN = 0,
   WF_ROLE_OUT = 1,
@@ -161,10 +175,24 @@ typedef struct wf_parameter {
   int32_t optional; /* may be left out */
   int32_t list;     /* takes WF_ARG_LIST */
   int32_t reserved;
+  const char* dtypes;      /* those that it takes, such as "f32 bf16", where "*" stands for any */
+  double default_value;    /* of an optional scalar or option */
+  const char* const* axes; /* the size of each of a tensor's axes, as an expression */
+  const char* low;         /* this and `high` are the expressions of values(), or NULL */
+  const char* high;
+  int32_t ndim;    /* of `axes` */
+  int32_t folds;   /* the first axis takes any number of leading axes */
+  int32_t strided; /* rows may lie apart */
+  int32_t sorted;  /* the values ascend */
 } wf_parameter;
 
 /* What a call takes at `index`, or NULL past the last. It lives as long as the template. */
 WF_API const wf_parameter* wf_template_parameter(const wf_template* kernel, size_t index);
+/* The value of an expression of the declaration, given those of `count` dimensions, scalars and
+ * options. It may use a `let` that needs no others. */
+WF_API wf_status wf_template_evaluate(const wf_template* kernel, const char* expression,
+                                      const char* const* names, const int64_t* values, size_t count,
+                                      int64_t* result);
 
 /* ---- Calls ---- */
 
@@ -232,6 +260,40 @@ WF_API wf_status wf_template_selected(wf_template* kernel, const wf_arg* args, s
 WF_API wf_status wf_template_compile(wf_template* kernel, const wf_arg* args, size_t count,
                                      const char* arch);
 
+/* ---- A template against a library call, such as one of cuBLAS ---- */
+
+typedef enum wf_verdict {
+  WF_VERDICT_NONE = 0, /* they have not been timed */
+  WF_VERDICT_TEMPLATE = 1,
+  WF_VERDICT_LIBRARY = 2,
+  WF_VERDICT_MISMATCH = 3 /* their results differ. It is stored as WF_VERDICT_LIBRARY */
+} wf_verdict;
+
+/* Callbacks run on the calling thread. Any status but WF_OK ends the work, and is returned. */
+typedef struct wf_contest {
+  size_t size;
+  /* What the verdict is stored under: up to 128 letters, digits, '_' and '-'. It must stand for
+   * the template, the call, the device and the library's version. */
+  const char* name;
+  void* stream;
+  /* Queues the library's work on `stream`, from the inputs among the arguments. */
+  wf_status (*run_library)(void* context);
+  /* Does the same, and leaves the results in the outputs. NULL: `run_library` leaves them there. */
+  wf_status (*check_library)(void* context);
+  /* Calls the template as the program will, with WF_TUNING_NEVER. NULL: a plain wf_call. */
+  wf_status (*run_template)(void* context);
+  void* context;
+  int32_t counts_host_time; /* nonzero: no graph will hide the cost of launching */
+  int32_t reserved;         /* 0 */
+} wf_contest;
+
+/* The stored verdict. In WF_MODE_DEFAULT there is none. */
+WF_API wf_status wf_verdict_find(wf_runtime* runtime, const char* name, wf_verdict* verdict);
+/* Gives the stored verdict, or else times both sides and stores one. The tensors are scratch, and
+ * are filled with invented data. Nothing is timed outside WF_MODE_TUNE or during a capture. */
+WF_API wf_status wf_template_contest(wf_template* kernel, const wf_arg* args, size_t count,
+                                     const wf_contest* contest, wf_verdict* verdict);
+
 /* ---- Regions: many calls replayed as one graph ---- */
 
 typedef struct wf_region wf_region;
@@ -273,19 +335,34 @@ typedef struct wf_prewarm_options {
  * in the runtime's cache, so a second call does only what is left. */
 WF_API wf_status wf_prewarm(wf_runtime* runtime, const wf_prewarm_options* options);
 
-/* A compiled kernel or a search's winner. Text that it lacks is NULL. */
+/* Adds a traced program, as bytes that warpfit does not read, to those of a topic. A topic is named
+ * as a verdict is. In WF_MODE_FROZEN nothing is added. */
+WF_API wf_status wf_program_save(wf_runtime* runtime, const char* topic, const void* data,
+                                 size_t bytes);
+/* `data` is valid until the visitor returns. */
+typedef void (*wf_program_visitor)(void* context, const void* data, size_t bytes);
+/* Visits the topic's programs in the bundles and the cache folder, the latest first. */
+WF_API wf_status wf_program_load(wf_runtime* runtime, const char* topic, wf_program_visitor visit,
+                                 void* context);
+
+/* One record of the cache. Text that it lacks is NULL. */
 typedef struct wf_cache_record {
   size_t size;
   const char* key;
   int32_t is_winner;
   uint64_t bytes;
   const char* problem; /* why it cannot be used */
-  const char* name;    /* its template's */
+  const char* name;    /* a kernel's or a winner's is its template's */
   const char* target;  /* a kernel's architecture, or a winner's device */
-  const char* call;    /* this and the rest are a winner's */
+  const char* call;    /* this and the next three are a winner's */
   const char* configuration;
   double seconds;
   double default_seconds;
+  /* "kernel", "winner", "program", "source" or "verdict"; "artifact" for any of the last three that
+   * cannot be read. A later release may add more. */
+  const char* kind;
+  const void* data; /* of those three */
+  size_t data_bytes;
 } wf_cache_record;
 
 /* `record` is valid until the visitor returns. */

@@ -122,12 +122,25 @@ VALUE(WF_ROLE_INOUT, 2);
 VALUE(WF_ROLE_SCALAR, 3);
 VALUE(WF_ROLE_OPTION, 4);
 
-GROWS(wf_parameter, 32, reserved);
+GROWS(wf_parameter, 88, sorted);
 FIELD(wf_parameter, 8, name, const char*);
 FIELD(wf_parameter, 16, role, wf_role);
 FIELD(wf_parameter, 20, optional, int32_t);
 FIELD(wf_parameter, 24, list, int32_t);
 FIELD(wf_parameter, 28, reserved, int32_t);
+FIELD(wf_parameter, 32, dtypes, const char*);
+FIELD(wf_parameter, 40, default_value, double);
+FIELD(wf_parameter, 48, axes, const char* const*);
+FIELD(wf_parameter, 56, low, const char*);
+FIELD(wf_parameter, 64, high, const char*);
+FIELD(wf_parameter, 72, ndim, int32_t);
+FIELD(wf_parameter, 76, folds, int32_t);
+FIELD(wf_parameter, 80, strided, int32_t);
+FIELD(wf_parameter, 84, sorted, int32_t);
+
+FIXED(wf_file, 16);
+FIELD(wf_file, 0, name, const char*);
+FIELD(wf_file, 8, text, const char*);
 
 FUNCTION(wf_builtin_name, const char*, size_t);
 FUNCTION(wf_template_builtin, wf_status, wf_runtime*, const char*, wf_template**);
@@ -135,6 +148,10 @@ FUNCTION(wf_template_open, wf_status, wf_runtime*, const char*, wf_template**);
 FUNCTION(wf_template_parse, wf_status, wf_runtime*, const char*, const char*, wf_template**);
 FUNCTION(wf_template_destroy, void, wf_template*);
 FUNCTION(wf_template_parameter, const wf_parameter*, const wf_template*, size_t);
+FUNCTION(wf_template_generated, wf_status, wf_runtime*, const wf_file*, size_t, wf_template**);
+FUNCTION(wf_template_header, const char*, const wf_template*, size_t);
+FUNCTION(wf_template_evaluate, wf_status, const wf_template*, const char*, const char* const*,
+         const int64_t*, size_t, int64_t*);
 
 /* ---- Calls ---- */
 
@@ -177,6 +194,28 @@ FUNCTION(wf_template_configurations, wf_status, wf_template*, const wf_arg*, siz
 FUNCTION(wf_template_selected, wf_status, wf_template*, const wf_arg*, size_t, const char**);
 FUNCTION(wf_template_compile, wf_status, wf_template*, const wf_arg*, size_t, const char*);
 
+/* ---- A template against a library call ---- */
+
+ENUM(wf_verdict);
+VALUE(WF_VERDICT_NONE, 0);
+VALUE(WF_VERDICT_TEMPLATE, 1);
+VALUE(WF_VERDICT_LIBRARY, 2);
+VALUE(WF_VERDICT_MISMATCH, 3);
+
+GROWS(wf_contest, 64, reserved);
+FIELD(wf_contest, 8, name, const char*);
+FIELD(wf_contest, 16, stream, void*);
+FIELD(wf_contest, 24, run_library, wf_status (*)(void*));
+FIELD(wf_contest, 32, check_library, wf_status (*)(void*));
+FIELD(wf_contest, 40, run_template, wf_status (*)(void*));
+FIELD(wf_contest, 48, context, void*);
+FIELD(wf_contest, 56, counts_host_time, int32_t);
+FIELD(wf_contest, 60, reserved, int32_t);
+
+FUNCTION(wf_verdict_find, wf_status, wf_runtime*, const char*, wf_verdict*);
+FUNCTION(wf_template_contest, wf_status, wf_template*, const wf_arg*, size_t, const wf_contest*,
+         wf_verdict*);
+
 /* ---- Regions ---- */
 
 CALLBACK(wf_region_body, wf_status, void*, void*);
@@ -198,7 +237,11 @@ FIELD(wf_prewarm_options, 48, template_count, size_t);
 FIELD(wf_prewarm_options, 56, progress, wf_status (*)(void*, const char*, size_t, size_t));
 FIELD(wf_prewarm_options, 64, progress_context, void*);
 
-GROWS(wf_cache_record, 88, default_seconds);
+CALLBACK(wf_program_visitor, void, void*, const void*, size_t);
+FUNCTION(wf_program_save, wf_status, wf_runtime*, const char*, const void*, size_t);
+FUNCTION(wf_program_load, wf_status, wf_runtime*, const char*, wf_program_visitor, void*);
+
+GROWS(wf_cache_record, 112, data_bytes);
 FIELD(wf_cache_record, 8, key, const char*);
 FIELD(wf_cache_record, 16, is_winner, int32_t);
 FIELD(wf_cache_record, 24, bytes, uint64_t);
@@ -209,6 +252,9 @@ FIELD(wf_cache_record, 56, call, const char*);
 FIELD(wf_cache_record, 64, configuration, const char*);
 FIELD(wf_cache_record, 72, seconds, double);
 FIELD(wf_cache_record, 80, default_seconds, double);
+FIELD(wf_cache_record, 88, kind, const char*);
+FIELD(wf_cache_record, 96, data, const void*);
+FIELD(wf_cache_record, 104, data_bytes, size_t);
 
 CALLBACK(wf_cache_visitor, void, void*, const wf_cache_record*);
 FUNCTION(wf_template_workload_line, wf_status, const wf_template*, const wf_arg*, size_t,

@@ -38,8 +38,8 @@ TEST_F(Bundles, OneThatCannotBeUsedIsRefusedWithTheCause) {
       open({path});
     };
   };
-  EXPECT_THAT(opening(std::string(bytes).replace(8, 1, "\x02")),
-              throws<NewerFormat>("newer warpfit: it has format 2"));
+  EXPECT_THAT(opening(std::string(bytes).replace(8, 1, "\x03")),
+              throws<NewerFormat>("newer warpfit: it has format 3"));
   EXPECT_THAT(opening(std::string(bytes).replace(12, 4, "\xFF\xFF\xFF\xFF")),
               throws<Damaged>("limit of 1000000 records"));
   EXPECT_THAT(opening(bytes.substr(0, bytes.size() - 1)), throws<Damaged>("its length"));

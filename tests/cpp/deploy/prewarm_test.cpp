@@ -84,6 +84,32 @@ class Deployment : public RuntimeTest {
   fs::path bundle = folder / "kernels.wfb";
 };
 
+std::vector<std::string> programs_of(const Runtime& runtime, const char* topic) {
+  std::vector<std::string> found;
+  const auto visit = [](void* list, const void* data, size_t bytes) {
+    static_cast<decltype(found)*>(list)->emplace_back(static_cast<const char*>(data), bytes);
+  };
+  check(wf_program_load(runtime.get(), topic, visit, &found));
+  return found;
+}
+
+TEST_F(Deployment, ABundleHasTheProgramsOfTheRecordedTopics) {
+  check(wf_program_save(start().get(), "read", "a", 1));
+  check(wf_program_save(start().get(), "unused", "b", 1));
+  programs_of(recording(), "read");
+  for (const char* data : {"c", "d"}) check(wf_program_save(recording().get(), "traced", data, 1));
+  EXPECT_THAT(recorded_lines(),
+              ElementsAre("warpfit-program.read = {}", "warpfit-program.traced = {}"));
+  prewarm(contents(workload) + "warpfit-verdict.lost = {}\n");
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("work.toml:4: the cache lacks")));
+
+  const Runtime replica = frozen();
+  check(wf_program_save(replica.get(), "read", "e", 1));
+  EXPECT_THAT(programs_of(replica, "read"), ElementsAre("a"));
+  EXPECT_THAT(programs_of(replica, "traced"), ElementsAre("d", "c"));
+  EXPECT_THAT(programs_of(replica, "unused"), IsEmpty());
+}
+
 TEST_F(Deployment, ARecordedRunIsServedFrozenFromAMovedBundle) {
   for (const int count : {5, 6, 1000}) run_axpy(recording(), count);
   EXPECT_THAT(recorded_lines(), ElementsAre(HasSubstr("{ n = 5, Elem = \"f32\" }"),

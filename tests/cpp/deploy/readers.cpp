@@ -29,6 +29,7 @@ using namespace core;  // NOLINT(google-build-using-namespace)
 const cache::Key kKey = cache::Key().with("a key");
 const cache::Kernel kKernel{"scale", "sm_90", "an image"};
 const cache::Winner kWinner{"scale", "A GPU", "n~1024", "THREADS=128", kKey, 1.5e-6, 2};
+const cache::Artifact kArtifact{cache::kProgram, "topic", "some bytes", 3};
 
 void promise(bool is_kept, const std::string& what) {
   if (!is_kept) throw std::logic_error(what);
@@ -124,7 +125,8 @@ std::vector<std::string> workload_seeds() {
 /// The bytes are a record's body.
 bool read_record(std::string_view bytes) {
   bool is_accepted = false;
-  for (const cache::Kind kind : {cache::Kind::kKernel, cache::Kind::kWinner}) {
+  for (const cache::Kind kind :
+       {cache::Kind::kKernel, cache::Kind::kWinner, cache::Kind::kArtifact}) {
     try {
       const cache::Record record = cache::decode({kKey, kind}, cache::sealed_record(bytes));
       promise(record.index() == static_cast<size_t>(kind), "a record of another kind");
@@ -137,7 +139,8 @@ bool read_record(std::string_view bytes) {
 
 std::vector<std::string> record_seeds() {
   return {encode(kKey, kKernel).substr(cache::kRecordHeaderBytes),
-          encode(kKey, kWinner).substr(cache::kRecordHeaderBytes)};
+          encode(kKey, kWinner).substr(cache::kRecordHeaderBytes),
+          encode(kKey, kArtifact).substr(cache::kRecordHeaderBytes)};
 }
 
 class ScratchFile {

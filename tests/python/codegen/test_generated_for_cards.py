@@ -19,10 +19,10 @@ class _Compiling:
         self._arch, self._runtime = arch, runtime.shared()
         self._compiler = _native.Runtime(nvrtc_dirs=runtime.nvrtc_folders())
 
-    def open(self, path):
+    def generated(self, files):
         def call(*values):
-            self._compiler.open(path).compile(values, self._arch)
-            self._runtime.open(path)(*values)
+            self._compiler.generated(files).compile(values, self._arch)
+            self._runtime.generated(files)(*values)
 
         return call
 

@@ -1,12 +1,19 @@
 """The convolution and matmul templates, and how they are set against the libraries."""
 
+import os
+import time
+
 import pytest
 import torch
 from fusion_checks import check, on_gpu_configurations
 from torch import nn
 from torch.nn import functional as F
 
-from warpfit._codegen import autotune, files, products, sources
+from warpfit import _native
+from warpfit._codegen import autotune, products, sources
+from warpfit._codegen.calls import Call
+from warpfit._codegen.scripts import Script
+from warpfit._core import runtime
 
 
 class Then(nn.Module):
@@ -144,47 +151,82 @@ def test_a_bias_leaves_the_library_only_if_that_costs_no_pass_and_no_rounding(
     assert check(Then(nn.Linear(8, 12), epilogue).to(x), x).calls == [call]
 
 
-@pytest.mark.parametrize("faster", ["template", "library"])
-def test_the_faster_side_is_kept_and_remembered(faster, device, monkeypatch, tmp_path):
-    times = iter([1, 2] if faster == "template" else [2, 1])
+@pytest.fixture
+def verdicts(device, monkeypatch, tmp_path):
+    """Has products timed on this device, in an empty cache. It returns that cache's verdicts."""
     monkeypatch.setenv("WARPFIT_MODE", "tune")
-    monkeypatch.setattr(files, "generated_folder", lambda: tmp_path)
     monkeypatch.setattr(autotune, "TIMED_DEVICE_TYPES", (device.type,))
-    monkeypatch.setattr(autotune.Match, "_seconds", lambda *_: next(times))
+    folder = os.fsencode(tmp_path)
+    with runtime.replaced_by(_native.Runtime(cache_dir=folder, nvrtc_dirs=runtime.nvrtc_folders())):
+        yield lambda: [
+            each["data"] for each in _native.inspect_cache(folder) if each["kind"] == "verdict"
+        ]
+
+
+@pytest.fixture
+def before_each_run(monkeypatch):
+    """Has a function called with the name of a side, whenever the contest runs that side."""
+
+    def install(hook):
+        class Hooked(Script):
+            def __init__(self, steps, *args, **kwargs):
+                super().__init__(steps, *args, **kwargs)
+                self.side = "library" if isinstance(steps[0], Call) else "template"
+
+            def load(self, device):
+                run = super().load(device)
+                return lambda inputs: (hook(self.side), run(inputs))[1]
+
+        monkeypatch.setattr(autotune, "Script", Hooked)
+
+    return install
+
+
+@pytest.mark.parametrize("faster", ["template", "library"])
+def test_the_faster_side_is_kept_and_remembered(faster, device, verdicts, before_each_run):
+    before_each_run(lambda side: time.sleep(0.02 * (side != faster)))
     model, x = Then(nn.Linear(8, 12), F.relu).to(device), torch.randn(4, 8, device=device)
-    for _ in range(2):  # A second timing would find the iterator empty.
+    for _ in range(2):
         programs = check(model, x)
         assert programs.calls == ([] if faster == "template" else ["aten.mm"])
         assert len(programs.launches) == 1
+        before_each_run(lambda side: pytest.fail("it is timed again"))
+    assert verdicts() == [faster.encode()]
 
 
-def test_a_real_contest_leaves_one_side_and_its_verdict(device, monkeypatch, tmp_path):
-    monkeypatch.setenv("WARPFIT_MODE", "tune")
-    monkeypatch.setattr(files, "generated_folder", lambda: tmp_path)
-    monkeypatch.setattr(autotune, "TIMED_DEVICE_TYPES", (device.type,))
+def test_a_real_contest_leaves_one_side_and_its_verdict(device, verdicts):
     programs = check(Then(nn.Linear(8, 12), F.relu).to(device), torch.randn(4, 8, device=device))
-    (verdict,) = tmp_path.glob("*.winner")
-    assert verdict.read_text() == ("library" if programs.calls else "template")
+    assert verdicts() == [b"library" if programs.calls else b"template"]
 
 
-def test_a_template_that_disagrees_with_the_library_never_wins(device, monkeypatch, tmp_path):
+def test_a_contest_without_memory_goes_to_the_library_this_once(device, verdicts, before_each_run):
+    def exhausted(side):
+        raise torch.OutOfMemoryError
+
+    before_each_run(exhausted)
+    programs = check(Then(nn.Linear(8, 12), F.relu).to(device), torch.randn(4, 8, device=device))
+    assert (programs.calls, verdicts()) == (["aten.mm"], [])
+
+
+def test_a_contest_at_dynamic_lengths(device, verdicts):
+    convolution = Then(nn.Conv1d(2, 4, 3)).to(device)
+    check(convolution, torch.randn(3, 2, 19, device=device), dynamic=True)
+    assert len(verdicts()) == 1
+
+
+def test_a_template_that_disagrees_with_the_library_never_wins(device, monkeypatch, verdicts):
     pointer = products._pointer
-    monkeypatch.setenv("WARPFIT_MODE", "tune")
-    monkeypatch.setattr(files, "generated_folder", lambda: tmp_path)
-    monkeypatch.setattr(autotune, "TIMED_DEVICE_TYPES", (device.type,))
     monkeypatch.setattr(products, "_pointer", lambda *args: pointer(*args).replace("in1", "in0"))
     a, b = torch.randn(2, 8, 8, device=device).unbind()
     with pytest.warns(RuntimeWarning, match="disagrees with the library"):
         y = torch.compile(lambda a, b: a @ b + 1, backend="warpfit")(a.clone(), b.clone())
     torch.testing.assert_close(y, a @ b + 1)
+    assert verdicts() == [b"library"]
 
 
-def test_invented_positions_may_be_out_of_range(device, monkeypatch, tmp_path):
-    monkeypatch.setenv("WARPFIT_MODE", "tune")
-    monkeypatch.setattr(files, "generated_folder", lambda: tmp_path)
-    monkeypatch.setattr(autotune, "TIMED_DEVICE_TYPES", (device.type,))
+def test_invented_positions_may_be_out_of_range(device, verdicts):
     a, keys = torch.randn(4, 4, device=device), torch.arange(5, 9, device=device)
     programs = check(lambda a, keys: a @ a + a.index_select(0, keys - 5), a, keys)
-    assert len([*tmp_path.glob("*.winner")]) == 1
+    assert len(verdicts()) == 1
     # The tuner invents its data from the declaration.
     assert ": i32 values(0, 1)\n" in programs.launches[0].source.text

@@ -63,6 +63,7 @@ FLAGS = {
     "warpfit cache list": "--json PATH",
     "warpfit cache merge": "--json SOURCES -o --output",
     "warpfit cache prune": "--json PATH --mib",
+    "warpfit cache show": "--json PATH --name",
     "warpfit cache verify": "--json PATH",
     "warpfit check": "TEMPLATE --against --set --device --timeout --register --json",
     "warpfit doctor": "",

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
+import shutil
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -16,6 +19,8 @@ from warpfit._core import registry, runtime
 from warpfit._core.reference_file import load
 from warpfit._ops import registered
 from warpfit._tools.check import gate
+from warpfit._tools.check.cases import Case, Inventor
+from warpfit._tools.check.declaration import Declaration
 from warpfit._tools.check.trial import Failure
 from warpfit._tools.cli import main
 
@@ -152,6 +157,82 @@ def test_a_child_that_does_not_finish_fails(template, reference, cause, files, c
     outcome = json.loads(capsys.readouterr().out)
     assert not outcome["passed"]
     assert cause in outcome["failure"]["cause"]
+
+
+def test_a_declaration_is_read_as_the_preprocessor_leaves_it(run_gate, tmp_path):
+    arguments, tunables, rest = SOFTMAX.partition("#pragma warpfit tune")
+    (tmp_path / "arguments.cuh").write_text(arguments)
+    dropped = "#if 0\n#pragma warpfit in mask[rows, width]: f32\n#endif\n"
+    run_gate(f'{dropped}#include "arguments.cuh"\n{tunables}{rest}')
+    assert run_gate.last("contract")["inputs"] == ["x"]
+
+
+def test_sizes_and_ranges_are_worked_out_by_the_runtime(files):
+    template, _ = files(
+        """
+#pragma warpfit option  PAD = 3
+#pragma warpfit in      x[rows..., cols]: Elem strided
+#pragma warpfit let     last = cols > 4 ? cols - 1 : cols
+#pragma warpfit in      places[ceil_div(cols, 2) + PAD]: i32 values(0, last) sorted
+#pragma warpfit type    Result = Elem, f64
+#pragma warpfit out     y[rows..., cols]: Result
+#pragma warpfit launch  grid(rows) block(1)
+__global__ void nothing(Result* y) {}
+"""
+    )
+    declaration = Declaration(runtime.shared().open(os.fsencode(template)))
+    inventor = Inventor(declaration, lambda x, places: x, {})
+    assert (inventor.dimensions, inventor.numbers) == (["rows", "cols"], {"PAD": 3})
+    assert declaration.tensors["y"].allowed == ["f32", "f16", "bf16", "f64"]
+    made = inventor.arguments(Case({"rows": 2, "cols": 7}, inventor.numbers, extra_axes=1))
+    assert (made["x"].shape, made["places"].shape) == ((2, 2, 7), (7,))
+    assert made["places"][[0, -1]].tolist() == [0, 6]
+
+
+class TestHeadersOfARegistration:
+    CONTRACT = MappingProxyType({"inputs": ["x"], "results": ["y"]})
+
+    @pytest.fixture(autouse=True)
+    def _own_registry(self, tmp_path, monkeypatch):
+        runtime.shared()  # It keeps the suite's cache.
+        monkeypatch.setenv("WARPFIT_CACHE", str(tmp_path / "cache"))
+        (tmp_path / "include").mkdir()
+        (tmp_path / "include" / "body.cuh").write_text('#include "rest.cuh"\n')
+        (tmp_path / "include" / "rest.cuh").write_text(SOFTMAX.replace("i64", "long long"))
+        yield
+        registry.entries.cache_clear()
+
+    def register(self, files, folder):
+        paths = files(f'#pragma warpfit nvcc "-I{folder}"\n#include <body.cuh>\n')
+        registry.add("softmax", registry.files_of(*map(Path, paths)), dict(self.CONTRACT))
+        return registry.entries()["softmax"]
+
+    def test_those_from_the_include_path_are_copied(self, files, tmp_path, device):
+        entry = self.register(files, "include")
+        shutil.rmtree(tmp_path / "include")
+        x = torch.randn(3, 5, device=device)
+        assert_near(warpfit.Template(entry.template)(x), x.softmax(-1), 1e-5)
+
+    def test_an_edit_of_one_that_has_an_absolute_path_is_noticed(self, files, tmp_path):
+        self.register(files, tmp_path / "include")
+        (tmp_path / "include" / "rest.cuh").write_text(SOFTMAX.replace("/ total", ""))
+        registry.entries.cache_clear()
+        assert not registry.entries()
+
+    def test_the_first_release_also_copied_those_that_are_not_read(self, tmp_path):
+        texts = {
+            "reference.py": REFERENCE.encode(),
+            "template/old.cu": f'#if 0\n#include "unread.cuh"\n#endif\n{SOFTMAX}'.encode(),
+            "template/unread.cuh": b"",
+        }
+        digest = hashlib.sha256(repr(sorted(texts.items())).encode()).hexdigest()
+        contract = {**self.CONTRACT, "version": 1, "template": "old.cu", "digest": digest}
+        folder = tmp_path / "cache" / "registered" / "old"
+        (folder / "template").mkdir(parents=True)
+        for place, text in (texts | {"contract.json": json.dumps(contract).encode()}).items():
+            (folder / place).write_bytes(text)
+        registry.entries.cache_clear()
+        assert list(registry.entries()) == ["old"]
 
 
 def test_a_missing_file(capsys):

@@ -36,6 +36,30 @@ for size in map(int, sys.argv[2:]):
 print(json.dumps(warpfit.stats()))
 """
 
+COMPILED_JOB = """
+import time, torch, warpfit
+from warpfit._codegen import autotune
+from warpfit._core import ledger
+device = "cuda" if torch.cuda.is_available() else "cpu"
+autotune.TIMED_DEVICE_TYPES = (device,)
+
+class Slowed(autotune.Script):
+    def __init__(self, steps, *args, **kwargs):
+        super().__init__(steps, *args, **kwargs)
+        self.pause = 0.02 * (len(steps) == 1)
+
+    def load(self, device):
+        run = super().load(device)
+        return lambda inputs: (time.sleep(self.pause), run(inputs))[1]
+
+autotune.Script = Slowed
+a = torch.randn(8, 8, device=device)
+for function, dynamic in (lambda a: (a @ a).relu(), False), (lambda a: a.sin().sum(0), True):
+    compiled = torch.compile(function, backend="warpfit", dynamic=dynamic)
+    torch.testing.assert_close(compiled(a), function(a))
+print([entry.detail for entry in ledger.entries()])
+"""
+
 
 @pytest.fixture
 def here(tmp_path, monkeypatch):
@@ -128,16 +152,69 @@ def test_an_interrupted_prewarm_keeps_its_work(here, cache, ending):
         *(pytest.param(family, marks=pytest.mark.slow) for family in tiny_models.FAMILIES[1:]),
     ],
 )
-def test_a_model_trains_and_generates_frozen_from_its_config_alone(here, family):
+def test_a_model_trains_and_generates_frozen_from_its_config_alone(here, family, cache):
     tiny_models.config(family).save_pretrained(here / "model")
     bundle = here / "kernels.wfb"
     ranges = "--tokens", "1-200", "--batch", "1-3"
     run(*COMMAND, "prewarm", here / "model", *ranges, "-o", bundle, WARPFIT_MODE="default")
     served = run(sys.executable, "-c", MODEL_JOB, here / "model", **replica(bundle))
+    assert cache("verify", bundle)["programs"] > 0
     stats = json.loads(served.stdout)
     assert stats["compiles"] == 0
     assert stats["disk_hits"] >= 10
     assert "runs as stock" not in served.stderr
+
+
+def test_a_replica_of_a_recorded_model_does_not_trace(here, cache):
+    tiny_models.config(tiny_models.FAMILIES[0]).save_pretrained(here / "model")
+    ending = "print('warpfit._trace.tracer' in sys.modules, warpfit.stats()['launches'])"
+    job = sys.executable, "-c", MODEL_JOB + ending, here / "model"
+    workload, bundles = here / "work.toml", [here / "prewarmed.wfb", here / "merged.wfb"]
+    recorded = run(*job, WARPFIT_RECORD=str(workload), WARPFIT_MODE="default")
+    traced, launches = recorded.stdout.splitlines()[-1].split()
+    assert traced == "True"
+    run(*COMMAND, "prewarm", workload, "-o", bundles[0], WARPFIT_MODE="default")
+    cache("merge", here / "cache", "-o", bundles[1])
+    assert cache("verify", bundles[0])["programs"] == cache("verify", bundles[1])["programs"] > 0
+    assert run(*job, **replica(bundles[0])).stdout.split()[-2:] == ["False", launches]
+
+
+def test_a_replica_has_the_generated_templates_and_verdicts_of_its_job(here, cache):
+    """The library is made to win, where an untimed product of this size takes the template."""
+    job = sys.executable, "-c", COMPILED_JOB
+    workload, bundle = here / "work.toml", here / "kernels.wfb"
+    recorded = run(*job, WARPFIT_RECORD=str(workload))
+    assert "1 library call" in recorded.stdout
+    run(*COMMAND, "prewarm", workload, "-o", bundle, WARPFIT_MODE="default")
+    (verdict,) = (
+        each
+        for each in cache("show", bundle, "--name", "fused_")["records"]
+        if each["kind"] == "verdict"
+    )
+    assert verdict["data"] == "library"
+    assert run(*job, **replica(bundle)).stdout == recorded.stdout
+
+
+def test_a_workload_names_a_template_that_the_first_release_generated(filled, here, cache, capsys):
+    """That release kept it as a file, beside its header and its verdict."""
+    name = f"fused_{'long_' * 10}0123456789ab"
+    (filled / "generated").mkdir(mode=0o700)
+    (filled / "generated" / f"{name}.cu").write_text('#include "fused_all_0.cuh"\n')
+    shutil.copy(here / "scale.cu", filled / "generated" / "fused_all_0.cuh")
+    (filled / "generated" / f"{name}_01234567.winner").write_text("library")
+    (here / "work.toml").write_text(f"{name[:64]}.a = {{ n = 5 }}")
+    run(*COMMAND, "prewarm", here / "work.toml", "-o", here / "kernels.wfb")
+    frozen = _native.Runtime(bundles=str(here / "kernels.wfb"), mode=FROZEN)
+    x = torch.ones(5, device="cuda" if torch.cuda.is_available() else "cpu")
+    frozen.open(os.fsencode(filled / "generated" / f"{name}.cu"))(x, torch.empty_like(x))
+
+    merged = cache("merge", filled, "-o", here / "all.wfb")
+    assert (merged["sources"], merged["verdicts"]) == (2, 1)
+    for owner in _native.Runtime(), _native.Runtime(bundles=str(here / "all.wfb"), mode=FROZEN):
+        assert owner.verdict(f"{name}_01234567") == "library"
+    assert main(["cache", "show", "--name", name]) == 0
+    assert capsys.readouterr().out == f"// verdict {name}_01234567\nlibrary\n"
+    assert main(["cache", "show", "--name", "absent"]) == 1
 
 
 def test_a_step_that_is_tuned_for_a_graph_can_be_listened_to():
@@ -218,7 +295,7 @@ def test_clear_removes_records_and_programs_and_nothing_else(filled, cache):
     generated = [f"generated/fused_add_0.{end}" for end in ("cu", "cuh", "winner")]
     for name in "programs/" + "a" * 32, *generated, "programs/mine.py", "notes.txt":
         (filled / name).write_text("text")
-    assert cache("clear")["removed"] == 4
+    assert cache("clear")["removed"] == 6  # The two sources count, but no verdict says "text".
     assert {path.name for path in filled.rglob("*") if path.is_file()} == {"mine.py", "notes.txt"}
 
 

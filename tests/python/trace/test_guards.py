@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import warpfit
+from warpfit import _native
 from warpfit._compile import kernels, store
 from warpfit._compile.program import Program
 from warpfit._core import ledger, runtime
@@ -381,14 +382,16 @@ def test_no_process_replays_anothers_constants_or_patches(device, tmp_path):
 
 @pytest.mark.parametrize("harm", ["truncated", "altered", "writable by all"])
 def test_a_doubtful_file_holds_no_program(harm, tmp_path, monkeypatch):
-    monkeypatch.setenv("WARPFIT_CACHE", str(tmp_path))
+    own = _native.Runtime(cache_dir=os.fsencode(tmp_path))
+    monkeypatch.setattr(runtime, "shared", lambda: own)
     program = Program(["pass"], {}, [], ["return 1"], "ops")
     store.save("topic", program)
     assert store.load("topic") == [program]
-    (path,) = (tmp_path / "programs").iterdir()
-    text = path.read_text()
+    (path,) = (tmp_path / "records").iterdir()
+    data = path.read_bytes()
     if harm == "writable by all":
         path.parent.chmod(0o777)
     else:
-        path.write_text(text[:-9] if harm == "truncated" else text.replace("return 1", "return 2"))
+        altered = data.replace(b"return 1", b"return 2")
+        path.write_bytes(data[:-9] if harm == "truncated" else altered)
     assert store.load("topic") == []

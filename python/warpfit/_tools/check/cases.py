@@ -11,7 +11,7 @@ from torch import Tensor
 
 from warpfit._core import reference_file
 from warpfit._core.errors import ArgumentError
-from warpfit._tools.check.declaration import DTYPES, Declaration, TensorLine
+from warpfit._tools.check.declaration import DTYPES, INOUT, OUT, Declaration, Parameter
 
 _FLOAT_SCALAR, _INTEGER_SCALAR = 0.75, 2
 
@@ -46,6 +46,7 @@ class Case:
     configuration: str | None = None
 
     def sized(self, **sizes: int) -> "Case":
+        """Returns the case with some dimensions changed."""
         return replace(self, sizes=self.sizes | sizes)
 
     def __str__(self) -> str:
@@ -63,17 +64,17 @@ class Inventor:
     ) -> None:
         self.declaration, self.function = declaration, function
         tensors, numbers = declaration.tensors, declaration.numbers
-        if listed := [line.name for line in tensors.values() if "list" in line.flags]:
+        if listed := [line.name for line in tensors.values() if line.is_list]:
             raise ArgumentError(f"{listed[0]!r} is a list of tensors, which cannot be checked")
-        declared = [n for n in declaration.order if n in numbers or tensors[n].role != "out"]
-        required = [n for n in declared if n in tensors and "optional" not in tensors[n].flags]
+        declared = [n for n in declaration.parameters if n in numbers or tensors[n].role != OUT]
+        required = [n for n in declared if n in tensors and not tensors[n].optional]
         self.pairs = reference_file.match_parameters(function, declared, required)
         self.inputs = [name for name in declared if name in tensors and name in self.pairs.values()]
         self.results = [
             line.name
             for line in tensors.values()
-            if (line.role == "out" and "optional" not in line.flags)
-            or (line.role == "inout" and line.name in self.inputs)
+            if (line.role == OUT and not line.optional)
+            or (line.role == INOUT and line.name in self.inputs)
         ]
         if not self.inputs or not self.results:
             raise ArgumentError("a template needs an input and a result to be checked")
@@ -86,33 +87,32 @@ class Inventor:
 
     @property
     def dtypes(self) -> list[str]:
-        kinds = [self.declaration.allowed(self.declaration.tensors[n].type) for n in self.inputs]
+        """Returns the dtypes that the inputs are tried in."""
+        kinds = [self.declaration.tensors[name].allowed for name in self.inputs]
         varying = [dtype for allowed in kinds if len(allowed) > 1 for dtype in allowed]
         return list(dict.fromkeys(varying)) or kinds[0]
 
     def elements(self, case: Case) -> int:
+        """Returns a measure of the case's cost, which is mostly the size of its largest input."""
         lines = (self.declaration.tensors[name] for name in self.inputs)
         return max(
-            math.prod(case.sizes.values()) // 64, *(math.prod(self.shape(x, case)) for x in lines)
+            math.prod(case.sizes.values()) // 64, *(math.prod(self._shape(x, case)) for x in lines)
         )
 
-    def shape(self, line: TensorLine, case: Case) -> list[int]:
+    def _shape(self, line: Parameter, case: Case) -> list[int]:
         known = case.numbers | case.sizes
-        sizes = [max(self.declaration.evaluate(each, known), 0) for each in line.dimensions]
-        return [2] * case.extra_axes * line.takes_many_axes + sizes
-
-    def dtype(self, line: TensorLine, case: Case) -> torch.dtype:
-        allowed = self.declaration.allowed(line.type)
-        return DTYPES[case.dtype if case.dtype in allowed else allowed[0]]
+        sizes = [max(self.declaration.evaluate(each, known), 0) for each in line.axes]
+        return [2] * case.extra_axes * line.folds + sizes
 
     def arguments(self, case: Case) -> dict[str, Any]:
-        """On the CPU, and the same for the same case."""
+        """Returns the inputs and numbers, on the CPU and the same for the same case."""
         chance = torch.Generator().manual_seed(0)
         lines = (self.declaration.tensors[name] for name in self.inputs)
         return case.numbers | {line.name: self._tensor(line, case, chance) for line in lines}
 
-    def _tensor(self, line: TensorLine, case: Case, chance: torch.Generator) -> Tensor:
-        shape, dtype = self.shape(line, case), self.dtype(line, case)
+    def _tensor(self, line: Parameter, case: Case, chance: torch.Generator) -> Tensor:
+        shape = self._shape(line, case)
+        dtype = DTYPES[case.dtype if case.dtype in line.allowed else line.allowed[0]]
         if dtype is torch.bool:
             return torch.rand(shape, generator=chance) < 0.5
         if not line.values:
@@ -122,7 +122,7 @@ class Inventor:
             return ((EXTREMES | NOT_FINITE)[case.values](data) if case.values else data).to(dtype)
         low, high = (self.declaration.evaluate(x, case.numbers | case.sizes) for x in line.values)
         data = low + (high - low) * torch.rand(shape, generator=chance, dtype=torch.float64)
-        if "sorted" in line.flags and data.numel():
+        if line.sorted and data.numel():
             data = data.flatten().sort().values
             data[0], data[-1] = low, high
         return torch.reshape(data if dtype.is_floating_point else data.floor(), shape).to(dtype)
@@ -131,6 +131,7 @@ class Inventor:
         line = self.declaration.numbers[name]
         parameters = inspect.signature(self.function).parameters
         own = next((parameters[key].default for key, n in self.pairs.items() if n == name), None)
-        usual = _FLOAT_SCALAR if line.is_float else _INTEGER_SCALAR
+        is_float = DTYPES[line.dtypes].is_floating_point
+        usual = _FLOAT_SCALAR if is_float else _INTEGER_SCALAR
         value = next(x for x in (given, own, line.default, usual) if isinstance(x, int | float))
-        return float(value) if line.is_float else int(value)
+        return float(value) if is_float else int(value)

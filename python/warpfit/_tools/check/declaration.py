@@ -1,135 +1,60 @@
-"""What it takes to invent a template's arguments, from a declaration known to be valid."""
+"""Holds what it takes to invent a template's arguments, as the runtime has read it."""
 
-import ast
-import operator
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from warpfit._core.errors import ArgumentError
+from warpfit import _native
 
 DTYPES = {
     **{"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f64": torch.float64},
     **{"i64": torch.int64, "i32": torch.int32, "i16": torch.int16, "i8": torch.int8},
     **{"u8": torch.uint8, "bool": torch.bool},
 }
-_USUAL_TYPES = ["f32", "f16", "bf16"]
-
-_LINE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+warpfit[ \t]+(\w+)[ \t]+(.*)$", re.MULTILINE)
-_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_TENSOR = re.compile(r"(\w+)\s*\[(.*)\]\s*:\s*(\w+)(.*)")
-_NUMBER = re.compile(r"(\w+)\s*(?::\s*(\w+))?\s*(?:=\s*(\S+))?")
-_DIMENSION = re.compile(r"([A-Za-z_]\w*)\s*(\.\.\.|\?)?")
-_OPERATORS: dict[type, Callable[[int, int], int]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
-    **{ast.Div: operator.floordiv, ast.Mod: operator.mod},
-}
-_FUNCTIONS: dict[str, Callable[..., int]] = {
-    "min": min,
-    "max": max,
-    "ceil_div": lambda a, b: -(-a // b),
-}
+IN, OUT, INOUT = range(3)
+# These stand in where a declaration allows any dtype.
+_USUAL_DTYPES = "f32 f16 bf16"
 
 
 @dataclass(frozen=True)
-class TensorLine:
+class Parameter:
+    """Describes one argument. Its fields are those of `wf_parameter` in warpfit.h."""
+
     name: str
-    role: str
-    dimensions: list[str]
-    type: str
-    flags: set[str]
+    role: int
+    optional: bool
+    is_list: bool
+    dtypes: str
+    default: float | None
+    axes: list[str]
     values: list[str]  # the expressions of its range, if it declares one
+    folds: bool
+    strided: bool
+    sorted: bool
 
     @property
-    def takes_many_axes(self) -> bool:
-        return bool(self.dimensions) and self.dimensions[0].endswith("...")
-
-
-@dataclass(frozen=True)
-class NumberLine:
-    name: str
-    is_float: bool
-    default: float | None
+    def allowed(self) -> list[str]:
+        """Returns the dtypes to try it in."""
+        return list(dict.fromkeys(self.dtypes.replace("*", _USUAL_DTYPES).split()))
 
 
 class Declaration:
-    def __init__(self, source: str) -> None:
-        self.order: list[str] = []
-        self.tensors: dict[str, TensorLine] = {}
-        self.numbers: dict[str, NumberLine] = {}
-        self._types: dict[str, list[str]] = {}
-        self._definitions: dict[str, str] = {}
-        for keyword, rest in _LINE.findall(_COMMENT.sub(" ", source.replace("\\\n", " "))):
-            self._read(keyword, rest.strip())
+    """Holds a template's parameters by name, in their order."""
 
-    def _read(self, keyword: str, text: str) -> None:
-        if keyword in ("in", "out", "inout") and (found := _TENSOR.fullmatch(text)):
-            name, dimensions, kind, flags = found.groups()
-            values = re.search(r"values\s*\((.*)\)", flags)
-            words = set(re.sub(r"\(.*\)", " ", flags).split())
-            limits = _split(values[1]) if values else []
-            self.tensors[name] = TensorLine(name, keyword, _split(dimensions), kind, words, limits)
-            self.order.append(name)
-        elif keyword in ("scalar", "option") and (found := _NUMBER.fullmatch(text)):
-            name, kind, default = found.groups()
-            is_float = kind in ("f32", "f64")
-            value = None if default is None else float(default) if is_float else int(default)
-            self.numbers[name] = NumberLine(name, is_float, value)
-            self.order.append(name)
-        elif keyword in ("type", "let"):
-            name, _, definition = (part.strip() for part in text.partition("="))
-            if keyword == "type":
-                self._types[name] = _split(definition)
-            else:
-                self._definitions[name] = definition
+    def __init__(self, kernel: _native.Kernel) -> None:
+        self._kernel = kernel
+        self.parameters = {row["name"]: Parameter(**row) for row in kernel.declaration()}
+        self.tensors = {n: each for n, each in self.parameters.items() if each.role <= INOUT}
+        self.numbers = {n: each for n, each in self.parameters.items() if each.role > INOUT}
 
     def dimensions_of(self, names: list[str]) -> list[str]:
-        """Those that a caller is free to choose."""
-        written = (each for name in names for each in self.tensors[name].dimensions)
-        found = (match[1] for match in map(_DIMENSION.fullmatch, written) if match)
-        bound = self.numbers.keys() | self._definitions.keys()
-        return [name for name in dict.fromkeys(found) if name not in bound]
+        """Returns the dimensions of these tensors that a caller is free to choose."""
+        axes = dict.fromkeys(axis for name in names for axis in self.tensors[name].axes)
+        return [axis for axis in axes if axis.isidentifier() and axis not in self.numbers]
 
-    def allowed(self, kind: str) -> list[str]:
-        if kind in DTYPES:
-            return [kind]
-        listed = self._types.get(kind, _USUAL_TYPES)
-        return list(dict.fromkeys(each for entry in listed for each in self.allowed(entry)))
-
-    def evaluate(self, expression: str, known: Mapping[str, Any]) -> Any:
-        def value(node: ast.expr) -> Any:
-            match node:
-                case ast.Constant(number) if type(number) in (int, float):
-                    return number
-                case ast.Name(name) if name in known:
-                    return known[name]
-                case ast.Name(name) if name in self._definitions:
-                    return self.evaluate(self._definitions[name], known)
-                case ast.UnaryOp(ast.USub(), operand):
-                    return -value(operand)
-                case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                    return _OPERATORS[type(op)](value(left), value(right))
-                case ast.Call(ast.Name(name), arguments) if name in _FUNCTIONS:
-                    return _FUNCTIONS[name](*map(value, arguments))
-            raise SyntaxError
-
-        plain = _DIMENSION.fullmatch(expression)
-        try:
-            return value(ast.parse(plain[1] if plain else expression, mode="eval").body)
-        except SyntaxError:
-            raise ArgumentError(f"no input can be invented from {expression!r}") from None
-
-
-def _split(text: str) -> list[str]:
-    """At the commas outside parentheses."""
-    parts, depth = [""], 0
-    for letter in text:
-        depth += (letter == "(") - (letter == ")")
-        if letter == "," and not depth:
-            parts.append("")
-        else:
-            parts[-1] += letter
-    return [part.strip() for part in parts if part.strip()]
+    def evaluate(self, expression: str, known: Mapping[str, Any]) -> int:
+        """Returns the value of one of the declaration's expressions, which hold only integers."""
+        integers = {name: value for name, value in known.items() if isinstance(value, int)}
+        return self._kernel.evaluate(expression, integers)

@@ -1,4 +1,4 @@
-"""The stages that a template must pass. They run in a child process, which reports as it goes."""
+"""Takes a template through the stages of the check, in a child process that reports as it goes."""
 
 import functools
 import itertools
@@ -41,12 +41,13 @@ class Gate:
         self._job, self._report, self._path = job, report, Path(job["template"])
         self._places = self._open_places()
         function = reference_file.load(Path(job["reference"]))
-        declaration = Declaration(self._path.read_text(errors="replace"))
+        declaration = Declaration(self._places[-1].kernel)
         self._inventor = Inventor(declaration, function, job["settings"])
         self._signatures: dict[str, Any] = {}
         self._passed = self._skipped = 0
 
     def run(self) -> None:
+        """Runs every stage, and raises Failure at the first that the template fails."""
         stages = {
             "smoke": self._smoke,
             "shapes": self._shapes,
@@ -73,7 +74,7 @@ class Gate:
         }
         self._report(contract=contract, places=[place.name for place in self._places])
 
-    def runtime(self, mode: int, *, emulate: bool = False) -> _native.Runtime:
+    def _runtime(self, mode: int, *, emulate: bool = False) -> _native.Runtime:
         folders = runtime.nvrtc_folders()
         cache = self._job["cache"]
         return _native.Runtime(cache_dir=cache, nvrtc_dirs=folders, mode=mode, emulate=emulate)
@@ -188,7 +189,7 @@ class Gate:
     def _shapes(self) -> None:
         inventor, odd = self._inventor, self._odd
         self._verify(self._each_dimension(_USUAL_SIZES))
-        has_many = any(line.takes_many_axes for line in inventor.declaration.tensors.values())
+        has_many = any(line.folds for line in inventor.declaration.tensors.values())
         for dtype, axes in itertools.product(inventor.dtypes, range(3 if has_many else 1)):
             self._verify([replace(odd, dtype=dtype, extra_axes=axes)])
         self._verify(replace(self._base, dtype=dtype) for dtype in inventor.dtypes[1:])
@@ -300,6 +301,7 @@ class Gate:
 
 
 def main() -> None:
+    """Runs the job that the supervisor has put on the command line."""
     job = json.loads(sys.argv[1])
     with open(job["channel"], "w", buffering=1) as channel, torch.no_grad():
 

@@ -38,7 +38,7 @@ def check(
     timeout: float,
     on_stage: Callable[[Stage], None],
 ) -> Outcome:
-    """`timeout` is for each case."""
+    """Returns the outcome of checking a template, with `timeout` seconds for each case."""
     outcome, stage, case = Outcome(), "loading", ""
     job = {"template": str(template), "reference": str(reference), "settings": settings}
     for event in _events(job | {"device": device}, timeout):

@@ -38,6 +38,7 @@ class Place:
 
     @classmethod
     def open(cls, name: str, device: str, runtime: _native.Runtime, path: Path) -> "Place":
+        """Returns the template as that runtime runs it on that device."""
         return cls(name, torch.device(device), runtime.open(os.fsencode(path)))
 
 
@@ -54,12 +55,13 @@ class _Fenced:
         self.tensor, self._poison = rows[..., :width].view(like.shape), poison
 
     def take(self) -> Tensor:
-        """A copy of the tensor, whose place is then poisoned again."""
+        """Returns a copy of the tensor, whose place is then poisoned again."""
         copy = self.tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         self.tensor.copy_(self._bytes.new_full((8,), self._poison).view(self.tensor.dtype)[0])
         return copy
 
     def is_intact(self) -> bool:
+        """Returns whether all the memory still holds the poison."""
         return bool((self._bytes == self._poison).all())
 
 
@@ -69,12 +71,12 @@ class Trial:
         self.arguments = inventor.arguments(case)
 
     def values(self, tensors: dict[str, Any]) -> tuple[Any, ...]:
-        """The kernel's arguments, in its order."""
+        """Returns the kernel's arguments, in its order."""
         given = self._case.numbers | tensors
         return tuple(given.get(name) for name, *_ in self._place.kernel.parameters())
 
     def on_device(self) -> dict[str, Any]:
-        """The inputs, and outputs that hold anything."""
+        """Returns the inputs, and outputs that hold anything."""
         device, names = self._place.device, [row[0] for row in self._place.kernel.parameters()]
         tensors = {
             name: self.arguments[name].to(device, copy=True) for name in self._inventor.inputs
@@ -89,13 +91,15 @@ class Trial:
         return tensors
 
     def configurations(self) -> list[str]:
+        """Returns the search space of this case."""
         text: str = _accepted(self._place.kernel.configurations, self.values(self.on_device()))
         return text.splitlines()
 
     def run(self, poison: int = POISONS[0]) -> list[Tensor]:
+        """Returns the template's results, and raises Failure if it has written anything else."""
         inventor, case, fences = self._inventor, self._case, {}
         for name, tensor in self.on_device().items():
-            may_stride = "strided" in inventor.declaration.tensors[name].flags
+            may_stride = inventor.declaration.tensors[name].strided
             layout = case.layout if may_stride or case.layout != "strided" else ""
             byte = poison if tensor.dtype is not torch.bool else int(poison == POISONS[0])
             fences[name] = _Fenced(tensor, self._place.device, layout, byte)
@@ -112,7 +116,7 @@ class Trial:
         return [after[name] for name in inventor.results]
 
     def expected(self, change: Callable[[Tensor], Tensor] = torch.clone) -> list[Tensor]:
-        """The reference's results on the CPU, for the floating-point inputs after `change`."""
+        """Returns the reference's results, for the floating-point inputs after `change`."""
         inventor = self._inventor
         values = self.arguments | {
             name: change(x) if (x := self.arguments[name]).is_floating_point() else x.clone()
@@ -135,6 +139,7 @@ class Trial:
         return [found[name] for name in inventor.results]
 
     def verify(self) -> list[Tensor]:
+        """Returns the template's results, and raises Failure unless they are accurate."""
         stock, ours = self.expected(), self.run()
         try:
             exact, nudged = (
@@ -165,6 +170,7 @@ class Trial:
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Returns whether two tensors hold the same bytes."""
     return torch.equal(*(x.contiguous().view(-1).view(torch.uint8) for x in (first, second)))
 
 

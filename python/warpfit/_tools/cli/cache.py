@@ -1,4 +1,4 @@
-"""`warpfit cache`: looks into bundles and cache folders, and keeps them in order."""
+"""Implements `warpfit cache`, which looks into bundles and cache folders and tidies them."""
 
 import argparse
 import json
@@ -10,16 +10,18 @@ from typing import Any
 
 from warpfit import _native
 from warpfit._core import runtime
-from warpfit._core.errors import Error
+from warpfit._core.errors import ArgumentError
 from warpfit._core.report import counted
 
 _Record = dict[str, Any]
 _MIB = 1 << 20
 _NO_LIMIT = (1 << 64) - 1
+_KINDS = ("program", "source", "verdict", "kernel", "winner")
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    summary = "list, verify, merge, prune or clear caches and bundles"
+    """Adds the command and its actions to the parser."""
+    summary = "list, show, verify, merge, prune or clear caches and bundles"
     actions = add_parser("cache", help=summary, description=summary).add_subparsers(
         title="actions", required=True, metavar="ACTION"
     )
@@ -36,6 +38,8 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         return parser
 
     action(_list, "show each winner, its time and its gain over the default", "a bundle or folder")
+    show = action(_show, "print generated templates, programs or verdicts", "a bundle or folder")
+    show.add_argument("--name", required=True, help="the start of their names")
     action(_verify, "check every record", "a bundle or folder")
     merge = action(_merge, "write bundles and folders as one bundle", None)
     merge.add_argument("sources", nargs="+", metavar="SOURCE", help="the first with a key wins")
@@ -44,7 +48,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     prune = action(_prune, "remove damaged records, and the least recently used", "a folder")
     prune.add_argument("--mib", type=_mebibytes, metavar="N", help="shrink to N MiB")
-    action(_clear, "remove every record and traced program", "a folder")
+    action(_clear, "remove every record", "a folder")
 
 
 def _mebibytes(text: str) -> int:
@@ -57,10 +61,10 @@ def _mebibytes(text: str) -> int:
 
 
 def _is_unborn(given: Path | None) -> bool:
-    """A cache gets its `records` with its first kernel, and until then is just empty."""
-    folder = given or runtime.cache_folder()
-    is_cache = (given is None and not folder.is_file()) or (folder / "programs").is_dir()
-    return is_cache and not (folder / "records").exists()
+    """The user's own cache gets its `records` with the first one, and until then is just empty."""
+    folder = runtime.cache_folder()
+    is_filled = folder.is_file() or any((folder / n).exists() for n in ("records", "programs"))
+    return given is None and not is_filled
 
 
 def _records(given: Path | None) -> list[_Record]:
@@ -71,8 +75,7 @@ def _records(given: Path | None) -> list[_Record]:
 
 def _totals(records: list[_Record]) -> dict[str, Any]:
     return {
-        "kernels": sum(record["kind"] == "kernel" for record in records),
-        "winners": sum(record["kind"] == "winner" for record in records),
+        **{f"{kind}s": sum(record["kind"] == kind for record in records) for kind in _KINDS},
         "bytes": sum(record["bytes"] for record in records),
         "targets": sorted({record["target"] for record in records} - {None}),
         "problems": [record["problem"] for record in records if record["problem"]],
@@ -87,8 +90,9 @@ def _conclude(arguments: argparse.Namespace, records: list[_Record], /, **more: 
         return 0
     for problem in totals["problems"]:
         print(problem)
-    text = f"{counted(totals['kernels'], 'kernel')} and {counted(totals['winners'], 'winner')}"
-    text += f", {totals['bytes'] / _MIB:.2f} MiB"
+    shown = (kind for kind in _KINDS if totals[f"{kind}s"] or kind in ("kernel", "winner"))
+    *counts, last = (counted(totals[f"{kind}s"], kind) for kind in shown)
+    text = f"{', '.join(counts)} and {last}, {totals['bytes'] / _MIB:.2f} MiB"
     if totals["targets"]:
         text += f", for {_printable('; '.join(totals['targets']))}"
     if "removed" in more:
@@ -111,7 +115,22 @@ def _list(arguments: argparse.Namespace) -> int:
         winner["gain"] = winner["default_seconds"] / winner["seconds"] if winner["seconds"] else 1.0
     if winners and not arguments.json:
         _print_winners(winners)
-    return _conclude(arguments, records, records=records)
+    rows = [{key: value for key, value in each.items() if key != "data"} for each in records]
+    return _conclude(arguments, records, records=rows)
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    found = [
+        each | {"data": each["data"].decode(errors="replace")}
+        for each in _records(arguments.path)
+        if "data" in each and each["template"].startswith(arguments.name)
+    ]
+    if not found:
+        raise ArgumentError(f"no source, program or verdict is named {arguments.name!r}")
+    for each in [] if arguments.json else found:
+        lines = f"// {each['kind']} {each['template']}", *each["data"].splitlines()
+        print(*map(_printable, lines), sep="\n")
+    return _conclude(arguments, found, records=found) if arguments.json else 0
 
 
 def _print_winners(winners: list[_Record]) -> None:
@@ -159,16 +178,4 @@ def _prune(arguments: argparse.Namespace) -> int:
 
 
 def _clear(arguments: argparse.Namespace) -> int:
-    status = _shrink(arguments, 0)
-    # By name, since a mistyped path may have a `programs` folder of its own.
-    folder = arguments.path or runtime.cache_folder()
-    names = (
-        "programs/" + "[0-9a-f]" * 32,
-        *(f"generated/fused_*.{end}" for end in ("cu", "cuh", "winner")),
-    )
-    for program in [path for name in names for path in folder.glob(name)]:
-        try:
-            program.unlink(missing_ok=True)
-        except OSError as error:
-            raise Error(f"cannot remove {program}: {error.strerror}") from error
-    return status
+    return _shrink(arguments, 0)

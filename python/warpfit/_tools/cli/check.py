@@ -1,6 +1,7 @@
-"""`warpfit check`: the gate for a template, whoever wrote it."""
+"""Implements `warpfit check`, which tests a template against a PyTorch function."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import math
@@ -17,6 +18,7 @@ from warpfit._tools.cli import values
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    """Adds the command to the parser."""
     summary = "test a template against a PyTorch function, and time it"
     parser = add_parser("check", help=summary, description=summary)
     add = parser.add_argument
@@ -61,7 +63,9 @@ def _execute(arguments: argparse.Namespace) -> int:
     if missing := next((path for path in paths if not path.is_file()), None):
         hint = ": that is a folder" if missing.is_dir() else ""
         raise ArgumentError(f"there is no file {str(missing)!r}{hint}")
-    files = registry.files_of(*paths)
+    files = {}
+    with contextlib.suppress(Error):  # The check reports a template that cannot be read.
+        files = registry.files_of(*paths)
     outcome = supervisor.check(
         *paths, dict(arguments.set), arguments.device, arguments.timeout, show
     )

@@ -1,4 +1,4 @@
-"""`warpfit prewarm`: compiles and tunes a workload, or a model's, into one bundle."""
+"""Implements `warpfit prewarm`, which compiles and tunes a workload or a model into one bundle."""
 
 import argparse
 import contextlib
@@ -19,6 +19,7 @@ _MODEL_OPTIONS = ("tokens", "batch", "use", "dtype", "autocast", "save_workload"
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    """Adds the command to the parser."""
     summary = "compile and tune ahead of time, into one bundle"
     parser = add_parser("prewarm", help=summary, description=summary)
     add = parser.add_argument

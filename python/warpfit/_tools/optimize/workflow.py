@@ -167,10 +167,5 @@ class _Workflow:
 def _own_runtime(cache: Path, bundles: bytes = b"", **options: Any) -> Iterator[None]:
     folders, path = _runtime.nvrtc_folders(), os.fsencode(cache)
     runtime = _native.Runtime(cache_dir=path, bundles=bundles, nvrtc_dirs=folders, **options)
-    usual = _runtime.cache_folder()
-    os.environ["WARPFIT_CACHE"] = str(cache)  # Generated sources and their timings go there too.
-    try:
-        with _runtime.replaced_by(runtime):
-            yield
-    finally:
-        os.environ["WARPFIT_CACHE"] = str(usual)
+    with _runtime.replaced_by(runtime):
+        yield

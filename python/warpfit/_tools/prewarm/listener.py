@@ -38,12 +38,16 @@ class _Kernel:
 
 
 class _Runtime:
-    def __init__(self, real: _native.Runtime) -> None:
-        self._real = real
+    def __init__(self, real: _native.Runtime, topics: set[str]) -> None:
+        self._real, self._topics = real, topics
         self.heard: set[Line] = set()
 
     def builtin(self, name: str) -> _Kernel:
         return _Kernel(self._real.builtin(name), self.heard)
+
+    def load_programs(self, topic: str) -> list[bytes]:
+        self._topics.add(topic)
+        return self._real.load_programs(topic)
 
     def obstacle(self, on_gpu: bool, index: int) -> None:
         """No back end is needed."""
@@ -71,8 +75,11 @@ def _skipping_cpu_products() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[set[Line]]:
-    """Within it every op's output is uninitialised. The set fills as ops are called."""
-    stand_in = _Runtime(runtime.shared())
+def listening(topics: set[str] | None = None) -> Iterator[set[Line]]:
+    """Yields a set that fills as ops are called, and adds the programs' topics to `topics`.
+
+    Within it every op's output is uninitialised.
+    """
+    stand_in = _Runtime(runtime.shared(), set() if topics is None else topics)
     with runtime.replaced_by(cast(_native.Runtime, stand_in)), _skipping_cpu_products():
         yield stand_in.heard

@@ -5,13 +5,12 @@ import importlib
 import itertools
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
-from warpfit._core.errors import ArgumentError, Error
+from warpfit._core.errors import Error
+from warpfit._hf import prewarm
 from warpfit._ops import tensor_lists
 from warpfit._tools.prewarm.listener import Line, listening
 from warpfit._tools.prewarm.ranges import Shape, stretched
@@ -26,12 +25,14 @@ class HollowModel:
         importlib.import_module("warpfit.auto")
         self._device = torch.device(device)
         self._autocast = None if autocast is None else getattr(torch, autocast)
-        self._model = _on_meta(path, dtype)
+        self._model = prewarm.on_meta(path, dtype)
         largest = max(p.numel() * p.element_size() for p in self._model.parameters())
         self._zeros = torch.zeros(largest, dtype=torch.uint8, device=device)
+        self._topics: set[str] = set()
         self._fill()
 
     def workload(self, uses: Collection[str], least: Shape, most: Shape) -> str:
+        """Returns the text of a workload that covers those uses, at all sizes in between."""
         lines: set[Line] = set()
         if "train" in uses:
             lines |= stretched(self._heard_in(self._train_and_evaluate), least, most)
@@ -42,7 +43,8 @@ class HollowModel:
             lines |= stretched(self._heard_in(self._generate), least, most)
         if not lines:
             raise Error(f"no part of {type(self._model).__name__} runs on a kernel")
-        return _as_toml(lines)
+        programs = (f"warpfit-program.{topic} = {{}}\n" for topic in sorted(self._topics))
+        return _as_toml(lines) + "".join(programs)
 
     def _zeros_like(self, tensor: Tensor) -> Tensor:
         block = self._zeros[: tensor.numel() * tensor.element_size()]
@@ -63,7 +65,7 @@ class HollowModel:
 
     def _heard_in(self, use: Callable[[Tensor], None]) -> Callable[[Shape], set[Line]]:
         def run(shape: Shape) -> set[Line]:
-            with listening() as heard:
+            with listening(self._topics) as heard:
                 use(torch.zeros(shape, dtype=torch.int64, device=self._device))
             return heard
 
@@ -80,9 +82,8 @@ class HollowModel:
             self._model.eval()(input_ids=ids, labels=ids, use_cache=False)
 
     def _generate(self, ids: Tensor) -> None:
-        self._model.generation_config = transformers.GenerationConfig(max_new_tokens=2)
         with self._precision():
-            self._model.eval().generate(ids, attention_mask=torch.ones_like(ids))
+            prewarm.generate(self._model.eval(), ids)
 
     def _update(self) -> None:
         """With all parameters in one group, and with the matrices apart, as Trainer has them."""
@@ -102,21 +103,6 @@ class HollowModel:
                 }
             optimizer.step()
         self._model.zero_grad()
-
-
-def _on_meta(path: Path, dtype: str | None) -> Any:
-    try:
-        config = transformers.AutoConfig.from_pretrained(
-            path, local_files_only=True, trust_remote_code=False
-        )
-        chosen = getattr(torch, dtype) if dtype else config.dtype or torch.bfloat16
-        with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(
-                config, dtype=chosen, trust_remote_code=False
-            )
-    except Exception as error:  # A config's own checks raise errors of many kinds.
-        reason = str(error).strip().partition("\n")[0]
-        raise ArgumentError(f"{path} is not the config of a causal LM: {reason}") from error
 
 
 def _drop_gradient(parameter: Tensor) -> None:

@@ -19,7 +19,10 @@ class Shape(NamedTuple):
 
 
 def stretched(run: Callable[[Shape], set[Line]], least: Shape, most: Shape) -> set[Line]:
-    """Doubling the batch, and then the length, shows which power of each a dimension follows."""
+    """Returns lines that cover every shape from `least` to `most`.
+
+    Doubling the batch, and then the length, shows which power of each a dimension follows.
+    """
     base = Shape(min(least.batch, 2), _SHORT)
     first = _by_kind(run(base))
     wider = run(base._replace(batch=2 * base.batch)) if most.batch > base.batch else set()
