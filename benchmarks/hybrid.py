@@ -72,7 +72,7 @@ def _implementations(stack: str) -> dict[str, _Op]:
                 *xs[:5], cu_seqlens=xs[5], use_qk_l2norm_in_kernel=True
             )[0]
         }
-    from warpfit._ops import references
+    from warpfit._ops.catalog import op_named
 
     home = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
     rule, convolve = map(inspect.unwrap, (home.torch_chunk_gated_delta_rule, home.causal_conv1d_fn))
@@ -84,7 +84,7 @@ def _implementations(stack: str) -> dict[str, _Op]:
     return {
         "delta_rule": repeating,
         "causal_conv": lambda x, weight: convolve(x.mT, weight, None, "silu").mT,
-        "gated_rms_norm": references.gated_rms_norm,
+        "gated_rms_norm": op_named("gated_rms_norm").reference,
     }
 
 
@@ -102,10 +102,10 @@ def _cases(inputs: Inputs, stack: str) -> Iterator[tuple[str, str, list[Any]]]:
 
 def _error(output: Tensor, operands: list[Any]) -> float:
     """Of the first head, against the recurrence in float64."""
-    from warpfit._ops import references
+    from warpfit._ops.catalog import op_named
 
     q, k, v, g, beta = (x.detach()[:, :, :1].cpu().double() for x in operands[:5])
-    exact, _ = references.delta_rule(q, k, v, g, beta, operands[5])
+    exact, _ = op_named("delta_rule").reference(q, k, v, g, beta, operands[5])
     return round(float((output.detach()[:, :, :1].cpu() - exact).norm() / exact.norm()), 5)
 
 

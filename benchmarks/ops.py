@@ -78,12 +78,17 @@ def _liger(op: str) -> _Op | None:
 
 def _implementation(stack: str, op: str) -> _Op | None:
     from warpfit import ops
-    from warpfit._ops import references
+    from warpfit._ops.cross_entropy import plain_cross_entropy
+    from warpfit._ops.spec import spec_of
 
     if stack == "liger":
         return _liger(op)
-    function: _Op = getattr(ops if stack == "warpfit" else references, op)
-    return torch.compile(function, dynamic=False) if stack == "compile" else function
+    function: _Op = getattr(ops, op)
+    if stack == "compile":  # Dynamo sees an op's arithmetic in plain PyTorch.
+        return torch.compile(function, dynamic=False)
+    if stack == "warpfit":
+        return function
+    return plain_cross_entropy if op == "cross_entropy" else spec_of(function).reference
 
 
 def _workloads(function: _Op, inputs: list[Tensor]) -> tuple[Callable[[], object], ...]:

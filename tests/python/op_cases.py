@@ -6,11 +6,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import references
 import torch
 from torch.nn import functional
 
 from warpfit import ops
-from warpfit._ops import references
 from warpfit._ops.rms_norm import rms_norm_passing
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -90,7 +90,7 @@ def main() -> int:
     for module in (
         "transformers.modeling_utils",
         "warpfit.auto",
-        "warpfit._compile.build",
+        "warpfit._compile.layer.build",
         "torch._inductor.config",
     ):
         importlib.import_module(module)  # Once, instead of in every fork.

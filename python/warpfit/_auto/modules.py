@@ -17,10 +17,11 @@ from torch import nn
 
 from warpfit._compat import modules
 from warpfit._compat.eager import never_compile
-from warpfit._compile.program import STOCK
-from warpfit._compile.region import Region
+from warpfit._compile.layer.program import STOCK
+from warpfit._compile.layer.region import Region
 from warpfit._core import ledger
 from warpfit._hf import names
+from warpfit._hf.adapters import ADAPTERS
 from warpfit._trace.guards import STOCKS, is_library
 
 _MOST_PARTS = 200  # A layer with LoRA on every projection has about a hundred.
@@ -95,7 +96,7 @@ def _patch_helpers(forward: FunctionType) -> None:
 
 
 def _as_region(stock: FunctionType, on_refusal: Callable[[], None]) -> Callable[..., Any]:
-    run, is_compiling = Region(stock, on_refusal).run, torch.compiler.is_compiling
+    run, is_compiling = Region(stock, ADAPTERS, on_refusal).run, torch.compiler.is_compiling
 
     def eagerly(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = run(args, kwargs)

@@ -12,8 +12,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from warpfit._codegen.eligibility import SYMBOLIC
 from warpfit._codegen.sizes import Shape, Size, Unknown, text, tidy
 from warpfit._compat import pytree
+from warpfit._compat.symbolic import as_python
 from warpfit._core.errors import Declined
-from warpfit._trace.sizes import as_python
 
 _ASSUMPTIONS = {1: {"positive": True}, 0: {"nonnegative": True}, None: {}}
 _Least = int | None  # of an Unknown's values, if it has one

@@ -1,7 +1,8 @@
-"""Writes steps as one straight-line Python function."""
+"""Turns scheduled kernels and calls into a plan, and that into one Python function."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sympy
@@ -12,28 +13,23 @@ from warpfit._codegen.calls import Alias, Call, Constant, Given, references_in
 from warpfit._codegen.sources import MOST_NARROW_INDEX, Source
 from warpfit._codegen.tensors import Buffer, Reference
 from warpfit._compat import fast_paths
-from warpfit._compat.schemas import OpOverload
+from warpfit._compat.symbolic import as_python
 from warpfit._ir import running
+from warpfit._ir.emitter import Emitter
 from warpfit._ir.graph import aten
-from warpfit._trace.guards import is_name
-from warpfit._trace.sizes import as_python
+from warpfit._ir.plan import Step
 
-# These take the same arguments, and cost the host less than `torch.ops` does.
-_FUNCTIONS = {
-    aten.mm.default: "torch.mm",
-    aten.addmm.default: "torch.addmm",
-    aten.bmm.default: "torch.bmm",
-    aten.full.default: "torch.full",
-    aten.convolution.default: "torch.convolution",
-    aten._foreach_copy_.default: "torch._foreach_copy_",
-    # The layout of an op's result may differ from the trace's.
-    aten.view.default: "torch.reshape",
-    aten._unsafe_view.default: "torch.reshape",
-}
-_SPELLED = (type(None), bool, int, str, torch.dtype, torch.layout, torch.memory_format)
+
+@dataclass(frozen=True)
+class _Code:
+    """Is an expression in the names that a script's scope has."""
+
+    text: str
 
 
 class Launch(NamedTuple):
+    """Is a step that a generated template runs."""
+
     source: Source
     writes: Sequence[Buffer]
 
@@ -42,8 +38,8 @@ class Launch(NamedTuple):
         return set(self.source.buffers) - set(self.writes)
 
 
-class Script:
-    """`text` defines `run(inputs)`, which empties that list in order to free what it has read."""
+class Script(Emitter):
+    """Holds the `source` of `run(inputs)`, which empties that list to free what it has read."""
 
     def __init__(
         self,
@@ -59,131 +55,109 @@ class Script:
         """The preamble defines the lengths from the inputs, which are named a0, a1 and so on."""
         self.templates: dict[str, Source] = {}
         self.constants: dict[str, Any] = {}
-        self._names = {each: f"a{place}" for place, each in enumerate(inputs) if each is not None}
-        self._names |= {buffer: self._text(held) for buffer, held in (constants or {}).items()}
+        held = {buffer: self.refer(each) for buffer, each in (constants or {}).items()}
+        super().__init__({x: f"a{place}" for place, x in enumerate(inputs) if x is not None} | held)
         self._addressed = _addressed(steps, outputs)
-        self._lines = [f"[{', '.join(f'a{i}' for i in range(len(inputs)))}] = inputs"]
-        self._lines += ["inputs.clear()", *preamble]
-        self._require_layouts([] if trusts_inputs else filter(None, inputs))
+        returned, last = {each.buffer for each in references_in(outputs)}, steps[-1:]
+        is_staged = is_replayable and isinstance(last[0], Launch) and returned <= {*last[0].writes}
 
-        returned, held = {each.buffer for each in references_in(outputs)}, set(constants or ())
-        work = list(zip(steps, _spent(steps, returned | held), strict=True))
-        if is_replayable and isinstance(last := steps[-1], Launch) and returned <= {*last.writes}:
-            self._write(work[:-1])
-            operands = sorted(self._names[each] for each in last.reads - held)
-            operands += [line.partition(" = ")[0] for line in preamble]
-            start = self._function("start(inputs)", f"[{', '.join(operands)}]")
-            self._write(work[-1:])
-            finish = self._function(f"finish({', '.join(operands)})", self._text(tuple(outputs)))
-            self.text = f"{start}\n\n{finish}\n\nrun = Staged(start, finish)\n"
-        else:
-            self._write(work)
-            self.text = self._function("run(inputs)", self._text(tuple(outputs)))
+        lines = [f"[{', '.join(f'a{i}' for i in range(len(inputs)))}] = inputs", "inputs.clear()"]
+        plan = [*self._laid_out([] if trusts_inputs else filter(None, inputs))]
+        plan += self._planned(steps[:-1] if is_staged else steps)
+        lines += [
+            *preamble,
+            *self.body(plan, {*returned, *held, *(last[0].reads if is_staged else ())}),
+        ]
+        if not is_staged:
+            self.source = _function("run(inputs)", lines, self.text(tuple(outputs)))
+            return
+        operands = sorted(map(self.text, last[0].reads - held.keys()))
+        handed = ", ".join(operands + [line.partition(" = ")[0] for line in preamble])
+        ending = self.body([*self._planned(last)], returned)
+        start = _function("start(inputs)", lines, f"[{handed}]")
+        finish = _function(f"finish({handed})", ending, self.text(tuple(outputs)))
+        self.source = f"{start}\n\n{finish}\n\nrun = Staged(start, finish)\n"
 
     def load(self, device: torch.device) -> Any:
-        """The function, with its templates opened."""
+        """Returns the function, with its templates opened."""
         names: dict[str, Any] = {"torch": torch, "math": math, "view": fast_paths.view}
         names |= {"laid": running.laid, "Staged": running.Staged, **self.constants}
         names |= {"empty": fast_paths.allocator(device)}
         names |= {name: source.open() for name, source in self.templates.items()}
-        exec(compile(self.text, "<warpfit program>", "exec"), names)
+        exec(compile(self.source, "<warpfit program>", "exec"), names)
         return names["run"]
 
-    def _write(self, work: Iterable[tuple[Call | Launch, list[Buffer]]]) -> None:
-        for step, spent in work:
-            self._names |= {each: f"t{len(self._names) + i}" for i, each in enumerate(step.writes)}
-            self._launch(step) if isinstance(step, Launch) else self._call(step)
-            if spent:
-                self._lines.append(f"del {', '.join(sorted(self._names[each] for each in spent))}")
+    def refer(self, thing: Any) -> str:
+        name = f"constant{len(self.constants)}"
+        self.constants[name] = thing.value if isinstance(thing, Constant) else thing
+        return name
 
-    def _function(self, signature: str, result: str) -> str:
-        """Takes the lines that have been written so far."""
-        lines, self._lines = self._lines, []
-        return "\n    ".join([f"def {signature}:", *lines, f"return {result}"]) + "\n"
+    def statement(self, step: Step) -> list[str]:
+        if step.target is not running.laid:
+            return super().statement(step)
+        name, strides = map(self.text, step.args)
+        return [f"if {name}.stride() != {strides}:", f"    {name} = laid({name}, {strides})"]
 
-    def _launch(self, launch: Launch) -> None:
+    def text(self, operand: Any) -> str:
+        if isinstance(operand, Reference | Alias):
+            return self._viewed(operand)
+        if isinstance(operand, _Code):
+            return operand.text
+        if isinstance(operand, Given):
+            return f"a{operand.place}"
+        if isinstance(operand, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return as_python(operand.node.expr)
+        if isinstance(operand, sympy.Expr):
+            return sizes.text(operand)
+        return super().text(str(operand) if isinstance(operand, torch.device) else operand)
+
+    def _viewed(self, operand: Reference | Alias) -> str:
+        reference = operand.reference if isinstance(operand, Alias) else operand
+        name, shape, strides, offset = map(self.text, reference)
+        if _is_whole(reference):
+            return name if operand is reference else f"{name}.detach()"
+        if operand is reference:
+            return f"view({name}, {shape}, {strides}, {offset})"
+        return f"{name}.as_strided({shape}, {strides}, {name}.storage_offset() + {offset}).detach()"
+
+    def _planned(self, steps: Iterable[Call | Launch]) -> Iterator[Step]:
+        for step in steps:
+            if isinstance(step, Launch):
+                yield from self._launch(step)
+                continue
+            # The layout of an op's result may differ from the trace's.
+            is_view = step.target in (aten.view.default, aten._unsafe_view.default)
+            made = Step(_Code("torch.reshape") if is_view else step.target, step.args, step.kwargs)
+            if step.target is aten._unsafe_view.default:  # Autograd would refuse a write to a view.
+                made = Step(_Code("torch.detach"), [made])
+            made.results = step.results if step.writes else None
+            yield from (made, *self._laid_out(step.writes))
+
+    def _launch(self, launch: Launch) -> Iterator[Step]:
         source = launch.source
-        name = source.stem
-        self.templates[name] = source
-        for buffer in launch.writes:
-            layout = self._text((buffer.shape, buffer.strides, buffer.dtype))
-            self._lines.append(f"{self._names[buffer]} = empty{layout}")
-        args = [
-            self._names[each]
-            if each.is_contiguous
-            else self._text(Reference(each, (each.extent,), (1,)))
+        self.templates[source.stem] = source
+        for each in launch.writes:
+            yield Step(_Code("empty"), (each.shape, each.strides, each.dtype), results=each)
+        args: list[Any] = [
+            each if each.is_contiguous else Reference(each, (each.extent,), (1,))
             for each in source.buffers
         ]
-        args += [each.name for each in source.lengths]
-        if source.extents:
-            args.append(
-                f"max({', '.join(map(sizes.text, source.extents))}, 0) >= {MOST_NARROW_INDEX}"
-            )
-        self._lines.append(f"{name}({', '.join(args)})")
+        args += source.lengths
+        if extents := ", ".join(map(sizes.text, source.extents)):
+            args.append(_Code(f"max({extents}, 0) >= {MOST_NARROW_INDEX}"))
+        yield Step(_Code(source.stem), args)
 
-    def _call(self, call: Call) -> None:
-        keywords = [
-            f"{key}={self._text(value)}" if is_name(key) else f"**{{{key!r}: {self._text(value)}}}"
-            for key, value in call.kwargs.items()
-        ]
-        args = ", ".join([*map(self._text, call.args), *keywords])
-        function = _FUNCTIONS.get(call.target) or self._text(call.target)
-        target = f"{self._target(call.results)} = " if call.writes else ""
-        # Autograd would refuse a write to a result that it takes for a view.
-        ending = ".detach()" * (call.target is aten._unsafe_view.default)
-        self._lines.append(f"{target}{function}({args}){ending}")
-        self._require_layouts(call.writes)
+    def _laid_out(self, buffers: Iterable[Buffer]) -> Iterator[Step]:
+        addressed = (each for each in buffers if each in self._addressed and each.shape)
+        return (Step(running.laid, (each, each.strides)) for each in addressed)
 
-    def _target(self, results: Any) -> str:
-        if isinstance(results, list | tuple):
-            return f"[{', '.join(map(self._target, results))}]"
-        return "_" if results is None else self._names[results]
 
-    def _require_layouts(self, buffers: Iterable[Buffer]) -> None:
-        for buffer in buffers:
-            if buffer in self._addressed and buffer.shape:
-                name, strides = self._names[buffer], self._text(buffer.strides)
-                self._lines.append(f"if {name}.stride() != {strides}:")
-                self._lines.append(f"    {name} = laid({name}, {strides})")
-
-    def _viewed(self, reference: Reference) -> str:
-        name = self._names[reference.buffer]
-        if _is_whole(reference):
-            return name
-        shape, strides, offset = map(self._text, reference[1:])
-        return f"{name}.as_strided({shape}, {strides}, {name}.storage_offset() + {offset})"
-
-    def _text(self, value: Any) -> str:
-        if isinstance(value, Given):
-            return f"a{value.place}"
-        if isinstance(value, Alias):
-            return f"{self._viewed(value.reference)}.detach()"
-        if isinstance(value, Reference):
-            name = self._names[value.buffer]
-            return name if _is_whole(value) else f"view({name}, {self._text(tuple(value[1:]))[1:]}"
-        if isinstance(value, list):
-            return f"[{', '.join(map(self._text, value))}]"
-        if isinstance(value, tuple):
-            return f"({', '.join(map(self._text, value))}{',' * (len(value) == 1)})"
-        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-            return as_python(value.node.expr)
-        if isinstance(value, sympy.Expr):
-            return sizes.text(value)
-        if isinstance(value, float):
-            return repr(value) if math.isfinite(value) else f"float({str(value)!r})"
-        if isinstance(value, torch.device):
-            return repr(str(value))
-        if isinstance(value, _SPELLED):
-            return repr(value)
-        if isinstance(value, OpOverload) and all(map(is_name, str(value).split("."))):
-            return f"torch.ops.{value}"
-        name = f"constant{len(self.constants)}"
-        self.constants[name] = value.value if isinstance(value, Constant) else value
-        return name
+def _function(signature: str, lines: list[str], result: str) -> str:
+    return "\n    ".join([f"def {signature}:", *lines, f"return {result}"]) + "\n"
 
 
 def _addressed(steps: Sequence[Call | Launch], outputs: Any) -> set[Buffer]:
-    """The buffers that must have the trace's strides."""
+    """Returns the buffers that must have the trace's strides."""
     found = {each.buffer for each in references_in(outputs) if not _is_whole(each)}
     for step in steps:
         if isinstance(step, Launch) or step.target is aten.as_strided.default:
@@ -191,18 +165,6 @@ def _addressed(steps: Sequence[Call | Launch], outputs: Any) -> set[Buffer]:
         else:
             found |= {each.buffer for each in step.references if not _is_whole(each)}
     return found
-
-
-def _spent(steps: Sequence[Call | Launch], kept: set[Buffer]) -> list[list[Buffer]]:
-    """What can be freed after each step. After the last, the return does that."""
-    last_use = {
-        each: place for place, step in enumerate(steps) for each in (*step.writes, *step.reads)
-    }
-    spent: list[list[Buffer]] = [[] for _ in steps]
-    for buffer, place in last_use.items():
-        if buffer not in kept and place < len(steps) - 1:
-            spent[place].append(buffer)
-    return spent
 
 
 def _is_whole(reference: Reference) -> bool:

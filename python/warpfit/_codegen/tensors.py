@@ -11,6 +11,7 @@ from warpfit._codegen import scalars
 from warpfit._codegen.indices import Axis, Index, Position, flattened, reshaped
 from warpfit._codegen.scalars import ALWAYS, Scalar
 from warpfit._codegen.sizes import Shape, Size, dense_strides, hint, product, tidy
+from warpfit._ir import plan
 
 Read = Callable[["Tensor", Position], Scalar]
 Formula = Callable[[Read, Position], Scalar]
@@ -25,11 +26,8 @@ class Unsupported(Exception):
     """Leaves one op to PyTorch, where `Declined` leaves the whole graph. The message says why."""
 
 
-@dataclass(eq=False)
-class Buffer:
-    shape: Shape
-    dtype: torch.dtype
-    strides: Shape
+class Buffer(plan.Buffer):
+    """Is a plan's buffer whose strides are known."""
 
     @property
     def extent(self) -> Size:

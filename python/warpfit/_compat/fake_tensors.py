@@ -1,4 +1,4 @@
-"""Fake tensors that remember what their commonest ops gave.
+"""Makes fake tensors that remember what their commonest ops gave.
 
 PyTorch finds a fake result through Python decompositions, which is most of a trace's time. A layer
 repeats its steps, and a model's kinds of layer repeat each other.
@@ -11,10 +11,21 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 aten = torch.ops.aten
+
+# What a trace raises where a branch or a shape comes from a tensor's elements.
+DATA_DEPENDENT = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
 
 # With the pointwise ops, these make one new tensor whose layout follows from their operands'.
 _FUNCTIONAL = (aten._to_copy, aten.mean, aten.sum, aten.mm, aten.addmm, aten.cat)

@@ -1,4 +1,4 @@
-"""The modes under which PyTorch records ATen ops in a graph, for this thread alone."""
+"""Opens the modes under which PyTorch records ATen ops in a graph, for this thread alone."""
 
 import contextlib
 import logging

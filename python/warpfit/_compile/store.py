@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from warpfit._compile.program import Program
+from warpfit._compile.layer.program import Program
 from warpfit._core import registry, runtime
 
 

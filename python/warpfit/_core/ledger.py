@@ -30,7 +30,9 @@ def left(subject: str, because: str) -> Entry:
     return _entry(subject, False, because)
 
 
-def decline(subject: str, cause: str | Exception, *, warn: bool = False, calls: int = 1) -> str:
+def decline(
+    subject: str, cause: str | Exception, *, warn: bool = False, calls: int = 1, stage: str = ""
+) -> str:
     """Reports a call that is left to stock, and returns the reason. Every fallback comes here.
 
     A reason or a `Declined` was foreseen, and is silent. Any other exception also warns, once: a
@@ -38,7 +40,7 @@ def decline(subject: str, cause: str | Exception, *, warn: bool = False, calls: 
     """
     if isinstance(cause, FrozenError):
         raise cause
-    reason = reason_of(cause)
+    reason = reason_of(cause, stage)
     message = f"{subject} runs as stock: {reason}"
     # One missing compiler stops every part, and is worth one warning.
     key = reason if isinstance(cause, Error) else message
@@ -49,11 +51,11 @@ def decline(subject: str, cause: str | Exception, *, warn: bool = False, calls: 
     return reason
 
 
-def reason_of(cause: str | Exception) -> str:
-    """Words a cause for the report."""
+def reason_of(cause: str | Exception, stage: str = "") -> str:
+    """Words a cause for the report. `stage` names the work that it interrupted, as "tracing"."""
     if isinstance(cause, str | Declined | Error):
         return str(cause)
-    return f"it raised {type(cause).__name__}: {summary(cause)}"
+    return f"{stage} it raised {type(cause).__name__}: {summary(cause)}".lstrip()
 
 
 def entries() -> list[Entry]:

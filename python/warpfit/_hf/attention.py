@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from warpfit._compat.eager import is_on
 from warpfit._core import ledger
 from warpfit._hf import masks, names, patching
-from warpfit._ops import references
 from warpfit._ops.attention import SUBJECT, causal_attention, packed_attention
 from warpfit._ops.padded_attention import padded_attention
 from warpfit._ops.padding import Padding
+from warpfit._ops.plain_attention import band, plain_attention
 
 
 @functools.cache
@@ -29,10 +29,10 @@ def _probe(sample: patching.Sample) -> tuple[Any, Any]:
     stock, module = pkgutil.resolve_name(names.ATTENTION_FUNCTIONS)()["sdpa"], nn.Module()
     vars(module).update(is_causal=True, num_key_value_groups=2)
     tensors = sample(1, 4, 5, 8), sample(1, 2, 5, 8), sample(1, 2, 5, 8)
-    given = {None: None, 2: references.band((1, 1, 5, 5), 2, tensors[0].device)}
+    given = {None: None, 2: band((1, 1, 5, 5), 2, tensors[0].device)}
     return (
         [stock(module, *tensors, mask, 0.0, 0.7, None) for mask in given.values()],
-        [(references.causal_attention(*tensors, 0.7, window), None) for window in given],
+        [(plain_attention(*tensors, 0.7, window), None) for window in given],
     )
 
 

@@ -19,10 +19,11 @@ from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import ledger, verify
 from warpfit._core.fallback import attempt
 from warpfit._hf import names, patching
-from warpfit._ops import boundaries, references
+from warpfit._ops import boundaries
 from warpfit._ops.causal_conv import ACTIVATED, causal_conv
 from warpfit._ops.delta_rule import delta_rule
 from warpfit._ops.routing import BARE, REFERENCE, route
+from warpfit._ops.spec import spec_of
 from warpfit._ops.state_steps import Slots, conv_step, delta_step
 
 _Result = TypeVar("_Result")
@@ -138,7 +139,10 @@ class Convolution(Replacement):
         x, weight, bias = 9 * sample(2, 7, 5), sample(5, 4), sample(5)
         return (
             [stock(x.mT, weight, bias, name).mT for name in ACTIVATED],
-            [references.causal_conv(x, weight, bias, activated=a)[0] for a in ACTIVATED.values()],
+            [
+                spec_of(causal_conv).reference(x, weight, bias, activated=a)[0]
+                for a in ACTIVATED.values()
+            ],
         )
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -189,7 +193,10 @@ class ConvolutionStep(Replacement):
         x, weight, bias = 9 * sample(2, 5, 6), sample(6, 4), sample(6)
         state = x[:, :4].mT.clone()
         y = stock(x[:, 4:].mT, state, weight, bias, "silu")
-        return (y.mT, state.mT), (references.causal_conv(x, weight, bias)[0][:, 4:], x[:, 1:])
+        return (y.mT, state.mT), (
+            spec_of(causal_conv).reference(x, weight, bias)[0][:, 4:],
+            x[:, 1:],
+        )
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self.advance(hidden_states.transpose(1, 2), *args, **kwargs).transpose(1, 2)
@@ -230,7 +237,7 @@ class DeltaRule(Replacement):
         g, beta = -0.1 * sample(2, 70, 3).square(), 2 * sample(2, 70, 3).sigmoid()
         initial = sample(2, 3, 8, 6)
         options = {names.INITIAL_STATE: initial, names.KEEPS_STATE: True, names.NORMALISES: True}
-        expected = references.delta_rule(q, k, v, g, beta, None, initial)
+        expected = spec_of(delta_rule).reference(q, k, v, g, beta, None, initial, keeps_state=True)
         return stock(q, k, v, g, beta, **options), expected
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:

@@ -16,13 +16,14 @@ from torch.nn import functional
 
 from warpfit._compat import capture
 from warpfit._compat.lazy_tensor import TO_COPY, LazyTensor
+from warpfit._compat.modes import is_graph_retained
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import runtime
 from warpfit._hf import calls, logits_memory
 from warpfit._ops.cross_entropy import Criterion, Divisor, by_row
 from warpfit._ops.head import Head
-from warpfit._ops.linears import as_autocast
-from warpfit._ops.routing import REFERENCE, Op, is_graph_retained, route
+from warpfit._ops.linear import as_autocast
+from warpfit._ops.routing import REFERENCE, Op, route
 
 aten = torch.ops.aten
 

@@ -21,8 +21,7 @@ from warpfit._core.fallback import attempt
 from warpfit._hf import calls, logits_memory, names, patching
 from warpfit._hf.logits import LazyLogits, chunked_loss, lazy_forward
 from warpfit._hf.patching import Function
-from warpfit._ops import references
-from warpfit._ops.cross_entropy import Criterion, model_loss
+from warpfit._ops.cross_entropy import Criterion, model_loss, plain_cross_entropy
 from warpfit._ops.routing import REFERENCE, route
 
 _HEAD = "language-model head"
@@ -57,8 +56,8 @@ def _probe(sample: patching.Sample) -> tuple[Any, Any]:
     stock = getattr(importlib.import_module(names.LOSSES), names.LOSS_TABLE)[names.CAUSAL_LOSS_KEY]
     logits = 5 * sample(2, 4, 7)
     labels = torch.tensor([[1, -100, 3, 6], [0, 2, 2, 5]])
-    total = references.cross_entropy(logits[:, :-1], labels[:, 1:], reduction="sum")
-    shifted = references.cross_entropy(logits, labels.abs() % 7, ignore_index=2)
+    total = plain_cross_entropy(logits[:, :-1], labels[:, 1:], reduction="sum")
+    shifted = plain_cross_entropy(logits, labels.abs() % 7, ignore_index=2)
     return (
         [stock(logits, labels, 7), stock(logits, labels, 7, 3)],
         stock(logits, labels, 7, None, 2, labels.abs() % 7),

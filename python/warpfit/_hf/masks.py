@@ -22,7 +22,7 @@ from warpfit._hf.packing import samples
 from warpfit._hf.patching import Function
 from warpfit._ops.boundaries import Boundaries, reach
 from warpfit._ops.padding import Padding
-from warpfit._ops.references import band
+from warpfit._ops.plain_attention import band
 
 aten = torch.ops.aten
 

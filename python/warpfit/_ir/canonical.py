@@ -9,6 +9,8 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from warpfit._compat.schemas import OpOverload, is_erased, overload_name, schema
+from warpfit._core.errors import Declined
+from warpfit._ir.calls import OPAQUE, LiveCall
 from warpfit._ir.graph import (
     Symbolic,
     Value,
@@ -22,7 +24,6 @@ from warpfit._ir.graph import (
     value,
 )
 from warpfit._ops.layout import laid_out, stride_order
-from warpfit._trace.tracer import Refused
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other, aten.type_as.default)
@@ -49,9 +50,13 @@ _SPELLINGS: dict[Any, Any] = {
 
 
 def canonicalise(graph: fx.Graph) -> None:
+    """Turns a trace into the canonical graph, in which no step writes to a tensor."""
+    for node in reversed(graph.find_nodes(op="placeholder")):  # A trace adds them as it meets them.
+        if node is not (first := next(iter(graph.nodes))):
+            first.prepend(node)
     for node in live(graph):
         _describe(node)
-    _keep_layouts(graph.output_node())
+    _keep_layouts(graph)
     for node in live(graph):
         _respell(node)
     for node in live(graph):
@@ -60,6 +65,7 @@ def canonicalise(graph: fx.Graph) -> None:
 
 
 def simplify(graph: fx.Graph) -> None:
+    """Drops views that cancel, repeated casts, and steps that nothing reads."""
     casts: dict[tuple[Any, ...], Node] = {}
     for node in live(graph):
         _simplify(node)
@@ -84,11 +90,15 @@ def _describe(node: Node) -> None:
     if isinstance(traced, Tensor):
         node.meta["value"] = Value(tuple(map(_number, traced.shape)), traced.dtype, traced.device)
     if node.op == "get_attr":
-        raise Refused("it makes a tensor from Python data")
-    if node.op != "call_function" or node.target is operator.getitem:
+        raise Declined("it makes a tensor from Python data")
+    if (
+        node.op != "call_function"
+        or node.target is operator.getitem
+        or isinstance(node.target, LiveCall)
+    ):
         return
     if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
-        raise Refused(f"it calls {getattr(node.target, '__name__', node.target)}")
+        raise Declined(f"it calls {getattr(node.target, '__name__', node.target)}")
     keywords = dict(node.kwargs)
     omitted = [
         each for each in schema(node.target).arguments[len(node.args) :] if not each.kwarg_only
@@ -106,20 +116,21 @@ def _number(size: Any) -> Any:
     return size.node.pytype(expression)
 
 
-def _keep_layouts(output: Node) -> None:
-    """The caller may take a view of a result, so one that stock returns dense keeps its strides."""
+def _keep_layouts(graph: fx.Graph) -> None:
+    """Other code may take a view of a tensor, so one that stock makes dense keeps its strides."""
+    readers = [*graph.find_nodes(op="call_function", target=OPAQUE), graph.output_node()]
 
+    @functools.cache
     def dense(node: Node) -> Node:
-        if not is_tensor(node) or node.op == "placeholder" or calls(node, operator.getitem):
-            return node
-        order = _dense_order(node.meta["val"])
-        if order is None:
+        is_given = node.op == "placeholder" or calls(node, operator.getitem)
+        if is_given or not is_tensor(node) or (order := _dense_order(node.meta["val"])) is None:
             return node
         if order == tuple(sorted(order)):
-            return insert(output, aten.contiguous.default, node, like=value(node))
-        return insert(output, laid_out, node, order, like=value(node))
+            return insert(readers[0], aten.contiguous.default, node, like=value(node))
+        return insert(readers[0], laid_out, node, order, like=value(node))
 
-    output.args = fx.map_arg(output.args, dense)
+    for reader in readers:
+        reader.args, reader.kwargs = fx.map_arg((reader.args, reader.kwargs), dense)
 
 
 def _dense_order(traced: Tensor) -> tuple[int, ...] | None:
@@ -151,6 +162,8 @@ def _respell(node: Node) -> None:
         dim: Any = node.args[2]
         sizes = [_number(part.shape[dim]) for part in node.meta["val"]]
         node.target, node.args = aten.split_with_sizes.default, (x, sizes, dim)
+    elif calls(node, aten.unsqueeze.default):
+        node.update_arg(1, node.args[1] % len(value(node).shape))  # type: ignore[operator]
     elif calls(node, aten.dropout.default) and not (node.args[1] and node.args[2]):
         node.replace_all_uses_with(x)
         node.graph.erase_node(node)
@@ -176,7 +189,7 @@ def _remove_mutation(node: Node) -> None:
     x: Any = node.args[0]
     has_twin = pure is not None and name != "copy_" and _signature(pure) == _signature(target)
     if not name.endswith("_") or not has_twin or not _is_private(x, node):
-        raise Refused(f"it changes a tensor in place, by {name}")
+        raise Declined(f"it changes a tensor in place, by {name}")
     # With a wider operand the twin would promote. Then the op stays, on a copy of its own.
     dtypes = {value(each).dtype for each in node.all_input_nodes if is_tensor(each)}
     if functools.reduce(torch.promote_types, dtypes) == value(x).dtype:

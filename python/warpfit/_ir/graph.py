@@ -1,7 +1,7 @@
-"""The vocabulary in which passes read and rewrite a traced graph."""
+"""Gives passes the means to read and rewrite the canonical graph, which is an FX graph."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeGuard
 
@@ -9,28 +9,47 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from warpfit._compat.schemas import OpOverload, is_erased, schema
+from warpfit._compat.schemas import OpOverload, is_erased, is_random, schema
+from warpfit._ir.calls import LiveCall
+from warpfit._ops.linear import linear
+from warpfit._ops.spec import OpSpec
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
 class Symbolic:
-    """A number that depends on the lengths of a call."""
+    """Is a number that depends on the lengths of a call."""
 
     expression: Any
     traced: int = field(default=0, compare=False)  # what it was in the call that was traced
 
 
 class Value(NamedTuple):
+    """Describes a tensor in a graph."""
+
     shape: tuple[int | Symbolic, ...]
     dtype: torch.dtype
     device: torch.device
 
 
-def value(node: Node) -> Value:
-    described: Value = node.meta["value"]
-    return described
+class Columns(NamedTuple):
+    """Is a range of a tensor's last axis."""
+
+    of: Node
+    start: int
+    stop: int
+
+
+def value(node: Any) -> Value:
+    """Returns the description of a node that is a tensor."""
+    found: Value = node.meta["value"]
+    return found
+
+
+def described(operand: Any) -> Any:
+    """Returns a tensor's Value, and any other operand as it is."""
+    return value(operand) if is_tensor(operand) else operand
 
 
 def is_tensor(node: Any) -> TypeGuard[Node]:
@@ -41,22 +60,15 @@ def calls(node: Any, *targets: Any) -> TypeGuard[Node]:
     return isinstance(node, Node) and node.op == "call_function" and node.target in targets
 
 
-def operands(node: Any, *targets: Any) -> tuple[Any, ...]:
-    """The node's arguments if it plainly calls one of the targets, else nothing."""
-    if calls(node, *targets) and node.kwargs.get("alpha", 1) == 1:
-        return tuple(node.args)
-    return ()
-
-
-def either_way(node: Any, *targets: Any) -> Iterator[tuple[Any, Any]]:
-    """Both orders of a commutative call's operands."""
-    if pair := operands(node, *targets):
-        yield pair[0], pair[1]
-        yield pair[1], pair[0]
+def count_results(node: Node) -> int | None:
+    """Returns how many tensors the step gives, if that is a known number of several."""
+    if calls(node, linear, aten.split_with_sizes.default):
+        return len(node.args[1])  # type: ignore[arg-type]
+    return node.target.results if isinstance(node.target, OpSpec) else None
 
 
 def results(node: Node) -> list[Node]:
-    """The node, or if it returns several tensors, those that are used, in their order."""
+    """Returns the node, or if it gives several tensors, those that are used, in their order."""
     if is_tensor(node):
         return [node]
     items = (user for user in node.users if calls(user, operator.getitem))
@@ -67,9 +79,33 @@ def is_last_dim(dim: Any, node: Node) -> bool:
     return dim in (-1, len(value(node).shape) - 1)
 
 
+def narrow(node: Any) -> Any:
+    """Returns what a float32 tensor was widened from, or the operand itself."""
+    is_wide = calls(node, aten.to.dtype) and value(node).dtype == torch.float32
+    is_exact = is_wide and value(node.args[0]).dtype in (torch.float16, torch.bfloat16)
+    return node.args[0] if is_exact else node
+
+
+def columns(node: Any) -> Columns | None:
+    """Reads a slice, or an item of a split, as a range of columns with fixed bounds."""
+    args: Any = getattr(node, "args", ())
+    if calls(node, aten.slice.Tensor):
+        whole, dim, start, stop, step = args
+        width: Any = value(whole).shape[-1]
+        is_static = all(isinstance(bound, int | None) for bound in (start, stop, width))
+        if is_static and step == 1 and is_last_dim(dim, whole):
+            return Columns(whole, *slice(start, stop).indices(width)[:2])
+    elif calls(node, operator.getitem) and calls(args[0], aten.split_with_sizes.default):
+        whole, sizes, dim = args[0].args
+        if is_last_dim(dim, whole) and all(isinstance(size, int) for size in sizes):
+            return Columns(whole, sum(sizes[: args[1]]), sum(sizes[: args[1] + 1]))
+    return None
+
+
 def insert(
     before: Node, target: Callable[..., Any], *args: Any, like: Value | None, **kwargs: Any
 ) -> Node:
+    """Adds a step before a node. `like` describes its result, if that is one tensor."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     if like is not None:
@@ -78,30 +114,56 @@ def insert(
 
 
 def replace(old: Node, new: Node) -> None:
+    """Gives the old node's users the new one."""
     old.replace_all_uses_with(new)
     prune(old)
 
 
-def prune(node: Node) -> None:
-    """Erases the node if nothing needs it, and then whatever only it needed."""
-    if node.users or is_erased(node) or has_effect(node):
-        return
+def unpack(step: Node, originals: Sequence[Node]) -> None:
+    """Puts the results of a step in place of the originals."""
+    items, after = [step], step.next
+    if len(originals) == 1 and count_results(step) in (None, 1):
+        step.meta["value"] = value(originals[0])
+    else:
+        items = [
+            insert(after, operator.getitem, step, index, like=value(original))
+            for index, original in enumerate(originals)
+        ]
+    for original, item in zip(originals, items, strict=True):
+        original.replace_all_uses_with(item)
+    for original in originals:
+        prune(original)
+
+
+def rewire(node: Node, *args: Any, **kwargs: Any) -> None:
+    """Gives a step other operands, and erases what only it needed."""
     inputs = node.all_input_nodes
-    node.graph.erase_node(node)
+    node.args, node.kwargs = args, kwargs
     for each in inputs:
         prune(each)
 
 
+def erase(node: Node) -> None:
+    """Erases a step whose effect is not needed, and then whatever only it needed."""
+    rewire(node)
+    node.graph.erase_node(node)
+
+
+def prune(node: Node) -> None:
+    """Erases the node if nothing needs it, and then whatever only it needed."""
+    if not (node.users or is_erased(node) or has_effect(node)):
+        erase(node)
+
+
 def has_effect(node: Node) -> bool:
-    if node.op != "call_function":
+    """Tells whether a node must stay even if nothing reads it."""
+    if node.op != "call_function" or isinstance(node.target, LiveCall):
         return node.op != "placeholder"
-    target = node.target
-    return isinstance(target, OpOverload) and (
-        torch.Tag.nondeterministic_seeded in target.tags or not schema(target).returns
-    )
+    is_check = isinstance(node.target, OpOverload) and not schema(node.target).returns
+    return is_check or is_random(node.target)
 
 
 def live(graph: fx.Graph, *, backwards: bool = False) -> Iterator[Node]:
-    """The nodes that there are now, but for those that are erased meanwhile."""
+    """Yields the nodes that there are now, but for those that are erased meanwhile."""
     nodes = list(graph.nodes)
     return (node for node in (nodes[::-1] if backwards else nodes) if not is_erased(node))

@@ -1,23 +1,31 @@
-"""What a written program calls."""
+"""Holds what a plan calls while it runs, or before its first run."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpfit import _native
+from warpfit._compat.capture import capturing
 from warpfit._compat.fast_paths import alias
 from warpfit._core import runtime as _runtime
+from warpfit._core.errors import Error
+
+# On a CPU the scratch runs would take longer than the compilations.
+COMPILED_AHEAD = ("cuda",)
+_MOST_THREADS = 16
 
 # A program. It empties the list of its inputs.
 Run = Callable[[list[Any]], Sequence[Any]]
 
 
 class Staged(NamedTuple):
-    """A program whose last kernel makes all its results, from what `start` returns.
+    """Is a program whose last kernel makes all its results, from what `start` returns.
 
     A graph can stop short of that kernel, and then has nothing to copy out.
     """
@@ -30,7 +38,7 @@ class Staged(NamedTuple):
 
 
 def laid(x: Tensor, strides: Sequence[int]) -> Tensor:
-    """With those strides. A trace does not always foresee which layout an op picks."""
+    """Returns x with those strides. A trace does not always foresee an op's layout."""
     if all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), strides, strict=True)):
         return x
     once = x[tuple(slice(None if stride else 1) for stride in strides)]
@@ -38,7 +46,7 @@ def laid(x: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 def twin(x: Tensor) -> Tensor:
-    """A copy that a program takes for the same, where `clone` would close the gaps."""
+    """Returns a copy that a program takes for the same, where `clone` would close the gaps."""
     return laid(x.clone(), x.stride())
 
 
@@ -68,3 +76,24 @@ def open_template(path: str | os.PathLike[str]) -> _native.Kernel:
 @functools.cache
 def _opened(runtime: _native.Runtime, path: bytes) -> _native.Kernel:
     return runtime.open(path)
+
+
+def compile_side_by_side(
+    make_jobs: Callable[[], Sequence[Callable[[], object]]], device: torch.device
+) -> None:
+    """Runs jobs that launch kernels on scratch tensors, so that those compile on all cores."""
+    if device.type not in COMPILED_AHEAD or capturing(device):
+        return
+    # On the caller's stream nothing has to be waited for, and no other thread's work is touched.
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    errors = Error, torch.OutOfMemoryError  # The first run will meet them again, and report them.
+
+    def run(job: Callable[[], object]) -> None:
+        on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+        with on_stream, torch.no_grad(), contextlib.suppress(*errors):
+            job()
+
+    with contextlib.suppress(*errors), _runtime.untuned():
+        if len(jobs := make_jobs()) > 1:
+            with ThreadPoolExecutor(_MOST_THREADS) as pool:
+                list(pool.map(run, jobs))

@@ -1,64 +1,57 @@
-"""SiLU and GELU, alone and as the gate of an MLP."""
+"""Implements SiLU and GELU, alone and as the gate of an MLP (SwiGLU and GeGLU)."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from warpfit._core.errors import ArgumentError
-from warpfit._core.runtime import builtin
-from warpfit._ops import references
-from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like, in_memory_order
-from warpfit._ops.references import Approximation
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route, vjp
+from warpfit._ops.patterns import Pattern, settings, tensors
+from warpfit._ops.routing import Choices
+from warpfit._ops.spec import Gradients, Kernels, Needs, op
 
-# The templates' option FUNCTION.
-SILU = 0
-GELU = Choices("approximate", none=1, tanh=2)
+Approximation = Literal["none", "tanh"]
+_GELU = Choices("approximate", none=1, tanh=2)
+
+_x, _gate, _up, _approximate = *tensors("x gate up"), *settings("approximate")
 
 
-def _activate(x: Tensor, function: int, dy: Tensor | None = None) -> Tensor:
-    y = dense_like(x)
-    builtin("activation")(x, y, function, dy)
+def function_of(approximate: str | None = None) -> int:
+    """Returns the templates' option FUNCTION: for SiLU, or for the GELU that is named."""
+    return 0 if approximate is None else _GELU[approximate]
+
+
+def _gelu(x: Pattern) -> Pattern:
+    return x.gelu(approximate=_approximate | None)
+
+
+def _activate(kernels: Kernels, x: Tensor, *form: str, dy: Tensor | None = None) -> Tensor:
+    y = torch.empty_like(x)
+    *upstream, x, out = in_memory_order(*(() if dy is None else (dy,)), x, y)
+    kernels("activation")(x, out, function_of(*form), *upstream)
     return y
 
 
-def _plain(x: Tensor, function: int) -> Tensor:
-    if function == SILU:
-        return references.silu(x)
-    return references.gelu(x, "tanh" if function == GELU["tanh"] else "none")
+def _activate_back(kernels: Kernels, _: Needs, dy: Tensor, *args: Any) -> Gradients:
+    return (_activate(kernels, *args, dy=dy),)
 
 
-class _Activation(Op):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, function: int) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.function = function
-        return _activate(x, function)
-
-    @staticmethod
-    def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return _activate(ctx.saved_tensors[0], ctx.function, dy), None
-
-    @staticmethod
-    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return vjp(_plain, (*ctx.saved_tensors, ctx.function), ctx.needs_input_grad, dy)
+@op(_activate, _activate_back, spelling=_x.silu(), is_one_stock_kernel=True)
+def silu(x: Tensor) -> Tensor:
+    """Computes `x * sigmoid(x)`."""
+    return functional.silu(x)
 
 
-def _activation(x: Tensor, function: int) -> Tensor:
-    how = route(x)
-    if how == ARRAYS:
-        return on_arrays(_activation, x, function)
-    if how == REFERENCE:
-        return _plain(x, function)
-    run = _activate if how == BARE else _Activation.record
-    if x.is_contiguous():
-        return run(x, function)
-    return in_memory_order(lambda flat: run(flat, function), x, by_rows=False)
+@op(_activate, _activate_back, spelling=_gelu(_x), is_one_stock_kernel=True)
+def gelu(x: Tensor, approximate: Approximation = "none") -> Tensor:
+    """Computes `torch.nn.functional.gelu`."""
+    return functional.gelu(x, approximate=approximate)
 
 
-def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
+def _halves(gate: Tensor, up: Tensor | None) -> Sequence[Tensor]:
     if up is not None:
         return gate, up
     if gate.dim() == 0 or gate.shape[-1] % 2:
@@ -68,65 +61,40 @@ def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
     return gate.chunk(2, dim=-1)
 
 
-def _gate(gate: Tensor, up: Tensor | None, function: int) -> Tensor:
+def glu(kernels: Kernels, gate: Tensor, up: Tensor | None, *form: str) -> Tensor:
+    """Launches the gated activation that `function_of(*form)` names."""
     gate, up = _halves(gate, up)
     y = dense_like(gate)
-    builtin("glu")(gate, up, y, function)
+    kernels("glu")(gate, up, y, function_of(*form))
     return y
 
 
-class Glu(Op):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor | None, function: int) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        ctx.function = function
-        return _gate(gate, up, function)
-
-    @staticmethod
-    def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up = ctx.saved_tensors
-        dgate = dense_like(gate)
-        dup = None if up is None else torch.empty_like(dgate)
-        builtin("glu_backward")(dy, *_halves(gate, up), *_halves(dgate, dup), ctx.function)
-        return dgate, dup, None
-
-    @staticmethod
-    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        def plain(*halves: Any) -> Tensor:
-            gate, up = _halves(*halves)
-            return _plain(gate, ctx.function) * up
-
-        return *vjp(plain, ctx.saved_tensors, ctx.needs_input_grad, dy), None
+def _glu_back(
+    kernels: Kernels, _: Needs, dy: Tensor, gate: Tensor, up: Tensor | None, *form: str
+) -> Gradients:
+    dgate = dense_like(gate)
+    dup = None if up is None else torch.empty_like(dgate)
+    kernels("glu_backward")(dy, *_halves(gate, up), *_halves(dgate, dup), function_of(*form))
+    return dgate, dup
 
 
-def glu(gate: Tensor, up: Tensor | None, function: int) -> Tensor:
-    how = route(gate, up)
-    if how == ARRAYS:
-        return on_arrays(glu, gate, up, function)
-    is_mixed = up is not None and (
-        up.shape != gate.shape or up.dtype is not gate.dtype or not up.dim()
-    )
-    if how == REFERENCE or is_mixed:
-        gate, up = _halves(gate, up)
-        return _activation(gate, function) * up
-    return (_gate if how == BARE else Glu.record)(gate, up, function)
+def _are_alike(gate: Any, up: Any, *_: Any) -> bool:
+    return up is None or (up.shape == gate.shape and up.dtype is gate.dtype and len(up.shape) > 0)
 
 
-def silu(x: Tensor) -> Tensor:
-    """`x * sigmoid(x)`."""
-    return _activation(x, SILU)
+_GATED: dict[str, Any] = {"is_fused": _are_alike, "rows": 2, "beats_generated": True}
+_half = _gate.columns()
 
 
-def gelu(x: Tensor, approximate: Approximation = "none") -> Tensor:
-    """As `torch.nn.functional.gelu`."""
-    return _activation(x, GELU[approximate])
-
-
+@op(glu, _glu_back, spelling=_half.silu() * _half | _gate.silu() * _up, **_GATED)
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    """`silu(gate) * up`. Without `up`, they are the halves of the last axis, gate first."""
-    return glu(gate, up, SILU)
+    """Computes `silu(gate) * up`. Without `up`, they are the halves of the last axis."""
+    gate, up = _halves(gate, up)
+    return silu(gate) * up
 
 
+@op(glu, _glu_back, spelling=_gelu(_half) * _half | _gelu(_gate) * _up, **_GATED)
 def geglu(gate: Tensor, up: Tensor | None = None, approximate: Approximation = "none") -> Tensor:
-    """`gelu(gate) * up`. Without `up`, they are the halves of the last axis, gate first."""
-    return glu(gate, up, GELU[approximate])
+    """Computes `gelu(gate) * up`. Without `up`, they are the halves of the last axis."""
+    gate, up = _halves(gate, up)
+    return gelu(gate, approximate) * up

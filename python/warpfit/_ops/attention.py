@@ -11,10 +11,11 @@ from warpfit._compat import cards
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import ledger
 from warpfit._core.fallback import attempt
-from warpfit._ops import attention_plans, references
+from warpfit._ops import attention_plans
 from warpfit._ops.blocked_attention import blocked_attention
 from warpfit._ops.boundaries import Boundaries, reach
-from warpfit._ops.linears import as_autocast
+from warpfit._ops.linear import as_autocast
+from warpfit._ops.plain_attention import band, plain_attention
 from warpfit._ops.routing import RECORDED, REFERENCE, Op, route, vjp
 
 SUBJECT = "attention"
@@ -84,7 +85,7 @@ def _are_ordinary(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 def _pytorch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
     heads_per_key = query.shape[1] // key.shape[1]
-    mask = None if window is None else references.band([query.shape[2]] * 2, window, query.device)
+    mask = None if window is None else band([query.shape[2]] * 2, window, query.device)
     # The kernels that take a mask, or unusual widths, do not take groups.
     is_usual = mask is None and key.shape[-1] == value.shape[-1] <= WIDEST_FUSED_HEAD
     takes_groups = cards.of(query.device).always_groups_heads or flash_supports(query, key, value)
@@ -116,7 +117,7 @@ class _TwiceDifferentiable(Op):
     @staticmethod
     def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         inputs, needs = (*ctx.saved_tensors, ctx.scale, None), (*ctx.needs_input_grad[1:], False)
-        return None, *vjp(references.causal_attention, inputs, needs, dy)[:4]
+        return None, *vjp(plain_attention, inputs, needs, dy)[:4]
 
 
 def flash_supports(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from warpfit._compat import cards
 from warpfit._core import runtime
-from warpfit._ops import references
+from warpfit._ops.plain_attention import plain_attention
 from warpfit._ops.routing import Op, vjp
 
 # A larger block computes more scores that the band hides; a smaller one leaves processors idle.
@@ -137,4 +137,4 @@ class _BlockedAttention(Op):
     @staticmethod
     def plain_gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         inputs = *ctx.saved_tensors[:3], ctx.scale, ctx.window
-        return vjp(references.causal_attention, inputs, ctx.needs_input_grad, grad_output)
+        return vjp(plain_attention, inputs, ctx.needs_input_grad, grad_output)

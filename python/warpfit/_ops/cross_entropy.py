@@ -4,18 +4,44 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from warpfit._compat.modes import is_graph_retained
 from warpfit._compat.tensors import version
 from warpfit._core.errors import ArgumentError, Error
 from warpfit._core.runtime import builtin
-from warpfit._ops import references
 from warpfit._ops.foreign import on_arrays
-from warpfit._ops.layout import dense_like
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, is_graph_retained, route, vjp
+from warpfit._ops.layout import dense_like, widened
+from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route, vjp
 
 Divisor = Tensor | float | None
 
 DIVISORS = Choices[Divisor]("reduction", mean=None, sum=1, none=1)
+
+
+def plain_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Computes `cross_entropy` in PyTorch's ops."""
+    if scale != 1.0:
+        logits = logits * scale
+    if softcap is not None:
+        logits = torch.tanh(logits / softcap) * softcap
+    loss = functional.cross_entropy(
+        widened(logits).reshape(-1, logits.shape[-1]),
+        labels.reshape(-1),
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    return loss.view(labels.shape) if reduction == "none" else loss
 
 
 class Criterion(NamedTuple):
@@ -59,7 +85,7 @@ class Criterion(NamedTuple):
 
     def plain_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Returns the rows' losses from the reference."""
-        return references.cross_entropy(logits, labels, reduction="none", **self._asdict())
+        return plain_cross_entropy(logits, labels, reduction="none", **self._asdict())
 
     def plain_gradient(self, logits: Tensor, labels: Tensor, dlosses: Tensor) -> Tensor | None:
         """Returns the logits' gradient, from ops that can be differentiated again."""
@@ -184,7 +210,7 @@ def cross_entropy(
     if how == ARRAYS:
         return on_arrays(cross_entropy, logits, labels, reduction=reduction, **criterion._asdict())
     if how == REFERENCE:
-        return references.cross_entropy(logits, labels, reduction=reduction, **criterion._asdict())
+        return plain_cross_entropy(logits, labels, reduction=reduction, **criterion._asdict())
     rows = as_rows(logits, labels)
     losses = criterion.losses(*rows) if how == BARE else _RowLosses.record(*rows, criterion)
     if reduction == "none":

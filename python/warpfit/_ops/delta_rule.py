@@ -1,56 +1,52 @@
-"""The gated delta rule, which keeps packed sequences apart."""
+"""Implements the gated delta rule, which keeps packed sequences apart."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpfit._core.runtime import builtin
-from warpfit._ops import references
-from warpfit._ops.layout import dense_like
-from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
+from warpfit._ops.layout import dense_like, widened
+from warpfit._ops.sequences import count_sequences, each_sequence
+from warpfit._ops.spec import Gradients, Kernels, Needs, op
 
 
-def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    offsets: Tensor | None,
-    initial: Tensor | None,
-    keeps_state: bool,
-) -> tuple[Tensor, Tensor | None]:
+def _forward(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Any:
+    g, beta, offsets, initial, keeps_state = args
     o, final = dense_like(v), None
     if keeps_state:
-        sequences = len(v) if offsets is None else len(offsets) - 1
-        final = v.new_empty(sequences, v.shape[2], k.shape[3], v.shape[3], dtype=torch.float32)
-    builtin("delta_rule")(q, k, v, g, beta, offsets, initial, o, final)
+        shape = count_sequences(v, offsets), v.shape[2], k.shape[3], v.shape[3]
+        final = v.new_empty(shape, dtype=torch.float32)
+    kernels("delta_rule")(q, k, v, g, beta, offsets, initial, o, final)
     return o, final
 
 
-class DeltaRule(Op):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        ctx.save_for_backward(*arguments[:-1])
-        ctx.set_materialize_grads(False)
-        return _forward(*arguments)
-
-    @staticmethod
-    def gradients(ctx: Any, do: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-        *tokens, offsets, initial = ctx.saved_tensors
-        gradients = [dense_like(x) for x in tokens]
-        dinitial = dense_like(initial) if ctx.needs_input_grad[6] else None
-        # Rows that are broadcast or misaligned would keep the kernel from the tensor cores.
-        do = torch.zeros_like(gradients[2]) if do is None else do.contiguous()
-        builtin("delta_rule_backward")(do, *tokens, offsets, initial, dfinal, *gradients, dinitial)
-        return *gradients, None, dinitial, None
-
-    @staticmethod
-    def plain_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *vjp(references.delta_rule, ctx.saved_tensors, ctx.needs_input_grad, *grads), None
+def _backward(kernels: Kernels, needs: Needs, grads: Any, *args: Any) -> Gradients:
+    (do, dfinal), (*tokens, offsets, initial, _) = grads, args
+    gradients = [dense_like(x) for x in tokens]
+    dinitial = dense_like(initial) if needs[6] else None
+    # Rows that are broadcast or misaligned would keep the kernel from the tensor cores.
+    do = torch.zeros_like(gradients[2]) if do is None else do.contiguous()
+    kernels("delta_rule_backward")(do, *tokens, offsets, initial, dfinal, *gradients, dinitial)
+    return *gradients, None, dinitial
 
 
+def _rule(
+    initial: Tensor | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    (batch, length, heads, value_dim), key_dim = v.shape, k.shape[-1]
+    q, k = (widened(x).repeat_interleave(heads // x.shape[2], 2)[..., None] for x in (q, k))
+    q, k = (x * torch.rsqrt(x.square().sum(-2, keepdim=True) + 1e-6) for x in (q, k))
+    state = k.new_zeros(batch, heads, key_dim, value_dim) if initial is None else initial
+    outputs = [v[:, :0]]
+    for t in range(length):
+        state = state * g[:, t, :, None, None].exp()
+        news = (v[:, t] - (state * k[:, t]).sum(-2)) * beta[:, t, :, None]
+        state = state + k[:, t] * news[:, :, None]
+        outputs.append(((state * q[:, t]).sum(-2) * key_dim**-0.5).to(v.dtype)[:, None])
+    return torch.cat(outputs, 1), state
+
+
+@op(_forward, _backward, is_fused=lambda q, k, v, *_: 0 not in v.shape)
 def delta_rule(
     q: Tensor,
     k: Tensor,
@@ -62,16 +58,12 @@ def delta_rule(
     *,
     keeps_state: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The outputs, which are shaped like v, and the final states.
+    """Returns the outputs, which are shaped like v, and the final states.
 
     q and k are [batch, length, groups, key], and are normalised here. v is [batch, length, heads,
     value]. The float32 log of the decay, g, and beta are [batch, length, heads]. The sequences are
     the rows, or the stretches between the int32 `offsets` of the only row. A state is float32
     [sequences, heads, key, value].
     """
-    how = route(q, k, v, g, beta, initial)
-    if how not in (BARE, RECORDED) or not v.numel():
-        o, final = references.delta_rule(q, k, v, g, beta, offsets, initial)
-        return o, final if keeps_state else None
-    run = _forward if how == BARE else DeltaRule.record
-    return run(q, k, v, g, beta, offsets, initial, keeps_state)
+    o, final = each_sequence(_rule, offsets, initial, q, k, v, g, beta)
+    return o, final if keeps_state else None

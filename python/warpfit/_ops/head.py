@@ -13,7 +13,7 @@ from warpfit._core.errors import ArgumentError
 from warpfit._ops.cross_entropy import DIVISORS, Criterion, as_rows, by_row, cross_entropy, scaled
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like
-from warpfit._ops.linears import as_autocast
+from warpfit._ops.linear import as_autocast
 from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route, vjp
 
 _Gradients = tuple[Tensor | None, ...]

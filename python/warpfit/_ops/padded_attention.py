@@ -15,7 +15,7 @@ from warpfit._compat import modes
 from warpfit._core import ledger
 from warpfit._ops import attention
 from warpfit._ops.boundaries import Boundaries, reach
-from warpfit._ops.linears import as_autocast
+from warpfit._ops.linear import as_autocast
 from warpfit._ops.padding import Padding
 from warpfit._ops.routing import REFERENCE, Op, route, vjp
 

@@ -1,73 +1,44 @@
-"""A registered template as an op. Its gradients are its reference's."""
+"""Makes an op of a template that `warpfit check` has registered."""
 
 import functools
-from collections.abc import Sequence
+from inspect import Parameter, Signature
 from typing import Any
 
 from torch import Tensor
 
 from warpfit._core import ledger, reference_file, registry
 from warpfit._core.template import Template
-from warpfit._ops.routing import BARE, RECORDED, Op, route, vjp
+from warpfit._ops.spec import Kernels, OpSpec, no_kernels
+
+PREFIX = "registered:"
 
 
-class Registered:
-    """Its operands are the input tensors, and then the numbers."""
+@functools.cache
+def find(name: str) -> OpSpec:
+    """Returns its spec, whose operands are the input tensors and then the numbers."""
+    entry = registry.entries()[name]
+    contract, template = entry.contract, Template(entry.template)
+    function = reference_file.load(entry.folder / registry.REFERENCE)
+    kinds = dict.fromkeys(contract["inputs"], Tensor) | dict.fromkeys(contract["numbers"], float)
 
-    def __init__(self, name: str) -> None:
-        entry = registry.entries()[name]
-        self.contract, self.name = entry.contract, name
-        self._names = [*self.contract["inputs"], *self.contract["numbers"]]
-        self._function = reference_file.load(entry.folder / registry.REFERENCE)
-        self._template = Template(entry.template)
-
-    def by_reference(self, *operands: Any) -> Tensor:
-        values = dict(zip(self._names, operands, strict=True))
-        result = reference_file.call(self._function, self.contract["pairs"], values)
+    def body(**operands: Any) -> Any:
+        values = dict(zip(kinds, operands.values(), strict=True))
+        result = reference_file.call(function, contract["pairs"], values)
         return result if isinstance(result, Tensor) else result[0]
 
-    def by_template(self, *operands: Any) -> Tensor:
-        result: Tensor = self._template(**dict(zip(self._names, operands, strict=True)))
-        ledger.replaced(f"the reference of {self.name}", "the registered template").calls += 1
+    def forward(kernels: Kernels, *operands: Any) -> Any:
+        if kernels is no_kernels:
+            like = spec.reference(*operands)
+            return like.new_empty(like.shape)
+        result = template(**dict(zip(kinds, operands, strict=True)))
+        ledger.replaced(f"the reference of {name}", "the registered template").calls += 1
         return result
 
-    def gradients(
-        self,
-        tensors: Sequence[Tensor],
-        numbers: Sequence[Any],
-        needs: Sequence[bool],
-        upstream: Tensor,
-    ) -> list[Tensor | None]:
-        def plain(*given: Tensor) -> Tensor:
-            return self.by_reference(*given, *numbers)
-
-        return list(vjp(plain, tensors, needs, upstream))
-
-
-find = functools.cache(Registered)
-
-
-def registered(name: str, *operands: Any) -> Tensor:
-    op = find(name)
-    how = route(*(each for each in operands if isinstance(each, Tensor)))
-    if how == RECORDED:
-        return _Recomputed.record(op, *operands)  # type: ignore[no-any-return]
-    return op.by_template(*operands) if how == BARE else op.by_reference(*operands)
-
-
-class _Recomputed(Op):
-    @staticmethod
-    def forward(ctx: Any, op: Registered, *operands: Any) -> Tensor:
-        count = len(op.contract["inputs"])
-        ctx.save_for_backward(*operands[:count])
-        ctx.op, ctx.numbers = op, operands[count:]
-        return op.by_template(*operands)
-
-    @staticmethod
-    def gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        needs = ctx.needs_input_grad[1 : 1 + len(tensors)]
-        found = ctx.op.gradients(tensors, ctx.numbers, needs, upstream)
-        return None, *found, *(None for _ in ctx.numbers)
-
-    plain_gradients = gradients
+    # A template's own names may be Python's keywords.
+    parameters = [
+        Parameter(f"operand{index}", Parameter.KEYWORD_ONLY, annotation=kind)
+        for index, kind in enumerate(kinds.values())
+    ]
+    body.__name__, body.__signature__ = PREFIX + name, Signature(parameters)  # type: ignore[attr-defined]
+    spec = OpSpec(body, forward, beats_generated=True)
+    return spec

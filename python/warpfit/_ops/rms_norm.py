@@ -1,117 +1,76 @@
-"""RMSNorm, alone and with the residual add on either side."""
+"""Implements RMSNorm, alone and with the residual add on either side."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from warpfit._core.runtime import builtin
-from warpfit._ops import references
-from warpfit._ops.foreign import on_arrays
-from warpfit._ops.layout import dense_like, in_memory_order
-from warpfit._ops.references import Rounding
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Choices, Op, route, vjp
+from warpfit._ops.layout import Layout, dense_like, in_memory_order, promoted, rows_like, widened
+from warpfit._ops.patterns import ANY, call, settings, tensors
+from warpfit._ops.routing import Choices
+from warpfit._ops.spec import Gradients, Kernels, Needs, op, spec_of
 
+Rounding = Literal["before_weight", "after_weight"]
 ROUNDS_FIRST = Choices("rounding", before_weight=True, after_weight=False)
 
-# eps, offset, and whether it rounds before the weight: the template's own order.
-Norm = tuple[float, float, bool]
+_x, _weight, _residual = tensors("x weight residual")
+_eps, _offset, _rounding = settings("eps offset rounding")
+_variance = (_x.pow(2) | _x * _x | _x.square()).mean() + _eps
+_root = _variance.sqrt() | _variance.pow(0.5)
+_inverse = _variance.rsqrt() | _variance.pow(-0.5) | _root.reciprocal() | _root.reciprocal() * 1
+NORMALISED = _x * _inverse | _x / _root
+_weighted = NORMALISED * (_weight + _offset | _weight)
+_WHOLE = _x.rms_norm(ANY, _weight | None, _eps)
+_SPELLING = _weighted | (_weighted | _WHOLE).given(rounding="after_weight") | NORMALISED
+# The rest of a call, for the patterns of ops that begin or end with this one.
+NORM_ARGUMENTS = _weight | None, _eps, _offset, _rounding
 
 
-def normed_dtype(x: Tensor, weight: Tensor | None, norm: Norm) -> torch.dtype:
-    return x.dtype if weight is None or not norm[2] else promoted(x.dtype, weight.dtype)
+def normed_dtype(x: Tensor, weight: Tensor | None, rounding: Rounding) -> torch.dtype:
+    """Returns the dtype of the norm's result."""
+    is_promoted = ROUNDS_FIRST[rounding] and weight is not None
+    return promoted(x.dtype, weight.dtype) if is_promoted else x.dtype  # type: ignore[union-attr]
 
 
-def promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    return a if a is b else torch.float32
+def has_row_weights(x: Any, *weights: Any) -> bool:
+    """Tells whether each weight that there is has one element for each column of x."""
+    return all(each is None or each.shape == x.shape[-1:] for each in weights)
 
 
-def _forward(x: Tensor, weight: Tensor | None, residual: Tensor | None, norm: Norm) -> Tensor:
-    if residual is None and (weight is None or weight.dtype is x.dtype):
-        y = dense_like(x)
-    else:
-        dtype = normed_dtype(x, weight, norm)
-        y = dense_like(x, dtype if residual is None else promoted(dtype, residual.dtype))
-    builtin("rms_norm")(x, weight, y, *norm, None, None, residual)
+def _forward(
+    kernels: Kernels, x: Tensor, weight: Tensor | None, eps: float, offset: float, rounding: Any
+) -> Tensor:
+    y = rows_like(x, normed_dtype(x, weight, rounding))
+    rows, out = in_memory_order(x, y)
+    kernels("rms_norm")(rows, weight, out, eps, offset, ROUNDS_FIRST[rounding])
     return y
 
 
-def _forward_of_sum(
-    x: Tensor, weight: Tensor | None, addend: Tensor | None, norm: Norm
-) -> tuple[Tensor, Tensor]:
-    if addend is None:
-        return _forward(x, weight, None, norm), x
-    total = dense_like(x, promoted(x.dtype, addend.dtype))
-    y = dense_like(total, normed_dtype(total, weight, norm))
-    builtin("rms_norm")(x, weight, y, *norm, addend, total)
-    return y, total
-
-
-def _backward(ctx: Any, dy: Tensor, dbypass: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    x, weight = ctx.saved_tensors
-    eps, offset, _ = ctx.norm
-    dx = dense_like(x)
-    dweight = dense_like(weight) if ctx.needs_input_grad[1] else None
-    builtin("rms_norm_backward")(dy, x, weight, dx, dweight, eps, offset, dbypass)
+def _backward(
+    kernels: Kernels,
+    needs: Needs,
+    dy: Tensor,
+    x: Tensor,
+    weight: Any,
+    *norm: Any,
+    bypass: Tensor | None = None,
+) -> Gradients:
+    """`bypass` is a gradient that reaches x by another way, and that the kernel adds."""
+    dx, dweight = rows_like(x), dense_like(weight) if needs[1] else None
+    *extra, dy, x, out = in_memory_order(*(() if bypass is None else (bypass,)), dy, x, dx)
+    kernels("rms_norm_backward")(dy, x, weight, out, dweight, *norm[:2], *extra)
     return dx, dweight
 
 
-def plain_norm(x: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
-    eps, offset, rounds_first = norm
-    rounding: Rounding = "before_weight" if rounds_first else "after_weight"
-    return references.rms_norm(x, weight, eps, offset=offset, rounding=rounding)
-
-
-class RmsNorm(Op):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, residual: Tensor | None, norm: Norm
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.norm = norm
-        return _forward(x, weight, residual, norm)
-
-    @staticmethod
-    def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, dy, None), dy if ctx.needs_input_grad[2] else None, None
-
-    @staticmethod
-    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad
-        dx, dweight, _ = vjp(plain_norm, (*ctx.saved_tensors, ctx.norm), (*needs[:2], False), dy)
-        return dx, dweight, dy if needs[2] else None, None
-
-
-class RmsNormOfSum(Op):
-    """Also returns the norm's input, so that both of its gradients meet inside the kernel."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, addend: Tensor | None, norm: Norm
-    ) -> tuple[Tensor, Tensor]:
-        y, total = _forward_of_sum(x, weight, addend, norm)
-        ctx.save_for_backward(total, weight)
-        ctx.set_materialize_grads(False)
-        ctx.norm = norm
-        return y, total
-
-    @staticmethod
-    def gradients(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> tuple[Tensor | None, ...]:
-        dx, dweight = (dtotal, None) if dy is None else _backward(ctx, dy, dtotal)
-        return dx, dweight, dx if ctx.needs_input_grad[2] else None, None
-
-    @staticmethod
-    def plain_gradients(
-        ctx: Any, dy: Tensor | None, dtotal: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        def both(total: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-            return plain_norm(total, weight, ctx.norm), total
-
-        needs = ctx.needs_input_grad
-        dx, dweight = vjp(both, ctx.saved_tensors, (True, needs[1]), dy, dtotal)
-        return dx, dweight, dx if needs[2] else None, None
-
-
+@op(
+    _forward,
+    _backward,
+    spelling=_SPELLING,
+    accepts=lambda x, weight, *_: has_row_weights(x, weight),
+    rows=1,
+    beats_generated=True,
+)
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -120,22 +79,76 @@ def rms_norm(
     offset: float = 0.0,
     rounding: Rounding = "before_weight",
 ) -> Tensor:
-    """`x / sqrt(mean(x ** 2) + eps) * (weight + offset)` along the last axis.
+    """Computes `x / sqrt(mean(x ** 2) + eps) * (weight + offset)` along the last axis.
 
     The result is rounded to x's dtype "before_weight" as in Llama, or "after_weight" as in Gemma.
     """
-    norm = (eps, offset, ROUNDS_FIRST[rounding])
-    how = route(x, weight)
-    if how == ARRAYS:
-        return on_arrays(rms_norm, x, weight, eps, offset=offset, rounding=rounding)
-    if how == REFERENCE:
-        return references.rms_norm(x, weight, eps, offset=offset, rounding=rounding)
-    run = _forward if how == BARE else RmsNorm.record
-    if x.is_contiguous():
-        return run(x, weight, None, norm)
-    return in_memory_order(lambda rows: run(rows, weight, None, norm), x, by_rows=True)
+    wide, rounds_first = widened(x), ROUNDS_FIRST[rounding]
+    normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+    if weight is None:
+        return normed.to(x.dtype)
+    if rounds_first:
+        return (weight + offset if offset else weight) * normed.to(x.dtype)
+    return (normed * (widened(weight) + offset)).to(x.dtype)
 
 
+def _passing_backward(kernels: Kernels, needs: Needs, dy: Any, *args: Any) -> Gradients:
+    dnormed, bypass = dy
+    if dnormed is None:
+        return bypass, None
+    return _backward(kernels, needs, dnormed, *args, bypass=bypass)
+
+
+@op(
+    lambda kernels, x, *norm: (_forward(kernels, x, *norm), x),
+    _passing_backward,
+    rows=1,
+    beats_generated=True,
+)
+def rms_norm_passing(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    offset: float = 0.0,
+    rounding: Rounding = "before_weight",
+) -> tuple[Tensor, Tensor]:
+    """Returns `rms_norm(x)` and x. A residual that uses the second saves the backward an add."""
+    return rms_norm(x, weight, eps, offset=offset, rounding=rounding), x
+
+
+def _of_sum(kernels: Kernels, x: Tensor, addend: Tensor, weight: Any, *norm: Any) -> Any:
+    eps, offset, rounding = norm
+    total = dense_like(x, promoted(x.dtype, addend.dtype))
+    y = dense_like(total, normed_dtype(total, weight, rounding))
+    kernels("rms_norm")(x, weight, y, eps, offset, ROUNDS_FIRST[rounding], addend, total)
+    return y, total
+
+
+def _of_sum_gradients(passing: Any, needs: Needs, dy: Any, *saved: Any) -> Gradients:
+    """`passing` gives the gradients of `rms_norm_passing`, whose input is the sum."""
+    _, _, *norm, total = saved
+    dtotal, dweight, *_ = passing((True, needs[2]), dy, total, *norm)
+    return dtotal, dtotal if needs[1] else None, dweight
+
+
+_WITH_RESIDUAL: dict[str, Any] = {
+    "is_fused": lambda x, residual, *_: x.shape == residual.shape,
+    "accepts": lambda x, residual, *_: x == residual,
+    "rows": 2,
+    "beats_generated": True,
+}
+
+
+@op(
+    _of_sum,
+    lambda kernels, *args: _of_sum_gradients(partial(_passing_backward, kernels), *args),
+    unsaved={"x": 1, "residual": 1},
+    saved_result=1,
+    plain_backward=partial(_of_sum_gradients, spec_of(rms_norm_passing).plain_gradients),
+    fusion=(call(rms_norm, _residual + _x, *NORM_ARGUMENTS), _residual + _x),
+    **_WITH_RESIDUAL,
+)
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -145,17 +158,32 @@ def add_rms_norm(
     offset: float = 0.0,
     rounding: Rounding = "before_weight",
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm(x + residual)` and that sum."""
-    norm = (eps, offset, ROUNDS_FIRST[rounding])
-    how = route(x, weight, residual)
-    if how == ARRAYS:
-        return on_arrays(add_rms_norm, x, residual, weight, eps, offset=offset, rounding=rounding)
-    if how == REFERENCE or x.shape != residual.shape:
-        total = x + residual
-        return rms_norm(total, weight, eps, offset=offset, rounding=rounding), total
-    return (_forward_of_sum if how == BARE else RmsNormOfSum.record)(x, weight, residual, norm)
+    """Returns `rms_norm(x + residual)` and that sum."""
+    total = x + residual
+    return rms_norm(total, weight, eps, offset=offset, rounding=rounding), total
 
 
+def _then_add(kernels: Kernels, x: Tensor, residual: Tensor, weight: Any, *norm: Any) -> Tensor:
+    eps, offset, rounding = norm
+    y = dense_like(x, promoted(normed_dtype(x, weight, rounding), residual.dtype))
+    kernels("rms_norm")(x, weight, y, eps, offset, ROUNDS_FIRST[rounding], None, None, residual)
+    return y
+
+
+def _then_add_backward(
+    kernels: Kernels, needs: Needs, dy: Tensor, x: Tensor, _: Layout, *norm: Any
+) -> Gradients:
+    dx, dweight = _backward(kernels, needs[::2], dy, x, *norm)
+    return dx, dy if needs[1] else None, dweight
+
+
+@op(
+    _then_add,
+    _then_add_backward,
+    unsaved={"residual": 0},
+    fusion=(call(rms_norm, _x, *NORM_ARGUMENTS) + _residual,),
+    **_WITH_RESIDUAL,
+)
 def rms_norm_add(
     x: Tensor,
     residual: Tensor,
@@ -165,27 +193,5 @@ def rms_norm_add(
     offset: float = 0.0,
     rounding: Rounding = "before_weight",
 ) -> Tensor:
-    """`residual + rms_norm(x)`."""
-    norm = (eps, offset, ROUNDS_FIRST[rounding])
-    how = route(x, weight, residual)
-    if how == ARRAYS:
-        return on_arrays(rms_norm_add, x, residual, weight, eps, offset=offset, rounding=rounding)
-    if how == REFERENCE or x.shape != residual.shape:
-        return residual + rms_norm(x, weight, eps, offset=offset, rounding=rounding)
-    return (_forward if how == BARE else RmsNorm.record)(x, weight, residual, norm)
-
-
-def rms_norm_passing(
-    x: Tensor,
-    weight: Tensor | None = None,
-    eps: float = 1e-6,
-    *,
-    offset: float = 0.0,
-    rounding: Rounding = "before_weight",
-) -> tuple[Tensor, Tensor]:
-    """`rms_norm(x)` and x again. A residual that uses the second saves the backward an add."""
-    norm = (eps, offset, ROUNDS_FIRST[rounding])
-    how = route(x, weight)
-    if how == REFERENCE:
-        return references.rms_norm(x, weight, eps, offset=offset, rounding=rounding), x
-    return (_forward_of_sum if how == BARE else RmsNormOfSum.record)(x, weight, None, norm)
+    """Computes `residual + rms_norm(x)`."""
+    return residual + rms_norm(x, weight, eps, offset=offset, rounding=rounding)

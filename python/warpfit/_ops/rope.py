@@ -1,204 +1,142 @@
-"""Rotary embedding, alone and after a norm over each head."""
+"""Implements rotary embedding (RoPE) by halves, alone and after a norm over each head."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpfit._core import ledger
 from warpfit._core.errors import ArgumentError
-from warpfit._core.runtime import builtin
-from warpfit._ops import references
-from warpfit._ops.foreign import on_arrays
-from warpfit._ops.layout import dense_like
-from warpfit._ops.references import Rounding
-from warpfit._ops.rms_norm import ROUNDS_FIRST, Norm, normed_dtype, plain_norm, promoted, rms_norm
-from warpfit._ops.routing import ARRAYS, BARE, RECORDED, REFERENCE, Op, route, vjp
+from warpfit._ops.layout import dense_like, promoted
+from warpfit._ops.patterns import Pattern, call, settings, tensors
+from warpfit._ops.rms_norm import NORM_ARGUMENTS, ROUNDS_FIRST, Rounding, normed_dtype, rms_norm
+from warpfit._ops.rotate_half import half_turned, rotate_half
+from warpfit._ops.spec import Gradients, Kernels, Needs, op
+
+_x, _q, _k, _cos, _sin, _axis = *tensors("x q k cos sin"), *settings("unsqueeze_dim")
+_TABLES: dict[str, Any] = {"constants": ("cos", "sin"), "beats_generated": True}
 
 
-def _heads_first(x: Tensor, unsqueeze_dim: int) -> bool:
-    if x.dim() != 4 or unsqueeze_dim not in (1, 2, -2, -3):
-        raise ArgumentError(
-            "rotary embedding takes [batch, heads, tokens, dim] with unsqueeze_dim=1, or "
-            f"[batch, tokens, heads, dim] with 2, but got {list(x.shape)} with {unsqueeze_dim}"
-        )
-    return unsqueeze_dim % 4 == 1
+def _turned(x: Pattern) -> Pattern:
+    return x * _cos.unsqueeze(_axis) + half_turned(x) * _sin.unsqueeze(_axis)
 
 
-def _by_token(x: Tensor | None, heads_first: bool) -> Tensor | None:
-    """As the templates take it: [batch, tokens, heads, dim]."""
-    return x.transpose(1, 2) if heads_first and x is not None else x
+def _has_row_a_token(x: Any, cos: Any, sin: Any, axis: int) -> bool:
+    is_usual = len(x.shape) == 4 and len(cos.shape) == 3 and axis in (1, 2) and cos == sin
+    return is_usual and cos.shape[0] in (1, x.shape[0]) and cos.shape[1] == x.shape[3 - axis]
+
+
+def _by_token(axis: int, *heads: Tensor | None) -> Sequence[Tensor | None]:
+    """Views them as the templates take them: [batch, tokens, heads, dim]."""
+    for x in heads:
+        if x is not None and (x.dim() != 4 or axis not in (1, 2, -2, -3)):
+            raise ArgumentError(
+                "rotary embedding takes [batch, heads, tokens, dim] with unsqueeze_dim=1, or "
+                f"[batch, tokens, heads, dim] with 2, but got {list(x.shape)} with {axis}"
+            )
+    return [x if x is None else x.transpose(1, 2) for x in heads] if axis % 4 == 1 else heads
 
 
 def _batched(table: Tensor) -> Tensor:
     return table[None] if table.dim() == 2 else table
 
 
-def empty_heads(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """With its axes in the order of x's, as PyTorch's result would be."""
+def _empty_heads(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Its axes are in the order of x's, as those of PyTorch's result would be."""
     y = torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype)
     return y if y.stride(-1) == 1 else dense_like(x, dtype)
 
 
-def _route(x: Tensor, other: Tensor | None, cos: Tensor, sin: Tensor) -> int:
-    how = route(x, other, cos, sin)
-    if how == RECORDED and (cos.requires_grad or sin.requires_grad):
-        ledger.decline("rope", "its tables need a gradient")
-        return REFERENCE
-    return how
+def _launch(kernels: Kernels, heads: Any, results: Any, *tables: Any, back: bool = False) -> None:
+    """Turns one tensor or two."""
+    (cos, sin, axis), absent = tables, [None] * (2 - len(heads))
+    q, k, q_out, k_out = _by_token(axis, *heads, *absent, *results, *absent)
+    kernels("rope")(q, k, _batched(cos), _batched(sin), q_out, k_out, back)
 
 
-def _launch(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    q_out: Tensor,
-    k_out: Tensor | None,
-    heads_first: bool,
-    transposed: bool,
-) -> None:
-    heads = [_by_token(x, heads_first) for x in (q, k, q_out, k_out)]
-    builtin("rope")(*heads[:2], cos, sin, *heads[2:], transposed)
+def _turn(kernels: Kernels, *args: Any) -> tuple[Tensor, ...]:
+    heads, tables = args[:-3], args[-3:]
+    results = tuple([_empty_heads(x, promoted(x.dtype, tables[0].dtype)) for x in heads])
+    _launch(kernels, heads, results, *tables)
+    return results
 
 
-def _turn(
-    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, heads_first: bool
-) -> tuple[Tensor, Any]:
-    dtype = promoted(q.dtype, cos.dtype)
-    outputs = empty_heads(q, dtype), None if k is None else empty_heads(k, dtype)
-    _launch(q, k, cos, sin, *outputs, heads_first, False)
-    return outputs
+def _turn_back(kernels: Kernels, _: Needs, grads: Any, *args: Any) -> Gradients:
+    # Gradients in the inputs' layout go back through their views without a copy.
+    found = [None if dy is None else x.empty(dy) for dy, x in zip(grads, args, strict=False)]
+    given, made = ([x for x in each if x is not None] for each in (grads, found))
+    _launch(kernels, given, made, *args[-3:], back=True)
+    return tuple(found)
 
 
-class Rope(Op):
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, heads_first: bool
-    ) -> tuple[Tensor, Any]:
-        q_out, k_out = _turn(q, k, cos, sin, heads_first)
-        ctx.save_for_backward(cos, sin)
-        # Gradients in the inputs' layout go back through their views without a copy.
-        ctx.layout = q.dtype, q_out.stride(), None if k is None else k_out.stride(), heads_first
-        return q_out, k_out
-
-    @staticmethod
-    def gradients(ctx: Any, dq_out: Tensor, dk_out: Tensor | None) -> tuple[Tensor | None, ...]:
-        dtype, q_strides, k_strides, heads_first = ctx.layout
-        cos, sin = ctx.saved_tensors
-        dq = dq_out.new_empty_strided(dq_out.shape, q_strides, dtype=dtype)
-        dk = (
-            None
-            if dk_out is None
-            else dk_out.new_empty_strided(dk_out.shape, k_strides, dtype=dtype)
-        )
-        _launch(dq_out, dk_out, cos, sin, dq, dk, heads_first, True)
-        return dq, dk, None, None, None
-
-    @staticmethod
-    def plain_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        dtype, *_, heads_first = ctx.layout
-        cos, sin = (table.unsqueeze(1 if heads_first else 2) for table in ctx.saved_tensors)
-
-        def turned_back(dy: Tensor) -> Tensor:
-            head, tail = dy.split((cos.shape[-1], dy.shape[-1] - cos.shape[-1]), -1)
-            return torch.cat((head * cos - references.rotate_half(head * sin), tail), -1).to(dtype)
-
-        return *(None if dy is None else turned_back(dy) for dy in grads), None, None, None
-
-
-def _norm_and_turn(
-    x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, norm: Norm, heads_first: bool
-) -> Tensor:
-    y = empty_heads(x, promoted(normed_dtype(x, weight, norm), cos.dtype))
-    builtin("rms_norm_rope")(
-        _by_token(x, heads_first), weight, cos, sin, _by_token(y, heads_first), *norm
-    )
-    return y
-
-
-class RmsNormRope(Op):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        cos: Tensor,
-        sin: Tensor,
-        norm: Norm,
-        heads_first: bool,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, cos, sin)
-        ctx.settings = norm, heads_first
-        return _norm_and_turn(x, weight, cos, sin, norm, heads_first)
-
-    @staticmethod
-    def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, cos, sin = ctx.saved_tensors
-        (eps, offset, _), heads_first = ctx.settings
-        dx = empty_heads(x, x.dtype)
-        dweight = dense_like(weight) if ctx.needs_input_grad[1] else None
-        heads = [_by_token(each, heads_first) for each in (dy, x, dx)]
-        builtin("rms_norm_rope_backward")(
-            *heads[:2], weight, cos, sin, heads[2], dweight, eps, offset
-        )
-        return dx, dweight, None, None, None, None
-
-    @staticmethod
-    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, cos, sin = ctx.saved_tensors
-        norm, heads_first = ctx.settings
-
-        def plain(x: Tensor, weight: Tensor | None) -> Tensor:
-            return references.rotary(plain_norm(x, weight, norm), cos, sin, 1 if heads_first else 2)
-
-        return *vjp(plain, (x, weight), ctx.needs_input_grad, dy), None, None, None, None
-
-
+@op(
+    lambda *args: _turn(*args)[0],
+    lambda kernels, needs, dy, *args: _turn_back(kernels, needs, (dy,), *args),
+    unsaved={"x": 0},
+    spelling=_turned(_x) | call("cat", [_turned(_x.columns()), _x.columns()]),
+    accepts=_has_row_a_token,
+    **_TABLES,
+)
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Tensor:
-    """`rope` for one tensor."""
-    how = _route(x, None, cos, sin)
-    if how == ARRAYS:
-        return on_arrays(rotary, x, cos, sin, unsqueeze_dim)
-    if how == REFERENCE:
-        return references.rotary(x, cos, sin, unsqueeze_dim)
-    run = _turn if how == BARE else Rope.record
-    return run(x, None, _batched(cos), _batched(sin), _heads_first(x, unsqueeze_dim))[0]
+    """Computes `rope` for one tensor."""
+    cos, sin = (_batched(table).unsqueeze(unsqueeze_dim) for table in (cos, sin))
+    width = cos.shape[-1]
+    head = x[..., :width]
+    turned = head * cos + rotate_half(head) * sin
+    return turned if width == x.shape[-1] else torch.cat((turned, x[..., width:]), dim=-1)
 
 
+@op(
+    _turn,
+    _turn_back,
+    unsaved={"q": 0, "k": 1},
+    is_fused=lambda q, k, *_: q.dtype is k.dtype and q.shape[-1:] == k.shape[-1:],
+    fusion=(call(rotary, _q, _cos, _sin, _axis), call(rotary, _k, _cos, _sin, _axis)),
+    accepts=lambda q, k, *_: q.shape[0] == k.shape[0],
+    **_TABLES,
+)
 def rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """`x * cos + rotate_half(x) * sin` for q and k, whose heads lie along `unsqueeze_dim`.
+    """Computes `x * cos + rotate_half(x) * sin` for q and k, with heads along `unsqueeze_dim`.
 
     The tables are [batch or 1, tokens, width] or [tokens, width]. If that width is less than a
     head's, the rest of the head is left as it is.
     """
-    how = _route(q, k, cos, sin)
-    if how == ARRAYS:
-        return on_arrays(rope, q, k, cos, sin, unsqueeze_dim)
-    if how == REFERENCE:
-        return references.rope(q, k, cos, sin, unsqueeze_dim)
-    if q.dtype is not k.dtype or q.shape[-1:] != k.shape[-1:]:
-        return rotary(q, cos, sin, unsqueeze_dim), rotary(k, cos, sin, unsqueeze_dim)
-    run = _turn if how == BARE else Rope.record
-    return run(
-        q,
-        k,
-        _batched(cos),
-        _batched(sin),
-        _heads_first(q, unsqueeze_dim) & _heads_first(k, unsqueeze_dim),
-    )
+    return rotary(q, cos, sin, unsqueeze_dim), rotary(k, cos, sin, unsqueeze_dim)
 
 
-def fits_one_kernel(dim: int, rotated: int) -> bool:
-    return (
-        2 <= rotated <= 512
-        and rotated.bit_count() == 1
-        and dim in range(rotated, 5 * rotated, rotated)
-    )
+def _fits_one_kernel(x: Any, _: Any, cos: Any, *__: Any) -> bool:
+    dim, rotated = x.shape[-1], cos.shape[-1]
+    is_known = type(dim) is type(rotated) is int and 2 <= rotated <= 512
+    return is_known and rotated.bit_count() == 1 and dim in range(rotated, 5 * rotated, rotated)
 
 
+def _norm_and_turn(kernels: Kernels, x: Tensor, weight: Any, *args: Any) -> Tensor:
+    cos, sin, eps, offset, rounding, axis = args
+    y = _empty_heads(x, promoted(normed_dtype(x, weight, rounding), cos.dtype))
+    (heads, out), tables = _by_token(axis, x, y), (_batched(cos), _batched(sin))
+    kernels("rms_norm_rope")(heads, weight, *tables, out, eps, offset, ROUNDS_FIRST[rounding])
+    return y
+
+
+def _norm_and_turn_back(
+    kernels: Kernels, needs: Needs, dy: Tensor, x: Tensor, weight: Any, *args: Any
+) -> Gradients:
+    cos, sin, eps, offset, _, axis = args
+    dx, dweight = _empty_heads(x, x.dtype), dense_like(weight) if needs[1] else None
+    (*heads, out), tables = _by_token(axis, dy, x, dx), (_batched(cos), _batched(sin))
+    kernels("rms_norm_rope_backward")(*heads, weight, *tables, out, dweight, eps, offset)
+    return dx, dweight
+
+
+@op(
+    _norm_and_turn,
+    _norm_and_turn_back,
+    is_fused=_fits_one_kernel,
+    fusion=(call(rotary, call(rms_norm, _x, *NORM_ARGUMENTS), _cos, _sin, _axis),),
+    **_TABLES,
+)
 def rms_norm_rotary(
     x: Tensor,
     weight: Tensor | None,
@@ -210,24 +148,6 @@ def rms_norm_rotary(
     rounding: Rounding = "before_weight",
     unsqueeze_dim: int = 1,
 ) -> Tensor:
-    """`rotary(rms_norm(x))`, with the norm over each head."""
-    norm = (eps, offset, ROUNDS_FIRST[rounding])
-    how = _route(x, weight, cos, sin)
-    if how == ARRAYS:
-        return on_arrays(
-            rms_norm_rotary,
-            x,
-            weight,
-            cos,
-            sin,
-            eps,
-            offset=offset,
-            rounding=rounding,
-            unsqueeze_dim=unsqueeze_dim,
-        )
-    if how == REFERENCE or not fits_one_kernel(x.shape[-1], cos.shape[-1]):
-        return rotary(
-            rms_norm(x, weight, eps, offset=offset, rounding=rounding), cos, sin, unsqueeze_dim
-        )
-    run = _norm_and_turn if how == BARE else RmsNormRope.record
-    return run(x, weight, _batched(cos), _batched(sin), norm, _heads_first(x, unsqueeze_dim))
+    """Computes `rotary(rms_norm(x))`, with the norm over each head."""
+    normed = rms_norm(x, weight, eps, offset=offset, rounding=rounding)
+    return rotary(normed, cos, sin, unsqueeze_dim)

@@ -1,44 +1,31 @@
-"""The swap of halves inside rotary embedding, for models that do the rest themselves."""
-
-from typing import Any
+"""Implements the swap of halves inside RoPE, for models that do the rest themselves."""
 
 import torch
 from torch import Tensor
 
-from warpfit._core.runtime import builtin
-from warpfit._ops import references
-from warpfit._ops.foreign import on_arrays
-from warpfit._ops.layout import dense_like, in_memory_order
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route
+from warpfit._ops.layout import in_memory_order, rows_like
+from warpfit._ops.patterns import Pattern, call, tensors
+from warpfit._ops.spec import Kernels, op
 
 
-def _rotate(x: Tensor, transposed: bool = False) -> Tensor:
-    y = dense_like(x)
-    builtin("rotate_half")(x, y, transposed)
+def half_turned(x: Pattern) -> Pattern:
+    """Returns the pattern of `rotate_half(x)`."""
+    return call("cat", [-x.columns(), x.columns()])
+
+
+def _rotate(kernels: Kernels, x: Tensor, transposed: bool = False) -> Tensor:
+    y = rows_like(x)
+    kernels("rotate_half")(*in_memory_order(x, y), transposed)
     return y
 
 
-class _RotateHalf(Op):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _rotate(x)
-
-    @staticmethod
-    def gradients(ctx: Any, dy: Tensor) -> Tensor:
-        return in_memory_order(lambda rows: _rotate(rows, transposed=True), dy, by_rows=True)
-
-    @staticmethod
-    def plain_gradients(ctx: Any, dy: Tensor) -> Tensor:
-        negated, kept = dy.split((dy.shape[-1] - dy.shape[-1] // 2, dy.shape[-1] // 2), -1)
-        return torch.cat((kept, -negated), -1)
-
-
+@op(
+    _rotate,
+    lambda kernels, needs, dy, _: (_rotate(kernels, dy, transposed=True),),
+    unsaved={"x": 0},
+    spelling=half_turned(*tensors("x")),
+)
 def rotate_half(x: Tensor) -> Tensor:
-    """`cat(-x[..., half:], x[..., :half])`, in the layout of x."""
-    how = route(x)
-    if how == ARRAYS:
-        return on_arrays(rotate_half, x)
-    if how == REFERENCE:
-        return references.rotate_half(x)
-    run = _rotate if how == BARE else _RotateHalf.record
-    return run(x) if x.is_contiguous() else in_memory_order(run, x, by_rows=True)
+    """Computes `cat(-x[..., half:], x[..., :half])`, in the layout of x."""
+    half = x.shape[-1] // 2
+    return torch.cat((-x[..., half:], x[..., :half]), dim=-1)

@@ -1,4 +1,4 @@
-"""How each pass of an op runs: as a bare launch, recorded for autograd, or in plain PyTorch."""
+"""Chooses how each pass of an op runs: as a bare launch, under autograd, or in plain PyTorch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeVar
@@ -6,7 +6,14 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from warpfit._compat import modes
+from warpfit._compat.modes import (
+    dispatch_modes,
+    is_autocasting,
+    is_batched,
+    is_transformed,
+    without_autocast,
+    without_transforms,
+)
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._core import ledger
 from warpfit._core.arrays import is_array
@@ -17,17 +24,12 @@ BARE, RECORDED, REFERENCE, ARRAYS = range(4)
 _Choice = TypeVar("_Choice")
 # Bound once, since every call pays for the look-ups.
 _is_compiling = torch.compiler.is_dynamo_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_transformed = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled
-_is_autocasting = torch._C._is_any_autocast_enabled
-is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def route(first: Tensor, *others: Tensor | None) -> int:
-    """REFERENCE for tensors without memory of their own, or whose ops something is watching."""
-    if _is_compiling() or _dispatch_modes() or _is_transformed():
+    """Chooses REFERENCE for tensors without memory of their own, or whose ops are watched."""
+    if _is_compiling() or dispatch_modes() or is_transformed():
         return REFERENCE
     if type(first) not in PLAIN_TYPES or first.is_meta:
         return _foreign(first)
@@ -51,7 +53,7 @@ def _foreign(value: object) -> int:
 
 
 class Choices(dict[str, _Choice]):
-    """The values that an argument may have, each with what it stands for."""
+    """Holds the values that an argument may have, each with what it stands for."""
 
     def __init__(self, argument: str, **choices: _Choice) -> None:
         super().__init__(choices)
@@ -62,7 +64,7 @@ class Choices(dict[str, _Choice]):
 
 
 class Op(torch.autograd.Function):
-    """An autograd node whose `gradients` are kernels.
+    """Is an autograd node whose `gradients` are kernels.
 
     Its `plain_gradients` are the same in differentiable PyTorch ops. They serve what kernels
     cannot: `create_graph=True`, batched gradients, and a kernel that does not compile or load.
@@ -78,20 +80,15 @@ class Op(torch.autograd.Function):
 
     @classmethod
     def backward(cls, ctx: Any, *grads: Tensor | None) -> Any:
-        if _is_autocasting():  # The forward pass has chosen every dtype.
-            with modes.without_autocast():
+        if is_autocasting():  # The forward pass has chosen every dtype.
+            with without_autocast():
                 return cls.backward(ctx, *grads)
-        if _is_grad_enabled() or not suit_kernels(grads):
-            return cls.plain_gradients(_Unpacked(ctx), *grads)
-        return cls.first_order_gradients(_Unpacked(ctx), *grads)
-
-    @classmethod
-    def first_order_gradients(cls, ctx: Any, *grads: Tensor | None) -> Any:
-        """Runs the kernels, or PyTorch's ops with one warning if a kernel fails."""
-        try:
-            return cls.gradients(ctx, *grads)
-        except Error as error:
-            ledger.decline(f"the backward pass of {cls.__name__.lstrip('_')}", error)
+        ctx = _Unpacked(ctx)
+        if not _is_grad_enabled() and suit_kernels(grads):
+            try:
+                return cls.gradients(ctx, *grads)
+            except Error as error:
+                ledger.decline(f"the backward pass of {cls.__name__.lstrip('_')}", error)
         return cls.plain_gradients(ctx, *grads)
 
 
@@ -109,10 +106,10 @@ class _Unpacked:
 
 
 def suit_kernels(grads: Sequence[Tensor | None]) -> bool:
-    """Whether incoming gradients have memory of their own, and nothing batches or watches them."""
-    if _is_transformed() or _dispatch_modes():
+    """Tells whether incoming gradients have their own memory, and are not batched or watched."""
+    if is_transformed() or dispatch_modes():
         return False
-    return all(x is None or (type(x) in PLAIN_TYPES and not _is_batched(x)) for x in grads)
+    return all(x is None or (type(x) in PLAIN_TYPES and not is_batched(x)) for x in grads)
 
 
 def vjp(
@@ -145,4 +142,7 @@ def vjp(
 
 def _tapped(x: Tensor) -> Tensor:
     """A node of its own, so that no gradient reaches it by way of another input's history."""
-    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+    if x.requires_grad:
+        return x.view_as(x)
+    with without_transforms():  # Under vmap no leaf could be made.
+        return x.detach().requires_grad_()

@@ -1,56 +1,55 @@
-"""Softmax along one axis."""
+"""Implements softmax along one axis."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from warpfit._core.runtime import builtin
-from warpfit._ops import references
-from warpfit._ops.foreign import on_arrays
-from warpfit._ops.layout import dense_like
-from warpfit._ops.routing import ARRAYS, BARE, REFERENCE, Op, route
+from warpfit._compat.tensors import KERNEL_DTYPES
+from warpfit._ops.layout import Layout, dense_like
+from warpfit._ops.patterns import Either, settings, tensors
+from warpfit._ops.spec import Gradients, Kernels, Needs, op
 
-
-def _forward(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    y = dense_like(x, dtype)
-    builtin("softmax")(x, y)
-    return y
+_x, _dim = *tensors("x"), *settings("dim")
+_UNCAST = (None, torch.float32)  # For these results the kernel reads x as it is.
 
 
-class _Softmax(Op):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype | None) -> Tensor:
-        y = _forward(x, dtype)
-        ctx.save_for_backward(y)
-        ctx.dtype = x.dtype
-        return y
-
-    @staticmethod
-    def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        (y,) = ctx.saved_tensors
-        dx = dense_like(y, ctx.dtype)
-        builtin("softmax_backward")(dy, y, dx)
-        return dx, None
-
-    @staticmethod
-    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        (y,) = ctx.saved_tensors
-        return torch.ops.aten._softmax_backward_data(dy, y, -1, y.dtype).to(ctx.dtype), None
+def _along(dim: int, kernel: Any, dtype: torch.dtype | None, *inputs: Tensor) -> Tensor:
+    is_last = dim in (-1, inputs[0].dim() - 1)
+    rows = inputs if is_last else [x.transpose(dim, -1) for x in inputs]
+    result = dense_like(rows[0], dtype)
+    kernel(*rows, result)
+    return result if is_last else dense_like(inputs[0], dtype).copy_(result.transpose(dim, -1))
 
 
-def softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
-    """As `torch.softmax`. An axis other than the last costs two copies."""
-    how = route(x)
-    if how == ARRAYS:
-        return on_arrays(softmax, x, dim, dtype)
-    if how == REFERENCE:
-        return references.softmax(x, dim, dtype)
+def _forward(kernels: Kernels, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     if dtype is None and x.is_cuda and torch.is_autocast_enabled("cuda"):
         dtype = torch.float32
-    if dtype not in (None, torch.float32):
-        x = x.to(dtype)
-    run = _forward if how == BARE else _Softmax.record
-    if dim in (-1, x.dim() - 1):
-        return run(x, dtype)
-    return run(x.transpose(dim, -1), dtype).transpose(dim, -1).contiguous()
+    return _along(dim, kernels("softmax"), dtype, x if dtype in _UNCAST else x.to(dtype))
+
+
+def _backward(
+    kernels: Kernels, _: Needs, dy: Tensor, x: Layout, dim: int, dtype: Any, y: Tensor
+) -> Gradients:
+    given = x.dtype if dtype in _UNCAST else dtype
+    return (_along(dim, kernels("softmax_backward"), given, dy, y).to(x.dtype),)
+
+
+def _plain_backward(_: Needs, dy: Tensor, x: Layout, dim: int, __: Any, y: Tensor) -> Gradients:
+    return (torch.ops.aten._softmax_backward_data(dy, y, dim, y.dtype).to(x.dtype),)
+
+
+@op(
+    _forward,
+    _backward,
+    unsaved={"x": 0},
+    saved_result=0,
+    plain_backward=_plain_backward,
+    spelling=Either([_x.softmax(_dim).given(dtype=dtype) for dtype in KERNEL_DTYPES]),
+    accepts=lambda x, dim, _: dim in (-1, len(x.shape) - 1),
+    is_one_stock_kernel=True,
+)
+def softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    """Computes `torch.softmax`. An axis other than the last costs two copies."""
+    return functional.softmax(x, dim, dtype=dtype)

@@ -19,8 +19,8 @@ from warpfit._compat.capture import capturing, kernel_switches
 from warpfit._compat.tensors import PLAIN_TYPES, use_count
 from warpfit._core import ledger
 from warpfit._core.errors import Declined
+from warpfit._ops.linear import postpone
 from warpfit._ops.routing import suit_kernels
-from warpfit._ops.weight_gradients import postpone
 from warpfit._replay.core import Graph, Policy, Slot, StaticInputs
 from warpfit._replay.recorder import Recorder
 

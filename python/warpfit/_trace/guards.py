@@ -1,10 +1,10 @@
-"""Python source that fetches what a trace read, and checks that it still is what it was."""
+"""Writes Python that fetches what a trace read, and checks that it still is what it was."""
 
 import enum
 import functools
 import hashlib
+import importlib
 import inspect
-import keyword
 import math
 import sys
 from types import CodeType, FunctionType, ModuleType
@@ -12,20 +12,36 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warpfit._compat.module_hooks import any_is_busy
+from warpfit._ir.literals import Devices, literal
+from warpfit._ops.layout import stride_order
+
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
-_SCALARS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout)
 
 
 # What each of our wrappers stands in front of. A trace looks through them.
 STOCKS: dict[Any, Any] = {}
+MISS: Any = object()  # What a program returns if a guard fails.
+# The names that guards may use, besides `args`, `kwargs`, `stock` and `adopt`.
+SCOPE = {
+    **{each.__name__: each for each in (torch, math, torch.Tensor, stride_order, any_is_busy)},
+    **{each.__name__: each for each in (importlib.import_module, inspect.getattr_static)},
+    **{each.__name__: each for each in (torch.get_default_dtype, torch.is_grad_enabled)},
+    **{each.__name__: each for each in (torch.is_autocast_enabled, torch.get_autocast_dtype)},
+    **{"MISS": MISS, "stock_of": STOCKS.get, "devices": Devices()},
+}
 
 
 class Source(NamedTuple):
+    """Says where a traced value came from."""
+
     variable: str
     label: str  # as the report names it
 
 
 class Guards:
+    """Collects the lines that decide whether a program serves a call."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.fingerprints: dict[str, str] = {}
@@ -33,7 +49,7 @@ class Guards:
         self._conditions: set[str] = set()
 
     def fetch(self, expression: str) -> str:
-        """A variable with the expression's value. If evaluating it raises, the guards fail."""
+        """Returns a variable with the expression's value. If that raises, the guards fail."""
         if expression.isidentifier():
             return expression
         if expression not in self._variables:
@@ -66,38 +82,17 @@ def is_check(line: str) -> bool:
     return line.endswith(": return MISS")
 
 
-def is_literal(value: Any) -> bool:
-    if type(value) in (tuple, torch.Size):
-        return all(map(is_literal, value))
-    return type(value) in _SCALARS or type(value) is torch.memory_format
-
-
-def literal(value: Any) -> str:
-    if isinstance(value, tuple):
-        return f"({''.join(literal(item) + ', ' for item in value)})"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float({str(value)!r})"
-    if isinstance(value, torch.device):
-        return f"devices[{str(value)!r}]"
-    if not is_literal(value):
-        raise TypeError(f"a {type(value).__qualname__} cannot be written as Python")
-    return repr(value)
-
-
 def spelled_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     return f"*{literal(args)}, **dict({literal(tuple(kwargs.items()))})"
 
 
-def is_name(text: str) -> bool:
-    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
-
-
 def is_library(module_name: str | None) -> bool:
-    """Whether the module's code is taken on trust, as depending only on its arguments."""
+    """Tells whether the module's code is taken on trust, as depending only on its arguments."""
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
 def fingerprint(value: Any) -> str:
+    """Returns a hash by which another process knows the same class, code or constant."""
     if isinstance(value, type | CodeType):
         return _code_fingerprint(value, id(value))
     if isinstance(value, FunctionType):

@@ -1,4 +1,4 @@
-"""Stand-ins for objects, classes and dictionaries, which guard each part that is read."""
+"""Defines the proxies for objects, classes and dictionaries, which guard each part that is read."""
 
 import inspect
 import sys
@@ -9,16 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import autograd, nn
 
-from warpfit._compat import module_hooks
-from warpfit._hf import adapters
-from warpfit._trace.guards import (
-    Source,
-    is_library,
-    is_literal,
-    is_name,
-    literal,
-    spelled_arguments,
-)
+from warpfit._compat import module_hooks, modules
+from warpfit._ir.calls import STORE
+from warpfit._ir.literals import is_literal, is_name, literal
+from warpfit._trace.guards import Source, is_library, spelled_arguments
 
 if TYPE_CHECKING:
     from warpfit._trace.tracer import Tracer
@@ -28,7 +22,7 @@ TRACED = "__traced__"
 OWN_BACKWARD = "it has a backward of its own, or turns gradients off"
 
 _ABSENT: Any = object()
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_MODULE_CALL = nn.Module.__call__
 # PyTorch's functions with these names read its settings.
 _GETTERS = ("get_", "are_", "is_autocast_")
 
@@ -60,6 +54,8 @@ class Dictionary(MutableMapping[Any, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         real, text = self._spelled(key)
+        if self._tracer.tail is not None:
+            self._tracer.refuse(f"it reads {self._source.label}")
         if real in self._stored:
             return self._stored[real]
         if real not in self._real and key not in self:
@@ -85,7 +81,7 @@ class Dictionary(MutableMapping[Any, Any]):
         return sum(1 for _ in self)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._tracer.call(self, "__setitem__", key, value)
+        self._tracer.call(STORE, self, key, value)
         self._stored[key] = value
 
     def __delitem__(self, key: Any) -> None:
@@ -104,6 +100,8 @@ class Reader:
         real, guards, variable = self.real, self.tracer.guards, self.source.variable
         if name == "__class__":
             return type(real)
+        if (tail := self.tracer.tail) is not None:
+            return tail.step(getattr, self.stand_in, name)
         own = getattr(real, "__dict__", {})
         member = inspect.getattr_static(type(real), name, _ABSENT)
         if isinstance(member, property):
@@ -111,7 +109,7 @@ class Reader:
         if name in own and getattr(real, name) is own[name]:
             return self._value(name, own[name], f"{self._own()}[{name!r}]")
         if member is _ABSENT and isinstance(real, nn.Module):
-            for registry in _REGISTRIES:
+            for registry in modules.TABLES:
                 if name in own[registry]:
                     expression = f"{self._own()}[{registry!r}][{name!r}]"
                     return self._value(name, own[registry][name], expression)
@@ -161,6 +159,9 @@ class Reader:
         return self.tracer.refuse(f"it computes with {self.source.label}, a {kind}")
 
     def call_module(self, *args: Any, **kwargs: Any) -> Any:
+        return self.tracer.call_module(self._trace_module, self.stand_in, args, kwargs)
+
+    def _trace_module(self, *args: Any, **kwargs: Any) -> Any:
         own, variable = vars(self.real), self._own()
         is_hooked = "forward" in own or any(
             module_hooks.any_is_busy(own[x]) for x in module_hooks.REGISTRIES
@@ -172,7 +173,7 @@ class Reader:
         return self.member("forward")(*args, **kwargs)
 
     def _bound(self, member: Any, expression: str, name: str) -> Any:
-        if member is nn.Module._wrapped_call_impl:
+        if member is _MODULE_CALL:
             self.tracer.guards.same(expression, member)
             return self.call_module
         if isinstance(self.real, dict) and member is dict.__getitem__:
@@ -183,7 +184,7 @@ class Reader:
         return unbound.__get__(self.stand_in, type(self.real))
 
     def _value(self, name: str, value: Any, expression: str) -> Any:
-        if name in adapters.PASSED_ATTRIBUTES:
+        if name in self.tracer.adapters.passed_attributes:
             return self.tracer.number(value, expression, self._label(name))
         return self.tracer.stand_in(value, expression, self._label(name))
 

@@ -1,4 +1,4 @@
-"""A value that a trace knows nothing about."""
+"""Defines a value that a trace knows nothing about."""
 
 import operator
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Opaque:
-    """A value that traced code may only pass on. Any other use of it calls `on_use`."""
+    """Is a value that traced code may only pass on. Any other use of it calls `on_use`."""
 
     def __init__(self, on_use: Callable[[], Any], **attributes: Any) -> None:
         object.__setattr__(self, "parts", (on_use, attributes))

@@ -1,4 +1,4 @@
-"""What traced code gets in place of live objects.
+"""Makes the proxies that traced code gets in place of live objects.
 
 A stand-in answers as its object would, and turns each answer into a guard. So a trace holds for any
 layer that answers alike, and nothing that traced code does can reach the model.
@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from warpfit._compat.schemas import OpOverloadPacket
-from warpfit._hf import adapters
+from warpfit._ir.literals import is_literal, literal
 from warpfit._trace import purity
-from warpfit._trace.guards import STOCKS, Source, is_library, is_literal, literal
+from warpfit._trace.guards import STOCKS, Source, is_library
 from warpfit._trace.objects import ClassReader, Dictionary, LibraryReader, Object, Reader
 from warpfit._trace.scopes import Globals
 
@@ -82,11 +82,11 @@ def _new_stand_in(tracer: "Tracer", value: Any, source: Source) -> Any:
     if cls is property:
         return property(part("fget"))
     if cls is _CACHED_FUNCTION:  # Its cache must not be left holding a fake tensor.
-        is_question = value.__module__ == adapters.HOME_OF_QUESTIONS
+        is_question = value.__module__ in tracer.adapters.queried_modules
         return tracer.asked(value, variable) if is_question else part("__wrapped__")
     if cls is ContextVar:
         return _Variable(tracer, value, source)
-    adapter = adapters.find(cls)
+    adapter = tracer.adapters.find(cls)
     made = adapter(tracer, value, source) if adapter else Object(Reader(tracer, value, source))
     return tracer.passable(made, variable)
 
@@ -168,7 +168,9 @@ class _Variable:
         return stand_in(self._tracer, self._real.get(*default), expression, self._source.label)
 
     def set(self, value: Any) -> int:
-        if self._real.name not in adapters.ROUTING_VARIABLES:  # A live call might read it.
+        if (
+            self._real.name not in self._tracer.adapters.routing_variables
+        ):  # A live call might read it.
             self._tracer.refuse(f"it sets {self._source.label}")
         self._values.append(value)
         return len(self._values) - 1

@@ -1,4 +1,4 @@
-"""Code whose effects, or whose sources of change, neither a graph nor a stand-in would see."""
+"""Finds code whose effects, or whose sources of change, neither a graph nor a proxy would see."""
 
 import dis
 import sys
@@ -19,7 +19,7 @@ _INSTRUCTIONS = {
 
 
 def is_pure(value: Any) -> bool:
-    """False for a module such as `time`, its functions, and the bound methods of built-in types."""
+    """Rejects a module such as `time`, its functions, and the bound methods of built-in types."""
     if not isinstance(value, ModuleType | FunctionType | BuiltinFunctionType):
         return True
     home = value.__name__ if isinstance(value, ModuleType) else value.__module__

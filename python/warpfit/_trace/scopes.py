@@ -1,4 +1,4 @@
-"""The globals and built-ins of traced code."""
+"""Provides the globals and built-ins of traced code."""
 
 import builtins
 import functools

@@ -1,4 +1,4 @@
-"""Which sizes a trace leaves symbolic, and the guards that its symbols need."""
+"""Chooses which sizes a trace leaves symbolic, and writes the guards that its symbols need."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,10 +7,8 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.printers import PythonPrinter
 
+from warpfit._compat.symbolic import Environment, as_made, as_python
 from warpfit._trace.guards import Guards
 
 
@@ -20,16 +18,11 @@ class History:
     varied: set[tuple[str, int]] = field(default_factory=set)
 
 
-class _Environment(ShapeEnv):
-    def _get_user_frame(self) -> None:
-        """Only PyTorch's debug logs use it, and it imports half of the compiler to find one."""
-
-
 class Sizes:
     """Batch and length are the first argument's leading sizes. Others must be seen to vary."""
 
     def __init__(self, history: History) -> None:
-        self.environment = _Environment(
+        self.environment = Environment(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
         self.traced: dict[sympy.Symbol, int] = {}
@@ -61,14 +54,14 @@ class Sizes:
         self._read.append((variable, shape))
 
     def has_fixed_a_length(self) -> bool:
-        """Whether the code has used the batch or the length as a plain number, as `range` does."""
+        """Tells whether the code has used the batch or the length as a number, as `range` does."""
         leading = (self._symbols.get(size) for size in self._leading or ())
         return any(size is not None and size.node.expr.is_number for size in leading)
 
     def guard(self, guards: Guards) -> None:
         bound: set[sympy.Symbol] = set()
         for variable, shape in self._read:
-            sizes = [size.node._expr if isinstance(size, torch.SymInt) else size for size in shape]
+            sizes = [as_made(size) if isinstance(size, torch.SymInt) else size for size in shape]
             for dim, size in enumerate(sizes):
                 if isinstance(size, sympy.Symbol) and size not in bound:
                     bound.add(size)
@@ -87,13 +80,8 @@ class Sizes:
 
     def _symbol(self, size: int) -> torch.SymInt:
         if size not in self._symbols:
-            source = ConstantSource(f"size{len(self._symbols)}")
-            symbol = self.environment.create_symbol(size, source, DimDynamic.DYNAMIC)
-            made = self.environment.create_symintnode(symbol, hint=size, source=source)
-            assert isinstance(made, torch.SymInt)
-            self._symbols[size], self.traced[symbol] = made, size
+            made = self._symbols[size] = self.environment.new_size(
+                f"size{len(self._symbols)}", size
+            )
+            self.traced[as_made(made)] = size
         return self._symbols[size]
-
-
-def as_python(expression: sympy.Basic) -> str:
-    return str(PythonPrinter().doprint(expression))

@@ -9,41 +9,38 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import BackwardCFunction
-from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.fx.experimental import proxy_tensor
 from torch.overrides import TorchFunctionMode
 
 from warpfit._compat import modes
-from warpfit._compat.fake_tensors import RememberingMode
+from warpfit._compat.fake_tensors import DATA_DEPENDENT, FakeTensor, RememberingMode
 from warpfit._compat.proxy_tracing import isolated, recording
+from warpfit._compat.schemas import is_erased
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._core.errors import summary
-from warpfit._hf import adapters
+from warpfit._ir.calls import LiveCall
+from warpfit._ir.literals import is_literal, literal
 from warpfit._ops.layout import stride_order
 from warpfit._ops.padding import Padding
-from warpfit._trace.guards import Guards, Source, is_library, is_literal, literal, spelled_arguments
+from warpfit._trace.adapters import Adapters
+from warpfit._trace.guards import Guards, Source, is_library, spelled_arguments
 from warpfit._trace.objects import OWN_BACKWARD, TRACED
 from warpfit._trace.opaque import Opaque
 from warpfit._trace.proxies import stand_in
 from warpfit._trace.sizes import History, Sizes
+from warpfit._trace.tail import Tail, can_follow
 
 T = TypeVar("T")
 
 _UNROLLED = "it loops over its tokens"
 # A trace takes milliseconds a step, and one that fixes the length is needed again for each.
 _MOST_TURNS = 8
-_DATA_DEPENDENT = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    symbolic_shapes.GuardOnDataDependentSymNode,
-)
 # What a graph cannot hold: memory, autograd's state, and effects outside tensors.
 _UNTRACEABLE = {
     *("data_ptr", "untyped_storage", "storage_offset", "stride", "as_strided", "data"),
@@ -52,19 +49,21 @@ _UNTRACEABLE = {
 }
 
 
-class Refused(BaseException):
-    """The region stays as it is. This is no Exception, so that traced code does not catch it."""
+class _Refused(BaseException):
+    """Ends a trace. It is no Exception, so that traced code does not catch it."""
 
 
 @dataclass
 class Lessons:
-    """What earlier traces of a function have shown."""
+    """Keeps what earlier traces of a function have shown."""
 
     shapes: History = field(default_factory=History)
     used_numbers: set[str] = field(default_factory=set)
 
 
 class Trace(NamedTuple):
+    """Holds a graph or the reason why there is none, and the guards of either."""
+
     guards: Guards
     graph: fx.Graph | None
     refusal: str = ""
@@ -72,20 +71,28 @@ class Trace(NamedTuple):
 
 
 def trace(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], lessons: Lessons
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    lessons: Lessons,
+    adapters: Adapters,
 ) -> Trace:
-    """The guards hold for a refusal too, and say when it need not be tried again."""
+    """Traces a call. The guards hold for a refusal too, and say when not to try again."""
     while True:
         known_numbers = len(lessons.used_numbers)
-        with contextlib.closing(Tracer(lessons)) as tracer:
+        with contextlib.closing(Tracer(lessons, adapters)) as tracer:
             result = tracer.run(function, args, kwargs)
         if len(lessons.used_numbers) == known_numbers:
             return result
 
 
 class Tracer:
-    def __init__(self, lessons: Lessons) -> None:
-        self.guards = Guards()
+    """Runs one trace, and serves its proxies."""
+
+    def __init__(self, lessons: Lessons, adapters: Adapters) -> None:
+        self.guards, self.adapters = Guards(), adapters
+        self.tail: Tail | None = None  # once a submodule has become an opaque call
+        self._code: CodeType | None = None  # of the traced function
         self.met: dict[int, tuple[Any, str, Any]] = {}  # object, variable and stand-in, by id
         self._lessons = lessons
         self._sizes = Sizes(lessons.shapes)
@@ -111,7 +118,7 @@ class Tracer:
         replaced = _replaced_tensor_methods()
         for name, method in replaced.items():
             self.guards.same(f"getattr(Tensor, {name!r})", method)
-        is_lasting = not replaced
+        self._is_lasting, self._code = not replaced, function.__code__
         self.guards.outcome("is_grad_enabled()", self._with_gradients)
         self.guards.equal("get_default_dtype()", torch.get_default_dtype())
         try:
@@ -122,23 +129,18 @@ class Tracer:
             for holds, label in self._invariants:
                 if not holds():
                     self.refuse(f"it changes {label}")
-        except Refused:
-            pass
-        except _DATA_DEPENDENT as error:
-            self._note_refusal("its steps depend on the data", error)
-        except Exception as error:
-            is_lasting &= bool(self._refusal)
-            self._note_refusal(f"tracing raised {type(error).__name__}: {summary(error)}", error)
+        except (_Refused, Exception) as error:
+            self._note_failure(error)
         for _, _, source, _ in self._unread.values():
             self.guards.require(f"isinstance({source.variable}, Tensor)")
         if self._refusal != _UNROLLED:  # That holds for any length.
             self._sizes.guard(self.guards)
         if self._refusal:
-            return Trace(self.guards, None, self._refusal, is_lasting)
+            return Trace(self.guards, None, self._refusal, self._is_lasting)
         for real, variable, _ in self.met.values():
             if type(real) is Padding and variable in self._placeholders:
                 self._placeholders[variable].meta["is_padding"] = True
-        return Trace(self.guards, self._fx.graph, is_lasting=is_lasting)
+        return Trace(self.guards, self._fx.graph, is_lasting=self._is_lasting)
 
     def holding(self, holder: object) -> None:
         """Notes a stand-in that has a live object among its attributes."""
@@ -176,12 +178,41 @@ class Tracer:
 
     def refuse(self, reason: str) -> NoReturn:
         self._note_refusal(reason)
-        raise Refused(reason)
+        raise _Refused(reason)
 
     def _note_refusal(self, reason: str, error: Exception | None = None) -> None:
-        if adapters.is_among_experts(error):  # The cause alone names a detail deep inside them.
-            reason = f"its experts cannot be traced ({reason})"
-        self._refusal = self._refusal or reason
+        first = self._refusal if self.tail is None else self.tail.reason
+        self._refusal = first or self.adapters.explain(reason, error)
+
+    def _note_failure(self, error: BaseException) -> None:
+        if isinstance(error, DATA_DEPENDENT):
+            self._note_refusal("its steps depend on the data", error)
+        elif isinstance(error, Exception):
+            self._is_lasting &= bool(self._refusal or self.tail)
+            self._note_refusal(f"tracing raised {type(error).__name__}: {summary(error)}", error)
+
+    def call_module(self, traced: Callable[..., Any], proxy: Any, args: Any, kwargs: Any) -> Any:
+        """Traces a submodule. If that fails, and the steps before it are worth it, it is opaque."""
+        if self.tail is not None:
+            return self.tail.step(proxy, *args, **kwargs)
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        caller = next(frame for frame in frames if TRACED in frame.f_globals)
+        before = list(self._fx.graph.nodes) if caller.f_code is self._code else []
+        if self._refusal or not any(
+            node.target is torch.ops.aten.linear.default for node in before
+        ):
+            return traced(*args, **kwargs)
+        try:
+            return traced(*args, **kwargs)
+        except (_Refused, Exception) as error:
+            self._note_failure(error)
+            if self._refusal == _UNROLLED or not can_follow(caller):
+                raise
+        for node in reversed(list(self._fx.graph.nodes)[len(before) :]):
+            if node.op != "placeholder":
+                self._fx.graph.erase_node(node)
+        self.tail, self._refusal = Tail(self, self._refusal), ""
+        return self.tail.step(proxy, *args, **kwargs)
 
     def count_turn(self) -> None:
         """A step that comes again by the very same calls is in a loop."""
@@ -224,11 +255,11 @@ class Tracer:
         return made
 
     def peek(self, number: Any) -> tuple[Any, str]:
-        """For adapters: a literal or a passed-on integer, and how a guard would write it."""
+        """Returns a literal or a passed-on integer, and how a guard would write it."""
         return self._numbers.get(id(number)) or (number, literal(number))
 
     def input(self, real: Tensor, source: Source) -> Tensor:
-        """A fake tensor. Its guards wait until traced code looks at it."""
+        """Makes a fake tensor. Its guards wait until traced code looks at it."""
         with self._untraced():
             shape = self._sizes.of(real, source.label, self._in_arguments)
             order: Sequence[int] = range(real.dim())
@@ -243,10 +274,13 @@ class Tracer:
         self._unread[id(fake)] = fake, real, source, self._in_arguments
         return fake
 
-    def call(self, receiver: Any, method: str, /, *args: Any, **kwargs: Any) -> fx.Node:
-        """Adds a step that calls a live object."""
-        operands, keywords = self._argument((receiver, *args)), self._argument(kwargs)
-        step: fx.Node = self._fx.create_node("call_method", method, operands, keywords)
+    def call(self, kind: LiveCall, receiver: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        """Adds a step that calls a live object, or a function that a program can import."""
+        is_function = type(receiver) in (FunctionType, BuiltinFunctionType)
+        if not is_function or id(receiver) in self._passable:
+            receiver = self._argument(receiver)
+        operands, keywords = (receiver, *self._argument(args)), self._argument(kwargs)
+        step: fx.Node = self._fx.graph.create_node("call_function", kind, operands, keywords)
         return step
 
     def result(
@@ -258,7 +292,7 @@ class Tracer:
         device: torch.device,
         sealed: str | None = None,
     ) -> Tensor:
-        """What `step` returns, or an item of it. To look at it is refused if it is `sealed`."""
+        """Makes a step's result, or an item of it. To look at one that is `sealed` is refused."""
         with self._untraced():
             fake = self._fake(shape, range(len(shape)), dtype, device)
         self._track(fake, step if index is None else self._item(step, index))
@@ -271,7 +305,7 @@ class Tracer:
         return self.passable(made, self._item(step, index))
 
     def describe(self, fake: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
-        """For adapters, which may look at a sealed tensor."""
+        """Describes a tensor for an adapter, which may look at a sealed one."""
         with self._untraced():
             if id(fake) not in self._sealed:
                 self.notice(fake)
@@ -283,7 +317,7 @@ class Tracer:
         return self._types.get(id(fake), Tensor)
 
     def notice(self, tensor: Tensor) -> None:
-        """Traced code is about to look at the tensor."""
+        """Guards a tensor that traced code is about to look at."""
         if id(tensor) in self._sealed:
             self.refuse(self._sealed[id(tensor)][1])
         self._check_history(tensor)
@@ -333,7 +367,7 @@ class Tracer:
         return positional, keywords
 
     def _argument(self, value: Any) -> Any:
-        """The value as part of a graph."""
+        """Returns the value as part of a graph."""
         cls = type(value)
         if id(value) in self._passable:
             origin = self._passable[id(value)][1]
@@ -349,7 +383,9 @@ class Tracer:
                 with self._untraced():
                     self._check_history(value)
             slot = proxy_tensor.get_proxy_slot(value, self._fx)
-            return slot.force().node if cls is torch.SymInt else slot.proxy.node
+            node = slot.force().node if cls is torch.SymInt else slot.proxy.node
+            if not is_erased(node):  # An opaque call's failed trace has changed it in place.
+                return node
         return self.refuse(f"it hands on a {cls.__qualname__}")
 
     def _placeholder(self, variable: str) -> fx.Node:
@@ -408,7 +444,7 @@ class _Watch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "")
-        if name in _UNTRACEABLE:
+        if name in _UNTRACEABLE or self._tracer.tail is not None:
             self._tracer.refuse(f"it uses a tensor's {name}")
         if torch.is_grad_enabled() != self._with_gradients:
             self._tracer.refuse(OWN_BACKWARD)

@@ -35,7 +35,7 @@ def test_a_loss_stores_no_log_probabilities(device):
 
 def test_compiling_side_by_side_leaves_the_checks_of_indices_off(device, monkeypatch):
     """A kernel's scratch results must not become another's indices, which would end CUDA."""
-    monkeypatch.setattr(compiling, "DEVICE_TYPES", (device.type,))
+    monkeypatch.setattr("warpfit._ir.running.COMPILED_AHEAD", (device.type,))
     monkeypatch.setattr(compiling, "_MOST_THREADS", 1)
     has_read_zeros, stock = [], Source.open
 

@@ -71,7 +71,12 @@ def test_a_variant_that_fails_at_a_later_call_leaves_both_passes_to_stock(device
         return lambda: [torch.randn(9, device=device)[start : start + 8].detach().requires_grad_()]
 
     monkeypatch.setattr(sources.Source, "open", only_aligned)
-    assert len(_warnings_of_calls(lambda x: x.sin(), map(from_element, (0, 0, 1, 1, 0)))) == 2
+    assert len(_warnings_of_calls(lambda x: x.sin(), map(from_element, (0, 0, 1, 1, 0)))) == 1
+    rows = [each for each in ledger.entries() if each.detail == "the narrow variant does not load"]
+    assert [(row.subject.endswith("backward"), row.calls) for row in rows] == [
+        (False, 3),
+        (True, 3),
+    ]
 
 
 @pytest.mark.parametrize("broken", ["glu", "glu_backward"])

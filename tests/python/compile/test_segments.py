@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import warpfit
-from warpfit._ops.weight_gradients import postpone
+from warpfit._ops.linear import postpone
 
 WIDTH = 32
 

@@ -27,9 +27,10 @@ from steps import TWO_KINDS_OF_LAYER, Rows, assert_near
 
 import warpfit
 import warpfit.auto
-from warpfit._compile import compile_ahead, decode
+from warpfit._compile.passes import compile_ahead
 from warpfit._core.errors import Error
 from warpfit._hf.generate import decoder, model_state
+from warpfit._ir.running import compile_side_by_side
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
@@ -54,14 +55,14 @@ def test_a_layer_is_four_products_and_its_attention(device):
 
 
 def test_a_layer_s_products_are_compiled_before_it_runs(device, monkeypatch):
-    monkeypatch.setattr(compile_ahead, "DEVICE_TYPES", (device.type,))
+    monkeypatch.setattr("warpfit._ir.running.COMPILED_AHEAD", (device.type,))
     ahead, later = set(), set()
     lines = later
 
     def marked(*args):
         nonlocal lines
         lines = ahead
-        compile_ahead.compile_ahead(*args)
+        compile_side_by_side(*args)
         lines = later
 
     def note(name, kernel, values):
@@ -69,7 +70,7 @@ def test_a_layer_s_products_are_compiled_before_it_runs(device, monkeypatch):
             lines.add(kernel.workload_line(values))
         kernel(*values)
 
-    monkeypatch.setattr(decode, "compile_ahead", marked)
+    monkeypatch.setattr(compile_ahead, "compile_side_by_side", marked)
     model = tiny(device, hidden_size=88, intermediate_size=104)  # No other test traces these.
     with spying(note):
         beside_stock(model, prompt(device))

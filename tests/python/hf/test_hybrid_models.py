@@ -18,7 +18,8 @@ from torch import nn
 
 import warpfit
 import warpfit.auto
-from warpfit._compile import build, compile_ahead
+from warpfit._compile.layer import build
+from warpfit._compile.passes import compile_ahead
 from warpfit._core.errors import Error
 from warpfit._ops.boundaries import KEYWORD, Boundaries
 
@@ -141,14 +142,14 @@ def test_all_such_layers_share_one_trace(device, monkeypatch):
 @SLOW
 @pytest.mark.parametrize("lengths", [[13], [5, 8]], ids=str)
 def test_a_layer_s_kernels_are_compiled_before_it_runs(lengths, device, monkeypatch):
-    monkeypatch.setattr(compile_ahead, "DEVICE_TYPES", (device.type,))
-    counts, stock = [], build.compile_ahead
+    monkeypatch.setattr("warpfit._ir.running.COMPILED_AHEAD", (device.type,))
+    counts, stock = [], compile_ahead.compile_side_by_side
 
-    def counted(graph):
-        stock(graph)
+    def counted(*jobs):
+        stock(*jobs)
         counts.append(warpfit.stats()["compiles"])
 
-    monkeypatch.setattr(build, "compile_ahead", counted)
+    monkeypatch.setattr(compile_ahead, "compile_side_by_side", counted)
     layer = tiny(device, linear_value_head_dim=16 + 8 * len(lengths)).model.layers[0]
     x, before = torch.randn(1, 13, 64, device=device, requires_grad=True), warpfit.stats()
     samples = {KEYWORD: Boundaries(lengths, device)} if lengths[1:] else {}

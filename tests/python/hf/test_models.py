@@ -14,7 +14,8 @@ from against_stock import TOLERANCES, compare, gradients, training_step, watchin
 from batches import other
 
 import warpfit
-from warpfit._compile import build, compile_ahead
+from warpfit._compile.layer import build
+from warpfit._compile.passes import compile_ahead
 
 QWEN, LLAMA, GEMMA = "qwen3-4b", "llama-3.1-8b", "gemma-4-e4b"
 _PRE_NORM = {"rms_norm_passing", "add_rms_norm", "swiglu", "linear_add"}
@@ -64,15 +65,15 @@ def test_a_training_step_runs_whole_layers(family, dtype, device):
 
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_a_layers_kernels_are_compiled_before_it_runs(is_frozen, device, monkeypatch):
-    monkeypatch.setattr(compile_ahead, "DEVICE_TYPES", (device.type,))
-    counts, stock = [], build.compile_ahead
+    monkeypatch.setattr("warpfit._ir.running.COMPILED_AHEAD", (device.type,))
+    counts, stock = [], compile_ahead.compile_side_by_side
 
-    def counted(graph):
+    def counted(*jobs):
         counts.append(warpfit.stats()["compiles"])
-        stock(graph)
+        stock(*jobs)
         counts.append(warpfit.stats()["compiles"])
 
-    monkeypatch.setattr(build, "compile_ahead", counted)
+    monkeypatch.setattr(compile_ahead, "compile_side_by_side", counted)
     width = 72 + 8 * is_frozen  # No other test compiles these.
     model = tiny_models.model(QWEN, device, hidden_size=width, intermediate_size=2 * width).model
     layer = model.layers[0].requires_grad_(not is_frozen)

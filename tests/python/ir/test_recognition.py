@@ -6,7 +6,10 @@ from against_stock import TOLERANCES, compare, forward_and_backward
 from torch import nn
 from torch.nn import functional
 
-from warpfit._ir import patterns
+from warpfit import ops
+from warpfit._compile.passes import recognition
+from warpfit._ops.patterns import tensors
+from warpfit._ops.rms_norm import NORMALISED
 
 WIDTH = 32
 
@@ -139,11 +142,9 @@ def test_a_result_that_stock_returns_dense_can_be_viewed(device):
     ],
 )
 def test_the_probe_rejects_a_wrong_match(fault, expected, device, monkeypatch):
-    def proposals(node):
-        for op, (x, weight, eps), options in patterns._rms_norm(node):
-            if weight is not None:
-                yield patterns.Match(op, (x, weight), options | {"eps": eps} | fault)
-
-    monkeypatch.setattr(patterns, "proposals", proposals)
+    spec, stock = ops.rms_norm.spec, recognition.arguments
+    weighted = NORMALISED * tensors("weight")[0]
+    monkeypatch.setattr(spec, "spelling", weighted)
+    monkeypatch.setattr(recognition, "arguments", lambda of, found: stock(of, found | fault))
     label = str(fault)  # A formula that reads another value gets another trace.
     assert ops_for(lambda w, x: label and w * unit(x).to(x.dtype), device) == expected

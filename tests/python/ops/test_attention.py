@@ -1,4 +1,5 @@
 import pytest
+import references
 import tiny_models
 import torch
 from steps import TWO_KINDS_OF_LAYER, Rows, assert_like_stock, assert_near, loss_and_backward
@@ -9,7 +10,7 @@ import warpfit
 import warpfit.auto
 from warpfit._compat import capture
 from warpfit._hf.masks import BandMask
-from warpfit._ops import attention, attention_plans, blocked_attention, references
+from warpfit._ops import attention, attention_plans, blocked_attention
 from warpfit._ops import padded_attention as padded
 from warpfit._ops.padded_attention import padded_attention
 from warpfit._ops.padding import Padding

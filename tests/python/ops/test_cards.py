@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import references
 import torch
 from batches import RIGHT, padded, qwen
 from steps import Rows, assert_like_stock, assert_near
@@ -12,7 +13,7 @@ from torch.nn import functional
 import warpfit.auto
 from warpfit import ops
 from warpfit._compat import cards
-from warpfit._ops import attention, references
+from warpfit._ops import attention
 from warpfit._ops.boundaries import Boundaries
 from warpfit._ops.padded_attention import padded_attention
 from warpfit._ops.padding import Padding

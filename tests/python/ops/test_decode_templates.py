@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import references
 import torch
 from kernel_spy import compiled_by_nvrtc, run_every_configuration, spying
 from torch.nn import functional
@@ -10,7 +11,6 @@ from torch.nn import functional
 from warpfit import _native
 from warpfit._core import runtime
 from warpfit._core.errors import ArgumentError
-from warpfit._ops import references
 
 ACTIVATIONS = [
     functional.silu,

@@ -5,6 +5,7 @@ import functools
 import itertools
 
 import pytest
+import references
 import torch
 from kernel_spy import run_every_configuration, spying
 from op_cases import Make, assert_as_accurate, outputs_and_gradients, widened
@@ -14,7 +15,6 @@ import warpfit
 from warpfit import _native
 from warpfit._core import runtime
 from warpfit._core.errors import ArgumentError
-from warpfit._ops import references
 from warpfit._ops.causal_conv import causal_conv
 from warpfit._ops.delta_rule import delta_rule
 from warpfit._ops.gated_rms_norm import gated_rms_norm

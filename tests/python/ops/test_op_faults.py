@@ -1,6 +1,7 @@
 """What goes wrong around an op: odd gradients, shared tensors, bad labels, bad arguments."""
 
 import pytest
+import references
 import torch
 from op_cases import CASES, Make
 from torch.nn import functional
@@ -9,8 +10,7 @@ from torch.testing import assert_close
 import warpfit
 from warpfit import ops
 from warpfit._core import runtime
-from warpfit._ops import references
-from warpfit._ops.linears import linear_add, linears
+from warpfit._ops.linear import linear
 
 ONE_OF_EACH = list({case.op: case for case in reversed(CASES)}.values())
 
@@ -164,9 +164,10 @@ def test_the_heads_bias_and_upstream_factor(chunk_rows, make):
     assert_close(*(torch.autograd.grad(loss / 3, (hidden, weight, bias)) for loss in (ours, stock)))
 
 
-def test_projections_with_folded_adds(make):
-    x, residual, weights, bias = make(2, 3, 8), make(2, 3, 4), [make(4, 8), make(6, 8)], make(6)
-    ours = [*linears(x, weights, [None, bias]), linear_add(x, weights[0], None, residual)]
+@pytest.mark.parametrize("rows", [(2, 3), (6,)])
+def test_projections_with_folded_adds(rows, make):
+    x, residual, weights, bias = make(*rows, 8), make(*rows, 4), [make(4, 8), make(6, 8)], make(6)
+    ours = [*linear(x, weights, [None, bias]), linear(x, weights[:1], [None], residual)]
     stock = [x @ weights[0].T, x @ weights[1].T + bias, residual + x @ weights[0].T]
     upstream = [make.fixed(*y.shape) for y in stock]
     assert_close(ours, stock)

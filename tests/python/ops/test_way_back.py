@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import references
 import tiny_models
 import torch
 from kernel_spy import spying
@@ -12,7 +13,6 @@ from steps import Rows, assert_near
 import warpfit
 import warpfit.auto
 from warpfit._core import ledger
-from warpfit._ops import references
 from warpfit._ops.blocked_attention import blocked_attention
 from warpfit._ops.causal_conv import causal_conv
 from warpfit._ops.delta_rule import delta_rule
@@ -143,6 +143,6 @@ class TestInAModel:
         with spying(on_call), pytest.warns(RuntimeWarning, match="planted") as seen:
             found = torch.autograd.grad(*self.started(model))
         assert len(seen) == 1
-        assert rows.left("the backward pass of Glu") == {"a planted compile error": 2}
+        assert rows.left("the backward pass of swiglu") == {"a planted compile error": 2}
         with warpfit.disabled():
             assert_near(found, torch.autograd.grad(*self.started(model)), 1e-4)

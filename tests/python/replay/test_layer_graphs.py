@@ -12,7 +12,7 @@ from torch import nn
 import warpfit
 import warpfit.auto
 from warpfit._core import ledger
-from warpfit._ops.weight_gradients import weight_gradient
+from warpfit._ops.linear import weight_gradient
 from warpfit._replay import layers
 
 

@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import warpfit
 from warpfit import _native
-from warpfit._compile import kernels, store
-from warpfit._compile.program import Program
+from warpfit._compile import store
+from warpfit._compile.layer.program import Program
 from warpfit._core import ledger, runtime
 
 WIDTH = 32
@@ -230,7 +230,7 @@ def test_text_stays_text(device):
 
 
 def test_a_module_that_keeps_changing_is_not_traced_for_ever(device, monkeypatch):
-    monkeypatch.setattr("warpfit._compile.region._MOST_TRACES_PER_MODULE", 2)
+    monkeypatch.setattr("warpfit._compile.layer.region._MOST_TRACES_PER_MODULE", 2)
     norm = Norm()
     for count in range(4):
         norm.eps = 0.37 + count
@@ -239,7 +239,7 @@ def test_a_module_that_keeps_changing_is_not_traced_for_ever(device, monkeypatch
 
 
 def test_a_loop_over_tokens_is_not_unrolled(device, monkeypatch):
-    monkeypatch.setattr("warpfit._compile.region._MOST_TRACES_PER_MODULE", 1)
+    monkeypatch.setattr("warpfit._compile.layer.region._MOST_TRACES_PER_MODULE", 1)
 
     class Recurrent(nn.Module):
         def __init__(self):
@@ -276,7 +276,7 @@ def test_a_failed_kernel_gives_way_to_its_reference(device, monkeypatch):
     def broken(*_, **__):
         raise warpfit.Error("a planted compile error")
 
-    monkeypatch.setitem(kernels.IMPLEMENTATIONS, "rms_norm", broken)
+    monkeypatch.setattr(warpfit.ops.rms_norm.spec, "forward", broken)
     norm, x = Norm().to(device), torch.randn(3, WIDTH, device=device)
     norm.eps = 0.62
     with pytest.warns(RuntimeWarning, match="a planted compile error"), watching() as seen:

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="warpfit")`."""
+"""Is the function that `torch.compile(model, backend="warpfit")` gives each graph to."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.exc import RestartAnalysis
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext
 from torch.compiler import disable
 
 from warpfit._codegen.lowering import Role
+from warpfit._compat.dynamo import RestartAnalysis, aot_module_simplified, boxed, traced_code
 from warpfit._compile.dynamo import aot, mutations, overrides
 from warpfit._compile.dynamo.partitioning import partition
 from warpfit._compile.dynamo.programs import Program
@@ -46,7 +44,7 @@ def backend(
     except RestartAnalysis:
         raise
     except Exception as error:  # If the program is at fault, stock raises its own error.
-        return partial(as_stock, ledger.decline(subject, error, calls=0))
+        return partial(as_stock, ledger.decline(subject, error, calls=0, stage="tracing"))
 
     def run(*args: Any) -> Any:
         if not is_enabled():
@@ -68,9 +66,7 @@ def _fused(module: fx.GraphModule, inputs: Sequence[Any], subject: str) -> Calla
         if role != "backward":
             return program
         # A backward pass may start inside another compiled function.
-        hidden: Any = disable(partial(_without_autocast, program))
-        hidden._boxed_call = True
-        return hidden  # type: ignore[no-any-return]
+        return boxed(disable(partial(_without_autocast, program)))
 
     overrides.put_into(module)
     rewritten = _with_written_kernels(module)
@@ -101,12 +97,8 @@ def _without_autocast(run: Run, inputs: list[Any]) -> Sequence[Any]:
 
 def _with_written_kernels(module: fx.GraphModule) -> fx.GraphModule:
     """The matchers are imported late, since that takes as long as fusing a small graph."""
-    if registry.entries():
-        from warpfit._compile.dynamo.substitution import substitute
-
-        substitute(module)
     names = {getattr(each.target, "__name__", each.target) for each in module.graph.nodes}
-    if not any(sign <= names for sign in _SIGNS):
+    if not (registry.entries() or any(sign <= names for sign in _SIGNS)):
         return module
     from warpfit._compile.dynamo.known import with_known_ops
 
@@ -115,12 +107,7 @@ def _with_written_kernels(module: fx.GraphModule) -> fx.GraphModule:
 
 def _subject() -> str:
     """Names the function that is being compiled."""
-    codes: Any = getattr(TracingContext, "get_traced_code", tuple)() or ()
-    names = (
-        getattr(code, "co_qualname", code.co_name)
-        for code in codes
-        if "torch/_dynamo" not in code.co_filename
-    )
+    names = (getattr(code, "co_qualname", code.co_name) for code in traced_code())
     name = next(names, "a graph").rpartition("<locals>.")[2]
     # Dynamo runs a Sequential's forward itself, so its loop is the first code that it records.
     return f"{name.removesuffix('.__iter__')} (torch.compile)"

@@ -1,4 +1,4 @@
-"""Puts the written kernels in place of the steps that the pipeline's matcher knows.
+"""Puts the written kernels and the registered templates into Dynamo's graph.
 
 That happens before autograd takes the graph apart, so that each brings its own backward kernel.
 """
@@ -12,19 +12,22 @@ from torch import Tensor, fx
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from warpfit._compat import dynamo
 from warpfit._compat.schemas import SET_GRAD_ENABLED, OpOverload, is_mutable
-from warpfit._compile import adjoints
-from warpfit._compile.dynamo import known_ops
-from warpfit._compile.rewrite import rewrite
+from warpfit._compat.symbolic import as_python
+from warpfit._compile import pipelines
+from warpfit._compile.dynamo import library
 from warpfit._core import ledger, runtime
-from warpfit._ir.canonical import canonicalise
-from warpfit._ir.graph import Symbolic, calls, is_tensor
-from warpfit._trace.sizes import as_python
-from warpfit._trace.tracer import Refused
+from warpfit._core.errors import Declined
+from warpfit._ir.calls import LiveCall
+from warpfit._ir.graph import Symbolic, calls
+from warpfit._ops.spec import OpSpec
+
+_FOREIGN = LiveCall("foreign")
 
 
 def with_known_ops(module: fx.GraphModule) -> fx.GraphModule:
-    """Dynamo's graph itself, unless one is found in it."""
+    """Returns a graph that calls them, or Dynamo's own if none is found in it."""
     has_number = any(each.target == "item" for each in module.graph.nodes)
     # A graph of its own, or a Python float that Dynamo has made an input, cannot be traced here.
     if has_number or module.graph.find_nodes(op="get_attr"):
@@ -36,7 +39,7 @@ def with_known_ops(module: fx.GraphModule) -> fx.GraphModule:
         return module
     try:
         return _rewritten(module, inputs, tensors[0].fake_mode)  # type: ignore[attr-defined]
-    except Refused:
+    except Declined:
         return module
     except Exception as error:  # Generated kernels can do the same work.
         ledger.decline("the search for known ops", error)
@@ -46,7 +49,7 @@ def with_known_ops(module: fx.GraphModule) -> fx.GraphModule:
 def _rewritten(module: fx.GraphModule, inputs: Sequence[Any], fake_mode: Any) -> fx.GraphModule:
     with_gradients = torch.is_grad_enabled()
     with (
-        torch._guards.tracing(None),
+        dynamo.outside_tracing(),
         fake_mode,
         fake_mode.shape_env.suppress_guards(),  # Dynamo has already run these ops on these sizes.
         torch.set_grad_enabled(with_gradients),
@@ -54,17 +57,13 @@ def _rewritten(module: fx.GraphModule, inputs: Sequence[Any], fake_mode: Any) ->
         traced = make_fx(module, pre_dispatch=True)(*map(_stand_in, inputs))
     originals = dict(zip(_inputs(traced.graph), _inputs(module.graph), strict=True))
     hidden = _hide_foreign(traced.graph, with_gradients)
-    canonicalise(traced.graph)
-    rewrite(traced.graph)
-    for node, (op, target) in hidden.items():
-        node.op, node.target = op, target
-    if not any(map(_kernel_call, traced.graph.nodes)):
+    pipelines.run(pipelines.DYNAMO, traced.graph)
+    for node, target in hidden.items():
+        node.target = target
+    if not any(getattr(node.target, "beats_generated", False) for node in traced.graph.nodes):
         return module
     rebuilt = fx.GraphModule(traced, _rebuilt(traced.graph, originals))
-    # From these AOTAutograd learns which inputs Dynamo can guard against aliasing.
-    for ours, theirs in zip(_inputs(rebuilt.graph), _inputs(module.graph), strict=True):
-        ours._dynamo_source = theirs._dynamo_source  # type: ignore[attr-defined]
-    rebuilt.meta, rebuilt._param_name_to_source = module.meta, module._param_name_to_source
+    dynamo.copy_sources(module, rebuilt)
     return rebuilt
 
 
@@ -73,38 +72,32 @@ def _inputs(graph: fx.Graph) -> list[Node]:
 
 
 def _stand_in(example: Any) -> Any:
-    """Of its own, since the trace may change it in place."""
+    """Makes another fake tensor, since the trace may change it in place."""
     if not isinstance(example, Tensor):
         return example
     made = example.new_empty_strided(example.shape, example.stride())
     return made.requires_grad_(example.requires_grad)
 
 
-def _hide_foreign(graph: fx.Graph, with_gradients: bool) -> dict[Node, tuple[str, Any]]:
-    """The matcher leaves alone what it takes for calls to live objects."""
+def _hide_foreign(graph: fx.Graph, with_gradients: bool) -> dict[Node, Any]:
+    """Makes live calls of the steps that the rules must leave alone, and returns their targets."""
     hidden, now = {}, with_gradients
     for node in graph.nodes:
         if calls(node, SET_GRAD_ENABLED):
             now = bool(node.args[0])
         is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
         is_item = getattr(node.target, "__name__", "") == "getitem"
-        if node.op in ("placeholder", "output") or is_item:
+        if node.op != "call_function" or is_item:
             continue
         if not is_aten or now != with_gradients:
             if is_mutable(node.target):
-                raise Refused("it changes a tensor in place, out of the matcher's sight")
-            hidden[node] = node.op, node.target
-            node.op, node.target = "call_method", "hidden"
+                raise Declined("it changes a tensor in place, out of the matcher's sight")
+            hidden[node], node.target = node.target, _FOREIGN
     return hidden
 
 
-def _kernel_call(node: Node) -> tuple[str, tuple[Any, ...]] | None:
-    call = adjoints.kernel_call(node)
-    return call if call is not None and call[0] in known_ops.TENSORS else None
-
-
 def _rebuilt(canonical: fx.Graph, originals: dict[Node, Node]) -> fx.Graph:
-    """With Dynamo's own inputs, and with lengths computed from those again."""
+    """Copies it with Dynamo's own inputs, and with lengths computed from those again."""
     graph = fx.Graph()
     made: dict[Node, Node] = {node: graph.node_copy(each) for node, each in originals.items()}
     symbols = {
@@ -123,12 +116,10 @@ def _rebuilt(canonical: fx.Graph, originals: dict[Node, Node]) -> fx.Graph:
         if node.op == "placeholder":
             continue
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)
-        if (call := _kernel_call(node)) is None:
+        if isinstance(node.target, OpSpec):
+            made[node] = graph.call_function(library.call, (node.target.name, *args))
+        else:
             made[node] = graph.create_node(node.op, node.target, args, kwargs)
-            continue
-        stock = node.target.__name__, args, dict(kwargs)
-        ours = call[0], fx.node.map_aggregate(call[1], operand), is_tensor(node)
-        made[node] = graph.call_function(known_ops.call, (*ours, *stock))
     return graph
 
 

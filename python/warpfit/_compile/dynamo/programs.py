@@ -1,30 +1,31 @@
-"""An ATen graph as a function that launches generated kernels, and calls PyTorch for the rest."""
+"""Runs an ATen graph as generated kernels, with calls to PyTorch for the rest."""
 
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from warpfit._codegen import kernels
 from warpfit._codegen.autotune import Match
 from warpfit._codegen.calls import PLAIN_FORMS, Call
-from warpfit._codegen.compiling import compile_together
+from warpfit._codegen.compiling import scratch_runs
 from warpfit._codegen.eligibility import arguments_of
 from warpfit._codegen.lowering import Lowering, Role
 from warpfit._codegen.schedule import Contest, Kernel, schedule
 from warpfit._codegen.scripts import Launch, Script
 from warpfit._codegen.sources import MOST_NARROW_INDEX
 from warpfit._compat import pytree
+from warpfit._compat.fake_tensors import unset_fake_temporarily
 from warpfit._compat.schemas import OpOverload, schema
 from warpfit._core import ledger, runtime
 from warpfit._core.errors import Error, FrozenError
 from warpfit._core.report import counted
 from warpfit._ir.graph import aten
-from warpfit._ir.running import Run
+from warpfit._ir.running import Run, compile_side_by_side
 from warpfit._replay.programs import Replayed
 
 # With fewer steps, a graph's own launch and its copies cost as much as the steps do.
@@ -120,7 +121,8 @@ class Program:
             for step in self._plan
             for each in (step.candidates() if isinstance(step, Match) else [step])
         )
-        compile_together([each for each in candidates if isinstance(each, Launch)], lowering.device)
+        launches = [each for each in candidates if isinstance(each, Launch)]
+        compile_side_by_side(partial(scratch_runs, launches, lowering.device), lowering.device)
         unknowns = lowering.unknowns.all.values()
         self.steps = [
             each
@@ -160,7 +162,8 @@ class Program:
     def _report(self) -> None:
         launches = sum(isinstance(step, Launch) for step in self.steps)
         calls = [step for step in self.steps if isinstance(step, Call)]
-        known = [step.args[0] for step in calls if op_name(step.target).startswith("warpfit.known")]
+        names = (op_name(step.target) for step in calls if step.target in PLAIN_FORMS)
+        known = [name.removeprefix("warpfit.").removesuffix("_backward") for name in names]
         parts = [counted(launches, "generated kernel"), *dict.fromkeys(known)]
         if library := sum(not step.reason for step in calls) - len(known):
             parts.append(counted(library, "library call"))

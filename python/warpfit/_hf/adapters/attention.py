@@ -1,10 +1,13 @@
-"""Transformers' table of attention functions, which choose kernels by masks and lengths."""
+"""Stands for Transformers' table of attention functions, which choose kernels by the mask."""
 
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+from warpfit._ir.calls import ATTENTION, ATTENTION_WITH_DROPOUT
 
 if TYPE_CHECKING:
     from warpfit._trace.guards import Source
@@ -12,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Functions:
+    """Makes a typed call of whichever function the layer looks up."""
+
     def __init__(self, tracer: "Tracer", table: Any, source: "Source") -> None:
         self._tracer, self._table, self._variable = tracer, table, source.variable
 
@@ -26,7 +31,9 @@ class Functions:
         def attend(
             module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
         ) -> tuple[Tensor, Any]:
-            step = tracer.call(attend, "__call__", module, query, key, value, *args, **kwargs)
+            kind = ATTENTION if _is_zero(kwargs.get("dropout", 0)) else ATTENTION_WITH_DROPOUT
+            step = tracer.call(kind, attend, module, query, key, value, *args, **kwargs)
+            step.meta["has_options"] = any(map(step.kwargs.get, _options_of_sdpa()))
             batch, heads, length, _ = query.shape
             shape = batch, length, heads, tracer.describe(value)[0][-1]
             output = tracer.result(step, 0, shape, _result_dtype(query), query.device)
@@ -39,6 +46,17 @@ class Functions:
 
     def get_interface(self, name: str, default: Any) -> Any:
         return self.get(name, default) if name in (None, "eager") else self[name]
+
+
+def _is_zero(rate: Any) -> bool:
+    return type(rate) in (int, float, type(None)) and not rate
+
+
+def _options_of_sdpa() -> set[str]:
+    """It ignores the keywords that it does not name."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    return inspect.signature(sdpa_attention_forward).parameters.keys() - {"scaling", "is_causal"}
 
 
 def _result_dtype(query: Tensor) -> torch.dtype:

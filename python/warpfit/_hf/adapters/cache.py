@@ -1,23 +1,22 @@
-"""Transformers' KV caches, of every class and however full."""
+"""Stands for Transformers' KV caches, of every class and however full."""
 
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from warpfit._hf.adapters.linear_attention import States
+from warpfit._ir.calls import COUNT_TOKEN, KV_UPDATE
 
 if TYPE_CHECKING:
     from warpfit._trace.guards import Source
     from warpfit._trace.tracer import Tracer
 
 
-def update_cache(cache: Any, *args: Any, **kwargs: Any) -> Any:
-    return cache.update(*args, **kwargs)
-
-
 def adapt(tracer: "Tracer", cache: Any, source: "Source") -> Any:
+    """Returns the proxy of a cache, which a layer may only update."""
+
     def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        step = tracer.call(store, "__call__", stand_in, keys, values, *args, **kwargs)
+        step = tracer.call(KV_UPDATE, stand_in, keys, values, *args, **kwargs)
         # The results' length is unknown, which only an attention function can live with.
         return tuple(
             tracer.result(
@@ -26,10 +25,6 @@ def adapt(tracer: "Tracer", cache: Any, source: "Source") -> Any:
             for index, new in enumerate((keys, values))
         )
 
-    def store() -> None:
-        """Stands for the program's `update_cache`."""
-
-    tracer.passable(store, "update_cache")
     reason = f"it does more with {source.label} than update it"
     states = States(tracer, cache, source)
     attributes = {"update": update, "__class__": type(cache), **states.attributes()}
@@ -40,7 +35,7 @@ def adapt(tracer: "Tracer", cache: Any, source: "Source") -> Any:
 
 
 def _accessors(tracer: "Tracer", states: States, layers: Any, kind: type) -> dict[str, Any]:
-    """The methods by which a linear-attention layer gets at its states, in newer releases."""
+    """Returns the methods by which a linear-attention layer reads its states in newer releases."""
 
     def get_conv_state(layer_idx: Any, state_idx: Any = 0) -> Any:
         has_one = states.has_previous_state(layer_idx, state_idx)
@@ -59,7 +54,7 @@ def _accessors(tracer: "Tracer", states: States, layers: Any, kind: type) -> dic
         return 0
 
     def increase_count(layer_idx: Any, state_idx: Any) -> None:
-        tracer.call(states.stand_in, "increase_count", layer_idx, state_idx)
+        tracer.call(COUNT_TOKEN, states.stand_in, layer_idx, state_idx)
 
     readers = get_conv_state, get_recurrent_state, is_recording_past, get_recurrent_states_to_keep
     return {x.__name__: x for x in (*readers, increase_count) if hasattr(kind, x.__name__)}

@@ -1,4 +1,4 @@
-"""The functions by which a linear-attention layer mixes tokens, and its states in a cache."""
+"""Stands for the functions by which a linear-attention layer mixes tokens, and for its states."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -6,28 +6,32 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from warpfit._ir import calls
+
 if TYPE_CHECKING:
     from warpfit._trace.guards import Source
     from warpfit._trace.tracer import Tracer
 
 
 def convolution(tracer: "Tracer", live: Any, _: "Source") -> Callable[..., Tensor]:
-    """The transposes are traced, so that they cancel the model's own."""
-    method = "advance" if hasattr(live, "advance") else "mix"
+    """Returns its proxy. The transposes are traced, so that they cancel the model's own."""
+    kind = calls.CONVOLUTION_STEP if hasattr(live, "advance") else calls.CONVOLUTION
 
     def convolve(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         x = hidden_states.transpose(1, 2)
-        step = tracer.call(convolve, method, x, *args, **kwargs)
+        step = tracer.call(kind, convolve, x, *args, **kwargs)
         return tracer.result(step, None, *tracer.describe(x)).transpose(1, 2)
 
     return convolve
 
 
 def delta_rule(tracer: "Tracer", *_: Any) -> Callable[..., Any]:
+    """Returns the proxy of the recurrence."""
+
     def mix(
         query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
-        step = tracer.call(mix, "mix", query, key, value, g, beta, **kwargs)
+        step = tracer.call(calls.DELTA_RULE, mix, query, key, value, g, beta, **kwargs)
         output = tracer.result(step, 0, value.shape, query.dtype, query.device)
         if not kwargs.get("output_final_state"):
             return output, None
@@ -39,11 +43,12 @@ def delta_rule(tracer: "Tracer", *_: Any) -> Callable[..., Any]:
 
 
 def held_state(cache: Any, layer: int, kind: str, index: int) -> Any:
+    """Reads one of a layer's states, in a program."""
     return getattr(cache.layers[layer], kind)[index]
 
 
 class States:
-    """What a cache's stand-in has for these layers. A layer may only pass its states on."""
+    """Holds what a cache's proxy has for these layers. A layer may only pass its states on."""
 
     def __init__(self, tracer: "Tracer", cache: Any, source: "Source") -> None:
         self._tracer, self._cache, self._source = tracer, cache, source
@@ -77,12 +82,12 @@ class States:
         elif length < conv_kernel_size:
             length = conv_kernel_size
         self._has_updated = True
-        arguments = self.stand_in, "update_conv_state", inputs, layer_idx, state_idx
+        arguments = calls.UPDATE_CONV_STATE, self.stand_in, inputs, layer_idx, state_idx
         step = self._tracer.call(*arguments, conv_kernel_size=conv_kernel_size)
         return self._tracer.result(step, None, (*leading, length), dtype, device)
 
     def update_recurrent_state(self, *args: Any, **kwargs: Any) -> Any:
-        step = self._tracer.call(self.stand_in, "update_recurrent_state", *args, **kwargs)
+        step = self._tracer.call(calls.UPDATE_STATE, self.stand_in, *args, **kwargs)
         return self._tracer.passable(self._tracer.opaque(self._reason), step)
 
     def _records_past(self, layer_idx: Any) -> bool:
@@ -96,15 +101,13 @@ class States:
 
         def states(kind: str) -> Any:
             def state(index: Any) -> Any:
-                step = tracer.call(fetch, "__call__", self.stand_in, layer_idx, kind, index)
+                step = tracer.call(
+                    calls.READ_STATE, held_state, self.stand_in, layer_idx, kind, index
+                )
                 return tracer.passable(tracer.opaque(self._reason), step)
 
             return self._each(state)
 
-        def fetch() -> None:
-            """Stands for the program's `held_state`."""
-
-        tracer.passable(fetch, "held_state")
         return tracer.opaque(
             self._reason,
             record_past=self._records_past(layer_idx),

@@ -2,44 +2,28 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from warpfit._compat import module_hooks
-from warpfit._compile.program import STOCK
-from warpfit._compile.region import Region
+from warpfit._compile.layer.program import STOCK
+from warpfit._compile.layer.region import Region
 from warpfit._core.errors import Declined
 from warpfit._hf import names, patching
+from warpfit._hf.adapters import ADAPTERS
 from warpfit._hf.generate import user_code
 from warpfit._hf.hooks import is_only_passed_on
-from warpfit._ops import decoding
-from warpfit._ops.linears import as_autocast
+from warpfit._ops.linear import as_autocast, linear
 from warpfit._trace.guards import STOCKS
-
-if TYPE_CHECKING:
-    from warpfit._compile.build import Builder
 
 Forward = Callable[..., Any]
 
 
-class _DecodingRegion(Region):
-    is_decoding = True
-
-    def _new_builder(self) -> "Builder":
-        from warpfit._compile.build import Builder
-        from warpfit._compile.decode import translate
-
-        return Builder(self.stock, translate)
-
-    def subject(self, args: tuple[Any, ...]) -> str:
-        return f"{super().subject(args)}, decoding"
-
-
 @functools.cache
 def _region(forward: Any) -> Region:
-    return _DecodingRegion(forward, lambda: None)
+    return Region(forward, ADAPTERS, decodes=True)
 
 
 def _layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,10 +35,10 @@ def _layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _linear(linear: nn.Linear, x: Tensor) -> Tensor:
-    _require_no_casts(linear)
-    x, weight, bias = as_autocast(x, linear.weight, linear.bias)
-    return decoding.project(x, [weight], [bias])
+def _linear(module: nn.Linear, x: Tensor) -> Any:
+    _require_no_casts(module)
+    x, weight, bias = as_autocast(x, module.weight, module.bias)
+    return linear(x, [weight], [bias], decodes=True)
 
 
 def _require_no_casts(module: nn.Module) -> None:

@@ -11,9 +11,9 @@ from warpfit._hf.generate import parts
 from warpfit._hf.generate.caches import RingCache
 from warpfit._hf.names import ECHOED
 from warpfit._hf.patching import overridden
+from warpfit._ir.literals import is_literal
 from warpfit._replay import core
 from warpfit._replay.recorder import Recorder
-from warpfit._trace.guards import is_literal
 
 # Enough for the five kernels of a Llama layer, and short enough to sit through.
 _TUNING_SECONDS = 5.0

@@ -84,7 +84,7 @@ def _execute(arguments: argparse.Namespace) -> int:
 
 
 def _enrol(name: str, files: dict[str, bytes], contract: dict[str, Any]) -> Path:
-    from warpfit._compile.substitution import can_be_found
+    from warpfit._compile.passes.registered import can_be_found
 
     folder = registry.add(name, files, contract)
     try:

@@ -61,7 +61,6 @@ def _trials(devices: list[str]) -> Iterator[Finding]:
     import torch
 
     from warpfit import ops
-    from warpfit._ops import references
 
     for device in devices:
         subject = f"run on {device}"
@@ -71,7 +70,9 @@ def _trials(devices: list[str]) -> Iterator[Finding]:
         try:
             x = torch.randn(4, 256, device=device)
             with runtime.untuned():
-                torch.testing.assert_close(ops.rms_norm(x), references.rms_norm(x))
+                torch.testing.assert_close(
+                    ops.rms_norm(x), torch.rms_norm(x, x.shape[-1:], eps=1e-6)
+                )
         except (RuntimeError, AssertionError) as error:
             yield Finding(subject, False, str(error))
         else:

@@ -61,7 +61,7 @@ def write(optimized: Optimized, folder: Path, name: str) -> list[Path]:
             device=str(program.lowering.device),
             facts=pprint.pformat(facts, width=100, compact=True, sort_dicts=False),
             definitions="\n".join(definitions),
-            run=script.text,
+            run=script.source,
         )
     }
     for source in script.templates.values():

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from warpfit._ops.decoding import LARGEST_BATCH, ROOM
+from warpfit._ops.decoding import ROOM
+from warpfit._ops.linear import MATVEC_ROWS
 from warpfit._tools.prewarm.listener import Line
 
 # The last piece can have any size, however long the sequence is.
@@ -45,7 +46,7 @@ def stretched(run: Callable[[Shape], set[Line]], least: Shape, most: Shape) -> s
             low = 1 if kind.template in _RUN_IN_PIECES else int(scaled(min, kind, name, least))
             high = max(math.ceil(scaled(max, kind, name, most)), low, 1)
             if (kind.template, name) == ("matvec", "batch"):
-                low, high = min(low, LARGEST_BATCH), min(high, LARGEST_BATCH)
+                low, high = min(low, MATVEC_ROWS), min(high, MATVEC_ROWS)
             if (kind.template, name) == ("attend", "capacity"):  # A window may make it any less.
                 low, high = 1, high + 2 * ROOM
             values[name] = f"[{max(low, 1)}, {high}]"

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from warpfit._compat import capture, modes, module_hooks
 from warpfit._compat.pytree import tree_leaves
 from warpfit._compat.tensors import PLAIN_TYPES
-from warpfit._compile.program import STOCK
+from warpfit._compile.layer.program import STOCK
 from warpfit._core import ledger, switch, verify
 from warpfit._tools import accuracy
 from warpfit._tools.verify import findings

@@ -1,4 +1,4 @@
-"""A function that runs as a program wherever one has been proven for its arguments."""
+"""Runs a function as a program wherever one has been proven for its arguments."""
 
 import contextlib
 import dataclasses
@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
-from warpfit._compat import checkpoints, modes, module_hooks
+from warpfit._compat import checkpoints, modes, module_hooks, modules
 from warpfit._compile import store
-from warpfit._compile.program import MISS, STOCK, Program, Runner
+from warpfit._compile.layer.program import STOCK, Program, Runner
 from warpfit._core import ledger, runtime, switch, verify
 from warpfit._core.errors import Error
+from warpfit._trace.adapters import Adapters
+from warpfit._trace.guards import MISS
 
 if TYPE_CHECKING:
-    from warpfit._compile.build import Builder
+    from warpfit._compile.layer.build import Builder
 
 _Outcome = tuple[Any, Runner | None]  # a call's result or STOCK, and the runner that gave it
 
@@ -30,17 +30,20 @@ _MOST_TRACES_PER_MODULE = 24
 # PyTorch has one stack of pre-dispatch modes for all threads.
 _building = threading.RLock()
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_transformed = torch._C._are_functorch_transforms_active
-_is_jit_tracing = torch._C._is_tracing
-
 
 class Region:
-    is_decoding = False
+    """Keeps the programs of a function, or those with which it `decodes`, and picks among them."""
 
-    def __init__(self, stock: FunctionType, on_refusal: Callable[[], None]) -> None:
-        self.stock = stock
-        self._on_refusal = on_refusal
+    def __init__(
+        self,
+        stock: FunctionType,
+        adapters: Adapters,
+        on_refusal: Callable[[], None] = lambda: None,
+        *,
+        decodes: bool = False,
+    ) -> None:
+        self.stock, self.is_decoding = stock, decodes
+        self._adapters, self._on_refusal = adapters, on_refusal
         self._runners: list[Runner] = []
         # Only a hint, by the module's id: guards decide, and no module is kept alive.
         self._recent: dict[int, Runner] = {}
@@ -50,7 +53,7 @@ class Region:
 
     @verify.part("program")
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The call's result, or STOCK."""
+        """Returns the call's result, or STOCK."""
         if (journal := checkpoints.journal()) is None:
             return self._run(args, kwargs)[0]
         place = self, id(_module(args))
@@ -60,20 +63,19 @@ class Region:
             return result
         if (runner := journal.recall(place)) is None:
             return STOCK
-        with modes.without_dispatch_modes() if _dispatch_modes() else contextlib.nullcontext():
+        with modes.without_dispatch_modes() if modes.dispatch_modes() else contextlib.nullcontext():
             return runner.unguarded(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Outcome:
         if not switch.enabled():
             return STOCK, None
-        if (
-            _dispatch_modes()
-            or _is_transformed()
-            or _is_jit_tracing()
-            or forward_ad._current_level >= 0
-        ):
+        if modes.is_watched():
             return self._leave(args, "PyTorch is tracing or transforming it")
-        if module_hooks.are_on_all_modules() and _module(args) is not None and args[0]._modules:
+        if (
+            module_hooks.are_on_all_modules()
+            and _module(args) is not None
+            and modules.children(args[0])
+        ):
             return self._leave(args, "there are hooks on all modules")
         runner = self._recent.get(id(args[0])) if args else None
         result = MISS if runner is None else runner.guarded(args, kwargs)
@@ -110,7 +112,7 @@ class Region:
     def _new_runners(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], first: Tensor
     ) -> Iterator[Runner]:
-        """Those on disk that have not been tried, and then one from a trace."""
+        """Yields the stored ones that have not been tried, and then one from a trace."""
         module = _module(args)
         owner = self if module is None else module
         if self._traces.get(owner, 0) >= _MOST_TRACES_PER_MODULE:
@@ -132,9 +134,9 @@ class Region:
         yield self._link(program, args)
 
     def _new_builder(self) -> "Builder":
-        from warpfit._compile.build import Builder, translate
+        from warpfit._compile.layer.build import Builder
 
-        return Builder(self.stock, translate)
+        return Builder(self.stock, self._adapters, self.is_decoding)
 
     def _link(self, program: Program, args: tuple[Any, ...]) -> Runner:
         if not program.body and not _has_parameters(args):
@@ -147,8 +149,10 @@ class Region:
         return STOCK, None
 
     def subject(self, args: tuple[Any, ...]) -> str:
+        """Returns the name by which the report knows the call."""
         is_method = _module(args) is not None and self.stock.__name__ == "forward"
-        return type(args[0]).__name__ if is_method else self.stock.__name__
+        name = type(args[0]).__name__ if is_method else self.stock.__name__
+        return f"{name}, decoding" if self.is_decoding else name
 
 
 def _module(args: tuple[Any, ...]) -> nn.Module | None:

@@ -11,8 +11,8 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from warpfit._compat.tensors import KERNEL_DTYPES
-from warpfit._ir.graph import Symbolic, is_tensor, value
-from warpfit._ir.patterns import Match
+from warpfit._ir.graph import Symbolic, aten, calls, is_tensor, value
+from warpfit._ops.spec import OpSpec
 
 _LEADING_SIZES = (3, 4, 5)
 _SYMBOLIC_WIDTH = 24
@@ -20,8 +20,9 @@ _SYMBOLIC_WIDTH = 24
 _ROW_SCALES = (1.0, 1e-3, 20.0)
 
 
-def confirms(result: Node, match: Match) -> bool:
-    leaves = [each for each in match.args if isinstance(each, Node)]
+def confirms(result: Node, spec: OpSpec, args: list[Any]) -> bool:
+    """Tells whether the op, given these arguments, computes what the result does."""
+    leaves = [each for each in args if isinstance(each, Node)]
     if not all(_has_kernel(each, result) for each in (*leaves, result)):
         return False
     generator = torch.Generator().manual_seed(0)
@@ -29,9 +30,9 @@ def confirms(result: Node, match: Match) -> bool:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         known: dict[Node, Any] = {leaf: _sample(leaf, small, generator) for leaf in leaves}
         try:
-            actual = match.op(*fx.map_arg(match.args, known.__getitem__), **match.kwargs)
+            actual = spec.reference(*fx.map_arg(args, known.__getitem__))
             expected = _evaluate(result, known)
-        except (RuntimeError, TypeError, LookupError):
+        except (RuntimeError, TypeError, ValueError, LookupError):
             return False
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
@@ -64,6 +65,8 @@ def _evaluate(node: Node, known: dict[Node, Any]) -> Any:
         if node.op != "call_function":
             raise LookupError(f"{node} is not among the match's operands")
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: _evaluate(each, known))
+        if calls(node, aten.reshape.default):  # Its leading sizes have shrunk with the operand's.
+            args = args[0], [*args[0].shape[: len(args[1]) - 1], args[1][-1]]
         result = node.target(*args, **kwargs)  # type: ignore[operator]
         # Autocast may have chosen another dtype.
         known[node] = result.to(value(node).dtype) if is_tensor(node) else result

@@ -4,12 +4,10 @@ import math
 import operator
 from typing import Any
 
-import torch
 from torch import fx
 from torch.fx import Node
 
 from warpfit._compat.schemas import is_erased
-from warpfit._compile import kernels
 from warpfit._ir.graph import (
     Symbolic,
     Value,
@@ -22,21 +20,13 @@ from warpfit._ir.graph import (
     prune,
     value,
 )
-from warpfit._ops import references
+from warpfit._ops.linear import linear
+from warpfit._ops.rms_norm import rms_norm_passing
+from warpfit._ops.spec import spec_of
 
-GEMMS = (aten.linear.default, kernels.linears, kernels.linear_add)
-
-# The operands that have a row for each token.
+# The operands that have a row for each token. An OpSpec says it of itself.
 _ROWS: dict[Any, tuple[int, ...]] = {
-    aten.linear.default: (0,),
-    kernels.linears: (0,),
-    kernels.linear_add: (0, 3),
-    kernels.rms_norm_passing: (0,),
-    references.rms_norm: (0,),
-    references.add_rms_norm: (0, 1),
-    references.rms_norm_add: (0, 1),
-    references.swiglu: (0, 1),
-    references.geglu: (0, 1),
+    linear: (0, 3),
     aten.add.Tensor: (0, 1),
     aten.mul.Tensor: (0, 1),
     aten.to.dtype: (0,),
@@ -46,10 +36,11 @@ _ROWS: dict[Any, tuple[int, ...]] = {
 
 
 def flatten(graph: fx.Graph) -> None:
+    """Gives matrices to the GEMMs, and to the steps after them that treat each row alike."""
     matrices: dict[Node, Node] = {}
     for node in live(graph):
         rows = _row_operands(node)
-        if rows and (calls(node, *GEMMS, kernels.rms_norm_passing) or any(map(_unflattens, rows))):
+        if rows and (calls(node, linear, spec_of(rms_norm_passing)) or any(map(_unflattens, rows))):
             for operand in rows:
                 if operand not in matrices or is_erased(matrices[operand]):
                     matrices[operand] = _as_matrix(operand, node)
@@ -62,30 +53,23 @@ def flatten(graph: fx.Graph) -> None:
 
 
 def skip_padding(graph: fx.Graph) -> None:
-    """Marks the GEMMs that have a row for each token of a sorted padded batch."""
+    """Gives the padding to the GEMMs that have a row for each token of a sorted padded batch."""
     inputs = graph.find_nodes(op="placeholder")
     padding = next((node for node in inputs if node.meta.get("is_padding")), None)
     states = next((node for node in inputs if node.meta.get("is_first_argument")), None)
-    if padding is None or states is None or not torch.is_grad_enabled():
+    if padding is None or states is None:
         return
     *leading, _ = value(states).shape
-    if len(leading) != 2 or leading[0] != 1 or not isinstance(leading[1], Symbolic):
-        return
-    for node in graph.nodes:
-        if calls(node, *GEMMS) and value(node.args[0]).shape[:-1] == (leading[1],):  # type: ignore[arg-type]
-            node.meta["padding"] = str(padding.target)
-
-
-def padding_of(node: Node) -> str | None:
-    """The variable that holds the padding which this GEMM may skip."""
-    return node.meta.get("padding")
+    if len(leading) == 2 and leading[0] == 1 and isinstance(leading[1], Symbolic):
+        for node in graph.find_nodes(op="call_function", target=linear):
+            if value(node.args[0]).shape[:-1] == (leading[1],):
+                node.update_kwarg("padding", padding)
 
 
 def _row_operands(node: Node) -> list[Node]:
-    """Nothing, unless the step treats each row alike and alone."""
-    if not calls(node, *_ROWS):
-        return []
-    given = [each for index, each in enumerate(node.args) if index in _ROWS[node.target]]
+    """Gives nothing, unless the step treats each row alike and alone."""
+    places = _ROWS.get(node.target) or range(getattr(node.target, "rows", 0))
+    given = [each for index, each in enumerate(node.args) if index in places]
     if any(isinstance(each, Node) and not is_tensor(each) for each in given):
         return []
     # A single number, such as a layer's scale, broadcasts over a matrix as well.
@@ -94,8 +78,6 @@ def _row_operands(node: Node) -> list[Node]:
     if len(leading) != 1 or len(leading.pop()) < 2 or any(0 in value(each).shape for each in rows):
         return []
     if calls(node, aten.split_with_sizes.default) and not is_last_dim(node.args[2], rows[0]):
-        return []
-    if calls(node, aten.linear.default) and len(value(node).shape) != len(value(rows[0]).shape):
         return []
     is_whole = is_tensor(node) or all(calls(user, operator.getitem) for user in node.users)
     return list(dict.fromkeys(rows)) if is_whole else []

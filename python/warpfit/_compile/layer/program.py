@@ -1,0 +1,113 @@
+"""Defines what became of one trace: guards, and then straight-line code or a reason for stock."""
+
+import functools
+import linecache
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from warpfit._core import ledger, verify
+from warpfit._core.errors import Declined, Error
+from warpfit._core.runtime import builtin
+from warpfit._ops.spec import OpSpec
+from warpfit._replay import layers
+from warpfit._trace.guards import MISS, SCOPE, fingerprint, is_check
+
+STOCK: Any = object()  # What a program returns if its guards hold, and it leaves the call to stock.
+
+_Function = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Runner:
+    """Is a program that is ready to be called with a function's arguments and keywords."""
+
+    def __init__(self, program: "Program", subject: str, scope: dict[str, Any]) -> None:
+        self._program, self._subject, self._scope = program, subject, scope
+        self.guarded = self._compiled(program)
+
+    @functools.cached_property
+    def unguarded(self) -> _Function:
+        """Serves a recomputation, which must run this program whatever has changed since."""
+        fetches = [line for line in self._program.guards if not is_check(line)]
+        bare = replace(self._program, guards=fetches or ["pass"], definitions=[], graph_inputs=[])
+        return self._compiled(bare)
+
+    def _compiled(self, program: "Program") -> _Function:
+        source = program.source()
+        name = f"<warpfit program {hash(source) & 0xFFFFFFFF:08x} for {self._subject}>"
+        linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+        exec(compile(source, name, "exec"), self._scope)
+        function: _Function = self._scope["run"]
+        return function
+
+
+@dataclass(frozen=True)
+class Program:
+    """Is plain data, which holds no part of a model."""
+
+    guards: list[str]
+    fingerprints: dict[str, str]
+    definitions: list[str]
+    body: list[str]  # empty for a refusal
+    detail: str  # the ops that it calls, or the reason for a refusal that is worth reporting
+    # If the body may be replayed as a graph: the variables that it reads, the hidden states first.
+    graph_inputs: list[str] = field(default_factory=list)
+
+    def source(self) -> str:
+        """Writes the module that defines `run(args, kwargs)`."""
+        definitions, body = self.definitions, self.body or ["return STOCK"]
+        if inputs := ", ".join(self.graph_inputs):
+            definitions = [*definitions, f"def body({inputs}):", *(f"    {line}" for line in body)]
+            body = [f"return run_layer(args[0], {self.graph_inputs[0]}, body, {inputs})"]
+        lines = [
+            *definitions,
+            "def run(args, kwargs):",
+            "    try:",
+            *(f"        {line}" for line in self.guards),
+            "    except Exception:",
+            "        return MISS",
+            "    (entry or first_call()).calls += 1",
+            *(f"    {line}" for line in body),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def link(
+        self, stock: Callable[..., Any], subject: str, on_refusal: Callable[[], None]
+    ) -> Runner:
+        """Makes it callable in this process, for that function."""
+
+        def adopt(name: str, candidate: Any) -> bool:
+            is_known = fingerprint(candidate) == self.fingerprints[name]
+            if is_known:
+                scope[name] = candidate
+            return is_known
+
+        def failed(error: Error, op: OpSpec) -> Callable[..., Any]:
+            """The program goes on with the op's reference: it may already have filled a cache."""
+            ledger.decline(f"{op.name} in {subject}", error)
+            return op.reference
+
+        def leave(reason: str) -> None:
+            """The program is about to make an opaque call, for this reason."""
+            if verify.is_on_copies.get():
+                raise Declined(f"a part that it calls may have effects, since {reason}")
+            ledger.decline(subject, reason)
+
+        def first_call() -> ledger.Entry:
+            """A program that never runs gets no row in the report."""
+            if not self.body:
+                on_refusal()
+            if self.body or self.detail:
+                entry = (ledger.replaced if self.body else ledger.left)(subject, self.detail)
+            else:
+                entry = ledger.Entry(subject, False, "")
+            scope["entry"] = entry
+            return entry
+
+        scope = SCOPE | dict.fromkeys(self.fingerprints, MISS)
+        scope |= {
+            each.__name__: each for each in (adopt, failed, leave, first_call, builtin, Error)
+        }
+        scope |= {"__name__": "warpfit", "STOCK": STOCK, "run_layer": layers.run}
+        scope |= {"stock": stock, "entry": None}
+        return Runner(self, subject, scope)

@@ -1,0 +1,1 @@
+"""Holds the passes that rewrite the canonical graph. `pipelines.py` puts them in order."""

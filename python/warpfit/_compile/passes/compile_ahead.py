@@ -1,0 +1,94 @@
+"""Compiles a new program's kernels side by side, where its first run would take them in turn.
+
+Each op runs once on scratch tensors of the call's own sizes, and so meets the call's own keys.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from warpfit._compat.pytree import tree_map_only
+from warpfit._core.runtime import builtin
+from warpfit._ir import calls as live
+from warpfit._ir.graph import Symbolic, Value, calls, value
+from warpfit._ir.running import compile_side_by_side
+from warpfit._ops import boundaries
+from warpfit._ops.causal_conv import ACTIVATED, causal_conv
+from warpfit._ops.delta_rule import delta_rule
+from warpfit._ops.linear import MATVEC_ROWS, linear
+from warpfit._ops.spec import OpSpec, no_kernels, spec_of
+
+_Job = tuple[Any, ...]  # a function and its arguments, with each tensor as its Value
+_done: set[_Job] = set()
+
+
+def compile_ahead(graph: fx.Graph) -> None:
+    """Compiles the kernels of both passes of the graph's ops."""
+    jobs = {job: device for node in graph.nodes for job, device in _jobs(node) if job not in _done}
+    _done.update(jobs)
+    for device in set(jobs.values()):
+        own = [functools.partial(_run, *job) for job in jobs if jobs[job] == device]
+        compile_side_by_side(lambda own=own: own, device)  # type: ignore[misc]
+
+
+def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
+    if calls(node, linear) and "decodes" in node.kwargs:
+        (x, *args), options = _as_called(node.args), _as_called(node.kwargs)
+        if math.prod(x.shape[:-1]) <= MATVEC_ROWS:
+            yield (_project, options, x, *args), x.device
+        return
+    spec, args = (node.target, node.args) if isinstance(node.target, OpSpec) else _mixing(node)
+    if spec is not None and spec.backward is not None:
+        values, trains = _as_called(tuple(args)), torch.is_grad_enabled()
+        needs = tuple(trains and isinstance(x, Node) and not x.meta.get("is_frozen") for x in args)
+        yield (spec.forward, builtin, *values), values[0].device
+        if any(needs):
+            yield (_backward, spec, needs, *values), values[0].device
+
+
+def _as_called(arguments: Any) -> Any:
+    def at_traced_sizes(node: Node) -> Any:
+        sizes = (size.traced if isinstance(size, Symbolic) else size for size in value(node).shape)
+        return value(node)._replace(shape=tuple(sizes))
+
+    return fx.map_arg(arguments, at_traced_sizes)
+
+
+def _mixing(node: Node) -> tuple[OpSpec | None, Sequence[Any]]:
+    """Finds what a linear-attention layer's live call comes to, on a sequence's first tokens."""
+    if not calls(node, live.CONVOLUTION, live.DELTA_RULE) or node.kwargs.get("initial_state"):
+        return None, ()
+    _, *given = node.args
+    (batch, *_), _, device = value(given[0])
+    offsets = None if boundaries.among(node.kwargs) is None else Value((2,), torch.int32, device)
+    if offsets is not None and batch != 1:
+        return None, ()
+    if node.target is live.DELTA_RULE:
+        keeps_state = bool(node.kwargs.get("output_final_state"))
+        return spec_of(delta_rule), (*given, offsets, None, keeps_state)
+    names = ("x", "weight", "bias", "activation")
+    named: Any = dict(zip(names, given, strict=False), **node.kwargs)
+    x, weight, bias, activation = map(named.get, names)
+    activated = ACTIVATED.get(activation, False)
+    return spec_of(causal_conv), (x, weight, bias, offsets, None, activated, False)
+
+
+def _project(options: dict[str, Any], *args: Any) -> None:
+    linear(*args, **options)
+
+
+def _backward(spec: Any, needs: Sequence[bool], *args: Any) -> None:
+    result = spec.forward(no_kernels, *args)
+    spec.backward(builtin, needs, result, *spec.saved(args, result))
+
+
+def _run(function: Callable[..., Any], *args: Any) -> None:
+    def scratch(each: Any) -> Tensor:
+        return torch.empty(each.shape, dtype=each.dtype, device=each.device)
+
+    function(*tree_map_only(Value, scratch, args, is_leaf=lambda each: isinstance(each, Value)))

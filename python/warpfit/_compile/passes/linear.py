@@ -1,0 +1,147 @@
+"""Makes Linear nodes of projections, and gives them the steps around them."""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from warpfit._compat.tensors import KERNEL_DTYPES
+from warpfit._ir.graph import (
+    aten,
+    calls,
+    insert,
+    is_tensor,
+    replace,
+    results,
+    rewire,
+    unpack,
+    value,
+)
+from warpfit._ir.rules import rule
+from warpfit._ops.activation import geglu, swiglu
+from warpfit._ops.linear import MATVEC_WEIGHTS, linear
+from warpfit._ops.patterns import ANY, Capture, call, settings, tensors
+from warpfit._ops.rms_norm import rms_norm
+from warpfit._ops.spec import spec_of
+
+_x, _weight, _bias, _residual, _form = *tensors("x weight bias residual"), *settings("form")
+# One that has a single weight, and neither a residual nor a gate yet.
+_BARE = call(linear, _x, [ANY], [ANY], None, gate=None)
+_gate, _up = (Capture(name, inner=_BARE) for name in ("gate", "up"))
+
+
+@rule(_x.linear(_weight, _bias | None))
+def lift(node: Node, x: Node, weight: Node, bias: Node | None = None) -> bool:
+    """Makes a Linear node of a usual projection."""
+    is_usual = len(value(x).shape) >= 2 and len(value(weight).shape) == 2
+    has_row_bias = bias is None or value(bias).shape == value(weight).shape[:1]
+    if is_usual and has_row_bias and value(node).dtype in KERNEL_DTYPES:
+        replace(node, insert(node, linear, x, [weight], [bias], None, like=value(node)))
+    return True
+
+
+@rule(call(linear, _x, [_weight], [_bias | None]))
+def mark_decoding(node: Node, x: Node, weight: Node, bias: Node | None = None) -> bool:
+    """Lets the decoding kernel serve a Linear node, if it can."""
+    is_stored = all(each is None or _is_stored(each, node) for each in (weight, bias))
+    if is_stored and value(x).dtype == value(node).dtype and 0 not in value(weight).shape:
+        node.update_kwarg("decodes", True)
+    return True
+
+
+@rule(call(swiglu, _gate, _up | None) | call(geglu, _gate, _up | None, _form))
+def fuse_gate(node: Node, x: Node, gate: Node, up: Node | None = None, **form: str) -> bool:
+    """Makes a gated activation the epilogue of the projections that feed it."""
+    parts = [gate] if up is None else [gate, up]
+    if all(_decodes(each) and len(each.users) == 1 for each in parts):
+        replace(node, _joined(node, parts, value(node), gate=tuple(form.values())))
+    return True
+
+
+@rule(_x)
+def share_input(_: Node, x: Node) -> bool:
+    """Joins the projections of one input: in training for the backward, in decoding for itself."""
+    groups = defaultdict(list)
+    for user in sorted(x.users):
+        if calls(user, linear) and user.args[0] is x and _has_only_parameters(user):
+            groups[value(user).dtype, _decodes(user)].append(user)
+    for (_dtype, decodes), group in groups.items():
+        most = MATVEC_WEIGHTS if decodes else len(group) if torch.is_grad_enabled() else 1
+        for some in (group[first : first + most] for first in range(0, len(group), most)):
+            if len(some) > 1:
+                unpack(_joined(some[0], some, None), some)
+    return True
+
+
+@rule(Capture("product", inner=call(linear, ANY, ANY, ANY, None)) + _residual)
+def fuse_residual(node: Node, product: Node, residual: Node) -> bool:
+    """Makes a sum the epilogue of the projection that is one of its terms."""
+    if not is_tensor(product) or len(product.users) > 1 or residual is product:
+        return False
+    is_alike = value(node) == value(product) == value(residual)
+    # A sum with what dies here is as cheap as the copy that a GEMM would need.
+    pays = _decodes(product) or len(residual.users) > 1 or calls(residual, operator.getitem)
+    if not (
+        is_alike
+        and pays
+        and all(value(x).dtype == value(node).dtype for x in product.all_input_nodes)
+    ):
+        return False
+    fused = insert(node, linear, *product.args[:3], residual, like=value(node), **product.kwargs)
+    replace(node, fused)
+    return True
+
+
+@rule(call(rms_norm))
+def fuse_norm(node: Node) -> bool:
+    """Makes a norm the prologue of the projections that read it."""
+    takes_it = (_decodes(x) and x.args[3] is None and "norm" not in x.kwargs for x in node.users)
+    if is_plain_norm(node) and all(takes_it):
+        for user in list(node.users):
+            rewire(user, node.args[0], *user.args[1:], **user.kwargs, norm=node.args[1:])
+    return True
+
+
+@rule(call(linear))
+def cast_operands(node: Node) -> bool:
+    """Writes out the casts that autocast would make, which a generated backward has to undo."""
+    dtype = value(results(node)[0]).dtype
+
+    def cast(each: Node) -> Node:
+        like = value(each)._replace(dtype=dtype)
+        return each if value(each) == like else insert(node, aten.to.dtype, each, dtype, like=like)
+
+    node.args = fx.map_arg(node.args, cast)
+    return True
+
+
+def is_plain_norm(node: Any) -> bool:
+    """Tells whether it is an RMSNorm in one dtype, which a decoding kernel can do itself."""
+    if not calls(node, spec_of(rms_norm)) or value(node.args[0]) != value(node):
+        return False
+    return node.args[1] is None or _is_stored(node.args[1], node)
+
+
+def _is_stored(node: Any, like: Node) -> bool:
+    """A kernel may read a parameter, or the like, before its turn has come."""
+    return bool(node.op == "placeholder" and value(node)[1:] == value(like)[1:])
+
+
+def _decodes(node: Node) -> bool:
+    return calls(node, linear) and "decodes" in node.kwargs
+
+
+def _has_only_parameters(node: Any) -> bool:
+    x, weights, biases, residual = node.args
+    is_bare = len(weights) == 1 and residual is None and "gate" not in node.kwargs
+    parameters = [each for each in (*weights, *biases) if each is not None]
+    return is_bare and all(each is not x and each.op == "placeholder" for each in parameters)
+
+
+def _joined(before: Node, parts: list[Any], like: Any, **options: Any) -> Node:
+    weights, biases = ([each.args[index][0] for each in parts] for index in (1, 2))
+    x, options = parts[0].args[0], parts[0].kwargs | options
+    return insert(before, linear, x, weights, biases, None, like=like, **options)

@@ -1,0 +1,32 @@
+"""Types the steps that a trace cannot see into. A program makes them on the live objects."""
+
+from typing import NoReturn
+
+
+class LiveCall:
+    """Is the target of a step that calls a method of its first operand.
+
+    A pure one has no effects and draws no random numbers, so a CUDA Graph may stand for it.
+    """
+
+    def __init__(self, name: str, method: str = "__call__", *, is_pure: bool = False) -> None:
+        self.__name__, self.method, self.is_pure = name, method, is_pure
+
+    def __call__(self) -> NoReturn:
+        raise TypeError(f"{self.__name__} is only made by a program")  # FX needs a callable.
+
+
+# The operands after the first are given in each comment.
+ATTENTION = LiveCall("attention", is_pure=True)  # module, query, keys, values, mask
+ATTENTION_WITH_DROPOUT = LiveCall("attention_with_dropout")
+KV_UPDATE = LiveCall("kv_update", "update")  # new keys, new values, layer
+KV_BUFFERS = LiveCall("kv_buffers", "buffers")  # layer
+CONVOLUTION = LiveCall("convolution", "mix", is_pure=True)  # x, weight, bias, activation
+CONVOLUTION_STEP = LiveCall("convolution_step", "advance")  # x, state, weight, bias, activation
+DELTA_RULE = LiveCall("delta_rule", "mix", is_pure=True)  # query, key, value, g, beta
+READ_STATE = LiveCall("read_state")  # cache, layer, kind, index
+UPDATE_CONV_STATE = LiveCall("update_conv_state", "update_conv_state")  # inputs, layer, index
+UPDATE_STATE = LiveCall("update_state", "update_recurrent_state")  # state, layer
+COUNT_TOKEN = LiveCall("count_token", "increase_count")  # layer, index
+STORE = LiveCall("store", "__setitem__")  # key, value
+OPAQUE = LiveCall("opaque")  # anything

@@ -1,0 +1,19 @@
+"""Says what a trace must be told of a library whose objects it cannot see into."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+
+class Adapters(NamedTuple):
+    """Is given to a trace by whoever knows the library."""
+
+    # For a class, the function from a tracer, an instance and its Source to a proxy, or None.
+    find: Callable[[type], Callable[..., Any] | None]
+    # Integer attributes that need no guard while they are only passed on.
+    passed_attributes: Collection[str]
+    # Modules whose cached functions describe the process. A guard calls those again.
+    queried_modules: Collection[str]
+    # Context variables that only choose among functions which the trace then follows.
+    routing_variables: Collection[str]
+    # Words the reason for a refusal better, from the error that caused it or else from the stack.
+    explain: Callable[[str, Exception | None], str]
