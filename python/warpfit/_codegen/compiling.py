@@ -7,8 +7,6 @@ from typing import Any
 import torch
 
 from warpfit._codegen.scripts import Launch
-from warpfit._codegen.sizes import hint
-from warpfit._codegen.sources import MOST_NARROW_INDEX
 from warpfit._codegen.tensors import Buffer
 
 
@@ -28,9 +26,7 @@ def scratch_runs(launches: Sequence[Launch], device: torch.device) -> list[Calla
             (written if each in launch.writes else read)[: each.bytes].view(each.dtype)
             for each in source.buffers
         ]
-        args += [each.hint for each in source.lengths]
-        if source.extents:
-            args.append(max(map(hint, source.extents)) >= MOST_NARROW_INDEX)
+        args += source.traced_numbers
         source.open()(*args)
 
     read = block(buffer for each in distinct for buffer in each.reads)

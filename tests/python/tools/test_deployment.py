@@ -23,6 +23,7 @@ from warpfit._tools.prewarm.ranges import Shape, stretched
 
 VERSION_1 = Path(__file__).parents[2] / "cpp" / "deploy" / "version-1"
 FROZEN = 3
+SAY_IF_TRACED = "print(json.dumps('warpfit._trace.tracer' in sys.modules))"
 
 OWN_TEMPLATE_JOB = """
 import json, sys, warpfit
@@ -152,14 +153,15 @@ def test_an_interrupted_prewarm_keeps_its_work(here, cache, ending):
         *(pytest.param(family, marks=pytest.mark.slow) for family in tiny_models.FAMILIES[1:]),
     ],
 )
-def test_a_model_trains_and_generates_frozen_from_its_config_alone(here, family, cache):
+def test_a_model_trains_and_generates_frozen_from_its_config_alone(here, family):
     tiny_models.config(family).save_pretrained(here / "model")
     bundle = here / "kernels.wfb"
     ranges = "--tokens", "1-200", "--batch", "1-3"
     run(*COMMAND, "prewarm", here / "model", *ranges, "-o", bundle, WARPFIT_MODE="default")
-    served = run(sys.executable, "-c", MODEL_JOB, here / "model", **replica(bundle))
-    assert cache("verify", bundle)["programs"] > 0
-    stats = json.loads(served.stdout)
+    served = run(sys.executable, "-c", MODEL_JOB + SAY_IF_TRACED, here / "model", **replica(bundle))
+    stats, traced = map(json.loads, served.stdout.splitlines())
+    # Another family may call a layer in a way that the short runs of `prewarm` do not.
+    assert not traced or family != tiny_models.FAMILIES[0]
     assert stats["compiles"] == 0
     assert stats["disk_hits"] >= 10
     assert "runs as stock" not in served.stderr
@@ -167,16 +169,16 @@ def test_a_model_trains_and_generates_frozen_from_its_config_alone(here, family,
 
 def test_a_replica_of_a_recorded_model_does_not_trace(here, cache):
     tiny_models.config(tiny_models.FAMILIES[0]).save_pretrained(here / "model")
-    ending = "print('warpfit._trace.tracer' in sys.modules, warpfit.stats()['launches'])"
-    job = sys.executable, "-c", MODEL_JOB + ending, here / "model"
+    job = sys.executable, "-c", MODEL_JOB + SAY_IF_TRACED, here / "model"
     workload, bundles = here / "work.toml", [here / "prewarmed.wfb", here / "merged.wfb"]
     recorded = run(*job, WARPFIT_RECORD=str(workload), WARPFIT_MODE="default")
-    traced, launches = recorded.stdout.splitlines()[-1].split()
-    assert traced == "True"
+    stats, traced = map(json.loads, recorded.stdout.splitlines())
+    assert traced
     run(*COMMAND, "prewarm", workload, "-o", bundles[0], WARPFIT_MODE="default")
     cache("merge", here / "cache", "-o", bundles[1])
     assert cache("verify", bundles[0])["programs"] == cache("verify", bundles[1])["programs"] > 0
-    assert run(*job, **replica(bundles[0])).stdout.split()[-2:] == ["False", launches]
+    served, traced = map(json.loads, run(*job, **replica(bundles[0])).stdout.splitlines())
+    assert (served["launches"], traced) == (stats["launches"], False)
 
 
 def test_a_replica_has_the_generated_templates_and_verdicts_of_its_job(here, cache):

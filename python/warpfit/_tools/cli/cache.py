@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from warpfit import _native
-from warpfit._core import runtime
+from warpfit._core import runtime, tables
 from warpfit._core.errors import ArgumentError
 from warpfit._core.report import counted
 
@@ -134,24 +134,15 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _print_winners(winners: list[_Record]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    words = {"template": "Template", "target": "Device", "call": "Call", "configuration": "Winner"}
-    table = Table(
-        *(Column(title, overflow="fold") for title in words.values()),
-        *(Column(title, justify="right", no_wrap=True) for title in ("Time", "Gain")),
-        box=box.SIMPLE_HEAD,
-    )
-    for winner in sorted(winners, key=lambda w: (w["template"], w["target"], w["seconds"])):
-        cells = (Text(_printable(winner[name])) for name in words)
-        table.add_row(*cells, f"{winner['seconds'] * 1e6:.1f} us", f"{winner['gain']:.2f}x")
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 1000  # A winner stays on one line, for grep.
-    console.print(table)
+    rows = [
+        [
+            *(_printable(each[name]) for name in ("template", "target", "call", "configuration")),
+            *(f"{each['seconds'] * 1e6:.1f} us", f"{each['gain']:.2f}x"),
+        ]
+        for each in sorted(winners, key=lambda w: (w["template"], w["target"], w["seconds"]))
+    ]
+    columns = "Template", "Device", "Call", "Winner", ">Time", ">Gain"
+    tables.show(tables.Table(columns, rows), width=1000)  # A winner stays on one line, for grep.
 
 
 def _verify(arguments: argparse.Namespace) -> int:

@@ -41,6 +41,9 @@ class HollowModel:
             lines |= heard
         if "generate" in uses:
             lines |= stretched(self._heard_in(self._generate), least, most)
+            if least.tokens == 1:  # A prompt of one token has programs of its own.
+                for batch in {min(least.batch, 2), min(most.batch, 2)}:
+                    self._heard_in(self._generate)(Shape(batch, 1))
         if not lines:
             raise Error(f"no part of {type(self._model).__name__} runs on a kernel")
         programs = (f"warpfit-program.{topic} = {{}}\n" for topic in sorted(self._topics))
@@ -75,11 +78,12 @@ class HollowModel:
         return torch.autocast(self._device.type, self._autocast, self._autocast is not None)
 
     def _train_and_evaluate(self, ids: Tensor) -> None:
-        with self._precision():
-            loss = self._model.train()(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        with torch.no_grad(), self._precision():
-            self._model.eval()(input_ids=ids, labels=ids, use_cache=False)
+        for use_cache in False, None:  # A layer that is handed a cache has another program.
+            with self._precision():
+                loss = self._model.train()(input_ids=ids, labels=ids, use_cache=use_cache).loss
+            loss.backward()
+            with torch.no_grad(), self._precision():
+                self._model.eval()(input_ids=ids, labels=ids, use_cache=use_cache)
 
     def _generate(self, ids: Tensor) -> None:
         with self._precision():
