@@ -20,15 +20,15 @@ class Header(NamedTuple):
 
 
 def digest(text: str) -> str:
-    """Returns a hash of the text, for the name of a file."""
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+    """Returns a hash of the text. Delivered modules hold such hashes, so it must not change."""
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @functools.cache
 def header(topic: str) -> Header:
     """Returns one header, joined with all that it includes."""
     text = _joined(topic, set())
-    return Header(f"fused_{topic}_{digest(text)}.cuh", text)
+    return Header(f"fused_{topic}_{digest(text)[:12]}.cuh", text)
 
 
 def _joined(topic: str, seen: set[str]) -> str:

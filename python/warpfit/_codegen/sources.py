@@ -38,7 +38,7 @@ class Source:
     @property
     def stem(self) -> str:
         """Returns its file's name, which no other text has."""
-        return f"{self.name}_{includes.digest(self.text)}"
+        return f"{self.name}_{includes.digest(self.text)[:12]}"
 
     @property
     def texts(self) -> dict[str, str]:

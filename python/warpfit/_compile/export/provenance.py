@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from warpfit._codegen.files import digest
+from warpfit._codegen.includes import digest
 
 _TORCH, _WARPFIT = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
 _STANDARD = sysconfig.get_path("stdlib"), "<frozen"
