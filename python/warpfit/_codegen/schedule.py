@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -148,7 +148,7 @@ def _bytes(tensor: Tensor) -> int:
 class _Steps:
     def __init__(self) -> None:
         self.order: list[Call | Kernel] = []
-        self.reads: dict[Step, set[Buffer]] = {}
+        self.reads: dict[Step, Set[Buffer]] = {}
         self._writers: dict[Buffer, Call | Kernel] = {}
 
     def add(self, item: Call | Tensor) -> None:
@@ -161,11 +161,11 @@ class _Steps:
         self.order.append(step)
         self._note(step, reads)
 
-    def _note(self, step: Call | Kernel, reads: set[Buffer]) -> None:
+    def _note(self, step: Call | Kernel, reads: Set[Buffer]) -> None:
         self.reads[step] = reads
         self._writers.update(dict.fromkeys(step.writes, step))
 
-    def _hosts(self, kernel: Kernel, reads: set[Buffer]) -> list[Kernel]:
+    def _hosts(self, kernel: Kernel, reads: Set[Buffer]) -> list[Kernel]:
         """Finds kernels to join: those that write what it reads, then those that read the same."""
         writers = {self._writers[each] for each in reads if each in self._writers}
         largest = max((each.bytes for each in reads), default=0)
@@ -178,7 +178,7 @@ class _Steps:
         candidates = [*sorted(writers, key=self.order.index, reverse=True), *siblings[::-1]]
         return [each for each in dict.fromkeys(candidates) if isinstance(each, Kernel)]
 
-    def _join(self, host: Kernel, kernel: Kernel, reads: set[Buffer]) -> bool:
+    def _join(self, host: Kernel, kernel: Kernel, reads: Set[Buffer]) -> bool:
         later, written = self.order[self.order.index(host) + 1 :], set(host.writes)
         must_wait = any(self._writers.get(each) in later for each in reads)
         if must_wait and any(self.reads[step] & written for step in later):

@@ -23,6 +23,8 @@ class Device(Protocol):
     type: str
     index: int
 
+    def __hash__(self) -> int: ...
+
 
 class Finding(NamedTuple):
     subject: str

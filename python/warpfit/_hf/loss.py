@@ -21,7 +21,7 @@ from warpfit._core.fallback import attempt
 from warpfit._hf import calls, logits_memory, names, patching
 from warpfit._hf.logits import LazyLogits, chunked_loss, lazy_forward
 from warpfit._hf.patching import Function
-from warpfit._ops.cross_entropy import Criterion, model_loss, plain_cross_entropy
+from warpfit._ops.cross_entropy import model_loss, plain_cross_entropy
 from warpfit._ops.routing import REFERENCE, route
 
 _HEAD = "language-model head"
@@ -152,7 +152,7 @@ def _has_kernel(logits: Tensor, targets: Tensor, vocab_size: int) -> bool:
 
 
 def _loss(logits: Tensor, targets: Tensor, divisor: Any, ignore_index: int) -> Tensor | None:
-    device, criterion = logits.device, Criterion(ignore_index)
+    device = logits.device
     # Stock's loss takes the shape and the dtype of such a divisor.
     if isinstance(divisor, Tensor) and (divisor.dim() or divisor.dtype is torch.float64):
         total = _loss(logits, targets, 1, ignore_index)
@@ -170,4 +170,6 @@ def _loss(logits: Tensor, targets: Tensor, divisor: Any, ignore_index: int) -> T
         logits = logits.plain()
     if (call := calls.current.get()) is not None and call.has_deferred_logits:
         ledger.decline(_HEAD, "the model computes with its logits before the loss")
-    return attempt(_LOSS, "cross_entropy", device, model_loss, logits, targets, divisor, criterion)
+    return attempt(
+        _LOSS, "cross_entropy", device, model_loss, logits, targets, divisor, ignore_index
+    )

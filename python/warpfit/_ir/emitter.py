@@ -31,7 +31,7 @@ class Emitter:
     """Gives each variable a name. A subclass says how its source gets at other objects."""
 
     def __init__(self, names: Mapping[Any, str]) -> None:
-        self._names = dict(names)
+        self._names: dict[Any, str] = dict(names)
 
     def refer(self, thing: Any) -> str:
         """Writes an expression for an object that has no literal, such as a function."""

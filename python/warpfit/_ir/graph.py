@@ -96,7 +96,8 @@ def columns(node: Any) -> Columns | None:
         if is_static and step == 1 and is_last_dim(dim, whole):
             return Columns(whole, *slice(start, stop).indices(width)[:2])
     elif calls(node, operator.getitem) and calls(args[0], aten.split_with_sizes.default):
-        whole, sizes, dim = args[0].args
+        split: Any = args[0].args
+        whole, sizes, dim = split
         if is_last_dim(dim, whole) and all(isinstance(size, int) for size in sizes):
             return Columns(whole, sum(sizes[: args[1]]), sum(sizes[: args[1] + 1]))
     return None

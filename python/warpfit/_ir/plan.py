@@ -1,7 +1,7 @@
 """Defines a plan: buffers with symbolic sizes, and the steps that fill them in order."""
 
 import operator
-from collections.abc import Iterator, KeysView, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ class Step:
     results: Any = None  # a Variable, or a list of these and None
 
     @property
-    def reads(self) -> KeysView[Any]:
+    def reads(self) -> Set[Any]:
         return dict.fromkeys(leaves((self.args, self.kwargs), Variable)).keys()
 
     @property
@@ -74,7 +74,7 @@ def plan_of(graph: fx.Graph) -> Plan:
         elif (count := count_results(node)) is not None:
             made[node] = [None] * count
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: made[each])
-        if calls(node, operator.getitem) and type(results := made[node.args[0]]) is list:
+        if calls(node, operator.getitem) and type(results := made[node.all_input_nodes[0]]) is list:
             results[args[1]] = made[node] = results[args[1]] or made[node]
         elif node.op == "call_function":
             steps.append(Step(node.target, args, kwargs, made[node]))

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpfit._compat.modes import is_graph_retained
-from warpfit._compat.tensors import version
-from warpfit._core.errors import ArgumentError, Error
+from warpfit._core.errors import ArgumentError
 from warpfit._core.runtime import builtin
 from warpfit._ops.foreign import on_arrays
 from warpfit._ops.layout import dense_like, widened
@@ -125,17 +124,27 @@ class _RowLosses(Op):
         return ctx.criterion.plain_gradient(*ctx.saved_tensors, dlosses), None, None
 
 
+class _Edge(torch.autograd.Function):
+    """Gives zeros through which gradients reach a tensor as it is now, whatever becomes of it."""
+
+    @staticmethod
+    def forward(_: Any, x: Tensor) -> Tensor:
+        return x.new_zeros(()).expand_as(x)
+
+    @staticmethod
+    def backward(_: Any, dy: Tensor) -> Tensor:
+        return dy
+
+
 class _SummedLoss(Op):
     """Finds the logits' gradient while it reads them for the loss, so that they may change."""
 
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, labels: Tensor, factor: Tensor, criterion: Criterion
-    ) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, factor: Tensor, rest: Any) -> Tensor:
+        ctx.criterion, ctx.edge = rest
         losses, dlogits = dense_like(labels, torch.float32), dense_like(logits)
-        criterion.launch(logits, labels, losses, dlogits, factor)
+        ctx.criterion.launch(logits, labels, losses, dlogits, factor)
         ctx.save_for_backward(dlogits, labels, factor)
-        ctx.criterion, ctx.held = criterion, [logits, version(logits)]
         return losses.sum() * factor
 
     @staticmethod
@@ -144,16 +153,17 @@ class _SummedLoss(Op):
         if is_graph_retained():
             return scaled(dlogits, dloss, dlogits.dtype), None, None, None
         builtin("scale_all")([dlogits], dloss)  # It moves no memory if that is 1, as it often is.
-        ctx.held.clear()
         return dlogits, None, None, None
 
     @staticmethod
     def plain_gradients(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-        (dlogits, labels, factor), (logits, saved_version) = ctx.saved_tensors, ctx.held
+        dlogits, labels, factor = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return (dlogits * dloss.reshape(1)).to(dlogits.dtype), None, None, None
-        if version(logits) != saved_version:
-            raise Error("create_graph=True needs the logits, which have been changed in place")
+        # The gradient is softmax less the label, which gives the logits back but for a shift.
+        is_label = torch.arange(dlogits.shape[1], device=labels.device) == labels[:, None]
+        softmax = (dlogits.float() / factor).nan_to_num() + is_label
+        logits = softmax.clamp(min=torch.finfo(torch.float32).tiny).log() + ctx.edge
         dlosses = by_row(dloss, factor, labels)
         return ctx.criterion.plain_gradient(logits, labels, dlosses), None, None, None
 
@@ -169,8 +179,9 @@ def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(x, factor.reshape(1), out=dense_like(x, dtype))
 
 
-def model_loss(logits: Tensor, labels: Tensor, divisor: Divisor, criterion: Criterion) -> Tensor:
+def model_loss(logits: Tensor, labels: Tensor, divisor: Divisor, ignore_index: int) -> Tensor:
     """Returns the summed loss over `divisor`. As in stock, the logits may change afterwards."""
+    criterion = Criterion(ignore_index)
     factor, is_recorded = criterion.factor(labels, divisor), route(logits) != BARE
     logits, labels = as_rows(logits, labels)
     if not is_recorded:
@@ -178,7 +189,7 @@ def model_loss(logits: Tensor, labels: Tensor, divisor: Divisor, criterion: Crit
     if logits.dtype is torch.float16:  # The gradient underflows unless it waits for the loss scale.
         losses: Tensor = _RowLosses.record(logits.clone(), labels, criterion)
         return losses.sum() * factor
-    loss: Tensor = _SummedLoss.record(logits, labels, factor, criterion)
+    loss: Tensor = _SummedLoss.record(logits, labels, factor, (criterion, _Edge.apply(logits)))
     return loss
 
 

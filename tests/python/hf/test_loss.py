@@ -187,7 +187,17 @@ def test_logits_never_come_from_new_weights(update, route, model, device):
 
 
 @pytest.mark.parametrize(
-    "observer", ["weight", "edit", "hook", "retain_grad", "grad", "create_graph", "batched"]
+    "observer",
+    [
+        "weight",
+        "edit",
+        "hook",
+        "retain_grad",
+        "grad",
+        "create_graph",
+        "edit and create_graph",
+        "batched",
+    ],
 )
 def test_what_is_done_with_the_logits_gives_stocks_results(observer, route, device, batch):
     def run(model):
@@ -200,7 +210,9 @@ def test_what_is_done_with_the_logits_gives_stocks_results(observer, route, devi
             return kept, logits
         if observer == "grad":
             return torch.autograd.grad(loss, (logits, weight))
-        if observer == "create_graph":
+        if observer.endswith("create_graph"):
+            if observer.startswith("edit"):
+                logits.detach().mul_(2)
             (slope,) = torch.autograd.grad(loss, weight, create_graph=True)
             return torch.autograd.grad(slope.square().sum(), weight)
         if observer == "batched":
@@ -217,7 +229,7 @@ def test_what_is_done_with_the_logits_gives_stocks_results(observer, route, devi
     rows = Rows()
     settings = {"final_logit_softcapping": 0.2, "head_dim": 16, "tie_word_embeddings": False}
     model = small("gemma2", device, **settings)
-    model.model.requires_grad_(observer != "create_graph")  # SDPA has no second derivative.
+    model.model.requires_grad_("create_graph" not in observer)  # SDPA has no second derivative.
     assert_like_stock(model, run)
     assert rows.replaced(LOSS) == {route: 1}
 

@@ -66,7 +66,8 @@ class _Traced(torch.autograd.Function):
         def by_kernels(kernels: Kernels, *args: Any) -> Any:
             return spec.backward(kernels, *nested(args))
 
-        args, found = (*grads, *restored(ctx)), []
+        args = *grads, *restored(ctx)
+        found: Sequence[Any] = ()
         if any(each is not None for each in grads):
             name = f"{spec.name}_backward"
             found = _opaquely(name, by_kernels, plain, args) if spec.backward else plain(*args)

@@ -29,7 +29,8 @@ def rule_for(step: Step) -> Rule | None:
     tensors = [x for x in (*step.reads, *step.writes) if x is not step.kwargs.get("padding")]
     if not step.writes or not all(getattr(x, "dtype", None) in KERNEL_DTYPES for x in tensors):
         return None
-    target, x, y = step.target, *[*step.args, None, None][:2]
+    operands: list[Any] = [*step.args, None, None]
+    target, (x, y) = step.target, operands[:2]
     if target is linear:
         return _gemms if len(x.shape) == 2 and "decodes" not in step.kwargs else None
     if isinstance(target, OpSpec):

@@ -66,7 +66,8 @@ def _evaluate(node: Node, known: dict[Node, Any]) -> Any:
             raise LookupError(f"{node} is not among the match's operands")
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: _evaluate(each, known))
         if calls(node, aten.reshape.default):  # Its leading sizes have shrunk with the operand's.
-            args = args[0], [*args[0].shape[: len(args[1]) - 1], args[1][-1]]
+            x, (*leading, width) = known[node.all_input_nodes[0]], value(node).shape
+            args = x, [*x.shape[: len(leading)], width]  # type: ignore[list-item]
         result = node.target(*args, **kwargs)  # type: ignore[operator]
         # Autocast may have chosen another dtype.
         known[node] = result.to(value(node).dtype) if is_tensor(node) else result

@@ -129,7 +129,7 @@ def _pattern(end: Node, constant: Callable[[Any], Pattern], fits: Callable[..., 
         test = functools.partial(fits, value(node)) if is_tensor(node) else lambda _: True
         return Capture(node.name, test, inner)
 
-    def of(operand: Any) -> Pattern:
+    def of(operand: Any) -> Any:
         return of_node(operand) if isinstance(operand, Node) else constant(operand)
 
     return of_node(end)
