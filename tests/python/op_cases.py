@@ -12,7 +12,9 @@ from torch.nn import functional
 
 from warpfit import ops
 from warpfit._ops.rms_norm import rms_norm_passing
+from warpfit._ops.rope_interleaved import rotary_interleaved
 
+_UNLISTED = {op.__name__: op for op in (rms_norm_passing, rotary_interleaved)}
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -60,7 +62,7 @@ class Case:
         return f"{self.op}-{self.name}"
 
     def ours(self, *inputs):
-        op = rms_norm_passing if self.op == "rms_norm_passing" else getattr(ops, self.op)
+        op = getattr(ops, self.op, None) or _UNLISTED[self.op]
         return op(*inputs, **self.options)
 
     def reference(self, *inputs):
@@ -125,6 +127,9 @@ CASES = [
     Case("rms_norm_rotary", "gemma", lambda m: (m(1, 7, 2, 512), m(512), *m.tables(1, 7, 512)), {"unsqueeze_dim": 2, **AFTER}),
     Case("rms_norm_rotary", "partial", lambda m: (m.heads(1, 2, 7, 256), m(256), *m.tables(1, 7, 64)), {"offset": 1.0, **AFTER}),
     Case("rms_norm_rotary", "composed", lambda m: (m.heads(1, 2, 7, 128), m(128), *m.tables(1, 7, 96))),
+    Case("rotary_interleaved", "glm", lambda m: (m.heads(2, 5, 13, 128), *m.tables(2, 1, 13, 64)), sweep=True),
+    Case("rotary_interleaved", "f32_tables", lambda m: (m(2, 7, 3, 32), *m.tables(1, 7, 1, 32, dtype=F32))),
+    Case("rotary_interleaved", "shifted", lambda m: (m.shifted(2, 3, 5, 7), *m.tables(1, 1, 5, 6))),
     Case("silu", "ragged", lambda m: (m(5, 4099, scale=4),), sweep=True),
     Case("silu", "shifted", lambda m: (m.shifted(63),)),
     Case("silu", "channels_last", lambda m: (m(2, 5, 5, 8, view=lambda x: x.permute(0, 3, 1, 2)),)),

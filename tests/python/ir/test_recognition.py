@@ -1,8 +1,10 @@
 """What is taken for an op, and what only looks like one."""
 
 import pytest
+import tiny_models
 import torch
-from against_stock import TOLERANCES, compare, forward_and_backward
+from against_stock import TOLERANCES, compare, forward_and_backward, training_step
+from batches import other
 from torch import nn
 from torch.nn import functional
 
@@ -148,3 +150,11 @@ def test_the_probe_rejects_a_wrong_match(fault, expected, device, monkeypatch):
     monkeypatch.setattr(recognition, "arguments", lambda of, found: stock(of, found | fault))
     label = str(fault)  # A formula that reads another value gets another trace.
     assert ops_for(lambda w, x: label and w * unit(x).to(x.dtype), device) == expected
+
+
+@pytest.mark.parametrize("family", ["glm4", "cohere", "ernie4_5"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_interleaved_rope_is_recognised_in_models(family, dtype, device):
+    model = other(family, device, head_dim=16, initializer_range=0.2).to(dtype)
+    seen = compare(training_step(model, tiny_models.tokens(device=device)), TOLERANCES[dtype])
+    assert "rotary_interleaved" in seen.replaced[type(model.model.layers[0]).__name__]
