@@ -13,13 +13,12 @@ constexpr size_t kMaxNameBytes = 128;
 std::string line_name(const char* kind) { return fmt::format("warpfit-{}", kind); }
 
 /// It has to be a bare key of TOML.
-const std::string& checked(const std::string& name) {
+void check_name(const std::string& name) {
   if (name.empty() || name.size() > kMaxNameBytes ||
       !std::ranges::all_of(name, [](char c) { return is_word(c) || c == '-'; })) {
     fail(WF_ERROR_ARGUMENT, "the name '{}' is not 1 to {} letters, digits, '_' and '-'", name,
          kMaxNameBytes);
   }
-  return name;
 }
 
 wf_verdict verdict_in(const cache::Artifact& artifact) {
@@ -29,18 +28,20 @@ wf_verdict verdict_in(const cache::Artifact& artifact) {
 }  // namespace
 
 std::vector<cache::Artifact> Artifacts::programs(const std::string& topic) {
-  std::vector<cache::Artifact> found = services_.store.find_programs(checked(topic));
+  check_name(topic);
+  std::vector<cache::Artifact> found = services_.store.find_programs(topic);
   if (!found.empty()) record(cache::kProgram, topic);
   return found;
 }
 
 void Artifacts::add_program(const std::string& topic, std::string data) {
-  record(cache::kProgram, checked(topic));
+  check_name(topic);
+  record(cache::kProgram, topic);
   if (services_.mode != WF_MODE_FROZEN) services_.store.add_program(topic, std::move(data));
 }
 
 wf_verdict Artifacts::verdict(const std::string& name) {
-  checked(name);
+  check_name(name);
   if (services_.mode == WF_MODE_DEFAULT) return WF_VERDICT_NONE;
   const auto found = services_.store.find_artifact(cache::kVerdict, name);
   if (!found) return WF_VERDICT_NONE;
@@ -49,7 +50,8 @@ wf_verdict Artifacts::verdict(const std::string& name) {
 }
 
 wf_verdict Artifacts::publish_verdict(const std::string& name, wf_verdict verdict) {
-  record(cache::kVerdict, checked(name));
+  check_name(name);
+  record(cache::kVerdict, name);
   const char* text = verdict == WF_VERDICT_TEMPLATE ? cache::kTemplateWins : cache::kLibraryWins;
   const wf_verdict first = verdict_in(services_.store.publish({cache::kVerdict, name, text}));
   return verdict == WF_VERDICT_MISMATCH ? verdict : first;
@@ -59,7 +61,7 @@ Blueprint Artifacts::add_template(std::span<const SourceFile> files,
                                   const Blueprint::Folders& cuda) {
   if (files.empty() || !files.front().name.ends_with(".cu"))
     fail(WF_ERROR_ARGUMENT, "the first file must be the template, with a name that ends in .cu");
-  checked(cache::source_name(files.front().name));
+  check_name(cache::source_name(files.front().name));
   const auto read_header = [&](const std::string& name) -> std::optional<std::string> {
     const auto found = std::ranges::find(files, name, &SourceFile::name);
     return found == files.end() ? std::nullopt : std::optional(found->text);

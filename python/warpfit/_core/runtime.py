@@ -18,7 +18,7 @@ _torch_graph_replays = 0
 
 
 class Device(Protocol):
-    """What the runtime reads of a `torch.device`."""
+    """Names what the runtime reads of a `torch.device`."""
 
     type: str
     index: int
