@@ -8,6 +8,8 @@ from torch._ops import OpOverloadPacket as OpOverloadPacket
 
 # A trace holds this where the code turns gradients on or off.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+# Opens a `torch.library.Library` whose registrations end with the context.
+scoped_library = torch.library._scoped_library
 
 
 def schema(op: Any) -> torch.FunctionSchema:

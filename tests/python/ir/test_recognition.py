@@ -3,11 +3,12 @@
 import pytest
 import tiny_models
 import torch
-from against_stock import TOLERANCES, compare, forward_and_backward, training_step
+from against_stock import TOLERANCES, compare, forward_and_backward, training_step, watching
 from batches import other
 from torch import nn
 from torch.nn import functional
 
+import warpfit
 from warpfit import ops
 from warpfit._compile.passes import recognition
 from warpfit._ops.patterns import tensors
@@ -153,8 +154,19 @@ def test_the_probe_rejects_a_wrong_match(fault, expected, device, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["glm4", "cohere", "ernie4_5"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_interleaved_rope_is_recognised_in_models(family, dtype, device):
-    model = other(family, device, head_dim=16, initializer_range=0.2).to(dtype)
-    seen = compare(training_step(model, tiny_models.tokens(device=device)), TOLERANCES[dtype])
-    assert "rotary_interleaved" in seen.replaced[type(model.model.layers[0]).__name__]
+def test_interleaved_rope_is_recognised_in_models(family, device):
+    model = other(family, device, head_dim=16, initializer_range=0.2).bfloat16().float()
+    step, layer = training_step(model, tiny_models.tokens(device=device)), model.model.layers[0]
+    assert "rotary_interleaved" in compare(step).replaced[type(layer).__name__]
+
+    exact = [each.detach().clone() for each in step()]
+    model.bfloat16()
+
+    def error():
+        return sum((x - y).norm() / y.norm() for x, y in zip(step(), exact, strict=True))
+
+    with warpfit.disabled():
+        stocks = error()
+    with watching() as seen:
+        assert error() < 1.25 * stocks
+    assert "rotary_interleaved" in seen.replaced[type(layer).__name__]

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor
 
 from warpfit import _native
+from warpfit._compat.schemas import scoped_library
 from warpfit._core import runtime
 
 _SCALAR = 3
@@ -63,7 +63,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 @contextlib.contextmanager
 def _skipping_cpu_products() -> Iterator[None]:
     """They would take a large model many minutes. A dispatch mode would turn the kernels off."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             library.impl("mm", _product, "CPU")
