@@ -1,3 +1,5 @@
+"""Runs the `warpfit` command as `python -m warpfit`."""
+
 import sys
 
 from warpfit._tools.cli import main

@@ -1,4 +1,4 @@
-"""Tuned kernels as PyTorch functions, with autograd.
+"""Offers the tuned kernels as PyTorch functions, with autograd.
 
 They take f32, f16 and bf16 tensors on a GPU or the CPU. Under `torch.compile`, and for tensor
 subclasses such as DTensor, each runs the same arithmetic in plain PyTorch. Given CuPy or NumPy

@@ -15,6 +15,8 @@ _INCLUDE = re.compile(r'^#include "(\w+)\.cuh"\n', re.MULTILINE)
 
 
 class Header(NamedTuple):
+    """Is the header that generated templates include, under a name that has its hash."""
+
     name: str
     text: str
 

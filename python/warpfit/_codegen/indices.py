@@ -18,12 +18,16 @@ class Axis:
 
 @dataclass(frozen=True)
 class Quotient:
+    """Is an index divided by a size, rounded down."""
+
     of: "Index"
     by: Size
 
 
 @dataclass(frozen=True)
 class Remainder:
+    """Is an index modulo a size."""
+
     of: "Index"
     by: Size
 
@@ -166,6 +170,7 @@ Position = tuple[Index, ...]
 
 
 def summed(indices: Iterable[Index]) -> Index:
+    """Adds indices."""
     steps: dict[Atom, Size] = {}
     offset: Size = 0
     for index in indices:

@@ -26,6 +26,7 @@ def write(nest: LoopNest) -> Source:
 
 
 def ceil_pow2(number: float) -> int:
+    """Rounds up to a power of two."""
     return 1 << max(int(-(-number // 1)) - 1, 0).bit_length()
 
 

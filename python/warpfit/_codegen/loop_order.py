@@ -15,6 +15,8 @@ _LEAST_UNCOALESCED = 2**22
 
 @dataclass(frozen=True)
 class Access:
+    """Is one load or store of a loop nest."""
+
     buffer: Buffer
     index: Index
     weight: int  # the bytes that it moves, if caches catch every repeat

@@ -178,6 +178,7 @@ def _alike(operands: Sequence[Any]) -> list[Scalar]:
 
 
 def infix(symbol: str, a: Any, b: Any, kind: Kind | None = None) -> Scalar:
+    """Returns the formula of a binary operator."""
     for x, number, symbols in ((a, b, ("*", "/")), (b, a, ("*",))):
         if symbol in symbols and isinstance(number, int | float) and number == 1:
             return _alike([x])[0]
@@ -192,6 +193,7 @@ def call(name: str, *operands: Any) -> Scalar:
 
 
 def where(condition: Scalar, a: Any, b: Any) -> Scalar:
+    """Returns the formula that chooses between two others."""
     alike = _alike((a, b))
     return make("call", alike[0].kind, (condition.widened("bool"), *alike), "where")
 
@@ -202,10 +204,12 @@ def choose(condition: Scalar, a: Scalar, b: Any) -> Scalar:
 
 
 def from_zero(index: Index) -> Scalar:
+    """Returns the condition that an index is not negative."""
     return ALWAYS if at_most(0, index.bounds[0]) else make("from_zero", "bool", indices=[index])
 
 
 def below(index: Index, limit: Index | Size) -> Scalar:
+    """Returns the condition that an index is less than a size."""
     if at_most((index - limit).bounds[1], -1):
         return ALWAYS
     return make("below", "bool", indices=[index, Index.of(limit)])

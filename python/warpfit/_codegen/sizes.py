@@ -32,6 +32,7 @@ def _expanded(size: sympy.Expr) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
+    """Multiplies sizes."""
     return tidy(math.prod(sizes))
 
 
@@ -79,6 +80,7 @@ def divided(size: Size, divisor: Size) -> Size | None:
 
 
 def divides(divisor: Size, *sizes: Size) -> bool:
+    """Tells whether each size is a multiple of the divisor in every call."""
     return all(divided(size, divisor) is not None for size in sizes)
 
 

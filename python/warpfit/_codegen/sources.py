@@ -25,7 +25,7 @@ MOST_NARROW_INDEX = 2**30
 
 @dataclass(frozen=True)
 class Source:
-    """A call passes `buffers`, then `lengths`, then whether any of `extents` needs 64 bits."""
+    """Is a template. A call passes `buffers`, `lengths`, and whether `extents` need 64 bits."""
 
     name: str
     text: str
@@ -64,6 +64,8 @@ def _opened(owner: _native.Runtime, files: tuple[tuple[str, str], ...]) -> _nati
 
 
 class Draft:
+    """Collects a template's parameters and declaration while its body is written."""
+
     def __init__(
         self, nest: LoopNest, order: LoopOrder, first: str = "", operands: Sequence[Buffer] = ()
     ) -> None:

@@ -54,7 +54,7 @@ CHECKS = Buffer((), torch.int32, ())
 
 
 class Reference(NamedTuple):
-    """A buffer, or a view of one, as PyTorch is given it."""
+    """Is a buffer, or a view of one, as PyTorch is given it."""
 
     buffer: Buffer
     shape: Shape
@@ -104,6 +104,7 @@ class Tensor:
 
 
 def load(buffer: Buffer, index: Index) -> Scalar:
+    """Returns the formula that reads a buffer's element."""
     return scalars.make("load", scalars.kind_of(buffer.dtype), (), buffer, [index])
 
 
@@ -115,10 +116,12 @@ def view(x: Tensor, shape: Sequence[Size], locate: Callable[[Position], Sequence
 
 
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """Views x in another shape."""
     return x if x.shape == tuple(shape) else view(x, shape, lambda at: reshaped(at, shape, x.shape))
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Views x with its axes in another order."""
     back = _inverse(order)
     return view(x, [x.shape[axis] for axis in order], lambda at: [at[axis] for axis in back])
 
@@ -159,6 +162,7 @@ def retyped(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def copied(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns a copy of x, which a kernel may store."""
     return pointwise(lambda value: value, x, dtype=dtype or x.dtype)
 
 
@@ -168,6 +172,7 @@ def as_stored(x: Tensor) -> Tensor:
 
 
 def filled(shape: Sequence[Size], value: Any, dtype: torch.dtype) -> Tensor:
+    """Returns a tensor whose elements are all that value."""
     element = scalars.constant(value, scalars.kind_of(dtype)).held_in(dtype)
     return Tensor(tuple(shape), dtype, (), lambda read, at: element)
 

@@ -13,9 +13,6 @@ get_decompositions = _decomp.get_decompositions
 is_fake = fake_tensor.is_fake
 min_cut_partition = partitioners.min_cut_rematerialization_partition
 
-# A trace raises these where the code reads a tensor's elements.
-DATA_DEPENDENT = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
-
 
 def fake_mode_of(values: Iterable[Any]) -> fake_tensor.FakeTensorMode:
     """Returns the mode in which the first fake tensor among the values was made."""

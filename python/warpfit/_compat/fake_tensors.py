@@ -78,6 +78,8 @@ def _key(value: Any) -> Any:
 
 
 class RememberingMode(FakeTensorMode):
+    """Makes fake tensors, and looks the layout of a repeated result up."""
+
     def __init__(self, environment: ShapeEnv, traced_sizes: Mapping[sympy.Symbol, int]) -> None:
         super().__init__(shape_env=environment, static_shapes=True)
         self.cache_enabled = False  # With symbols, its keys cost more than they save.

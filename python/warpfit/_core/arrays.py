@@ -1,4 +1,4 @@
-"""What the binding needs from an array's own library: PyTorch, CuPy or NumPy."""
+"""Gives the binding what it needs from an array's own library: PyTorch, CuPy or NumPy."""
 
 import sys
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ _DTYPE_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 
 
 def is_torch(array: object) -> bool:
+    """Tells whether it is a tensor, without importing PyTorch."""
     return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
 
@@ -21,28 +22,31 @@ def _owner(value: object) -> Any:
 
 
 def is_array(value: object) -> bool:
-    """Of CuPy or NumPy."""
+    """Tells whether it is an array of CuPy or NumPy."""
     return _owner(value) is not None
 
 
 def is_on_gpu(array: Any) -> bool:
+    """Tells whether the array lies on a GPU."""
     return bool(array.__dlpack_device__()[0] == _CUDA)
 
 
 def library_of(array: object) -> Any:
+    """Returns the module `cupy` or `numpy`, whichever owns the array."""
     if (library := _owner(array)) is not None:
         return library
     raise ArgumentError(f"a {type(array).__name__} is not a PyTorch, CuPy or NumPy array")
 
 
 def stream_of(array: Any) -> int:
-    """The stream on which the array's library is now queuing work."""
+    """Returns the stream on which the array's library is now queuing work."""
     if is_torch(array):
         return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
     return int(library_of(array).cuda.get_current_stream(array.device.id).ptr)
 
 
 def capsule_of(array: Any) -> object:
+    """Exports the array as a DLPack capsule."""
     if is_torch(array):
         return sys.modules["torch"].utils.dlpack.to_dlpack(array.detach())
     # The kernel runs on the array's own stream, so there is nothing to wait for.
@@ -75,7 +79,7 @@ def is_negated(value: Any) -> bool:
 
 
 def dense(value: Any) -> Any:
-    """The same values without strides, copied only if need be."""
+    """Returns the same values without strides, copied only if need be."""
     if isinstance(value, list | tuple):
         return [dense(member) for member in value]
     if value is None:
@@ -88,7 +92,7 @@ def dense(value: Any) -> Any:
 
 
 def empty(beside: Any, code: int, bits: int, shape: Sequence[int]) -> Any:
-    """A new array of a DLPack dtype, from the same library and on the same device as `beside`."""
+    """Allocates an array of a DLPack dtype, with the library and the device of `beside`."""
     name = "bool" if code == _BOOL else f"{_DTYPE_FAMILIES[code]}{bits}"
     if is_torch(beside):
         return beside.new_empty(shape, dtype=getattr(sys.modules["torch"], name))

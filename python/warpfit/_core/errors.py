@@ -2,28 +2,29 @@
 
 
 class Error(RuntimeError):
-    """Anything that warpfit refuses or fails to do."""
+    """Is raised for anything that warpfit refuses or fails to do."""
 
 
 class ArgumentError(Error, ValueError):
-    """A wrong shape, dtype, device, layout or value."""
+    """Is raised for a wrong shape, dtype, device, layout or value."""
 
 
 class FrozenError(Error):
-    """The mode is frozen and the cache lacks this call. Nothing may fall back from this."""
+    """Is raised if a frozen cache lacks a call. Nothing may fall back from this."""
 
 
 class Declined(Exception):
-    """Some work is left to stock, as foreseen. The message is the reason that the report gives."""
+    """Leaves some work to stock, as foreseen. The message is the reason in the report."""
 
 
 _BY_STATUS: dict[int, type[Error]] = {1: ArgumentError, 2: ArgumentError, 7: FrozenError}
 
 
 def from_status(status: int, message: bytes) -> Error:
+    """Makes the exception for one of the C library's status codes."""
     return _BY_STATUS.get(status, Error)(message.decode(errors="replace"))
 
 
 def summary(error: BaseException) -> str:
-    """The first line of another library's error, short enough for a row of the report."""
+    """Returns the first line of another library's error, short enough for the report."""
     return str(error).strip().partition("\n")[0][:200]

@@ -8,7 +8,7 @@ from warpfit._core.errors import Declined, Error, FrozenError, summary
 
 @dataclass(eq=False)
 class Entry:
-    """One row of the report. Its holder adds to `calls`."""
+    """Is one row of the report. Its holder adds to `calls`."""
 
     subject: str
     replaced: bool

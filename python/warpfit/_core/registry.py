@@ -22,6 +22,8 @@ _VERSION = 1
 
 
 class Entry(NamedTuple):
+    """Is one registered template."""
+
     folder: Path
     contract: dict[str, Any]
 

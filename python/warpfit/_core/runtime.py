@@ -18,7 +18,7 @@ _torch_graph_replays = 0
 
 
 class Device(Protocol):
-    """Names what the runtime reads of a `torch.device`."""
+    """Has what the runtime reads of a `torch.device`."""
 
     type: str
     index: int
@@ -27,6 +27,8 @@ class Device(Protocol):
 
 
 class Finding(NamedTuple):
+    """Is one line of `warpfit doctor`."""
+
     subject: str
     ok: bool
     detail: str

@@ -21,7 +21,7 @@ class _Parameter(NamedTuple):
 
 
 class Template:
-    """A CUDA template, which is compiled and tuned at the first call with each kind of argument.
+    """Runs a CUDA template, compiled and tuned at the first call with each kind of argument.
 
     Arguments go by name, or in the order of the declaration with the `out` tensors left out. Those
     are allocated unless they are given by name. A call returns them: one, a tuple, or None.

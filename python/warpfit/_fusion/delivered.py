@@ -1,4 +1,4 @@
-"""All that a module from `warpfit optimize` imports of warpfit.
+"""Offers all that a module from `warpfit optimize` imports of warpfit.
 
 Such modules outlive the release that wrote them. So this file keeps its place, these names keep
 their meaning, and a new argument needs a default. tests/python/delivered/ holds one to prove it.
@@ -30,7 +30,7 @@ def drop_in(
     is_replayable: bool,
     **signature: Any,
 ) -> nn.Module:
-    """`updated` has the places of the inputs that `run` changes."""
+    """Wraps the model. `updated` has the places of the inputs that `run` changes."""
     hooks.install()
     run = Replayed.of(run, device, updated) if is_replayable else run
     return Specialised(model, run, Signature(**signature), treespec_loads(results))

@@ -20,7 +20,7 @@ from warpfit._core import ledger, verify
 from warpfit._core.fallback import attempt
 from warpfit._hf import names, patching
 from warpfit._ops import boundaries
-from warpfit._ops.causal_conv import ACTIVATED, causal_conv
+from warpfit._ops.causal_conv import causal_conv
 from warpfit._ops.delta_rule import delta_rule
 from warpfit._ops.routing import BARE, REFERENCE, route
 from warpfit._ops.spec import spec_of
@@ -126,7 +126,7 @@ def _as_one_row(x: Tensor) -> Tensor:
 
 
 def _activation_obstacle(activation: Any) -> str | None:
-    return None if activation in ACTIVATED else f"its activation is {activation}"
+    return None if activation in names.ACTIVATED else f"its activation is {activation}"
 
 
 class Convolution(Replacement):
@@ -138,10 +138,10 @@ class Convolution(Replacement):
     def probe(stock: Callable[..., Any], sample: patching.Sample) -> tuple[Any, Any]:
         x, weight, bias = 9 * sample(2, 7, 5), sample(5, 4), sample(5)
         return (
-            [stock(x.mT, weight, bias, name).mT for name in ACTIVATED],
+            [stock(x.mT, weight, bias, name).mT for name in names.ACTIVATED],
             [
                 spec_of(causal_conv).reference(x, weight, bias, activated=a)[0]
-                for a in ACTIVATED.values()
+                for a in names.ACTIVATED.values()
             ],
         )
 
@@ -170,7 +170,7 @@ class Convolution(Replacement):
         def kernels() -> Tensor:
             offsets = None if samples is None else samples.offsets.to(x.device)
             rows = x if samples is None else _as_one_row(x)
-            y, _ = causal_conv(rows, weight, bias, offsets, activated=ACTIVATED[activation])
+            y, _ = causal_conv(rows, weight, bias, offsets, activated=names.ACTIVATED[activation])
             return y if rows is x else y.view(x.shape)
 
         def stock(x: Tensor) -> Tensor:
@@ -214,7 +214,7 @@ class ConvolutionStep(Replacement):
 
         def kernels() -> Tensor:
             slots = Slots(conv_state[None])
-            return conv_step(x, weight, bias, slots, activated=ACTIVATED[activation])
+            return conv_step(x, weight, bias, slots, activated=names.ACTIVATED[activation])
 
         tensors, obstacle = (x, conv_state, weight, bias), _activation_obstacle(activation)
         if is_on() and (x.shape[1] != 1 or route(*tensors) != BARE):

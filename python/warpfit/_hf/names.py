@@ -58,6 +58,14 @@ MASK_KEYWORDS = {
     *(*MAY_SKIP, "use_vmap", "allow_torch_fix"),
 }
 
+# What a trace meets. A layer's place in the cache is only passed on, so all layers share a trace.
+CACHE_CLASS, LAYER_INDEX = "transformers.cache_utils.Cache", "layer_idx"
+ATTENTION_CLASS = "transformers.modeling_utils.AttentionInterface"
+SDPA, SCALE = "transformers.integrations.sdpa_attention:sdpa_attention_forward", "scaling"
+EXPERTS_MODULE = "transformers.integrations.moe"
+QUERIES_MODULE = "transformers.utils.import_utils"  # It says which packages are installed.
+KERNEL_CHOICE = "_ACTIVE_KERNEL_FUNCS"  # a context variable
+
 # The loss.
 LOSSES = "transformers.loss.loss_utils"
 LOSS_TABLE, CAUSAL_LOSS_KEY, CAUSAL_LOSS = "LOSS_MAPPING", "ForCausalLM", "ForCausalLMLoss"
@@ -66,6 +74,7 @@ LOSS_FUNCTION = "loss_function"  # of a model
 # The functions of a gated delta-net layer are known by their first parameters.
 CONVOLUTION = ("hidden_states", "weight", "bias", "activation")
 CONVOLUTION_STEP = ("hidden_states", "conv_state", "weight", "bias", "activation")
+ACTIVATED = {None: False, "silu": True, "swish": True}  # whether each is SiLU, or none
 DELTA_RULE = ("query", "key", "value", "g", "beta")
 INITIAL_STATE, KEEPS_STATE = "initial_state", "output_final_state"
 NORMALISES = "use_qk_l2norm_in_kernel"

@@ -16,7 +16,10 @@ class LiveCall:
         raise TypeError(f"{self.__name__} is only made by a program")  # FX needs a callable.
 
 
-# The operands after the first are given in each comment.
+# The comments give the operands after the first. An adapter also notes in the node's `meta`:
+# - for attention, its "scale", and whether it "has_options" such as a bias;
+# - for a convolution, whether it is "activated" by SiLU, or None for another activation;
+# - for the delta rule, its "initial" state's keyword, and if it "keeps_state" and "normalises".
 ATTENTION = LiveCall("attention", is_pure=True)  # module, query, keys, values, mask
 ATTENTION_WITH_DROPOUT = LiveCall("attention_with_dropout")
 KV_UPDATE = LiveCall("kv_update", "update")  # new keys, new values, layer

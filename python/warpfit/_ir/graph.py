@@ -53,10 +53,12 @@ def described(operand: Any) -> Any:
 
 
 def is_tensor(node: Any) -> TypeGuard[Node]:
+    """Tells whether an operand is a node that gives one tensor."""
     return isinstance(node, Node) and "value" in node.meta
 
 
 def calls(node: Any, *targets: Any) -> TypeGuard[Node]:
+    """Tells whether an operand is a node that calls one of the targets."""
     return isinstance(node, Node) and node.op == "call_function" and node.target in targets
 
 
@@ -76,6 +78,7 @@ def results(node: Node) -> list[Node]:
 
 
 def is_last_dim(dim: Any, node: Node) -> bool:
+    """Tells whether `dim` names the node's last axis."""
     return dim in (-1, len(value(node).shape) - 1)
 
 

@@ -66,10 +66,12 @@ def _tf32_switch(of: str) -> Callable[[], bool]:
 
 
 def is_autocast_enabled() -> bool:
+    """Tells whether autocast is on for either kind of device."""
     return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
 
 
 def open_template(path: str | os.PathLike[str]) -> _native.Kernel:
+    """Opens a template once for each runtime."""
     return _opened(_runtime.shared(), os.fsencode(path))
 
 

@@ -10,9 +10,6 @@ from warpfit._ops.layout import dense_like, widened
 from warpfit._ops.sequences import count_sequences, each_sequence
 from warpfit._ops.spec import Gradients, Kernels, Needs, op
 
-# For the names that Transformers gives activations, whether it is SiLU or none.
-ACTIVATED = {None: False, "silu": True, "swish": True}
-
 
 def _forward(kernels: Kernels, x: Tensor, weight: Tensor, *args: Any) -> Any:
     bias, offsets, initial, activated, keeps_state = args

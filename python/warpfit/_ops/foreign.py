@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 
 
 def on_arrays(op: Callable[..., _Result], *args: Any, **options: Any) -> _Result:
-    """The results are arrays of the same library, and the work is on that library's stream."""
+    """Runs the op on that library's stream, and returns arrays of the same library."""
     values = (*args, *options.values())
     if any(isinstance(value, Tensor) for value in values):
         raise TypeError(f"{op.__name__} takes tensors or arrays, but got some of each")

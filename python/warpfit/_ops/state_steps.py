@@ -1,4 +1,4 @@
-"""One token's update of a convolution's state and of the delta rule's. They have no gradients."""
+"""Advances a convolution's state, or the delta rule's, by one token and without gradients."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from warpfit._core.runtime import builtin
 
 
 class Slots:
-    """States in [slots, batch, ...]. A step reads slot `position` and writes the next in turn."""
+    """Holds [slots, batch, ...]. A step reads slot `position` and writes the next in turn."""
 
     def __init__(self, states: Tensor, position: Tensor | None = None) -> None:
         self.states, self.position = states, position
@@ -15,7 +15,7 @@ class Slots:
 def conv_step(
     x: Tensor, weight: Tensor, bias: Tensor | None, slots: Slots, *, activated: bool = True
 ) -> Tensor:
-    """`causal_conv` for a length of 1. A state is each channel's last inputs: [channels, kept]."""
+    """Runs `causal_conv` on one token. A state is [channels, kept]: each one's last inputs."""
     y = x.new_empty(x.shape)
     builtin("conv_step")(
         x[:, 0], weight, bias, slots.states, slots.position, y[:, 0], int(activated)
@@ -33,7 +33,7 @@ def delta_step(
     log_speed: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`delta_rule` for a length of 1.
+    """Runs `delta_rule` on one token.
 
     With the last two, its gates are `-exp(log_speed) * softplus(g + bias)` and `sigmoid(beta)`.
     """

@@ -79,10 +79,12 @@ class Guards:
 
 
 def is_check(line: str) -> bool:
+    """Tells a line that checks from one that only fetches."""
     return line.endswith(": return MISS")
 
 
 def spelled_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Writes literal arguments as they stand in a call."""
     return f"*{literal(args)}, **dict({literal(tuple(kwargs.items()))})"
 
 

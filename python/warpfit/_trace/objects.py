@@ -29,14 +29,14 @@ _GETTERS = ("get_", "are_", "is_autocast_")
 
 @dataclass(frozen=True)
 class Identity:
-    """What `id` gives traced code, which can compare it and use it as a key."""
+    """Is what `id` gives traced code, which can compare it and use it as a key."""
 
     number: int
     variable: str
 
 
 class Dictionary(MutableMapping[Any, Any]):
-    """Stores become steps of the program, which is how one layer hands tensors to a later one."""
+    """Makes stores steps of the program, which is how a layer hands tensors to a later one."""
 
     def __init__(self, tracer: "Tracer", real: dict[Any, Any], source: Source) -> None:
         self._tracer, self._real, self._source = tracer, real, source
@@ -62,7 +62,7 @@ class Dictionary(MutableMapping[Any, Any]):
             raise KeyError(real)
         variable, label = self._source
         label = f"{label.removesuffix('._modules')}.{real}"
-        return self._tracer.stand_in(self._real[real], f"{variable}[{text}]", label)
+        return self._tracer.proxy_of(self._real[real], f"{variable}[{text}]", label)
 
     def _spelled(self, key: Any) -> tuple[Any, str]:
         """The key, and how a guard would write it."""
@@ -71,7 +71,7 @@ class Dictionary(MutableMapping[Any, Any]):
     def item(self, key: Any) -> Any:
         """`dict.__getitem__`, for a subclass that overrides it."""
         expression = f"dict.__getitem__({self._source.variable}, {literal(key)})"
-        return self._tracer.stand_in(dict.__getitem__(self._real, key), expression, str(key))
+        return self._tracer.proxy_of(dict.__getitem__(self._real, key), expression, str(key))
 
     def __iter__(self) -> Iterator[Any]:
         self._tracer.guards.equal(f"tuple({self._source.variable})", tuple(self._real))
@@ -93,7 +93,7 @@ class Reader:
 
     def __init__(self, tracer: "Tracer", real: Any, source: Source) -> None:
         self.tracer, self.real, self.source = tracer, real, source
-        self.stand_in: Any = None
+        self.proxy: Any = None
         tracer.holding(self)
 
     def attribute(self, name: str) -> Any:
@@ -101,7 +101,7 @@ class Reader:
         if name == "__class__":
             return type(real)
         if (tail := self.tracer.tail) is not None:
-            return tail.step(getattr, self.stand_in, name)
+            return tail.step(getattr, self.proxy, name)
         own = getattr(real, "__dict__", {})
         member = inspect.getattr_static(type(real), name, _ABSENT)
         if isinstance(member, property):
@@ -125,12 +125,12 @@ class Reader:
             self.tracer.refuse(f"it calls {self._label(name)}")
         return self._value(name, value, _member(variable, name))
 
-    def class_stand_in(self) -> Any:
+    def class_proxy(self) -> Any:
         cls = type(self.real)
-        return self.tracer.stand_in(cls, f"type({self.source.variable})", cls.__name__)
+        return self.tracer.proxy_of(cls, f"type({self.source.variable})", cls.__name__)
 
     def member(self, name: str) -> Any:
-        """A method or a property of the object's class, bound to the stand-in."""
+        """A method or a property of the object's class, bound to the proxy."""
         cls = type(self.real)
         member = inspect.getattr_static(cls, name)
         owner = self.tracer.met[id(cls)][1]
@@ -152,14 +152,14 @@ class Reader:
         if isinstance(member, FunctionType):
             return self.member(name)(*args, **kwargs)
         if name == "__bool__" and member is None:
-            return not hasattr(type(self.real), "__len__") or len(self.stand_in) > 0
+            return not hasattr(type(self.real), "__len__") or len(self.proxy) > 0
         if name == "__eq__" and member is vars(object)[name]:
-            return self.stand_in is args[0]
+            return self.proxy is args[0]
         kind = type(self.real).__qualname__
         return self.tracer.refuse(f"it computes with {self.source.label}, a {kind}")
 
     def call_module(self, *args: Any, **kwargs: Any) -> Any:
-        return self.tracer.call_module(self._trace_module, self.stand_in, args, kwargs)
+        return self.tracer.call_module(self._trace_module, self.proxy, args, kwargs)
 
     def _trace_module(self, *args: Any, **kwargs: Any) -> Any:
         own, variable = vars(self.real), self._own()
@@ -180,13 +180,13 @@ class Reader:
             return Dictionary(self.tracer, self.real, self.source).item
         if not isinstance(member, FunctionType | property | staticmethod | classmethod):
             self.tracer.refuse(f"it calls {self._label(name)}")
-        unbound = self.tracer.stand_in(member, expression, self._label(name))
-        return unbound.__get__(self.stand_in, type(self.real))
+        unbound = self.tracer.proxy_of(member, expression, self._label(name))
+        return unbound.__get__(self.proxy, type(self.real))
 
     def _value(self, name: str, value: Any, expression: str) -> Any:
         if name in self.tracer.adapters.passed_attributes:
             return self.tracer.number(value, expression, self._label(name))
-        return self.tracer.stand_in(value, expression, self._label(name))
+        return self.tracer.proxy_of(value, expression, self._label(name))
 
     def _own(self) -> str:
         variable = self.source.variable
@@ -199,7 +199,7 @@ class Reader:
 
 
 class ClassReader(Reader):
-    """For a class that is no library's, whose constants and methods anyone may edit."""
+    """Reads a class that is no library's, whose constants and methods anyone may edit."""
 
     def attribute(self, name: str) -> Any:
         cls, variable = self.real, self.source.variable
@@ -213,7 +213,7 @@ class ClassReader(Reader):
         value = getattr(cls, name)
         if isinstance(value, BuiltinFunctionType) and value.__self__ is self.real:
             self.tracer.refuse(f"it calls {cls.__name__}.{name}")
-        return self.tracer.stand_in(value, _member(variable, name), f"{cls.__name__}.{name}")
+        return self.tracer.proxy_of(value, _member(variable, name), f"{cls.__name__}.{name}")
 
     def special(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name in ("__or__", "__ror__"):  # A union, which only `isinstance` has a use for.
@@ -229,19 +229,19 @@ class ClassReader(Reader):
             made = cls(*args, **kwargs)
             if not made.state_dict():
                 expression = f"{self.source.variable}({spelled_arguments(args, kwargs)})"
-                return self.tracer.stand_in(made, expression, label)
+                return self.tracer.proxy_of(made, expression, label)
         return self.tracer.refuse(f"it makes a {label}")
 
 
 class LibraryReader(Reader):
-    """For a module of PyTorch or of the standard library, whose functions anyone may replace."""
+    """Reads a module of PyTorch or of the standard library, which anyone may patch."""
 
     def attribute(self, name: str) -> Any:
         if name == "__class__":
             return ModuleType
         value, expression = getattr(self.real, name), _member(self.source.variable, name)
         if not _is_librarys_own(value):
-            return self.tracer.stand_in(value, expression, self._label(name))
+            return self.tracer.proxy_of(value, expression, self._label(name))
         variable = self.tracer.guards.fetch(expression)
         self.tracer.guards.same(variable, value)
         if not (name.startswith(_GETTERS) and self.real.__name__.startswith("torch")):
@@ -262,17 +262,17 @@ def _member(variable: str, name: str) -> str:
 
 
 class Object:
-    """Stands in for a module, a configuration, or any other object written in Python."""
+    """Is the proxy of a module, a configuration, or any other object written in Python."""
 
     def __init__(self, reader: Reader) -> None:
         object.__setattr__(self, "reader", reader)
-        reader.stand_in = self
+        reader.proxy = self
 
     def __getattribute__(self, name: str) -> Any:
         reader = reader_of(self)
         # A library's `isinstance` reads this too, and needs the class itself.
         if name == "__class__" and TRACED in sys._getframe(1).f_globals:
-            return reader.class_stand_in()
+            return reader.class_proxy()
         return reader.attribute(name)
 
     def __setattr__(self, name: str, _: Any = None) -> None:
@@ -284,12 +284,13 @@ class Object:
 
 
 def reader_of(instance: Object) -> Reader:
+    """Returns the reader behind a proxy."""
     reader: Reader = object.__getattribute__(instance, "reader")
     return reader
 
 
 def real_of(value: Any) -> Any:
-    """The object behind a stand-in for one, through tuples too."""
+    """Returns the object behind a proxy for one, through tuples too."""
     if type(value) is tuple:
         return tuple(map(real_of, value))
     return reader_of(value).real if type(value) is Object else value

@@ -1,6 +1,6 @@
 """Makes the proxies that traced code gets in place of live objects.
 
-A stand-in answers as its object would, and turns each answer into a guard. So a trace holds for any
+A proxy answers as its object would, and turns each answer into a guard. So a trace holds for any
 layer that answers alike, and nothing that traced code does can reach the model.
 """
 
@@ -29,7 +29,8 @@ _CACHED_FUNCTION = type(functools.cache(len))
 _CONSTANTS = (type, enum.Enum, BuiltinFunctionType, OpOverloadPacket, logging.Logger)
 
 
-def stand_in(tracer: "Tracer", value: Any, expression: str, label: str) -> Any:
+def proxy_of(tracer: "Tracer", value: Any, expression: str, label: str) -> Any:
+    """Returns what traced code gets for a value, which guards fetch by that expression."""
     guards = tracer.guards
     if is_literal(value):
         guards.equal(expression, value)
@@ -40,16 +41,16 @@ def stand_in(tracer: "Tracer", value: Any, expression: str, label: str) -> Any:
         if variable != source.variable:
             guards.require(f"{source.variable} is {variable}")
         return known
-    made = _new_stand_in(tracer, value, source)
+    made = _new_proxy(tracer, value, source)
     tracer.met[id(value)] = value, source.variable, made
     return made
 
 
-def _new_stand_in(tracer: "Tracer", value: Any, source: Source) -> Any:
+def _new_proxy(tracer: "Tracer", value: Any, source: Source) -> Any:
     guards, (variable, label), cls = tracer.guards, source, type(value)
 
     def part(name: str) -> Any:
-        return stand_in(tracer, getattr(value, name), f"{variable}.{name}", label)
+        return proxy_of(tracer, getattr(value, name), f"{variable}.{name}", label)
 
     if isinstance(value, Tensor):
         return tracer.input(value, source)
@@ -60,11 +61,11 @@ def _new_stand_in(tracer: "Tracer", value: Any, source: Source) -> Any:
         if not purity.is_pure(value):
             tracer.refuse_effect(label)
         return _constant(tracer, value, source)
-    stand_in(tracer, cls, f"type({variable})", label)
+    proxy_of(tracer, cls, f"type({variable})", label)
     if cls in (tuple, list):
         guards.require(f"len({variable}) == {len(value)}")
         items = [
-            stand_in(tracer, item, f"{variable}[{index}]", f"{label}[{index}]")
+            proxy_of(tracer, item, f"{variable}[{index}]", f"{label}[{index}]")
             for index, item in enumerate(value)
         ]
         return tuple(items) if cls is tuple else tracer.read_only(items, label)
@@ -106,7 +107,7 @@ def _constant(tracer: "Tracer", value: Any, source: Source) -> Any:
 
 
 def _function(tracer: "Tracer", given: FunctionType, source: Source) -> Any:
-    """The same code, reading its globals, closure and defaults through stand-ins."""
+    """The same code, reading its globals, closure and defaults through proxies."""
     function = STOCKS.get(given, given)
     name = function.__name__
     variable = tracer.guards.fetch(f"stock_of({source.variable}, {source.variable})")
@@ -131,15 +132,15 @@ def _function(tracer: "Tracer", given: FunctionType, source: Source) -> Any:
     for index, cell in enumerate(function.__closure__ or ()):
         expression = f"{variable}.__closure__[{index}].cell_contents"
         label = function.__code__.co_freevars[index]
-        content = stand_in(tracer, cell.cell_contents, expression, label)
+        content = proxy_of(tracer, cell.cell_contents, expression, label)
         cells[index].cell_contents = content
         tracer.invariant(functools.partial(_holds, cells[index], content), label)
     if function.__defaults__:
-        copy.__defaults__ = stand_in(
+        copy.__defaults__ = proxy_of(
             tracer, function.__defaults__, f"{variable}.__defaults__", name
         )
     if function.__kwdefaults__:
-        defaults = stand_in(tracer, function.__kwdefaults__, f"{variable}.__kwdefaults__", name)
+        defaults = proxy_of(tracer, function.__kwdefaults__, f"{variable}.__kwdefaults__", name)
         copy.__kwdefaults__ = {**defaults}
     return copy
 
@@ -165,7 +166,7 @@ class _Variable:
         if self._values:
             return self._values[-1]
         expression = f"{self._source.variable}.get(*{literal(default)})"
-        return stand_in(self._tracer, self._real.get(*default), expression, self._source.label)
+        return proxy_of(self._tracer, self._real.get(*default), expression, self._source.label)
 
     def set(self, value: Any) -> int:
         if (

@@ -30,6 +30,7 @@ def is_pure(value: Any) -> bool:
 
 
 def obstacle_in(code: CodeType) -> str | None:
+    """Says what the code does that a program would not repeat, if anything."""
     for name in code.co_names:
         if name in _IMPURE_NAMES:
             return f"uses {name}"

@@ -17,6 +17,8 @@ _WITH_EFFECTS = ("print", "open", "input", "breakpoint", "eval", "exec", "global
 
 
 class Globals(dict[str, Any]):
+    """Gives proxies for a function's globals as it reads them."""
+
     def __init__(self, tracer: "Tracer", function: FunctionType, variable: str) -> None:
         self._tracer, self._real, self._variable = tracer, function.__globals__, variable
         names = ("__name__", "__package__", "__spec__")  # Relative imports read these.
@@ -27,7 +29,7 @@ class Globals(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         if name in self._real:
             scope = self._tracer.guards.fetch(f"{self._variable}.__globals__")
-            return self._tracer.stand_in(self._real[name], f"{scope}[{name!r}]", name)
+            return self._tracer.proxy_of(self._real[name], f"{scope}[{name!r}]", name)
         if name in _WITH_EFFECTS:
             self._tracer.refuse(f"it calls {name}")
         if name in _SEEING_THROUGH:
@@ -39,12 +41,12 @@ def _import(tracer: "Tracer", name: str, *args: Any) -> Any:
     module = __import__(name, *args)
     whole = name if args[-1] == 0 else module.__name__  # `import a.b` binds a, and loads a.b.
     tracer.guards.fetch(f"import_module({whole!r})")
-    return tracer.stand_in(module, f"import_module({module.__name__!r})", module.__name__)
+    return tracer.proxy_of(module, f"import_module({module.__name__!r})", module.__name__)
 
 
 def _type(tracer: "Tracer", value: Any) -> Any:
     if type(value) is Object:
-        return reader_of(value).class_stand_in()
+        return reader_of(value).class_proxy()
     return tracer.type_of(value) if issubclass(type(value), Tensor) else value.__class__
 
 
@@ -98,7 +100,7 @@ class _Super:
         return reader.inherited(cls, name)
 
 
-# These would tell a stand-in from its object.
+# These would tell a proxy from its object.
 _SEEING_THROUGH: dict[str, Any] = {
     "type": _type,
     "isinstance": _isinstance,

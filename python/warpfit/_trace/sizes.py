@@ -14,12 +14,14 @@ from warpfit._trace.guards import Guards
 
 @dataclass
 class History:
+    """Remembers which sizes have varied between the calls that were traced."""
+
     last: dict[str, tuple[int, ...]] = field(default_factory=dict)
     varied: set[tuple[str, int]] = field(default_factory=set)
 
 
 class Sizes:
-    """Batch and length are the first argument's leading sizes. Others must be seen to vary."""
+    """Leaves the first argument's leading sizes symbolic, and those that were seen to vary."""
 
     def __init__(self, history: History) -> None:
         self.environment = Environment(

@@ -1,4 +1,4 @@
-"""Traces a call to ATen ops, on stand-ins and fake tensors, with symbolic lengths."""
+"""Traces a call to ATen ops, on proxies and fake tensors, with symbolic lengths."""
 
 import contextlib
 import inspect
@@ -32,7 +32,7 @@ from warpfit._trace.adapters import Adapters
 from warpfit._trace.guards import Guards, Source, is_library, spelled_arguments
 from warpfit._trace.objects import OWN_BACKWARD, TRACED
 from warpfit._trace.opaque import Opaque
-from warpfit._trace.proxies import stand_in
+from warpfit._trace.proxies import proxy_of
 from warpfit._trace.sizes import History, Sizes
 from warpfit._trace.tail import Tail, can_follow
 
@@ -93,7 +93,7 @@ class Tracer:
         self.guards, self.adapters = Guards(), adapters
         self.tail: Tail | None = None  # once a submodule has become an opaque call
         self._code: CodeType | None = None  # of the traced function
-        self.met: dict[int, tuple[Any, str, Any]] = {}  # object, variable and stand-in, by id
+        self.met: dict[int, tuple[Any, str, Any]] = {}  # object, variable and proxy, by id
         self._lessons = lessons
         self._sizes = Sizes(lessons.shapes)
         self._fake_mode = RememberingMode(self._sizes.environment, self._sizes.traced)
@@ -124,7 +124,7 @@ class Tracer:
         try:
             with isolated(), self._fake_mode, recording() as self._fx, _Watch(self):
                 positional, keywords = self._arguments(function, args, kwargs)
-                result = stand_in(self, function, "stock", "")(*positional, **keywords)
+                result = proxy_of(self, function, "stock", "")(*positional, **keywords)
                 self._fx.graph.output(self._argument(result))
             for holds, label in self._invariants:
                 if not holds():
@@ -143,7 +143,7 @@ class Tracer:
         return Trace(self.guards, self._fx.graph, is_lasting=self._is_lasting)
 
     def holding(self, holder: object) -> None:
-        """Notes a stand-in that has a live object among its attributes."""
+        """Notes a proxy that has a live object among its attributes."""
         self._holders.append(holder)
 
     def close(self) -> None:
@@ -151,8 +151,8 @@ class Tracer:
         for holder in (*self._holders, self):
             vars(holder).clear()
 
-    def stand_in(self, value: Any, expression: str, label: str) -> Any:
-        return stand_in(self, value, expression, label)
+    def proxy_of(self, value: Any, expression: str, label: str) -> Any:
+        return proxy_of(self, value, expression, label)
 
     def asked(self, function: Callable[..., Any], variable: str) -> Callable[..., Any]:
         """Stands for a function that reads the process's state. A guard calls it again."""
@@ -232,7 +232,7 @@ class Tracer:
         return items
 
     def passable(self, made: T, origin: str | fx.Node) -> T:
-        """Lets a stand-in be returned or given to `call`, where the program has the real thing."""
+        """Lets a proxy be returned or given to `call`, where the program has the real thing."""
         self._passable[id(made)] = made, origin
         return made
 
@@ -242,7 +242,7 @@ class Tracer:
     def number(self, value: Any, expression: str, label: str) -> Any:
         """An integer that is only passed on needs no guard. To use it restarts the trace."""
         if type(value) is not int or label in self._lessons.used_numbers:
-            return stand_in(self, value, expression, label)
+            return proxy_of(self, value, expression, label)
 
         def on_use() -> NoReturn:
             self._lessons.used_numbers.add(label)

@@ -211,4 +211,5 @@ def _can_be_captured(node: fx.Node) -> bool:
 
 
 def op_name(target: Any) -> str:
+    """Returns the name by which the report knows a call's target."""
     return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))

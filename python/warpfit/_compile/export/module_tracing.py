@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from warpfit._compat import pytree
-from warpfit._compat.aot import DATA_DEPENDENT, aot_function, as_compiling, is_fake
+from warpfit._compat.aot import aot_function, as_compiling, is_fake
+from warpfit._compat.fake_tensors import DATA_DEPENDENT
 from warpfit._compile.dynamo import aot, overrides
 from warpfit._compile.export import provenance, recurrent
 from warpfit._core.errors import Error, summary

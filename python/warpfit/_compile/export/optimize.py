@@ -26,7 +26,7 @@ class Region(NamedTuple):
 
 
 class Optimized(Specialised):
-    """Also keeps the program itself, to be shown and written out."""
+    """Keeps the program too, to be shown and written out."""
 
     program: Program
 

@@ -18,7 +18,7 @@ from warpfit._ir import calls as live
 from warpfit._ir.graph import Symbolic, Value, calls, value
 from warpfit._ir.running import compile_side_by_side
 from warpfit._ops import boundaries
-from warpfit._ops.causal_conv import ACTIVATED, causal_conv
+from warpfit._ops.causal_conv import causal_conv
 from warpfit._ops.delta_rule import delta_rule
 from warpfit._ops.linear import MATVEC_ROWS, linear
 from warpfit._ops.spec import OpSpec, no_kernels, spec_of
@@ -32,8 +32,11 @@ def compile_ahead(graph: fx.Graph) -> None:
     jobs = {job: device for node in graph.nodes for job, device in _jobs(node) if job not in _done}
     _done.update(jobs)
     for device in set(jobs.values()):
-        own = [functools.partial(_run, *job) for job in jobs if jobs[job] == device]
-        compile_side_by_side(lambda own=own: own, device)  # type: ignore[misc]
+        compile_side_by_side(functools.partial(_runs_on, device, jobs), device)
+
+
+def _runs_on(device: torch.device, jobs: dict[_Job, torch.device]) -> list[Callable[[], None]]:
+    return [functools.partial(_run, *job) for job, place in jobs.items() if place == device]
 
 
 def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
@@ -61,7 +64,9 @@ def _as_called(arguments: Any) -> Any:
 
 def _mixing(node: Node) -> tuple[OpSpec | None, Sequence[Any]]:
     """Finds what a linear-attention layer's live call comes to, on a sequence's first tokens."""
-    if not calls(node, live.CONVOLUTION, live.DELTA_RULE) or node.kwargs.get("initial_state"):
+    if not calls(node, live.CONVOLUTION, live.DELTA_RULE) or node.kwargs.get(
+        node.meta.get("initial", "")
+    ):
         return None, ()
     _, *given = node.args
     (batch, *_), _, device = value(given[0])
@@ -69,13 +74,8 @@ def _mixing(node: Node) -> tuple[OpSpec | None, Sequence[Any]]:
     if offsets is not None and batch != 1:
         return None, ()
     if node.target is live.DELTA_RULE:
-        keeps_state = bool(node.kwargs.get("output_final_state"))
-        return spec_of(delta_rule), (*given, offsets, None, keeps_state)
-    names = ("x", "weight", "bias", "activation")
-    named: Any = dict(zip(names, given, strict=False), **node.kwargs)
-    x, weight, bias, activation = map(named.get, names)
-    activated = ACTIVATED.get(activation, False)
-    return spec_of(causal_conv), (x, weight, bias, offsets, None, activated, False)
+        return spec_of(delta_rule), (*given, offsets, None, node.meta["keeps_state"])
+    return spec_of(causal_conv), (*given[:3], offsets, None, bool(node.meta["activated"]), False)
 
 
 def _project(options: dict[str, Any], *args: Any) -> None:

@@ -12,7 +12,6 @@ from warpfit._core.errors import Declined
 from warpfit._ir import calls as live
 from warpfit._ir.graph import aten, calls, erase, insert, narrow, replace, results, rewire, value
 from warpfit._ir.rules import matches, rule
-from warpfit._ops.causal_conv import ACTIVATED
 from warpfit._ops.decoding import attend
 from warpfit._ops.patterns import Capture, call, tensors
 from warpfit._ops.rope import rotary
@@ -23,6 +22,11 @@ _a, _b, _log_speed, _bias = tensors("a b log_speed bias")
 _update = Capture("update", inner=call(live.KV_UPDATE))
 _UPDATED = [call(operator.getitem, _update, index) for index in (0, 1)]
 _GATES = [-_log_speed.exp() * Capture("rate", inner=(_a + _bias).softplus(1, 20)), _b.sigmoid()]
+
+_UPDATES_STATE = (
+    *(live.CONVOLUTION, live.CONVOLUTION_STEP, live.DELTA_RULE),
+    *(live.UPDATE_CONV_STATE, live.UPDATE_STATE),
+)
 
 
 @rule(call(live.COUNT_TOKEN))
@@ -48,7 +52,7 @@ def fuse_attention(node: Any) -> bool:
     weightless = _norm_operands(_untransposed(v))
     if "norm" in options and weightless[1:3] == (None, options["norm"][2]):
         v, options["norm_v"] = _untransposed(weightless[0]), True
-    scale, (output,) = node.kwargs.get("scaling"), node.users
+    scale, (output,) = node.meta["scale"], node.users
     scale = value(q).shape[-1] ** -0.5 if scale is None else scale  # type: ignore[operator]
     args = q, k[0] if k else None, v, keys, values, masks[0], scale
     replace(output, insert(node, attend, *args, like=value(output), **options))
@@ -93,20 +97,20 @@ def _peel(heads: list[Any]) -> tuple[list[Node], dict[str, Any]]:
 @rule(call(live.CONVOLUTION_STEP))
 def fuse_convolution(node: Node) -> bool:
     """Lets a kernel advance the convolution's state."""
-    names = ("x", "conv_state", "weight", "bias", "activation")
-    given: Any = dict.fromkeys(names) | dict(zip(names, node.args[1:], strict=False)) | node.kwargs
-    x, slots, weight, bias, activation = given.values()
-    if activation in ACTIVATED and value(x).shape[1] == 1:
-        options: Any = {"like": value(node), "activated": ACTIVATED[activation]}
+    _, x, slots, weight, bias, _ = node.args
+    if node.meta["activated"] is not None and value(x).shape[1] == 1:
+        options: Any = {"like": value(node), "activated": node.meta["activated"]}
         replace(node, insert(node, conv_step, x, weight, bias, slots, **options))
         erase(node)
     return True
 
 
-@rule(call(live.DELTA_RULE, initial_state=Capture("slots", inner=call(live.READ_STATE))))
-def fuse_delta_rule(node: Any, slots: Node) -> bool:
+@rule(call(live.DELTA_RULE))
+def fuse_delta_rule(node: Any) -> bool:
     """Lets a kernel write the recurrent state, in place of the model's own update of the cache."""
-    if len(node.users) != 2 or slots.args[4] != 0 or not node.kwargs.get("use_qk_l2norm_in_kernel"):
+    slots = node.kwargs.get(node.meta["initial"])
+    is_cached = calls(slots, live.READ_STATE) and slots.args[4] == 0
+    if not is_cached or len(node.users) != 2 or not node.meta["normalises"]:
         return False
     output, final = results(node)
     updates = [(user.target, user.args[2:], user.kwargs) for user in final.users]
@@ -141,9 +145,3 @@ def require_known_state(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target is live.OPAQUE or node.target in reasons:
             raise Declined(reasons.get(node.target) or node.meta["reason"])
-
-
-_UPDATES_STATE = (
-    *(live.CONVOLUTION, live.CONVOLUTION_STEP, live.DELTA_RULE),
-    *(live.UPDATE_CONV_STATE, live.UPDATE_STATE),
-)

@@ -1,12 +1,14 @@
 """Stands for Transformers' table of attention functions, which choose kernels by the mask."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from warpfit._hf import names
 from warpfit._ir.calls import ATTENTION, ATTENTION_WITH_DROPOUT
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Functions:
             kind = ATTENTION if _is_zero(kwargs.get("dropout", 0)) else ATTENTION_WITH_DROPOUT
             step = tracer.call(kind, attend, module, query, key, value, *args, **kwargs)
             step.meta["has_options"] = any(map(step.kwargs.get, _options_of_sdpa()))
+            step.meta["scale"] = step.kwargs.get(names.SCALE)
             batch, heads, length, _ = query.shape
             shape = batch, length, heads, tracer.describe(value)[0][-1]
             output = tracer.result(step, 0, shape, _result_dtype(query), query.device)
@@ -54,9 +57,8 @@ def _is_zero(rate: Any) -> bool:
 
 def _options_of_sdpa() -> set[str]:
     """It ignores the keywords that it does not name."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    return inspect.signature(sdpa_attention_forward).parameters.keys() - {"scaling", "is_causal"}
+    sdpa = pkgutil.resolve_name(names.SDPA)
+    return inspect.signature(sdpa).parameters.keys() - {names.SCALE, "is_causal"}
 
 
 def _result_dtype(query: Tensor) -> torch.dtype:

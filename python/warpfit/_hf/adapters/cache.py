@@ -16,7 +16,7 @@ def adapt(tracer: "Tracer", cache: Any, source: "Source") -> Any:
     """Returns the proxy of a cache, which a layer may only update."""
 
     def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        step = tracer.call(KV_UPDATE, stand_in, keys, values, *args, **kwargs)
+        step = tracer.call(KV_UPDATE, proxy, keys, values, *args, **kwargs)
         # The results' length is unknown, which only an attention function can live with.
         return tuple(
             tracer.result(
@@ -30,8 +30,8 @@ def adapt(tracer: "Tracer", cache: Any, source: "Source") -> Any:
     attributes = {"update": update, "__class__": type(cache), **states.attributes()}
     if "layers" in attributes:
         attributes = _accessors(tracer, states, attributes["layers"], type(cache)) | attributes
-    stand_in = states.stand_in = tracer.opaque(reason, **attributes)
-    return stand_in
+    proxy = states.proxy = tracer.opaque(reason, **attributes)
+    return proxy
 
 
 def _accessors(tracer: "Tracer", states: States, layers: Any, kind: type) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _accessors(tracer: "Tracer", states: States, layers: Any, kind: type) -> dic
         return 0
 
     def increase_count(layer_idx: Any, state_idx: Any) -> None:
-        tracer.call(COUNT_TOKEN, states.stand_in, layer_idx, state_idx)
+        tracer.call(COUNT_TOKEN, states.proxy, layer_idx, state_idx)
 
     readers = get_conv_state, get_recurrent_state, is_recording_past, get_recurrent_states_to_keep
     return {x.__name__: x for x in (*readers, increase_count) if hasattr(kind, x.__name__)}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from warpfit._hf import names
 from warpfit._ir import calls
 
 if TYPE_CHECKING:
@@ -15,11 +16,15 @@ if TYPE_CHECKING:
 
 def convolution(tracer: "Tracer", live: Any, _: "Source") -> Callable[..., Tensor]:
     """Returns its proxy. The transposes are traced, so that they cancel the model's own."""
-    kind = calls.CONVOLUTION_STEP if hasattr(live, "advance") else calls.CONVOLUTION
+    is_step = hasattr(live, "advance")
+    kind = calls.CONVOLUTION_STEP if is_step else calls.CONVOLUTION
+    parameters = (names.CONVOLUTION_STEP if is_step else names.CONVOLUTION)[1:]
 
     def convolve(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         x = hidden_states.transpose(1, 2)
+        args += tuple(kwargs.pop(name, None) for name in parameters[len(args) :])
         step = tracer.call(kind, convolve, x, *args, **kwargs)
+        step.meta["activated"] = names.ACTIVATED.get(args[-1])
         return tracer.result(step, None, *tracer.describe(x)).transpose(1, 2)
 
     return convolve
@@ -32,8 +37,16 @@ def delta_rule(tracer: "Tracer", *_: Any) -> Callable[..., Any]:
         query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         step = tracer.call(calls.DELTA_RULE, mix, query, key, value, g, beta, **kwargs)
+        keeps_state, normalises = (
+            bool(kwargs.get(x)) for x in (names.KEEPS_STATE, names.NORMALISES)
+        )
+        step.meta |= {
+            "initial": names.INITIAL_STATE,
+            "keeps_state": keeps_state,
+            "normalises": normalises,
+        }
         output = tracer.result(step, 0, value.shape, query.dtype, query.device)
-        if not kwargs.get("output_final_state"):
+        if not keeps_state:
             return output, None
         shape = value.shape[0], value.shape[2], key.shape[3], value.shape[3]
         reason = "it reads its recurrent state itself"
@@ -54,7 +67,7 @@ class States:
         self._tracer, self._cache, self._source = tracer, cache, source
         self._reason = f"it does more with {source.label} than update it"
         self._has_updated = False
-        self.stand_in: Any = None
+        self.proxy: Any = None
         tracer.holding(self)
 
     def attributes(self) -> dict[str, Any]:
@@ -82,12 +95,12 @@ class States:
         elif length < conv_kernel_size:
             length = conv_kernel_size
         self._has_updated = True
-        arguments = calls.UPDATE_CONV_STATE, self.stand_in, inputs, layer_idx, state_idx
+        arguments = calls.UPDATE_CONV_STATE, self.proxy, inputs, layer_idx, state_idx
         step = self._tracer.call(*arguments, conv_kernel_size=conv_kernel_size)
         return self._tracer.result(step, None, (*leading, length), dtype, device)
 
     def update_recurrent_state(self, *args: Any, **kwargs: Any) -> Any:
-        step = self._tracer.call(calls.UPDATE_STATE, self.stand_in, *args, **kwargs)
+        step = self._tracer.call(calls.UPDATE_STATE, self.proxy, *args, **kwargs)
         return self._tracer.passable(self._tracer.opaque(self._reason), step)
 
     def _records_past(self, layer_idx: Any) -> bool:
@@ -101,9 +114,7 @@ class States:
 
         def states(kind: str) -> Any:
             def state(index: Any) -> Any:
-                step = tracer.call(
-                    calls.READ_STATE, held_state, self.stand_in, layer_idx, kind, index
-                )
+                step = tracer.call(calls.READ_STATE, held_state, self.proxy, layer_idx, kind, index)
                 return tracer.passable(tracer.opaque(self._reason), step)
 
             return self._each(state)

@@ -37,6 +37,8 @@ def _with_one(x: Tensor, value: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Case:
+    """Is one call that a template is checked on."""
+
     sizes: dict[str, int]
     numbers: dict[str, Any] = field(default_factory=dict)
     dtype: str = "f32"  # for each type variable that allows it

@@ -37,6 +37,8 @@ Report = Callable[..., None]
 
 
 class Gate:
+    """Takes a template through the stages, and reports each."""
+
     def __init__(self, job: dict[str, Any], report: Report) -> None:
         self._job, self._report, self._path = job, report, Path(job["template"])
         self._places = self._open_places()

@@ -15,6 +15,8 @@ from typing import Any
 
 @dataclass
 class Stage:
+    """Counts the cases of one stage."""
+
     name: str
     passed: int = 0
     skipped: int = 0
@@ -22,6 +24,8 @@ class Stage:
 
 @dataclass
 class Outcome:
+    """Holds what the child process has reported."""
+
     stages: list[Stage] = field(default_factory=list)  # those that it passed
     notes: list[str] = field(default_factory=list)
     failure: dict[str, str] | None = None  # its stage, case and cause

@@ -23,15 +23,17 @@ POISONS = (0xFF, 0x3C)
 
 
 class Failure(Exception):
-    """The template is wrong."""
+    """Says that the template is wrong."""
 
 
 class Skipped(Exception):
-    """The declaration or the reference does not take this case."""
+    """Says that the declaration or the reference does not take this case."""
 
 
 @dataclass(frozen=True)
 class Place:
+    """Is a back end and a device on which the template runs."""
+
     name: str
     device: torch.device
     kernel: _native.Kernel
@@ -66,6 +68,8 @@ class _Fenced:
 
 
 class Trial:
+    """Runs one case in one place."""
+
     def __init__(self, inventor: Inventor, place: Place, case: Case) -> None:
         self._inventor, self._place, self._case = inventor, place, case
         self.arguments = inventor.arguments(case)

@@ -12,6 +12,7 @@ from warpfit._hf import names
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    """Adds `warpfit doctor` to the parser."""
     summary = "check the driver, the compilers and the cache, and run a kernel on each device"
     add_parser("doctor", help=summary, description=summary).set_defaults(execute=_execute)
 

@@ -11,6 +11,7 @@ from warpfit._tools.cli import values
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    """Adds `warpfit optimize` to the parser."""
     summary = "profile a model, generate fused kernels for it, and measure them"
     parser = add_parser("optimize", help=summary, description=summary)
     add = parser.add_argument

@@ -17,6 +17,7 @@ from warpfit._core import verify
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    """Adds `warpfit run` to the parser."""
     summary = "run a script with warpfit.auto imported first"
     epilog = "Put a launcher in front: torchrun --nproc-per-node 8 -m warpfit run train.py"
     parser = add_parser("run", help=summary, description=summary, epilog=epilog)

@@ -15,7 +15,7 @@ _SCALAR = 3
 
 
 class Line(NamedTuple):
-    """A workload's line without its label. Values are as TOML spells them."""
+    """Is a workload's line without its label. Values are as TOML spells them."""
 
     template: str
     values: tuple[tuple[str, str], ...]

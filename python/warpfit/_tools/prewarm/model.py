@@ -17,8 +17,9 @@ from warpfit._tools.prewarm.ranges import Shape, stretched
 
 
 class HollowModel:
-    """Its parameters, gradients and moments are all views of one block of zeros, so a model of any
-    size takes about as much memory as its largest matrix.
+    """Runs a model of any size in about as much memory as its largest matrix takes.
+
+    Its parameters, gradients and moments are all views of one block of zeros.
     """
 
     def __init__(self, path: Path, device: str, dtype: str | None, autocast: str | None) -> None:

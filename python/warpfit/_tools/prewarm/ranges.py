@@ -15,6 +15,8 @@ _SHORT = 32
 
 
 class Shape(NamedTuple):
+    """Holds the sizes of a model's input."""
+
     batch: int
     tokens: int
 
