@@ -299,7 +299,7 @@ class TestRegistered:
             rows = Rows()
             assert_near(forward_and_backward(compiled, x)(), expected, 1e-5)
             calls = rows.replaced("the reference of mish")["the registered template"]
-            assert calls == 2 - works_in_place
+            assert calls == 2
 
     def test_its_contract_is_that_of_the_first_release(self, folder):
         """Registered folders outlive a release. Another layout needs a version and a migration."""
