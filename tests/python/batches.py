@@ -36,3 +36,7 @@ def padded(device, *padding):
     is_scored = (mask != 0) & (mask.roll(1, 1) != 0)
     labels = ids.masked_fill(~is_scored, -100)
     return {"input_ids": ids, "attention_mask": mask, "labels": labels, "use_cache": False}
+
+
+def restarting(lengths, device):
+    return torch.cat([torch.arange(length, device=device) for length in lengths])[None]

@@ -21,13 +21,13 @@ attention, loss = transformers.AttentionInterface()["sdpa"], loss_utils.ForCausa
 options = {{}}
 {change}
 
-import batches, test_packing, warpfit.auto
+import batches, warpfit.auto
 from steps import assert_like_stock, loss_and_backward
 
 device = torch.device({device!r})
 model = batches.other("mistral", device, sliding_window=4)
 assert_like_stock(model, loss_and_backward(**batches.padded(device, *batches.RIGHT), **options))
-ids, positions = batches.tiny_models.tokens(1, 9, device), test_packing.restarting([4, 5], device)
+ids, positions = batches.tiny_models.tokens(1, 9, device), batches.restarting([4, 5], device)
 packed = model(ids, position_ids=positions, **options).logits
 torch.testing.assert_close(packed[:, 4:], model(ids[:, 4:], **options).logits, rtol=1e-4, atol=1e-4)
 assert warpfit.stats()["launches"]

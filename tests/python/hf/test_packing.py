@@ -6,7 +6,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from batches import PADDING, RIGHT, SKIPPED, gradients, other, padded, qwen
+from batches import PADDING, RIGHT, SKIPPED, gradients, other, padded, qwen, restarting
 from steps import Rows, assert_like_stock, assert_near, loss_and_backward
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -23,10 +23,6 @@ PACKING = "packed samples"
 BOUNDED = {"boundaries for every layer": 1}
 
 pytestmark = pytest.mark.usefixtures("sdpa_masks")
-
-
-def restarting(lengths, device):
-    return torch.cat([torch.arange(length, device=device) for length in lengths])[None]
 
 
 def offsets(lengths, device):

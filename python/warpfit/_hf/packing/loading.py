@@ -54,17 +54,23 @@ class Sampler(data.Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since a DataLoader with workers makes an iterator that it never starts.
-        rows = self.of_all_ranks(self._epoch)
+        rows = self._of_all_ranks(self._epoch)
         self._epoch += 1
         yield from rows[self._rank :: self._world_size]
 
-    def of_all_ranks(self, epoch: int) -> list[list[int]]:
+    def _of_all_ranks(self, epoch: int) -> list[list[int]]:
         """Returns this epoch's rows before they are dealt to the ranks."""
         chance, count = random.Random(f"{self._seed} {epoch}"), self._steps * self._world_size
         rows = bins.fill(self._lengths, self._budget, chance) if epoch else self._first
         rows = bins.spread(rows if len(rows) <= count else self._first, count)
         chance.shuffle(rows)
         return rows
+
+
+class _WholeJob(Sampler):
+    def rows(self) -> list[list[int]]:
+        """Returns the first epoch's rows of all ranks."""
+        return self._of_all_ranks(0)
 
 
 class Collator:
@@ -128,10 +134,10 @@ class Dataset(data.Dataset[dict[str, Tensor]]):
         lengths = [_length(samples[i]) for i in indices] if lengths is None else list(lengths)
         if len(lengths) != len(indices):
             raise ValueError(f"there are {len(lengths)} lengths for {len(indices)} samples")
-        sampler = Sampler(
+        job = _WholeJob(
             lengths, budget, truncate=truncate, seed=seed, rank=0, world_size=world_size
         )
-        self._rows = sampler.of_all_ranks(0)
+        self._rows = job.rows()
         self._samples, self._collate = samples, Collator(budget, truncate=truncate)
 
     def __len__(self) -> int:
