@@ -9,6 +9,7 @@ KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+has_storage = torch._C._has_storage
 assert_on_device = torch._assert_async
 
 

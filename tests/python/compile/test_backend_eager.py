@@ -128,6 +128,42 @@ def test_a_pointwise_result_lies_as_eagers_whatever_its_operands_do(randn):
         assert check(function, lambda shape=shape: [randn(3, 4, 5), randn(*shape)]).launches
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_any_result_lies_as_eagers_and_so_do_its_views_and_copies(dynamic, randn):
+    def function(x):
+        y = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0]
+        return y, y[1:], y.flatten(), y.t().contiguous(), y.sin()
+
+    assert check(function, lambda: [randn(3, 5, learns=True).t()], dynamic=dynamic).launches
+
+
+def test_asking_eager_for_a_layout_draws_nothing(randn):
+    def function(x):
+        return F.dropout2d(x, 0.5), torch.rand_like(x)
+
+    check(function, lambda: [randn(2, 3, 4, 5).transpose(1, 3)])
+
+
+@pytest.mark.parametrize("second", [lambda x: x[:, 0], lambda x: x[:, 1]], ids=["same", "between"])
+def test_arguments_may_cease_to_overlap(second, randn):
+    def function(x, y):
+        return y.add_(1) * 2, x + 1
+
+    def sharing():
+        whole = randn(3, 2)
+        return [whole[:, 0], second(whole)]
+
+    check(function, sharing, lambda: [randn(3, 2)[:, 0], randn(3, 2)[:, 0]], dynamic=True)
+
+
+def test_written_arguments_may_be_separate_rows_of_one_tensor(randn):
+    def function(keys, values):
+        return keys.mul_(2) + values.add_(1)
+
+    calls = (lambda: [*randn(2, 3, 4)], lambda: [*randn(4, 3, 4)[1::2]])
+    assert check(function, *calls, lambda: [randn(3, 4), randn(3, 4)]).launches
+
+
 def test_arguments_may_begin_to_overlap(randn):
     def function(x, y):
         x[0] = 7
@@ -261,6 +297,13 @@ def test_a_selected_position_out_of_range_is_an_error(dynamic, randn):
 def test_a_dtype_that_eager_refuses_is_refused(function, octets):
     assert observe(function, [octets()]).error is not None
     check(function, lambda: [octets()])
+
+
+def test_a_layout_that_eager_refuses_is_refused(randn):
+    def function(x):
+        return F.max_pool3d(x, 2) + 1
+
+    check(function, lambda: [randn(2, 4, 4, 4).contiguous(memory_format=torch.channels_last)])
 
 
 def test_a_backward_pass_may_start_under_autocast(randn, device):

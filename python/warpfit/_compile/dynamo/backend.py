@@ -68,6 +68,7 @@ def _fused(module: fx.GraphModule, inputs: Sequence[Any], subject: str) -> Calla
         # A backward pass may start inside another compiled function.
         return boxed(disable(partial(_without_autocast, program)))
 
+    mutations.correct_layouts(module)
     overrides.put_into(module)
     rewritten = _with_written_kernels(module)
     mutations.keep_layouts(rewritten, module)

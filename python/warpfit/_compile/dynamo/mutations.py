@@ -8,16 +8,39 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from warpfit._codegen.eager_layouts import hint, order_of, orders
+from warpfit._codegen.eager_layouts import hint, layouts, order_of
 from warpfit._compat import pytree
-from warpfit._compat.tensors import version
-from warpfit._compile.dynamo.overrides import passes_on, resizes
+from warpfit._compat.tensors import has_storage, version
+from warpfit._compile.dynamo.overrides import passes_on
 from warpfit._core.errors import Declined
+
+
+def correct_layouts(module: fx.GraphModule) -> None:
+    """Has each new tensor lie as eager's, so that its views, copies and errors are eager's too."""
+    graph = module.graph
+    for node, real in layouts(graph, _value).items():
+        node.meta["order"], x = order_of(real), _example(node)
+        given = pytree.tree_leaves([_value(each) for each in _operands(node)])
+        shared = {each.untyped_storage() for each in given if isinstance(each, Tensor)}
+        is_new = x is not None and x.untyped_storage() not in shared and not passes_on(node)
+        if x is not None and is_new and _is_dense(real) and not _lies_in(x, order_of(real)):
+            with graph.inserting_after(node):
+                laid = graph.call_function(_laid_out, (node, order_of(real)))
+            laid.meta.update(node.meta)
+            node.replace_all_uses_with(laid, partial(operator.is_not, laid))
+    module.recompile()
+
+
+def _operands(node: fx.Node) -> list[fx.Node]:
+    """Lists the operands of the op that made it, which may have made several tensors."""
+    first = node.all_input_nodes[0]
+    return (first if isinstance(_value(first), tuple | list) else node).all_input_nodes
 
 
 def keep_layouts(module: fx.GraphModule, original: fx.GraphModule) -> None:
@@ -27,21 +50,25 @@ def keep_layouts(module: fx.GraphModule, original: fx.GraphModule) -> None:
     memory = _memory(original)
     holders = Counter(memory(x) for x in ends if x is not None)
     graph, output = module.graph, module.graph.output_node()
-    known = orders(original.graph, _example)
     for node, first, x in zip(_results(module), _results(original), examples, strict=True):
-        if x is not None and _is_dense(x) and holders[memory(x)] == 1 and not resizes(first):
+        if x is not None and x.dim() > 1 and _is_dense(x) and holders[memory(x)] == 1:
+            order = first.meta.get("order") or order_of(x)
             with graph.inserting_before(output):
-                laid = graph.call_function(_laid_out, (node, known.get(first) or order_of(x)))
+                laid = graph.call_function(_laid_out, (node, order))
             laid.meta.update(node.meta)
             output.replace_input_with(node, laid)
     module.recompile()
 
 
 def _laid_out(x: Tensor, order: list[int]) -> Tensor:
-    long = [axis for axis in order if hint(x.shape[axis]) > 1]
-    if long == [axis for axis in order_of(x) if axis in long]:
+    if _lies_in(x, order):
         return x
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def _lies_in(x: Tensor, order: list[int]) -> bool:
+    long = [axis for axis in order if hint(x.shape[axis]) > 1]
+    return long == [axis for axis in order_of(x) if axis in long]
 
 
 def require_no_casts(module: fx.GraphModule) -> None:
@@ -64,6 +91,10 @@ def precondition(module: fx.GraphModule) -> Callable[[Sequence[Any]], bool] | No
     written = [at for at, x in examples.items() if memory(x) in targets]
     if not written:
         return None
+    # AOTAutograd would trace two such arguments as one, which no later call need have.
+    for a, b in itertools.product(written, examples):
+        if a != b and _may_overlap(examples[a], examples[b]):
+            raise Declined("it was traced on a write to an argument that may overlap another")
     watched = [at for at, x in examples.items() if at in written or not isinstance(x, nn.Parameter)]
 
     # Where sizes vary, a view of a written argument is made again by the new tensor's offsets.
@@ -82,6 +113,15 @@ def precondition(module: fx.GraphModule) -> Callable[[Sequence[Any]], bool] | No
         return not any(a.start < b.stop and b.start < a.stop for a, b in pairs)
 
     return holds
+
+
+def _may_overlap(x: Tensor, y: Tensor) -> bool:
+    if x.untyped_storage() is not y.untyped_storage():
+        return False
+    first, last = sorted((x, y), key=lambda each: hint(each.storage_offset()))
+    is_apart = hint(first.storage_offset() + first.numel()) <= hint(last.storage_offset())
+    is_dense = all(_is_dense(each) and _lies_in(each, [*range(each.dim())]) for each in (x, y))
+    return not (is_apart and is_dense and x.dtype == y.dtype)
 
 
 def _memory(module: fx.GraphModule) -> Callable[[Tensor], torch.UntypedStorage]:
@@ -112,9 +152,20 @@ def _results(module: fx.GraphModule) -> list[Any]:
 
 def _example(node: Any) -> Tensor | None:
     """Gives the plain tensor that stood for it in Dynamo's run, if one did."""
-    x = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-    is_plain = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
-    return x if is_plain and not hasattr(x, "__tensor_flatten__") else None
+    return x if isinstance(x := _value(node), Tensor) else None
+
+
+def _value(node: Any) -> Any:
+    """Gives what stood for it in Dynamo's run, unless that holds a tensor which is not plain."""
+    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    return value if all(map(_is_plain, pytree.tree_leaves(value))) else None
+
+
+def _is_plain(x: Any) -> bool:
+    if not isinstance(x, Tensor):
+        return True
+    is_wrapper = x.is_nested or hasattr(x, "__tensor_flatten__") or not has_storage(x)
+    return x.layout == torch.strided and not is_wrapper
 
 
 def _is_dense(x: Tensor) -> bool:
@@ -124,7 +175,7 @@ def _is_dense(x: Tensor) -> bool:
         if size == 0 or (size > 1 and hint(x.stride(axis)) != step):
             return False
         step *= size
-    return x.dim() > 1
+    return True
 
 
 def _span(x: Tensor) -> range:

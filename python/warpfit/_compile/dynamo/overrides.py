@@ -144,11 +144,6 @@ def put_into(module: fx.GraphModule) -> None:
             each.recompile()
 
 
-def resizes(node: fx.Node) -> bool:
-    """Tells whether it is a resize, whose layout in Dynamo's run of the graph may be wrong."""
-    return node.target in (_interpolate, _upsample_bilinear)
-
-
 def passes_on(node: fx.Node) -> bool:
     """Tells whether it gives its input itself, though Dynamo's run of the graph has copied that."""
     is_dropout = _OVERRIDES.get(node.target, node.target) in (_dropout, _native_dropout)
