@@ -93,7 +93,9 @@ __forceinline__ auto as(const From& value) {
   } else if constexpr (kIsFloat<T>) {
     return f32(T(f32(value)));
   } else {
-    return Wide<T>(T(Select<kSame<T, bool>, From, i64>(value)));
+    // A float goes the way that it does in PyTorch, which shows where it is out of range.
+    using Between = Select<kSame<From, f32> && !kSame<T, u8> && !kSame<T, i64>, i32, i64>;
+    return Wide<T>(T(Select<kSame<T, bool>, From, Between>(value)));
   }
 }
 

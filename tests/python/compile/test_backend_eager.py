@@ -42,6 +42,10 @@ def test_an_integer_argument_may_change_its_sign_as_a_pad_or_a_position(randn):
     assert check(function, *calls, dynamic=True).launches
 
 
+def test_a_position_in_a_tensor_is_read_without_a_warning(randn):
+    check(lambda x, at: x.narrow(0, at, 2) + 1, lambda: [randn(5), torch.tensor(1)], dynamic=True)
+
+
 # ---- Writes and aliases ----
 
 
@@ -204,6 +208,14 @@ def test_bf16_is_rounded_before_a_step(device):
 
     x = torch.tensor([0.7, 0.9, 1.3], dtype=torch.bfloat16, device=device)
     assert check(function, lambda: [x]).launches
+
+
+def test_a_float_that_no_integer_holds_is_cast_as_in_eager(device):
+    def function(x):
+        return x.int(), x.half().int(), x.long()
+
+    values = [torch.inf, -torch.inf, 3e9, -3e9, -1.5]
+    assert check(function, lambda: [torch.tensor(values, device=device)]).launches
 
 
 def test_narrow_integers_wrap_before_and_after_each_op(octets, device):

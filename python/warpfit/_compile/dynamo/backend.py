@@ -10,6 +10,7 @@ from torch.compiler import disable
 
 from warpfit._codegen.lowering import Role
 from warpfit._compat.dynamo import RestartAnalysis, aot_module_simplified, boxed, traced_code
+from warpfit._compat.fake_tensors import DATA_DEPENDENT
 from warpfit._compile.dynamo import aot, mutations, overrides
 from warpfit._compile.dynamo.partitioning import partition
 from warpfit._compile.dynamo.programs import Program
@@ -43,6 +44,8 @@ def backend(
         fused = _fused(module, inputs, subject)
     except RestartAnalysis:
         raise
+    except DATA_DEPENDENT:
+        return partial(as_stock, "a size or a number in it depends on the data")
     except Exception as error:  # If the program is at fault, stock raises its own error.
         return partial(as_stock, ledger.decline(subject, error, calls=0, stage="tracing"))
 
