@@ -44,7 +44,7 @@ class Contest:
     epilogue: Kernel | None
 
     @property
-    def reads(self) -> set[Buffer]:
+    def reads(self) -> Set[Buffer]:
         return self.call.reads | self.template.reads
 
     @property

@@ -174,7 +174,7 @@ def _respell(node: Node) -> None:
 
 
 def _copies(cast: Node) -> bool:
-    names = (each.name for each in schema(cast.target).arguments)  # type: ignore[union-attr]
+    names = (each.name for each in schema(cast.target).arguments)
     given = dict(zip(names, cast.args, strict=False), **cast.kwargs)
     return bool(given.get("copy")) or given.get("memory_format") is not None
 

@@ -19,4 +19,5 @@ def built_in() -> dict[str, OpSpec]:
 
 def op_named(name: str) -> OpSpec:
     """Returns a built-in op or a registered one."""
-    return built_in().get(name) or registered.find(name.removeprefix(registered.PREFIX))
+    spec = SPECS.get(name) or built_in().get(name)
+    return spec or registered.find(name.removeprefix(registered.PREFIX))

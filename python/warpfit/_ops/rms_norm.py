@@ -41,8 +41,11 @@ def has_row_weights(x: Any, *weights: Any) -> bool:
 def _forward(
     kernels: Kernels, x: Tensor, weight: Tensor | None, eps: float, offset: float, rounding: Any
 ) -> Tensor:
-    y = rows_like(x, normed_dtype(x, weight, rounding))
-    rows, out = in_memory_order(x, y)
+    if x.is_contiguous() and (weight is None or weight.dtype is x.dtype):  # The host's time counts.
+        rows, y = x, torch.empty_like(x)
+        out = y
+    else:
+        rows, out = in_memory_order(x, y := rows_like(x, normed_dtype(x, weight, rounding)))
     kernels("rms_norm")(rows, weight, out, eps, offset, ROUNDS_FIRST[rounding])
     return y
 

@@ -35,7 +35,7 @@ def no_kernels(_: str) -> Callable[..., None]:
 
 @dataclass(eq=False)
 class OpSpec:
-    """Holds all that warpfit knows of an op, and runs it when called with all its arguments.
+    """Holds all that warpfit knows of an op.
 
     Each function here takes the op's arguments by position. The tensors among them come first.
     """
@@ -77,9 +77,12 @@ class OpSpec:
         self.results = len(typing.get_args(signature.return_annotation)) or 1
         self._unsaved = {self.names.index(name): like for name, like in self.unsaved.items()}
         self._constants = [self.names.index(name) for name in self.constants]
+        self._kept = [index for index in range(self.tensors) if index not in self._unsaved]
+        self._kept += [] if self.saved_result is None else [len(self.names)]
         self._record = _node(self).record
 
-    def __call__(self, *args: Any) -> Any:
+    def run(self, *args: Any) -> Any:
+        """Launches the kernels, records them for autograd, or runs the body."""
         how = route(*args[: self.tensors])
         if how == ARRAYS:
             return on_arrays(self, *args)
@@ -91,6 +94,8 @@ class OpSpec:
             ledger.decline(self.name, f"{' or '.join(self.constants)} needs a gradient")
             return self.reference(*args)
         return self._record(*args)
+
+    __call__ = run
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the op, and any op that it is made of, in plain PyTorch."""
@@ -115,12 +120,24 @@ class OpSpec:
             saved.append(result[self.saved_result] if self.results > 1 else result)
         return saved
 
-    def save(self, ctx: Any, args: Sequence[Any], result: Any) -> None:
+    def save(self, ctx: Any, args: tuple[Any, ...], result: Any) -> None:
         """Keeps them in an autograd node, where `restored` finds them."""
+        if self.results > 1:
+            ctx.set_materialize_grads(False)
+        if not self._unsaved:  # Most ops take this shorter way.
+            ctx.save_for_backward(*args[: self.tensors])
+            ctx.others = (None,) * self.tensors + args[self.tensors :]
+            return
         saved = self.saved(args, result)
-        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in saved])
-        ctx.others = [None if isinstance(x, Tensor) else x for x in saved]
-        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*[saved[index] for index in self._kept])
+        ctx.others = [None if index in self._kept else x for index, x in enumerate(saved)]
+
+    def restored(self, ctx: Any) -> list[Any]:
+        """Returns the arguments of the backward pass that `save` has kept."""
+        saved = list(ctx.others)
+        for index, tensor in zip(self._kept, ctx.saved_tensors, strict=True):
+            saved[index] = tensor
+        return saved
 
     def gradients(self, needs: Needs, dy: Any, *saved: Any) -> Gradients:
         """Runs the backward kernels, or PyTorch's ops with one warning if those fail."""
@@ -143,12 +160,6 @@ class OpSpec:
         return vjp(self.reference, args, [*needs, *[False] * len(args)], *grads)
 
 
-def restored(ctx: Any) -> list[Any]:
-    """Returns the arguments of the backward pass that `OpSpec.save` has kept."""
-    pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-    return [other if tensor is None else tensor for tensor, other in pairs]
-
-
 def _node(spec: OpSpec) -> type[Op]:
     def forward(ctx: Any, *args: Any) -> Any:
         result = spec.forward(builtin, *args)
@@ -159,7 +170,9 @@ def _node(spec: OpSpec) -> type[Op]:
         def gradients(ctx: Any, *grads: Tensor | None) -> Gradients:
             needs, found = ctx.needs_input_grad, cast(Gradients, ())
             if any(each is not None for each in grads):
-                found = function(needs, grads if spec.results > 1 else grads[0], *restored(ctx))
+                found = function(
+                    needs, grads if spec.results > 1 else grads[0], *spec.restored(ctx)
+                )
             return *found, *[None] * (len(needs) - len(found))
 
         return staticmethod(gradients)
@@ -177,8 +190,8 @@ def op(*passes: Any, **fields: Any) -> Callable[[_Function], _Function]:
         parameters = inspect.signature(body).parameters.values()
         bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
         # Python binds a function's arguments ten times faster than `inspect` does.
-        scope: dict[str, Any] = {"spec": spec}
-        exec(f"def {spec.name}{bare}: return spec({', '.join(spec.names)})", scope)
+        scope: dict[str, Any] = {"run": spec.run}
+        exec(f"def {spec.name}{bare}: return run({', '.join(spec.names)})", scope)
         scope[spec.name].spec = spec
         return cast(_Function, functools.wraps(body)(scope[spec.name]))
 

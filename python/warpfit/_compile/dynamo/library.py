@@ -14,7 +14,7 @@ from torch import Tensor
 from warpfit._codegen.calls import PLAIN_FORMS
 from warpfit._core.runtime import builtin
 from warpfit._ops.catalog import op_named
-from warpfit._ops.spec import Gradients, Kernels, OpSpec, no_kernels, restored
+from warpfit._ops.spec import Gradients, Kernels, OpSpec, no_kernels
 
 _library = torch.library.Library("warpfit", "FRAGMENT")
 
@@ -66,7 +66,7 @@ class _Traced(torch.autograd.Function):
         def by_kernels(kernels: Kernels, *args: Any) -> Any:
             return spec.backward(kernels, *nested(args))
 
-        args = *grads, *restored(ctx)
+        args = *grads, *spec.restored(ctx)
         found: Sequence[Any] = ()
         if any(each is not None for each in grads):
             name = f"{spec.name}_backward"

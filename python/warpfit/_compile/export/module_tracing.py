@@ -74,7 +74,7 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
         raise
     except DATA_DEPENDENT as error:
         raise Error(
-            f"what {name} does depends on the values in a tensor ({error.func}), so it cannot be "
+            f"what {name} does depends on the values in a tensor ({getattr(error, 'func', 'a branch')}), so it cannot be "
             'traced whole; torch.compile(model, backend="warpfit") fuses its parts'
         ) from error
     except Exception as error:

@@ -53,8 +53,11 @@ class Writer(Emitter):
         if step.target is linear and len(step.args[1]) == 1 and not (step.args[3] or step.kwargs):
             x, (weight,), (bias,), _ = step.args
             step = Step(functional.linear, (x, weight, bias), results=step.results)
-        (line,) = super().statement(step)
         if not isinstance(step.target, OpSpec):
-            return [line]
-        again = f"failed(error, {self.refer(step.target)})({self.arguments(step.args, {})})"
-        return [f"try: {line}", f"except Error as error: {self.assignment(step.results, again)}"]
+            return super().statement(step)
+        op, arguments = self.refer(step.target), self.arguments(step.args, {})
+        first, again = (
+            self.assignment(step.results, f"{each}({arguments})")
+            for each in (f"{op}.run", f"failed(error, {op})")
+        )
+        return [f"try: {first}", f"except Error as error: {again}"]
