@@ -56,6 +56,8 @@ class Tail:
 
 
 class _Result:
+    __bool__ = __eq__ = None  # type: ignore[assignment]  # No answer would hold for every call.
+
     def __init__(self, step: Callable[..., Any]) -> None:
         self.__step = step
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -92,7 +92,7 @@ class Tracer:
     def __init__(self, lessons: Lessons, adapters: Adapters) -> None:
         self.guards, self.adapters = Guards(), adapters
         self.tail: Tail | None = None  # once a submodule has become an opaque call
-        self._code: CodeType | None = None  # of the traced function
+        self._is_lasting = True
         self.met: dict[int, tuple[Any, str, Any]] = {}  # object, variable and proxy, by id
         self._lessons = lessons
         self._sizes = Sizes(lessons.shapes)
@@ -118,7 +118,7 @@ class Tracer:
         replaced = _replaced_tensor_methods()
         for name, method in replaced.items():
             self.guards.same(f"getattr(Tensor, {name!r})", method)
-        self._is_lasting, self._code = not replaced, function.__code__
+        self._is_lasting = not replaced
         self.guards.outcome("is_grad_enabled()", self._with_gradients)
         self.guards.equal("get_default_dtype()", torch.get_default_dtype())
         try:
@@ -196,17 +196,15 @@ class Tracer:
         if self.tail is not None:
             return self.tail.step(proxy, *args, **kwargs)
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        caller = next(frame for frame in frames if TRACED in frame.f_globals)
-        before = list(self._fx.graph.nodes) if caller.f_code is self._code else []
-        if self._refusal or not any(
-            node.target is torch.ops.aten.linear.default for node in before
-        ):
+        callers = [frame for frame in frames if TRACED in frame.f_globals]
+        before = list(self._fx.graph.nodes) if len(callers) == 1 and not self._refusal else []
+        if not any(node.target is torch.ops.aten.linear.default for node in before):
             return traced(*args, **kwargs)
         try:
             return traced(*args, **kwargs)
         except (_Refused, Exception) as error:
             self._note_failure(error)
-            if self._refusal == _UNROLLED or not can_follow(caller):
+            if self._refusal == _UNROLLED or not can_follow(callers[0]):
                 raise
         for node in reversed(list(self._fx.graph.nodes)[len(before) :]):
             if node.op != "placeholder":

@@ -316,3 +316,19 @@ def test_a_layer_whose_parameters_move_between_its_passes_says_so(layer):
     layer.weight.data = home
     assert layer()() == 0
     assert reasons() == ["its parameters move between the forward and the backward pass"]
+
+
+def test_a_models_layer_hands_its_body_and_all_that_it_reads_to_the_policy(device, monkeypatch):
+    suitable = []
+
+    def run(module, hidden, body, *values):
+        suitable.append(layers._is_suitable(values, hidden) and hidden is values[0])
+        return body(*values)
+
+    monkeypatch.setattr("warpfit._replay.core.DEVICE_TYPES", (device.type,))
+    monkeypatch.setattr(layers, "run", run)
+    # No other test traces these sizes.
+    model = tiny_models.model("qwen3-4b", device, hidden_size=56, intermediate_size=120)
+    ids = tiny_models.tokens(device=device)
+    assert_like_stock(model, lambda each: each(ids, labels=ids, use_cache=False).loss.backward())
+    assert suitable == [True, True]

@@ -114,3 +114,19 @@ def test_the_whole_layer_is_a_program_once_the_hook_is_gone(x, device):
     with layer.last.register_forward_hook(lambda *_: None):
         assert compare(forward_and_backward(layer, x)).left["Layer"] == "last has hooks"
     assert "Layer" not in compare(forward_and_backward(layer, x)).left
+
+
+class Nested(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.mix, self.norm = nn.Linear(WIDTH, WIDTH), nn.RMSNorm(WIDTH, eps=1e-5)
+        self.inner = inner
+
+    def forward(self, x):
+        return x + self.inner(self.norm(self.mix(x)))
+
+
+def test_only_a_call_in_the_traced_function_itself_is_opaque(x, device):
+    layer = Nested(Nested(Untraceable())).to(device)
+    assert compare(forward_and_backward(layer, x)).replaced["Nested"] == {"rms_norm"}
+    assert layer.inner.inner.calls == 2

@@ -73,8 +73,9 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
     except Error:
         raise
     except DATA_DEPENDENT as error:
+        step = getattr(error, "func", "a branch")
         raise Error(
-            f"what {name} does depends on the values in a tensor ({getattr(error, 'func', 'a branch')}), so it cannot be "
+            f"what {name} does depends on the values in a tensor ({step}), so it cannot be "
             'traced whole; torch.compile(model, backend="warpfit") fuses its parts'
         ) from error
     except Exception as error:

@@ -17,6 +17,7 @@ from warpfit._ir.calls import OPAQUE, LiveCall
 from warpfit._ir.plan import Buffer, Plan, Step, plan_of
 from warpfit._ops.linear import linear
 from warpfit._ops.spec import OpSpec
+from warpfit._replay import core
 from warpfit._trace.adapters import Adapters
 from warpfit._trace.tracer import Lessons, trace
 
@@ -79,7 +80,7 @@ def _is_replayable(plan: Plan, nodes: int) -> bool:
     targets = [step.target for step in plan.steps]
     return (
         isinstance(plan.outputs, Buffer)
-        and getattr(plan.outputs.device, "type", None) == "cuda"
+        and getattr(plan.outputs.device, "type", None) in core.DEVICE_TYPES
         and nodes - len(plan.inputs) >= _FEWEST_REPLAYED
         and all(each.is_pure for each in targets if isinstance(each, LiveCall))
         and not any(is_random(each) or is_mutable(each) for each in targets)

@@ -50,7 +50,8 @@ def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
         values, trains = _as_called(tuple(args)), torch.is_grad_enabled()
         needs = tuple(trains and isinstance(x, Node) and not x.meta.get("is_frozen") for x in args)
         yield (spec.forward, builtin, *values), values[0].device
-        if any(needs):
+        if any(needs):  # No gradient reaches the state that a recurrence keeps for a cache.
+            values = values if spec is node.target else (*values[:-1], False)
             yield (_backward, spec, needs, *values), values[0].device
 
 
