@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from warpfit._auto import discovery, modules, optimizer
+from warpfit._auto import discovery, in_place, modules, optimizer
 from warpfit._auto.discovery import at_import, on_model_class, on_module_class, with_transformers
 from warpfit._core import ledger
 from warpfit._core.errors import Declined
@@ -22,6 +22,7 @@ PATCHES: tuple[tuple[str, Callable[[Any], None], Callable[..., object]], ...] = 
     ("AdamW", at_import, optimizer.patch_adam),
     ("gradient clipping", at_import, optimizer.patch_clipping),
     ("a layer's forward", on_module_class, modules.patch_forward),
+    ("writes in place", on_module_class, in_place.note_caller),
     ("linear attention", on_module_class, linear_attention.patch_functions),
     ("attention", with_transformers, attention.install),
     ("language-model loss", with_transformers, loss.install),

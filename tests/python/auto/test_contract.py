@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny_models
 import torch
+from against_stock import TOLERANCES, compare, forward_and_backward
 from batches import RIGHT, other, padded, qwen
 from steps import Rows, assert_like_stock
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -180,3 +182,47 @@ def test_a_bad_value_of_the_switch_warns_and_runs_stock(monkeypatch):
     monkeypatch.setenv("WARPFIT_DISABLE", "perhaps")
     with pytest.warns(RuntimeWarning, match="WARPFIT_DISABLE is 'perhaps', but must be 1 or 0"):
         assert warpfit._core.switch.is_off_by_environment.__wrapped__()
+
+
+class _WideNorm(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.linspace(0.5, 2, 32))
+
+    def forward(self, x):
+        wide = x.float()
+        return self.weight * (wide * (wide.pow(2).mean(-1, True) + 1e-6).rsqrt()).to(x.dtype)
+
+
+@pytest.mark.parametrize("way", ["augmented", "method", "loop"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_norms_input_may_be_changed_in_place(way, checkpointed, device):
+    class Norm(_WideNorm):  # Each way has a class that no other has exposed.
+        pass
+
+    class Augmented(torch.nn.Module):
+        def forward(self, x):
+            residual = x = x * 2
+            residual += self.norm(x)
+            return residual
+
+    class Method(torch.nn.Module):
+        def forward(self, x):
+            x = x * 2
+            return x.add_(self.norm(x))
+
+    class Loop(torch.nn.Module):
+        def forward(self, x):
+            x = x + self.table.weight
+            for _ in range(2):
+                x += self.norm(x)
+            return x
+
+    caller = {"augmented": Augmented, "method": Method, "loop": Loop}[way]()
+    caller.norm, caller.table = Norm(), torch.nn.Embedding(5, 32)  # With a table it is a model.
+    x = torch.randn(3, 5, 32, device=device).bfloat16()
+    outer = torch.nn.Sequential(caller.to(x))
+    if checkpointed:  # It checks no versions, so a saved tensor would change without an error.
+        outer.forward = lambda x: checkpoint(lambda x: caller(x).tanh(), x, use_reentrant=False)
+    seen = compare(forward_and_backward(outer, x), TOLERANCES[torch.bfloat16])
+    assert seen.replaced["Norm"] == {"rms_norm"}
