@@ -22,8 +22,8 @@ _OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _OPERATORS |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"}
 _MOST_AXES = 8
 _MOST_BYTES = 2**28
-# On a GPU, invented elements could fail their assertions.
-_ASSERTING = re.compile(r"repeat_interleave|segment_reduce|assert")
+# On a GPU, invented elements could fail their assertions, or be pivots out of range.
+_ASSERTING = re.compile(r"repeat_interleave|segment_reduce|assert|lu_solve|lu_unpack|ldl_solve")
 
 
 def hint(size: Any) -> int:
