@@ -66,7 +66,11 @@ def layouts(graph: fx.Graph, example: Callable[[fx.Node], Any]) -> dict[fx.Node,
                 *map(Tensor.untyped_storage, given)
             }
             is_doubtful = not (is_view or all(map(_is_plain, given + results)))
-            if is_doubtful or any(_differ(made.get(x), example(x)) for x in inputs):
+            # A decomposition may also take integers that the op itself has no kernel for.
+            is_whole = given and not (
+                is_view or given[0].is_floating_point() or _is_pointwise(node)
+            )
+            if is_doubtful or is_whole or any(_differ(made.get(x), example(x)) for x in inputs):
                 call = fx.map_arg((node.args, node.kwargs), operand)
                 if (key := repr((node.target, call))) not in answers:
                     answers[key] = _asked(node, call, example(node), is_view)
@@ -119,7 +123,7 @@ def _asked(node: fx.Node, call: Any, traced: Any, is_view: bool) -> Any:
     """Runs the op. Gives None where that fails, and the trace's own layout then stands."""
     operands = [each for each in pytree.tree_leaves(call) if isinstance(each, _Operand)]
     operands += [_Operand(x, None) for x in _tensors(traced)]
-    is_pointwise = torch.Tag.pointwise in _tags(_name(node))
+    is_pointwise = _is_pointwise(node)
     is_miniature = not is_view and (is_pointwise or max(x.bytes for x in operands) > _MOST_BYTES)
     if any(x.dim() > _MOST_AXES or 0 in map(hint, x.shape) for x in _tensors(traced)):
         return None
@@ -142,7 +146,8 @@ def _asked(node: fx.Node, call: Any, traced: Any, is_view: bool) -> Any:
         with torch.no_grad():
             args, kwargs = fx.node.map_aggregate(call, invented)
             with _Harmless():
-                found = function(*args, **kwargs)
+                function(*args, **kwargs)
+            found = function(*args, **kwargs)  # Under a mode, some ops take another way.
         is_one = isinstance(traced, Tensor)
         return described(found, traced) if is_one else [*map(described, found, traced)]
 
@@ -151,6 +156,8 @@ def _asked(node: fx.Node, call: Any, traced: Any, is_view: bool) -> Any:
     except (Declined, torch.OutOfMemoryError):
         return None
     except Exception as error:
+        if "not implemented for '" in str(error):
+            raise Declined(f"eager refuses the dtype of an operand of {_name(node)}") from error
         try:
             run(Tensor.contiguous)
         except Exception:
@@ -178,6 +185,10 @@ def _differ(laid: Any, traced: Any) -> bool:
 
 def _name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in _tags(_name(node))
 
 
 def _is_pytorchs(node: fx.Node) -> bool:

@@ -311,6 +311,10 @@ def test_a_dtype_that_eager_refuses_is_refused(function, octets):
     check(function, lambda: [octets()])
 
 
+def test_a_dtype_that_only_a_decomposition_takes_is_refused(octets):
+    check(lambda x: F.max_pool1d(x, 2), lambda: [octets().view(2, 3)], dynamic=True)
+
+
 def test_a_layout_that_eager_refuses_is_refused(randn):
     def function(x):
         return F.max_pool3d(x, 2) + 1

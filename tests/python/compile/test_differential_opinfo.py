@@ -104,6 +104,12 @@ def assert_op_runs_as_eager(op, rng, device):
         if isinstance(eager.gradients, Exception):  # Then the backward pass cannot be traced.
             warnings.filterwarnings("ignore", "warpfit.*tracing it raised")
         ours = run(torch.compile(function, backend="warpfit", dynamic=dynamic))
+    if eager.error is None and type(ours.error).__module__.startswith("torch._dynamo"):
+        # Dynamo itself fails on a few calls, such as a `view_copy` that no view can give.
+        torch._dynamo.reset()
+        unfused = run(torch.compile(function, backend="eager", dynamic=dynamic))
+        if type(unfused.error) is type(ours.error):
+            return 0
     rounding = torch.finfo(dtype).eps if dtypes and dtype.is_floating_point else 0
     try:
         assert_same(ours, eager, run(function, is_wide=True), rounding)
