@@ -7,7 +7,6 @@ import torch
 from fusion_checks import check, on_gpu_configurations, watching
 from torch.nn import functional as F
 
-from warpfit._codegen import compiling
 from warpfit._codegen.sources import Source
 
 
@@ -36,7 +35,7 @@ def test_a_loss_stores_no_log_probabilities(device):
 def test_compiling_side_by_side_leaves_the_checks_of_indices_off(device, monkeypatch):
     """A kernel's scratch results must not become another's indices, which would end CUDA."""
     monkeypatch.setattr("warpfit._ir.running.COMPILED_AHEAD", (device.type,))
-    monkeypatch.setattr(compiling, "_MOST_THREADS", 1)
+    monkeypatch.setattr("warpfit._ir.running._MOST_THREADS", 1)
     has_read_zeros, stock = [], Source.open
 
     def spy(source):

@@ -76,7 +76,7 @@ def generated():
     """The files and arguments of generated kernels. None of them is run."""
     calls = []
     listener = mock.Mock(wraps=_runtime.shared())
-    listener.open = lambda path: lambda *values: calls.append((path, values))
+    listener.generated = lambda files: lambda *values: calls.append((files, values))
     torch._dynamo.reset()
     with _runtime.replaced_by(listener):
         for function, *inputs in [
@@ -90,9 +90,7 @@ def generated():
 
 
 def test_the_generated_kernels_use_every_header(generated):
-    texts = ""
-    for path in (Path(os.fsdecode(path)) for path, _ in generated):
-        texts += path.with_name(path.read_text().split('#include "')[1].split('"')[0]).read_text()
+    texts = "".join(text for files, _ in generated for _, text in files)
     first_lines = {each.name: each.read_text().split("\n")[0] for each in FUSED_HEADERS.iterdir()}
     assert [name for name, line in first_lines.items() if line not in texts] == []
 
@@ -100,9 +98,9 @@ def test_the_generated_kernels_use_every_header(generated):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "newest"], indirect=True)
 def test_generated_kernels_compile(arch, generated):
     runtime = compiler()
-    for path, values in generated:
-        runtime.open(path).compile(values, arch)
-    assert runtime.stats()["compiles"] == len(dict(generated))
+    for files, values in generated:
+        runtime.generated(files).compile(values, arch)
+    assert runtime.stats()["compiles"] == len(dict(generated)) > 0
 
 
 def test_a_card_that_nvrtc_does_not_know_gets_a_reason(known_sms):
