@@ -22,8 +22,8 @@ _OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _OPERATORS |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"}
 _MOST_AXES = 8
 _MOST_BYTES = 2**28
-# On a GPU, invented elements could fail their assertions, or be pivots out of range.
-_ASSERTING = re.compile(r"repeat_interleave|segment_reduce|assert|lu_solve|lu_unpack|ldl_solve")
+# Invented integers could fail their assertions on a GPU, or be pivots that LAPACK does not check.
+_FRAGILE = re.compile(r"repeat_interleave|segment_reduce|assert|lu_solve|lu_unpack|ldl_solve")
 
 
 def hint(size: Any) -> int:
@@ -110,11 +110,11 @@ class _Operand:
 
 
 class _Harmless(TorchDispatchMode):
-    """Stops before an op that draws, that is not PyTorch's, or that may end CUDA."""
+    """Stops before an op that draws, that is not PyTorch's, or that needs real elements."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if is_random or op.namespace != "aten" or _ASSERTING.search(str(op)):
+        if is_random or op.namespace != "aten" or _FRAGILE.search(str(op)):
             raise Declined(f"it calls {op}")
         return op(*args, **kwargs or {})
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import warpfit
+from warpfit._codegen import eager_layouts
 
 
 @pytest.fixture
@@ -146,6 +147,21 @@ def test_asking_eager_for_a_layout_draws_nothing(randn):
         return F.dropout2d(x, 0.5), torch.rand_like(x)
 
     check(function, lambda: [randn(2, 3, 4, 5).transpose(1, 3)])
+
+
+def test_asking_eager_for_a_layout_invents_no_pivots(monkeypatch):
+    stock, given = torch.linalg.ldl_solve, []
+    factors, pivots = torch.linalg.ldl_factor(torch.eye(3) * 2)
+
+    def run(self, op, types, args=(), kwargs=None):
+        result = dispatch(self, op, types, args, kwargs)
+        given.append(str(op))
+        return result
+
+    dispatch = eager_layouts._Harmless.__torch_dispatch__
+    monkeypatch.setattr(eager_layouts._Harmless, "__torch_dispatch__", run)
+    check(lambda *args: stock(*args).sum(0), lambda: [factors, pivots, torch.randn(3, 2)])
+    assert not any("ldl_solve" in op for op in given)
 
 
 @pytest.mark.parametrize("second", [lambda x: x[:, 0], lambda x: x[:, 1]], ids=["same", "between"])
