@@ -12,9 +12,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def snippets(page):
-    """The page's blocks of code. One that is marked as text is a picture."""
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [code for language, code in blocks if language != "text"]
+    return re.findall(r"^```\w*\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def snippet(name, words):
