@@ -218,6 +218,12 @@ def test_f16_overflows_and_underflows_at_every_step(device):
     assert (bool(programs.launches), programs.left) == (True, [])
 
 
+@pytest.mark.parametrize("loss", [F.soft_margin_loss, F.mse_loss, F.smooth_l1_loss, F.huber_loss])
+def test_the_terms_of_an_f16_loss_overflow(loss, device):
+    x, y = torch.tensor([[300.0, 1, 2, 3], [-1, 1, 1, 1]], device=device).half()
+    check(loss, lambda: [x.clone().requires_grad_(), y], rounding=1e-3)
+
+
 def test_bf16_is_rounded_before_a_step(device):
     def function(x):
         return (x * 10).floor(), (x * 10).long()

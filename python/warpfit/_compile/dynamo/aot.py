@@ -34,6 +34,8 @@ _DECOMPOSED = """
 _DECOMPOSED_IN_ANY_DTYPE = """
     stack count_nonzero aminmax pixel_shuffle pixel_unshuffle rot90 eye diag_embed diagonal_copy
 """
+# In f16 their terms overflow before they are summed, and their decompositions' do not.
+_LOSSES = "soft_margin_loss mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits"
 
 
 @functools.cache
@@ -44,7 +46,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         ops = [getattr(aten, name) for name in text.split() if hasattr(aten, name)]
         for op, function in get_decompositions(ops).items():
             table[op] = functools.partial(_where_covered, function, needs_floats)
+    for op in get_decompositions([getattr(aten, name) for name in _LOSSES.split()]):
+        table[op] = functools.partial(_unless_f16, table[op])
     return table
+
+
+def _unless_f16(decomposition: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if x.dtype == torch.float16 else decomposition(x, *args, **kwargs)
 
 
 def _where_covered(
