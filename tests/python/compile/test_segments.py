@@ -84,6 +84,29 @@ def test_only_what_depends_on_a_trained_weight_needs_a_gradient(trained, heads):
     assert compare(run).replaced["TwoHeads"]
 
 
+def test_several_results_may_need_no_gradient(heads):
+    class ThreeHeads(TwoHeads):
+        def forward(self, x):
+            normed = self.norm(x)
+            return self.gate(normed) * 2, self.up(normed) * 2, self.side(normed) * 2
+
+    module, x = ThreeHeads().to(heads[1].device).requires_grad_(False), heads[1]
+    module.side.requires_grad_()
+    results = module(x)
+    assert [each.requires_grad for each in results] == [False, False, True]
+    assert "Segment0Backward" in nodes_behind(results[2])
+
+
+def test_a_sum_that_only_its_norm_reads_is_kept_for_the_backward(heads):
+    class Summed(TwoHeads):
+        def forward(self, x):
+            return self.side(self.norm(self.gate(x) + self.up(x))) * 2
+
+    module, x = Summed().to(heads[1].device), heads[1]
+    assert "add_rms_norm" in compare(forward_and_backward(module, x)).replaced["Summed"]
+    assert "Segment0Backward" in nodes_behind(module(x))
+
+
 def test_a_factor_may_come_to_need_a_gradient(heads):
     module, x = heads
     module(x)

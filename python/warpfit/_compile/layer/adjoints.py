@@ -1,5 +1,6 @@
 """Gives each step that a segment may hold the lines of its forward and of its backward."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -116,9 +117,12 @@ def _kernel(segment: "Segment", step: Step) -> None:
     operands = dict(zip(spec.names[: spec.tensors], step.args, strict=False))
     segment.require_constant(*map(operands.get, spec.constants))
     learned = [None if name in spec.constants else x for name, x in operands.items()]
-    segment.run(step.results, f"{text(spec)}.forward(builtin, {', '.join(map(text, step.args))})")
+    results = step.results
+    if spec.saved_result is not None and spec.results > 1:  # It may have no other reader.
+        results = [each or copy.copy(step.writes[0]) for each in results]
+    segment.run(results, f"{text(spec)}.forward(builtin, {', '.join(map(text, step.args))})")
     saved = spec.saved(
-        step.args, step.results, lambda x: segment.remember(f"{text(Layout)}.of({text(x)})")
+        step.args, results, lambda x: segment.remember(f"{text(Layout)}.of({text(x)})")
     )
     needs, dy = as_tuple(map(segment.wanted, learned)), [*map(segment.grad, _results(step))]
     arguments = [needs, as_tuple(dy) if spec.results > 1 else dy[0]]

@@ -104,13 +104,19 @@ class Segment:
         kept = {self.text(x): "" for x in plan.inputs if isinstance(x, Buffer)}
         for each, sources in self._saved.items():
             kept.setdefault(self.text(each), f" if {_wanted(sources)} else None")
+        unwanted = (f"*[] if {self.wanted(x)} else [{self.text(x)}]" for x in plan.outputs)
         forward = [
             "need = ctx.needs_input_grad",
             *self.forward,
             f"ctx.save_for_backward({', '.join(map(''.join, kept.items()))})",
             "ctx.set_materialize_grads(False)",
             f"ctx.state = {state}",
-            *(line for each in plan.outputs for line in self._released(each)),
+            *(
+                f"{self.text(x)} = {self.text(x)}.detach()"
+                for x in plan.outputs
+                if self._is_view(x)
+            ),
+            f"ctx.mark_non_differentiable({', '.join(unwanted)})",  # A second call would undo it.
             f"return {self.text(plan.outputs)}",
         ]
         unpack = (
@@ -187,12 +193,10 @@ class Segment:
     def _sources_of(self, operands: Iterable[Any]) -> set[int]:
         return set().union(*(self._sources[x] for x in leaves(list(operands), Buffer)))
 
-    def _released(self, x: Buffer) -> list[str]:
-        name, (step,) = self.text(x), (each for each in self._plan.steps if x in each.writes)
-        unwanted = f"if not ({self.wanted(x)}): ctx.mark_non_differentiable({name})"
-        # PyTorch would forbid the caller to change a view that was made inside a node.
-        is_view = step.target in adjoints.VIEWS or step.results is not x
-        return [f"{name} = {name}.detach()", unwanted] if is_view else [unwanted]
+    def _is_view(self, x: Buffer) -> bool:
+        """PyTorch would forbid the caller to change a view that was made inside a node."""
+        (step,) = (each for each in self._plan.steps if x in each.writes)
+        return step.target in adjoints.VIEWS or step.results is not x
 
 
 def _wanted(sources: set[int]) -> str:
