@@ -134,6 +134,9 @@ TEST_P(BothModes, ThreadsCompileAndLaunchAtOnce) {
 TEST_P(BothModes, WorksInAForkedChild) {
 #ifdef __SANITIZE_THREAD__
   GTEST_SKIP() << "ThreadSanitizer cannot start threads in the child";
+#elif defined(__SANITIZE_ADDRESS__)
+  GTEST_SKIP()
+      << "The child would inherit AddressSanitizer's allocator as another thread locked it";
 #endif
   const Probe add(GetParam(), kAddRow);
   const std::vector<float> x = iota(kRows * 1024);
