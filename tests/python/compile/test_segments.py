@@ -107,6 +107,24 @@ def test_a_sum_that_only_its_norm_reads_is_kept_for_the_backward(heads):
     assert "Segment0Backward" in nodes_behind(module(x))
 
 
+def test_a_routers_weight_may_change_where_stock_does_not_save_it(heads):
+    class Router(TwoHeads):
+        def forward(self, x):
+            return functional.linear(x, self.gate.weight + self.up.weight).softmax(-1) * 2
+
+    module, x = Router().to(heads[1].device), heads[1].flatten(0, 1)
+
+    def run():
+        module.zero_grad()
+        result = module(x)
+        with torch.no_grad():
+            module.gate.weight.mul_(1)  # PEFT's adapters on parameters do the like at each call.
+        result.square().sum().backward()
+        return gradients(module)
+
+    compare(run)
+
+
 def test_a_factor_may_come_to_need_a_gradient(heads):
     module, x = heads
     module(x)

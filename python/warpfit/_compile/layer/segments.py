@@ -36,7 +36,8 @@ def joined(plan: Plan) -> Plan:
     ):
         run = list(group)
         targets = [step.target for step in run]
-        is_worth_it = linear in targets and any(isinstance(each, OpSpec) for each in targets)
+        fused = (isinstance(each, OpSpec) and not each.is_one_stock_kernel for each in targets)
+        is_worth_it = linear in targets and any(fused)
         if not (has_rules and is_worth_it and len(run) >= _FEWEST_STEPS):
             steps += run
             continue
