@@ -24,8 +24,8 @@ using namespace py::literals;
 
 using Clock = std::chrono::steady_clock;
 
-/// How many `untuned()` contexts are open. Not per thread: autograd has threads of its own.
-std::atomic<int> untuned_depth = 0;
+/// How many `untuned()` contexts this thread has open.
+thread_local int untuned_depth = 0;
 /// When `tuned_at_once()` runs out, or the epoch outside it.
 std::atomic<Clock::time_point> urgency_end;
 

@@ -53,6 +53,12 @@ def pytest_runtest_call():
         raise
 
 
+@pytest.fixture(autouse=True)
+def _no_collator_yet(monkeypatch):
+    """A collator changes what later calls of a model may do, in the whole process."""
+    monkeypatch.setattr(warpfit.pack.Collator, "is_in_use", False)
+
+
 @pytest.fixture
 def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -78,9 +84,8 @@ def sdpa_masks(monkeypatch):
     masks, stock = [], functional.scaled_dot_product_attention
 
     def spy(query, key, value, attn_mask=None, *args, **kwargs):
-        if (
-            attn_mask is not None and warpfit._core.switch.enabled() and attn_mask.any()
-        ):  # Not a probe.
+        is_eager_mask = attn_mask is not None and not torch.compiler.is_compiling()
+        if is_eager_mask and warpfit._core.switch.enabled() and attn_mask.any():  # Not a probe.
             masks.append(attn_mask)
         return stock(query, key, value, attn_mask, *args, **kwargs)
 

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from warpfit._auto import in_place
 from warpfit._compat import modules
 from warpfit._compat.eager import never_compile
 from warpfit._compile.layer.program import STOCK
@@ -100,8 +99,7 @@ def _as_region(stock: FunctionType, on_refusal: Callable[[], None]) -> Callable[
     run, is_compiling = Region(stock, ADAPTERS, on_refusal).run, torch.compiler.is_compiling
 
     def eagerly(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_exposed = args and type(args[0]) in in_place.exposed
-        result = run(in_place.with_own_input(args) if is_exposed else args, kwargs)
+        result = run(args, kwargs)
         return stock(*args, **kwargs) if result is STOCK else result
 
     # For a module that compiled code builds, Dynamo can take only functions from this closure.

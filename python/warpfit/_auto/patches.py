@@ -4,15 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from warpfit._auto import discovery, in_place, modules, optimizer
+from warpfit._auto import discovery, modules, optimizer
 from warpfit._auto.discovery import at_import, on_model_class, on_module_class, with_transformers
 from warpfit._core import ledger
-from warpfit._core.errors import Declined
 from warpfit._hf import attention, backbone, hooks, linear_attention, loss
 from warpfit._hf.generate import patch as generate
 from warpfit._ops import attention_plans
 
-# A function may be called many times, and must wrap nothing twice. If it raises `Declined`, its
+# A function may be called many times, and must wrap nothing twice. If it raises, its
 # subject stays stock's and the report says why. Rows with the same moment apply in this order.
 PATCHES: tuple[tuple[str, Callable[[Any], None], Callable[..., object]], ...] = (
     ("the call of a module", at_import, discovery.install),
@@ -22,7 +21,6 @@ PATCHES: tuple[tuple[str, Callable[[Any], None], Callable[..., object]], ...] = 
     ("AdamW", at_import, optimizer.patch_adam),
     ("gradient clipping", at_import, optimizer.patch_clipping),
     ("a layer's forward", on_module_class, modules.patch_forward),
-    ("writes in place", on_module_class, in_place.note_caller),
     ("linear attention", on_module_class, linear_attention.patch_functions),
     ("attention", with_transformers, attention.install),
     ("language-model loss", with_transformers, loss.install),
@@ -42,5 +40,5 @@ def apply() -> None:
 def _attempt(subject: str, patch: Callable[..., object], *found: object) -> None:
     try:
         patch(*found)
-    except Declined as reason:
-        ledger.decline(subject, reason, calls=0)
+    except Exception as error:  # Any class may come here, and the job must go on.
+        ledger.decline(subject, error, calls=0, stage="patching")

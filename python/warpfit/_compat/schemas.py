@@ -27,6 +27,12 @@ def is_mutable(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
+def is_view(target: Any) -> bool:
+    """Tells whether a node's target is an operator whose result may share an operand's memory."""
+    returns = target._schema.returns if isinstance(target, OpOverload) else ()
+    return any(each.alias_info is not None for each in returns)
+
+
 def is_random(target: Any) -> bool:
     """Tells whether a node's target is an operator that draws random numbers."""
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags

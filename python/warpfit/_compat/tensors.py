@@ -24,6 +24,17 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+class VersionProbe:
+    """Notices in-place changes to a tensor or its views, without keeping its memory alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._twin, self._first = tensor.detach(), tensor._version
+        self._twin.data = tensor.new_empty(0)  # The twin keeps the shared version counter.
+
+    def has_changed(self) -> bool:
+        return self._twin._version != self._first
+
+
 def use_count(tensor: torch.Tensor) -> int:
     """Returns how many references C++ holds to the tensor, such as autograd's if it is saved."""
     return tensor._use_count()  # type: ignore[attr-defined,no-any-return]

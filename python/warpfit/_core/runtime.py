@@ -109,7 +109,7 @@ def builtin(name: str) -> _native.Kernel:
 
 @contextlib.contextmanager
 def untuned() -> Iterator[None]:
-    """Starts no search, for calls on stand-in data, which are not worth one."""
+    """Starts no search on this thread, for calls on stand-in data, which are not worth one."""
     _native.suspend_tuning(+1)
     try:
         yield

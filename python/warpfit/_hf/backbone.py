@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from warpfit._hf.generate import model_state
 from warpfit._hf.packing import dry_run, samples
 from warpfit._hf.packing.batch import Batch
 from warpfit._hf.packing.dry_run import Kind, Verdict
+from warpfit._hf.packing.loading import may_be_packed
 from warpfit._hf.packing.locality import TOKENS
 from warpfit._hf.patching import Function
 from warpfit._ops import boundaries as _boundaries
@@ -44,6 +46,8 @@ def _with_layout(stock: Function, parameters: tuple[str, ...], takes_keywords: b
 
     @patching.wraps(stock)
     def forward(backbone: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and may_be_packed(kwargs):
+            return torch.compiler.disable(forward)(backbone, *args, **kwargs)
         if is_on() and len(args) <= len(parameters) and not kwargs.keys() & parameters[: len(args)]:
             arguments = dict(zip(parameters, args, strict=False), **kwargs)
             outer = calls.first_to_be_called()
@@ -51,9 +55,21 @@ def _with_layout(stock: Function, parameters: tuple[str, ...], takes_keywords: b
             if masks.layout.get() is None and (batch := Batch.of(arguments, parameters)):
                 batch.adopt_description(outer)
                 return _Run(backbone, stock, arguments, batch, takes_layouts).output()
+            if masks.layout.get() is None:
+                _refuse_packed_with_cache(backbone, arguments)
         return stock(backbone, *args, **kwargs)
 
     return forward
+
+
+def _refuse_packed_with_cache(backbone: nn.Module, arguments: dict[str, Any]) -> None:
+    if may_be_packed(arguments) and any(itertools.starmap(names.is_cache, arguments.items())):
+        positions = arguments["position_ids"]
+        if not capture.holds(samples.are_whole_rows, positions, torch.ones_like(positions)):
+            raise Error(
+                f"{type(backbone).__name__} cannot keep packed samples apart in a cache that it "
+                "is given. Pad the samples instead."
+            )
 
 
 class _NoCache:
@@ -145,7 +161,7 @@ class _Run:
             is_plain = capture.holds(samples.are_whole_rows, positions, batch.mask)
         if is_plain or not capture.capturing(batch.device):
             return not is_plain
-        if capture.is_step_graphed():
+        if capture.is_step_graphed() or may_be_packed(self._arguments):
             raise Error("its samples may be packed, and a graph would fix their boundaries")
         ledger.decline(_PACKING, "their boundaries cannot be read during a capture")
         return False

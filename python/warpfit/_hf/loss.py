@@ -20,6 +20,7 @@ from warpfit._core.context import scoped
 from warpfit._core.fallback import attempt
 from warpfit._hf import calls, logits_memory, names, patching
 from warpfit._hf.logits import LazyLogits, chunked_loss, lazy_forward
+from warpfit._hf.packing.loading import may_be_packed
 from warpfit._hf.patching import Function
 from warpfit._ops.cross_entropy import model_loss, plain_cross_entropy
 from warpfit._ops.routing import REFERENCE, route
@@ -67,6 +68,8 @@ def _probe(sample: patching.Sample) -> tuple[Any, Any]:
 def _scored(stock: Function, parameters: tuple[str, ...], calls_loss_function: bool) -> Function:
     @patching.wraps(stock)
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and may_be_packed(kwargs):
+            return torch.compiler.disable(forward)(model, *args, **kwargs)
         if not is_on():
             return stock(model, *args, **kwargs)
         given = dict(zip(parameters, args, strict=False)) | kwargs

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from warpfit._compat.schemas import OpOverload, is_erased, overload_name, schema
+from warpfit._compat.schemas import OpOverload, is_erased, is_view, overload_name, schema
 from warpfit._core.errors import Declined
 from warpfit._ir.calls import OPAQUE, LiveCall
 from warpfit._ir.graph import (
@@ -213,10 +213,7 @@ def _is_private(x: Any, writer: Node) -> bool:
 
 
 def _may_alias(node: Node) -> bool:
-    target = node.target
-    if not isinstance(target, OpOverload):
-        return True
-    return any(each.alias_info is not None for each in schema(target).returns)
+    return is_view(node.target) or not isinstance(node.target, OpOverload)
 
 
 def _simplify(node: Node) -> None:

@@ -92,7 +92,7 @@ def compile_side_by_side(
 
     def run(job: Callable[[], object]) -> None:
         on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
-        with on_stream, torch.no_grad(), contextlib.suppress(*errors):
+        with on_stream, torch.no_grad(), _runtime.untuned(), contextlib.suppress(*errors):
             job()
 
     with contextlib.suppress(*errors), _runtime.untuned():

@@ -267,6 +267,7 @@ class Tracer:
         self._track(fake, node := self._placeholder(source.variable))
         with self._untraced():
             node.meta["is_frozen"] = not real.requires_grad  # A hint: nothing guards it.
+        node.meta["is_argument"] = self._in_arguments
         node.meta["is_first_argument"] = self._in_arguments and not self._types
         self._types[id(fake)] = type(real)
         self._unread[id(fake)] = fake, real, source, self._in_arguments

@@ -194,35 +194,78 @@ class _WideNorm(torch.nn.Module):
         return self.weight * (wide * (wide.pow(2).mean(-1, True) + 1e-6).rsqrt()).to(x.dtype)
 
 
-@pytest.mark.parametrize("way", ["augmented", "method", "loop"])
+class _AddAndNorm(_WideNorm):
+    def forward(self, x, residual):
+        total = x + residual
+        return super().forward(total), total
+
+
+def _augmented(self, x):
+    residual = x
+    residual += self.norm(x)
+    return residual
+
+
+def _through_a_view(self, x):
+    y = self.norm(x)
+    x[:, 0] = 1
+    return x * y
+
+
+def _in_a_loop(self, x):
+    y = self.norm(x)
+    for _ in range(2):
+        x = x * 2
+        x += self.norm(x)
+    return x + y
+
+
+def _of_a_result(self, x):
+    y, total = self.add_and_norm(x, x * 2)
+    return total.mul_(2) + y
+
+
+WRITES = {
+    "augmented": _augmented,
+    "method": lambda self, x: x.add_(self.norm(x)),
+    "keyword": lambda self, x: x.add_(self.norm(x=x)),
+    "option": lambda self, x: self.norm(x) * nn.functional.relu(x, inplace=True),
+    "view": _through_a_view,
+    "loop": _in_a_loop,
+    "result": _of_a_result,
+}
+
+
+class _Caller(nn.Module):
+    def __init__(self, body, checkpointed):
+        super().__init__()
+        self.body, self.checkpointed = body, checkpointed
+        self.norm, self.add_and_norm = _WideNorm(), _AddAndNorm()
+        self.table = nn.Embedding(5, 32)  # With a table it is a model, and is not traced whole.
+
+    def forward(self, x):
+        def part(x):
+            return self.body(self, x + self.table.weight).tanh()
+
+        # A checkpoint looks at no versions, so a saved tensor would change without an error.
+        return checkpoint(part, x, use_reentrant=False) if self.checkpointed else part(x)
+
+
+@pytest.mark.parametrize("way", WRITES)
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_a_norms_input_may_be_changed_in_place(way, checkpointed, device):
-    class Norm(_WideNorm):  # Each way has a class that no other has exposed.
-        pass
-
-    class Augmented(torch.nn.Module):
-        def forward(self, x):
-            residual = x = x * 2
-            residual += self.norm(x)
-            return residual
-
-    class Method(torch.nn.Module):
-        def forward(self, x):
-            x = x * 2
-            return x.add_(self.norm(x))
-
-    class Loop(torch.nn.Module):
-        def forward(self, x):
-            x = x + self.table.weight
-            for _ in range(2):
-                x += self.norm(x)
-            return x
-
-    caller = {"augmented": Augmented, "method": Method, "loop": Loop}[way]()
-    caller.norm, caller.table = Norm(), torch.nn.Embedding(5, 32)  # With a table it is a model.
+def test_a_caller_may_write_to_what_a_program_has_saved(way, checkpointed, device):
     x = torch.randn(3, 5, 32, device=device).bfloat16()
-    outer = torch.nn.Sequential(caller.to(x))
-    if checkpointed:  # It checks no versions, so a saved tensor would change without an error.
-        outer.forward = lambda x: checkpoint(lambda x: caller(x).tanh(), x, use_reentrant=False)
-    seen = compare(forward_and_backward(outer, x), TOLERANCES[torch.bfloat16])
-    assert seen.replaced["Norm"] == {"rms_norm"}
+    caller = _Caller(WRITES[way], checkpointed).to(x)
+    for _ in range(3):  # The first step finds the write, and the others rely on that.
+        seen = compare(forward_and_backward(caller, x), TOLERANCES[torch.bfloat16])
+        assert {"_WideNorm", "_AddAndNorm"} & set(seen.replaced)
+
+
+def test_what_no_caller_writes_to_is_copied_in_the_first_step_only(device):
+    norm, x = _WideNorm().to(device), torch.randn(3, 32, device=device, requires_grad=True)
+    is_saved_itself = []
+    for _ in range(3):
+        y = norm(x)
+        is_saved_itself.append(y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr())
+        y.sum().backward()
+    assert is_saved_itself == [False, True, True]

@@ -83,6 +83,8 @@ def assert_op_runs_as_eager(op, rng, device):
     learns = learns and dtype.is_floating_point and rng.random() < 0.5
     torch.manual_seed(rng.randrange(2**32))
     samples = list(op.sample_inputs(device.type, dtype, learns, set_seed=False)) if dtypes else []
+    if op.name == "nn.functional.batch_norm":  # Dynamo crashes on a fake one without channels.
+        samples = [each for each in samples if each.input.dim() > 1]
     samples = rng.sample(samples, min(len(samples), _SAMPLES_OF_A_GRAPH))
     samples = [each.noncontiguous() if rng.random() < 0.25 else each for each in samples]
     samples = [each.transform(_column_major) if rng.random() < 0.25 else each for each in samples]

@@ -187,6 +187,37 @@ class TestPacked:
                 logits, torch.cat([model(x).logits for x in ids.split(LENGTHS, 1)], 1), 1e-4
             )
 
+    @pytest.mark.parametrize("model_type", ["qwen3", "lfm2", "bloom"])
+    def test_a_model_that_is_compiled_as_a_whole(self, model_type, device):
+        settings = {"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
+        model, ids = other(model_type, device, **settings), tiny_models.tokens(1, 20, device)
+        batch = warpfit.pack.Collator()([{"input_ids": x} for x in ids[0].cpu().split(LENGTHS)])
+        batch = {name: each.to(device) for name, each in batch.items()}
+        try:
+            expected = model(**batch).logits
+        except (TypeError, ValueError):
+            pytest.skip("this release refuses position_ids, as stock")
+        assert_near(torch.compile(model, backend="eager")(**batch).logits, expected, 1e-6)
+
+    def test_a_cache_of_the_callers_refuses_a_row_from_pack(self, device):
+        model, ids = qwen(device), tiny_models.tokens(1, 20, device)
+        warpfit.pack.Collator()
+
+        def call(lengths):
+            cache = transformers.DynamicCache()
+            return model(ids, position_ids=restarting(lengths, device), past_key_values=cache)
+
+        assert call([20]).past_key_values.get_seq_length() == 20
+        with pytest.raises(warpfit.Error, match="apart in a cache that it is given"):
+            call(LENGTHS)
+
+    def test_a_capture_of_the_callers_refuses_a_row_from_pack(self, device, monkeypatch):
+        model, ids = qwen(device), tiny_models.tokens(1, 20, device)
+        warpfit.pack.Collator()
+        monkeypatch.setattr(capture, "capturing", lambda _: True)
+        with pytest.raises(warpfit.Error, match="a graph would fix their boundaries"):
+            model(ids, position_ids=restarting(LENGTHS, device))
+
     def test_a_sharded_model_that_would_leak_refuses(self, device):
         model = other("lfm2", device, layer_types=["conv", "full_attention"])
         model.model.layers[0]._is_fsdp_managed_module = True

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from warpfit._compat.schemas import is_mutable, is_random
+from warpfit._compat.schemas import is_mutable, is_random, is_view
 from warpfit._compile import pipelines
 from warpfit._compile.layer import segments
 from warpfit._compile.layer.program import Program
@@ -14,7 +14,9 @@ from warpfit._compile.layer.writer import Writer, lengths_in
 from warpfit._core import ledger
 from warpfit._core.errors import Declined
 from warpfit._ir.calls import OPAQUE, LiveCall
-from warpfit._ir.plan import Buffer, Plan, Step, plan_of
+from warpfit._ir.graph import is_tensor, value
+from warpfit._ir.plan import Buffer, Plan, Step, leaves, plan_of
+from warpfit._ops.layout import laid_out
 from warpfit._ops.linear import linear
 from warpfit._ops.spec import OpSpec
 from warpfit._replay import core
@@ -52,15 +54,52 @@ class Builder:
     def _compiled(self, graph: fx.Graph, is_method: bool) -> tuple[Any, ...]:
         opaque = graph.find_nodes(op="call_function", target=OPAQUE)
         pipelines.run(pipelines.DECODE if self._decodes else pipelines.LAYER, graph)
-        plan, trains = plan_of(graph), torch.is_grad_enabled()
+        trains = torch.is_grad_enabled()
+        prologue = list(_own_arguments(graph)) if trains else []
+        plan = plan_of(graph)
         ops = dict.fromkeys(op for step in plan.steps for op in _ops_of(step))
         if not (ops or self._decodes):
             raise Declined("it holds no op that a kernel would speed up")
         writer = Writer(plan)
         body = writer.function(segments.joined(plan) if trains else plan)
         body[:0] = [f"leave({node.meta['reason']!r})" for node in opaque[:1]]
-        is_replayable = trains and is_method and _is_replayable(plan, len(graph.nodes))
-        return writer.definitions, body, ", ".join(ops), _read_by(plan) if is_replayable else []
+        saved = [*map(writer.text, _saved_results(plan))] if trains else []
+        body[-1:-1] = [f"{each} = apart(args, {each!r}, {each}, True)" for each in saved]
+        is_replayable = trains and is_method and not saved and _is_replayable(plan, graph)
+        graph_inputs = _read_by(plan) if is_replayable else []
+        return writer.definitions, body, ", ".join(ops), graph_inputs, prologue
+
+
+def _own_arguments(graph: fx.Graph) -> Iterator[str]:
+    """Gives the traced steps tensors in place of the caller's, and yields the lines that bind them.
+
+    A live call and the result keep the caller's own, to which they may write.
+    """
+    for given in graph.find_nodes(op="placeholder"):
+        steps = [x for x in given.users if x.op != "output" and not isinstance(x.target, LiveCall)]
+        is_float = is_tensor(given) and value(given).dtype.is_floating_point
+        if steps and is_float and given.meta["is_argument"]:
+            with graph.inserting_after(given):
+                own = graph.placeholder(f"own_{given.target}")
+            own.meta = given.meta
+            for step in steps:
+                step.replace_input_with(given, own)
+            yield f"{own.target} = apart(args, {given.target!r}, {given.target})"
+
+
+def _saved_results(plan: Plan) -> list[Buffer]:
+    """Returns the results that share memory with a tensor that one of the steps may save."""
+    bases: dict[Any, Any] = {}
+    saved = set()
+    for step in plan.steps:
+        if is_view(step.target) or step.target is laid_out:
+            bases |= dict.fromkeys(step.writes, bases.get(step.args[0], step.args[0]))
+        elif not isinstance(step.target, LiveCall):
+            saved |= {bases.get(x, x) for x in step.reads}
+        if getattr(step.target, "saved_result", None):  # Stock saves a lone result too.
+            saved.add(step.results[step.target.saved_result])
+    results = dict.fromkeys(leaves(plan.outputs, Buffer))
+    return [x for x in results if bases.get(x, x) in saved and x not in plan.inputs]
 
 
 def _ops_of(step: Step) -> Iterator[str]:
@@ -75,13 +114,13 @@ def _ops_of(step: Step) -> Iterator[str]:
         yield name
 
 
-def _is_replayable(plan: Plan, nodes: int) -> bool:
+def _is_replayable(plan: Plan, graph: fx.Graph) -> bool:
     """Tells whether the plan is a long and pure function of its tensors, on a GPU."""
     targets = [step.target for step in plan.steps]
     return (
         isinstance(plan.outputs, Buffer)
         and getattr(plan.outputs.device, "type", None) in core.DEVICE_TYPES
-        and nodes - len(plan.inputs) >= _FEWEST_REPLAYED
+        and len(graph.nodes) - len(plan.inputs) >= _FEWEST_REPLAYED
         and all(each.is_pure for each in targets if isinstance(each, LiveCall))
         and not any(is_random(each) or is_mutable(each) for each in targets)
     )

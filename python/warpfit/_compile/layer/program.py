@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from warpfit._compile.layer.in_place import Copies
 from warpfit._core import ledger, verify
 from warpfit._core.errors import Declined, Error
 from warpfit._core.runtime import builtin
@@ -52,6 +53,7 @@ class Program:
     detail: str  # the ops that it calls, or the reason for a refusal that is worth reporting
     # If the body may be replayed as a graph: the variables that it reads, the hidden states first.
     graph_inputs: list[str] = field(default_factory=list)
+    prologue: list[str] = field(default_factory=list)  # what no graph may stand for
 
     def source(self) -> str:
         """Writes the module that defines `run(args, kwargs)`."""
@@ -67,7 +69,7 @@ class Program:
             "    except Exception:",
             "        return MISS",
             "    (entry or first_call()).calls += 1",
-            *(f"    {line}" for line in body),
+            *(f"    {line}" for line in (*self.prologue, *body)),
         ]
         return "\n".join(lines) + "\n"
 
@@ -109,5 +111,5 @@ class Program:
             each.__name__: each for each in (adopt, failed, leave, first_call, builtin, Error)
         }
         scope |= {"__name__": "warpfit", "STOCK": STOCK, "run_layer": layers.run}
-        scope |= {"stock": stock, "entry": None}
+        scope |= {"stock": stock, "entry": None, "apart": Copies().apart}
         return Runner(self, subject, scope)

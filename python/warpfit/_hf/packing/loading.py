@@ -80,7 +80,10 @@ class Collator:
     again. Tokens that its `attention_mask` hides are dropped, and other fields are left out.
     """
 
+    is_in_use = False
+
     def __init__(self, budget: int | None = None, *, truncate: bool = False) -> None:
+        Collator.is_in_use = True
         if truncate and budget is None:
             raise ValueError("truncate=True needs a budget")
         self._budget, self._truncate = budget, truncate
@@ -171,3 +174,13 @@ def _of_the_job(name: str, default: int) -> int:
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank() if name == "RANK" else distributed.get_world_size()
     return int(os.environ.get(name, default))
+
+
+def may_be_packed(arguments: Mapping[str, Any]) -> bool:
+    """Tells, without reading a tensor, whether a model's call may have a row from a `Collator`.
+
+    Such a call stays out of compiled graphs, which cannot follow the samples' boundaries.
+    """
+    positions = arguments.get("position_ids")
+    is_row = isinstance(positions, Tensor) and positions.dim() == 2 and positions.shape[1] > 1
+    return Collator.is_in_use and is_row and arguments.get("attention_mask") is None
