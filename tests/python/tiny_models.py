@@ -9,6 +9,7 @@ import transformers
 
 FAMILIES = ("qwen3-4b", "llama-3.1-8b", "mistral-7b", "phi-4-mini", "gemma-4-e4b")
 VOCABULARY = 256
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 
 _PUBLISHED = json.loads((Path(__file__).parents[2] / "benchmarks" / "models.json").read_text())
 _SMALL = {
@@ -47,7 +48,7 @@ def config(family, **overrides):
         pairs = int(settings["head_dim"] * rope["partial_rotary_factor"]) // 2
         rope |= {name: rope[name][:pairs] for name in ("short_factor", "long_factor")}
     settings["rope_parameters"] = rope
-    if transformers.__version__.startswith("4."):
+    if IS_VERSION_4:
         settings = _in_version_4_terms(settings)
     return transformers.AutoConfig.for_model(model_type, **settings | overrides)
 
@@ -84,7 +85,7 @@ def _in_version_4_terms(settings):
     if rope["rope_type"] == "longrope":
         factors = {name: rope[name] for name in ("short_factor", "long_factor")}
         settings["rope_scaling"] = {"type": "longrope", **factors}
-    elif rope["rope_type"] != "default":
+    elif rope != {"rope_type": "default"}:
         settings["rope_scaling"] = rope
     return settings
 
@@ -96,7 +97,7 @@ def qwen_with_vision(device):
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]},
     }
     settings = transformers.Qwen2VLConfig(
-        text_config=text,
+        text_config=_in_version_4_terms(text) if IS_VERSION_4 else text,
         vision_config={
             "depth": 1,
             "embed_dim": 32,

@@ -133,7 +133,9 @@ def test_trainer_learns_as_from_padded_batches(tmp_path):
     def pad(batch):
         rows = [torch.tensor(sample["input_ids"]) for sample in batch]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-        return {"input_ids": ids, "attention_mask": ids != 0, "labels": ids.where(ids != 0, -100)}
+        labels = ids.where(ids != 0, -100)
+        labels[:, 0] = -100  # Version 4's Trainer would count them, though nothing predicts them.
+        return {"input_ids": ids, "attention_mask": ids != 0, "labels": labels}
 
     with warpfit.disabled():
         expected = train(data, pad, per_device_train_batch_size=6)
@@ -145,6 +147,7 @@ def test_trainer_learns_as_from_padded_batches(tmp_path):
     assert rows.replaced("packed samples") == {"boundaries for every layer": 4}
 
 
+@pytest.mark.skipif(tiny_models.IS_VERSION_4, reason="its model is a Qwen3.5")
 def test_the_example_on_two_ranks_trains_as_stock_does_sample_by_sample(tmp_path):
     example = runpy.run_path(str(EXAMPLE))
     output = shell(

@@ -21,6 +21,7 @@ from warpfit._ops import boundaries as _boundaries
 LENGTHS = [11, 1, 5, 3]
 PACKING = "packed samples"
 BOUNDED = {"boundaries for every layer": 1}
+CONVOLVES = "it holds a convolution" if tiny_models.IS_VERSION_4 else "it convolves over tokens"
 
 pytestmark = pytest.mark.usefixtures("sdpa_masks")
 
@@ -68,7 +69,7 @@ class TestPacked:
             collate = transformers.DataCollatorWithFlattening(
                 return_flash_attn_kwargs=True, return_seq_idx=True
             )
-            batch = collate([{"input_ids": x} for x in ids[0].split(lengths)])
+            batch = collate([{"input_ids": x.tolist()} for x in ids[0].split(lengths)])
             described = transformers.BatchEncoding(batch).to(device)
             del described["input_ids"], described["labels"]
         assert_like_apart(qwen(device), ids, lengths, **described)
@@ -106,7 +107,8 @@ class TestPacked:
         model, rows = other("qwen3_moe", device, **experts), Rows()
         ids = tiny_models.tokens(1, 20, device)
         assert_like_apart(model, ids, LENGTHS, position_ids=restarting(LENGTHS, device))
-        assert rows.replaced(PACKING) == BOUNDED
+        # A dry run cannot follow version 4's loop over experts, so each sample runs on its own.
+        assert rows.replaced(PACKING) == ({} if tiny_models.IS_VERSION_4 else BOUNDED)
 
     def test_a_body_that_is_given_the_labels_and_has_no_loss(self, device):
         vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -126,7 +128,7 @@ class TestPacked:
         model, rows = other("lfm2", device, layer_types=["conv", "full_attention"]), Rows()
         ids = tiny_models.tokens(1, 20, device)
         assert_like_apart(model, ids, LENGTHS, position_ids=restarting(LENGTHS, device))
-        assert rows.left(PACKING) == {"each runs on its own: it convolves over tokens": 1}
+        assert rows.left(PACKING) == {f"each runs on its own: {CONVOLVES}": 1}
 
     def test_a_function_that_vouches_for_itself(self, device):
         class Sums(nn.Module):
@@ -221,7 +223,7 @@ class TestPacked:
     def test_a_sharded_model_that_would_leak_refuses(self, device):
         model = other("lfm2", device, layer_types=["conv", "full_attention"])
         model.model.layers[0]._is_fsdp_managed_module = True
-        with pytest.raises(warpfit.Error, match="cannot keep packed samples apart, as it conv"):
+        with pytest.raises(warpfit.Error, match=f"keep packed samples apart, as {CONVOLVES}"):
             model(tiny_models.tokens(1, 20, device), position_ids=restarting(LENGTHS, device))
 
     @pytest.mark.parametrize("wrong", [[1, 20], [0, 21], [0, 9, 4, 20], [0]])

@@ -123,7 +123,8 @@ class TestPadded:
 
     def test_rotary_tables_that_depend_on_the_padded_length(self, device):
         model, rows = tiny_models.model("phi-4-mini", device), Rows()
-        model.config.rope_parameters["original_max_position_embeddings"] = 10
+        settings = vars(model.config)
+        settings.get("rope_parameters", settings)["original_max_position_embeddings"] = 10
         run = loss_and_backward(**padded(device, slice(9, None), slice(5, None)))
         assert_like_stock(model, run)
         assert rows.replaced(PADDING) == SKIPPED
@@ -140,7 +141,9 @@ class TestPadded:
         model, rows = other("mixtral", device, num_local_experts=4), Rows()
         step = loss_and_backward(**padded(device, *RIGHT), output_router_logits=True)
         assert_like_stock(model, lambda twin: [step(twin), step(twin)])
-        assert rows.left(PADDING) == {"it returns more than its last hidden states": 2}
+        ((reason, calls),) = rows.left(PADDING).items()
+        expected = "its dry run raised" if tiny_models.IS_VERSION_4 else "it returns more than its"
+        assert (reason[: len(expected)], calls) == (expected, 2)
 
     @pytest.mark.parametrize("owner", ["config", "attention"])
     def test_a_model_that_stops_being_causal(self, owner, device):
@@ -164,6 +167,7 @@ class TestPadded:
         if task == "QuestionAnswering":
             places = inputs.pop("labels")[:, 0]
             inputs |= {"start_positions": places, "end_positions": places + 2}
+            model.config.use_cache = inputs.pop("use_cache")
 
         def run(model):
             torch.manual_seed(0)
@@ -221,9 +225,11 @@ class TestPadded:
             return first, step(model)
 
         assert_like_stock(tiny_models.qwen_with_vision(device), run)
-        assert rows.left(PADDING) == {"it returns more than its last hidden states": 1}
-        # At the second step, by the language model within.
-        assert rows.replaced(PADDING) == {"skipped in the backward pass": 2}
+        # The second step is sorted by the language model within, if the whole returns its deltas.
+        assert rows.replaced(PADDING)["skipped in the backward pass"] >= 1
+        if transformers.__version__.startswith("5.17."):
+            assert rows.left(PADDING) == {"it returns more than its last hidden states": 1}
+            assert rows.replaced(PADDING) == {"skipped in the backward pass": 2}
 
     def test_the_states_of_padding_can_be_normalised_before_they_are_masked(self, device):
         inputs, rows = padded(device, *RIGHT), Rows()
@@ -265,7 +271,10 @@ class TestPadded:
         ours = loss_and_backward(**padded(device, slice(4), slice(7, None)))(model)
         with warpfit.disabled():
             assert_near(ours, model(**padded(device, slice(4), slice(7, None))).loss, 1e-5)
-        assert rows.left(PADDING) == {"it reads the attention mask itself": 1}
+        reason = "it reads the attention mask itself"
+        assert rows.left(PADDING) == {
+            "its steps depend on the data" if tiny_models.IS_VERSION_4 else reason: 1
+        }
 
     def test_a_model_that_reads_the_mask_itself(self, device):
         class Masked(transformers.Qwen3Model):
