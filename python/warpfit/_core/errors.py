@@ -1,5 +1,8 @@
 """Defines warpfit's exceptions. Those that users see stand for the C library's status codes."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(RuntimeError):
     """Is raised for anything that warpfit refuses or fails to do."""
@@ -28,3 +31,19 @@ def from_status(status: int, message: bytes) -> Error:
 def summary(error: BaseException) -> str:
     """Returns the first line of another library's error, short enough for the report."""
     return str(error).strip().partition("\n")[0][:200]
+
+
+def with_type(error: BaseException) -> str:
+    """Returns the summary after the exception's class, as in "KeyError: 7"."""
+    return f"{type(error).__name__}: {summary(error)}"
+
+
+@contextlib.contextmanager
+def blamed_on(activity: str) -> Iterator[None]:
+    """Turns an exception of the user's own code into a message that says what was under way."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise ArgumentError(f"{activity} raised {with_type(error)}") from error

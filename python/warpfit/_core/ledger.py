@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass
 
-from warpfit._core.errors import Declined, Error, FrozenError, summary
+from warpfit._core.errors import Declined, Error, FrozenError, with_type
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ def reason_of(cause: str | Exception, stage: str = "") -> str:
     """Words a cause for the report. `stage` names the work that it interrupted, as "tracing"."""
     if isinstance(cause, str | Declined | Error):
         return str(cause)
-    return f"{stage} it raised {type(cause).__name__}: {summary(cause)}".lstrip()
+    return f"{stage} it raised {with_type(cause)}".lstrip()
 
 
 def entries() -> list[Entry]:

@@ -7,10 +7,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from warpfit import _native
 from warpfit._core.errors import Error
+
+TUNE, DEFAULT, FROZEN = 1, 2, 3  # the values of `wf_mode`
 
 _lock = threading.Lock()
 _shared: _native.Runtime | None = None
@@ -56,12 +58,18 @@ def outdated_nvrtc() -> str | None:
     return None
 
 
+def create(cache: Path | None = None, **options: Any) -> _native.Runtime:
+    """Makes a runtime. What is not given is as the environment says."""
+    folder = None if cache is None else bytes(cache)
+    return _native.Runtime(cache_dir=folder, nvrtc_dirs=nvrtc_folders(), **options)
+
+
 def shared() -> _native.Runtime:
     """Returns the runtime that every op uses."""
     global _shared
     with _lock:
         if _shared is None:
-            _shared = _native.Runtime(nvrtc_dirs=nvrtc_folders())
+            _shared = create()
         return _shared
 
 

@@ -6,18 +6,27 @@ from typing import Any, NamedTuple
 
 from warpfit._core import arrays, runtime
 
-_IN, _OUT, _INOUT = range(3)
+IN, OUT, INOUT, SCALAR = range(4)
 
 
-class _Parameter(NamedTuple):
+class Parameter(NamedTuple):
+    """Describes one argument of a template. Its fields are those of `wf_parameter` in warpfit.h."""
+
     name: str
     role: int
     optional: bool
     is_list: bool
+    dtypes: str
+    default: float | None
+    axes: list[str]
+    values: list[str]  # the expressions of its range, if it declares one
+    folds: bool
+    strided: bool
+    sorted: bool
 
     @property
     def is_allocated(self) -> bool:
-        return self.role == _OUT and not self.optional and not self.is_list
+        return self.role == OUT and not self.optional and not self.is_list
 
 
 class Template:
@@ -33,8 +42,8 @@ class Template:
         if "\0" in self._path:
             raise ValueError(f"the path {self._path!r} holds a NUL character")
         self._kernel = runtime.shared().open(os.fsencode(path))
-        self._parameters = [_Parameter(*row) for row in self._kernel.parameters()]
-        self._positional = [p.name for p in self._parameters if p.role != _OUT]
+        self._parameters = [Parameter(**row) for row in self._kernel.declaration()]
+        self._positional = [p.name for p in self._parameters if p.role != OUT]
 
     def __repr__(self) -> str:
         return f"Template({self._path!r})"
@@ -44,11 +53,11 @@ class Template:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = self._bind(args, kwargs)
-        given = [value for p, value in self._pairs(values) if p.role in (_OUT, _INOUT)]
+        given = [value for p, value in self._pairs(values) if p.role in (OUT, INOUT)]
         self._allocate(values)
         self._kernel(*values)
         _mark_changed(given)
-        outputs = [value for p, value in self._pairs(values) if p.role == _OUT]
+        outputs = [value for p, value in self._pairs(values) if p.role == OUT]
         return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 
     def configuration(self, /, *args: Any, **kwargs: Any) -> str:
@@ -70,18 +79,18 @@ class Template:
             raise TypeError(f"{self} has no argument {next(iter(named))!r}. It has: {known}")
         pairs = list(zip(self._parameters, values, strict=True))
         for parameter, value in pairs:
-            if parameter.role in (_OUT, _INOUT) and arrays.is_negated(value):
+            if parameter.role in (OUT, INOUT) and arrays.is_negated(value):
                 raise TypeError(f"argument {parameter.name!r} must be free of a pending negation")
-        return [arrays.exportable(value) if p.role == _IN else value for p, value in pairs]
+        return [arrays.exportable(value) if p.role == IN else value for p, value in pairs]
 
-    def _pairs(self, values: list[Any]) -> list[tuple[_Parameter, Any]]:
+    def _pairs(self, values: list[Any]) -> list[tuple[Parameter, Any]]:
         return [pair for pair in zip(self._parameters, values, strict=True) if pair[1] is not None]
 
     def _allocate(self, values: list[Any]) -> None:
         for index, parameter in enumerate(self._parameters):
             if parameter.is_allocated and values[index] is None:
                 layout = self._kernel.output(tuple(values), index)
-                first, value = next(pair for pair in self._pairs(values) if pair[0].role <= _INOUT)
+                first, value = next(pair for pair in self._pairs(values) if pair[0].role <= INOUT)
                 values[index] = arrays.empty(value[0] if first.is_list else value, *layout)
 
 

@@ -75,6 +75,11 @@ def norm(x: Tensor) -> float:
     return _norm((piece.isfinite(), piece) for piece in x.reshape(-1).split(_PIECE))
 
 
+def kind_of(x: Tensor) -> str:
+    """Words the dtype and the shape, as in "float32[2, 3]". Only results of one kind compare."""
+    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+
+
 def generator_states() -> list[bytes]:
     """Returns what changes if a run draws random numbers. A wider run would draw other ones."""
     on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []

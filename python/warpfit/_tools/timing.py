@@ -6,9 +6,20 @@ from collections.abc import Callable
 
 import torch
 
+from warpfit import _native
+from warpfit._core.errors import ArgumentError
+
 Work = Callable[[], object]
 
 _ROUNDS = 5
+
+
+def open_device(given: str | None, runtime: _native.Runtime) -> tuple[torch.device, str]:
+    """Returns the device to measure on, by default the first GPU or else the CPU, and its name."""
+    device = torch.device(given or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if obstacle := runtime.obstacle(device.type == "cuda", device.index or 0):
+        raise ArgumentError(obstacle)
+    return device, torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
 
 
 def seconds_per_call(work: Work, device: torch.device, budget: float) -> float:

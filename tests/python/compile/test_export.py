@@ -11,6 +11,7 @@ import tiny_models
 import torch
 from torch import nn
 
+from warpfit._codegen.scripts import Launch
 from warpfit._compile.export import optimize
 from warpfit._core import ledger
 from warpfit._core.errors import Error
@@ -37,7 +38,7 @@ def exported(device, tmp_path):
     optimized = optimize.optimize(Counting().to(device), [x], {"shift": 0.5})
     assert optimized.model.norm.num_batches_tracked == 0
     script, *others = delivery.write(optimized, tmp_path / "made", "fused")
-    sources = {region.source for region in optimized.regions()} - {None}
+    sources = {step.source.text for step in optimized.program.steps if isinstance(step, Launch)}
     assert {path.read_text() for path in others if path.suffix == ".cu"} == sources
     moved = script.parent.rename(tmp_path / "it's moved") / script.name
     return runpy.run_path(str(moved))["optimized"](Counting().to(device)), Counting().to(device), x
@@ -112,7 +113,7 @@ def test_a_recurrent_layer_stays_one_call(layer, device, request):
     with torch.no_grad():
         optimized = optimize.optimize(model, [x])
         torch.testing.assert_close(optimized(x), model(x))
-    left = [(each.name, each.reason) for each in optimized.regions() if each.source is None]
+    left = [(each.name, each.reason) for each in optimized.steps() if not each.is_generated]
     assert left == [(f"aten.{request.node.callspec.id}", "")]
 
 

@@ -19,8 +19,7 @@ from warpfit._core import registry, runtime
 from warpfit._core.reference_file import load
 from warpfit._ops import registered
 from warpfit._tools.check import gate
-from warpfit._tools.check.cases import Case, Inventor
-from warpfit._tools.check.declaration import Declaration
+from warpfit._tools.check.cases import Case, Inventor, allowed_dtypes
 from warpfit._tools.check.trial import Failure
 from warpfit._tools.cli import main
 
@@ -155,7 +154,9 @@ def test_a_child_that_does_not_finish_fails(template, reference, cause, files, c
     patience = "5" if "within" in cause else "120"
     assert main(["check", kernel, "--against", against, "--timeout", patience, "--json"]) == 1
     outcome = json.loads(capsys.readouterr().out)
+    assert list(outcome) == ["passed", "stages", "notes", "failure", "speed", "places"]
     assert not outcome["passed"]
+    assert (outcome["failure"]["stage"], bool(outcome["failure"]["case"])) == ("smoke", True)
     assert cause in outcome["failure"]["cause"]
 
 
@@ -180,10 +181,9 @@ def test_sizes_and_ranges_are_worked_out_by_the_runtime(files):
 __global__ void nothing(Result* y) {}
 """
     )
-    declaration = Declaration(runtime.shared().open(os.fsencode(template)))
-    inventor = Inventor(declaration, lambda x, places: x, {})
+    inventor = Inventor(runtime.shared().open(os.fsencode(template)), lambda x, places: x, {})
     assert (inventor.dimensions, inventor.numbers) == (["rows", "cols"], {"PAD": 3})
-    assert declaration.tensors["y"].allowed == ["f32", "f16", "bf16", "f64"]
+    assert allowed_dtypes(inventor.parameters["y"]) == ["f32", "f16", "bf16", "f64"]
     made = inventor.arguments(Case({"rows": 2, "cols": 7}, inventor.numbers, extra_axes=1))
     assert (made["x"].shape, made["places"].shape) == ((2, 2, 7), (7,))
     assert made["places"][[0, -1]].tolist() == [0, 6]

@@ -124,7 +124,9 @@ def test_without_torch_the_commands_say_so():
     assert "No kernel was tried, since that takes PyTorch" in bare("doctor").stdout
     check = "check", DEMO.with_name("mish.cu"), "--against", DEMO.with_name("mish.py")
     for command in ("run", DEMO), ("prewarm", DEMO.parent, "-o", "a.wfb"), check:
-        assert bare(*command).stderr == "warpfit: this command needs the package torch\n"
+        done = bare(*command)
+        assert done.stderr == "warpfit: this command needs the package torch\n"
+        assert not done.stdout
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])
@@ -160,6 +162,26 @@ def test_seconds_that_are_none(value, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["optimize", "model.py", "--seconds", value])
     assert f"'{value}' is not a positive number of seconds" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "kind"),
+    [
+        ("check a --against b --set COLS", "like COLS=4096"),
+        ("check a --against b --set COLS=inf", "like COLS=4096"),
+        ("check a --against b --device cuda:", "cpu, cuda or cuda:N"),
+        ("optimize a --batch 0", "a positive whole number"),
+        ("cache prune --mib nan", "a number of MiB"),
+        *(
+            (f"prewarm a -o b --tokens {x}", "a size or a range")
+            for x in ("9-8", "0", "1-", "1-2-3")
+        ),
+    ],
+)
+def test_a_value_of_the_wrong_kind(command, kind, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    assert f"'{command.split()[-1]}' is not {kind}" in capsys.readouterr().err
 
 
 def test_run_is_python_with_the_import(tmp_path):

@@ -12,7 +12,7 @@ from warpfit._compat.aot import aot_function, as_compiling, is_fake
 from warpfit._compat.fake_tensors import DATA_DEPENDENT
 from warpfit._compile.dynamo import aot, overrides
 from warpfit._compile.export import provenance, recurrent
-from warpfit._core.errors import Error, summary
+from warpfit._core.errors import Error, blamed_on
 
 
 class Trace(NamedTuple):
@@ -52,34 +52,24 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
 
     # Tensors of their own, since arguments that were one tensor here need not be so later.
     examples = [x.detach() if isinstance(x, Tensor) else x for x in inputs]
-    options: Any = {
-        "decompositions": aot.decompositions(),
-        "keep_inference_input_mutations": True,
-    }
-
-    def run() -> None:
+    options: Any = {"decompositions": aot.decompositions(), "keep_inference_input_mutations": True}
+    # While "compiling", libraries stop looking at the data. The flag may reach other threads, so it
+    # is a last resort, for `warpfit optimize`, which has its process to itself.
+    for context in contextlib.nullcontext, as_compiling:
         found["names"] = set()
-        with torch.no_grad(), contextlib.suppress(_Traced):
-            aot_function(flat, keep, **options)(*examples)
-
-    try:
-        try:
-            run()
-        except DATA_DEPENDENT:
-            # Libraries then stop looking at the data. The flag may reach other threads, so it is
-            # a last resort, for `warpfit optimize`, which has its process to itself.
-            with as_compiling():
-                run()
-    except Error:
-        raise
-    except DATA_DEPENDENT as error:
-        step = getattr(error, "func", "a branch")
+        with blamed_on(f"tracing {name}"), context(), torch.no_grad():
+            try:
+                with contextlib.suppress(_Traced):
+                    aot_function(flat, keep, **options)(*examples)
+                break
+            except DATA_DEPENDENT as error:
+                cause = error
+    else:
         raise Error(
-            f"what {name} does depends on the values in a tensor ({step}), so it cannot be "
-            'traced whole; torch.compile(model, backend="warpfit") fuses its parts'
-        ) from error
-    except Exception as error:
-        raise Error(f"tracing {name} raised {type(error).__name__}: {summary(error)}") from error
+            f"what {name} does depends on the values in a tensor "
+            f"({getattr(cause, 'func', 'a branch')}), so it cannot be traced whole; "
+            'torch.compile(model, backend="warpfit") fuses its parts'
+        ) from cause
     traced = Trace(**found)
     recurrent.put_back(traced.graph)
     outputs = traced.results.num_leaves + len(traced.rebound)

@@ -96,17 +96,11 @@ class Specialised(nn.Module):
         return self._call(args, kwargs)
 
 
-class _Fit(NamedTuple):
-    """Says how the model stood to the program when it was last looked at."""
-
-    settings: Settings
-    obstacle: str | None
-    slots: list[tuple[dict[str, Any], str]]
-    rebound: list[tuple[dict[str, Any], str]]
-
-
 class _Guarded:
     """Runs a program behind its guards. It is no Module, whose attributes are slow to set."""
+
+    _settings: Settings  # as they were when the model was last looked at
+    _misfit: str | None  # why the program did not fit it then
 
     def __init__(
         self, model: nn.Module, run: Run, signature: Signature, results: pytree.TreeSpec
@@ -114,19 +108,17 @@ class _Guarded:
         self._model, self._run, self._signature, self._results = model, run, signature, results
         self._subject, self._is_single = type(model).__name__, results.is_leaf()
         self._is_known: Callable[..., bool] = lambda *_: False
-        for name in signature.state:
-            _slot(model, name)  # It raises for a model of another build.
-        self._fit = self._fitted()
+        self._find_slots()  # It raises for a model of another build.
+        self._look_at_model()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not switch.enabled():
             return self._model(*args, **kwargs)
-        fit = self._fit
-        if not fit.settings.are_current():
-            fit = self._fit = self._fitted()
-        inputs = [holder.get(key) for holder, key in fit.slots]
+        if not self._settings.are_current():
+            self._look_at_model()
+        inputs = [holder.get(key) for holder, key in self._slots]
         inputs += (*args, *kwargs.values()) if kwargs else args
-        if obstacle := fit.obstacle or self._obstacle(inputs, kwargs):
+        if obstacle := self._misfit or self._obstacle(inputs, kwargs):
             return self._as_stock(obstacle, args, kwargs)
         try:
             found = self._run(inputs)
@@ -136,10 +128,10 @@ class _Guarded:
             obstacle = f"with a kernel that fails: {error}"
             result = self._as_stock(obstacle, args, kwargs)  # If it raises, the call is at fault.
             ledger.decline(self._subject, f"it was optimized {obstacle}", warn=True, calls=0)
-            self._fit = fit._replace(obstacle=obstacle)
+            self._misfit = obstacle
             return result
-        if count := len(fit.rebound):
-            for (holder, key), tensor in zip(fit.rebound, found[-count:], strict=True):
+        if count := len(self._rebound):
+            for (holder, key), tensor in zip(self._rebound, found[-count:], strict=True):
                 holder[key] = tensor
             found = found[:-count]
         return found[0] if self._is_single else pytree.tree_unflatten(found, self._results)
@@ -148,21 +140,24 @@ class _Guarded:
         ledger.decline(self._subject, f"it was optimized {obstacle}")
         return self._model(*args, **kwargs)
 
-    def _fitted(self) -> _Fit:
-        model, signature = self._model, self._signature
-        settings = Settings(model, signature.names)
+    def _find_slots(self) -> None:
+        self._slots = [_slot(self._model, name) for name in self._signature.state]
+        self._rebound = [_slot(self._model, name) for name in self._signature.rebound]
+
+    def _look_at_model(self) -> None:
+        signature, misfit = self._signature, None
+        settings = Settings(self._model, signature.names)
         if settings.hooked:
-            return _Fit(settings, f"without the hook on {settings.hooked}", [], [])
-        if difference := settings.difference(signature.settings or {}):
-            obstacle = f"when {difference}"
-            ledger.decline(self._subject, f"it was optimized {obstacle}", warn=True, calls=0)
-            return _Fit(settings, obstacle, [], [])
-        if tuple(each.training for each in model.modules()) != signature.training:
-            return _Fit(settings, "in another mode", [], [])
-        slots, rebound = (
-            [_slot(model, x) for x in names] for names in (signature.state, signature.rebound)
-        )
-        return _Fit(settings, None, slots, rebound)
+            misfit = f"without the hook on {settings.hooked}"
+        elif difference := settings.difference(signature.settings or {}):
+            misfit = f"when {difference}"
+            ledger.decline(self._subject, f"it was optimized {misfit}", warn=True, calls=0)
+        elif tuple(each.training for each in self._model.modules()) != signature.training:
+            misfit = "in another mode"
+        else:
+            self._find_slots()
+        # In this order, since another thread trusts the rest once the settings are current.
+        self._misfit, self._settings = misfit, settings
 
     def _obstacle(self, inputs: list[Any], kwargs: dict[str, Any]) -> str | None:
         signature = self._signature

@@ -1,7 +1,8 @@
 """Fuses a module for example arguments, so that it can be called and delivered without Dynamo."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,12 +17,13 @@ from warpfit._core.errors import ArgumentError, Error
 from warpfit._ir.running import allows_tf32, twin
 
 
-class Region(NamedTuple):
+@dataclass
+class Step:
     """Describes one step of a program."""
 
     name: str  # the template's, or the op's
     ops: tuple[str, ...]
-    source: str | None  # None if PyTorch runs it
+    is_generated: bool  # Otherwise PyTorch runs it.
     reason: str  # why PyTorch does; "" for a library's product, attention, or the last copies
 
 
@@ -30,11 +32,11 @@ class Optimized(Specialised):
 
     program: Program
 
-    def regions(self) -> list[Region]:
+    def steps(self) -> list[Step]:
         return [
-            Region(op_name(step.target), (op_name(step.target),), None, step.reason)
+            Step(op_name(step.target), (op_name(step.target),), False, step.reason)
             if isinstance(step, Call)
-            else Region(step.source.stem, step.source.ops, step.source.text, "")
+            else Step(step.source.stem, step.source.ops, True, "")
             for step in self.program.steps
         ]
 

@@ -9,10 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpfit import _native
 from warpfit._core import reference_file
 from warpfit._core.errors import ArgumentError
-from warpfit._tools.check.declaration import DTYPES, INOUT, OUT, Declaration, Parameter
+from warpfit._core.template import INOUT, OUT, Parameter
 
+_DTYPES = {
+    **{"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f64": torch.float64},
+    **{"i64": torch.int64, "i32": torch.int32, "i16": torch.int16, "i8": torch.int8},
+    **{"u8": torch.uint8, "bool": torch.bool},
+}
+# These stand in where a declaration allows any dtype.
+_USUAL_DTYPES = "f32 f16 bf16"
 _FLOAT_SCALAR, _INTEGER_SCALAR = 0.75, 2
 
 # Each changes the floating-point inputs that declare no range of their own.
@@ -58,17 +66,24 @@ class Case:
         return ", ".join(filter(None, parts))
 
 
+def allowed_dtypes(line: Parameter) -> list[str]:
+    """Returns the dtypes to try a tensor in."""
+    return list(dict.fromkeys(line.dtypes.replace("*", _USUAL_DTYPES).split()))
+
+
 class Inventor:
     """Knows which of a template's arguments its reference takes, and makes values for them."""
 
     def __init__(
-        self, declaration: Declaration, function: Callable[..., Any], settings: Mapping[str, float]
+        self, kernel: _native.Kernel, function: Callable[..., Any], settings: Mapping[str, float]
     ) -> None:
-        self.declaration, self.function = declaration, function
-        tensors, numbers = declaration.tensors, declaration.numbers
+        self._kernel, self.function = kernel, function
+        self.parameters = {row["name"]: Parameter(**row) for row in kernel.declaration()}
+        tensors = {name: line for name, line in self.parameters.items() if line.role <= INOUT}
+        numbers = [name for name in self.parameters if name not in tensors]
         if listed := [line.name for line in tensors.values() if line.is_list]:
             raise ArgumentError(f"{listed[0]!r} is a list of tensors, which cannot be checked")
-        declared = [n for n in declaration.parameters if n in numbers or tensors[n].role != OUT]
+        declared = [name for name, line in self.parameters.items() if line.role != OUT]
         required = [n for n in declared if n in tensors and not tensors[n].optional]
         self.pairs = reference_file.match_parameters(function, declared, required)
         self.inputs = [name for name in declared if name in tensors and name in self.pairs.values()]
@@ -80,7 +95,9 @@ class Inventor:
         ]
         if not self.inputs or not self.results:
             raise ArgumentError("a template needs an input and a result to be checked")
-        self.dimensions = declaration.dimensions_of(self.inputs + self.results)
+        axes = dict.fromkeys(axis for n in self.inputs + self.results for axis in tensors[n].axes)
+        # Those that a caller is free to choose.
+        self.dimensions = [axis for axis in axes if axis.isidentifier() and axis not in numbers]
         if unknown := settings.keys() - {*self.dimensions, *numbers}:
             names = ", ".join([*self.dimensions, *numbers])
             raise ArgumentError(f"--set {min(unknown)}: the template has only {names}")
@@ -90,31 +107,35 @@ class Inventor:
     @property
     def dtypes(self) -> list[str]:
         """Returns the dtypes that the inputs are tried in."""
-        kinds = [self.declaration.tensors[name].allowed for name in self.inputs]
+        kinds = [allowed_dtypes(self.parameters[name]) for name in self.inputs]
         varying = [dtype for allowed in kinds if len(allowed) > 1 for dtype in allowed]
         return list(dict.fromkeys(varying)) or kinds[0]
 
     def elements(self, case: Case) -> int:
         """Returns a measure of the case's cost, which is mostly the size of its largest input."""
-        lines = (self.declaration.tensors[name] for name in self.inputs)
+        lines = (self.parameters[name] for name in self.inputs)
         return max(
             math.prod(case.sizes.values()) // 64, *(math.prod(self._shape(x, case)) for x in lines)
         )
 
+    def _evaluate(self, expressions: list[str], case: Case) -> list[int]:
+        """A declaration's expressions hold only integers."""
+        known = {n: x for n, x in (case.numbers | case.sizes).items() if isinstance(x, int)}
+        return [self._kernel.evaluate(each, known) for each in expressions]
+
     def _shape(self, line: Parameter, case: Case) -> list[int]:
-        known = case.numbers | case.sizes
-        sizes = [max(self.declaration.evaluate(each, known), 0) for each in line.axes]
+        sizes = [max(size, 0) for size in self._evaluate(line.axes, case)]
         return [2] * case.extra_axes * line.folds + sizes
 
     def arguments(self, case: Case) -> dict[str, Any]:
         """Returns the inputs and numbers, on the CPU and the same for the same case."""
         chance = torch.Generator().manual_seed(0)
-        lines = (self.declaration.tensors[name] for name in self.inputs)
+        lines = (self.parameters[name] for name in self.inputs)
         return case.numbers | {line.name: self._tensor(line, case, chance) for line in lines}
 
     def _tensor(self, line: Parameter, case: Case, chance: torch.Generator) -> Tensor:
-        shape = self._shape(line, case)
-        dtype = DTYPES[case.dtype if case.dtype in line.allowed else line.allowed[0]]
+        shape, allowed = self._shape(line, case), allowed_dtypes(line)
+        dtype = _DTYPES[case.dtype if case.dtype in allowed else allowed[0]]
         if dtype is torch.bool:
             return torch.rand(shape, generator=chance) < 0.5
         if not line.values:
@@ -122,7 +143,7 @@ class Inventor:
                 raise ArgumentError(f"{line.name!r} holds integers, so it needs values(low, high)")
             data = torch.randn(shape, generator=chance, dtype=torch.float64)
             return ((EXTREMES | NOT_FINITE)[case.values](data) if case.values else data).to(dtype)
-        low, high = (self.declaration.evaluate(x, case.numbers | case.sizes) for x in line.values)
+        low, high = self._evaluate(line.values, case)
         data = low + (high - low) * torch.rand(shape, generator=chance, dtype=torch.float64)
         if line.sorted and data.numel():
             data = data.flatten().sort().values
@@ -130,10 +151,10 @@ class Inventor:
         return torch.reshape(data if dtype.is_floating_point else data.floor(), shape).to(dtype)
 
     def _number(self, name: str, given: float | None) -> Any:
-        line = self.declaration.numbers[name]
+        line = self.parameters[name]
         parameters = inspect.signature(self.function).parameters
         own = next((parameters[key].default for key, n in self.pairs.items() if n == name), None)
-        is_float = DTYPES[line.dtypes].is_floating_point
+        is_float = _DTYPES[line.dtypes].is_floating_point
         usual = _FLOAT_SCALAR if is_float else _INTEGER_SCALAR
         value = next(x for x in (given, own, line.default, usual) if isinstance(x, int | float))
         return float(value) if is_float else int(value)

@@ -1,8 +1,10 @@
 """Takes a template through the stages of the check, in a child process that reports as it goes."""
 
+import contextlib
 import functools
 import itertools
 import json
+import os
 import random
 import re
 import sys
@@ -14,15 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit import _native
 from warpfit._core import reference_file, runtime
 from warpfit._core.errors import ArgumentError, Error
 from warpfit._tools import timing
 from warpfit._tools.check.cases import EXTREMES, NOT_FINITE, Case, Inventor
-from warpfit._tools.check.declaration import Declaration
 from warpfit._tools.check.trial import POISONS, Failure, Place, Skipped, Trial, same_bits
 
-_TUNE, _DEFAULT = 1, 2
 _FIRST_SIZES = (64, 128, 32, 256, 16, 8, 4, 3, 2, 1, 512, 1024)
 _USUAL_SIZES = (5, 24, 96, 200, 768, 2560)
 _EDGE_SIZES = (0, 1, 2, 31, 33, 127, 257, 1025, 4099, 16411)
@@ -32,6 +31,7 @@ _MOST_CONFIGURATIONS = 48
 _TIMED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
 _OTHER_SCALAR = 0.3125
 _ARCH = "sm_90"
+_CPU = torch.device("cpu")
 
 Report = Callable[..., None]
 
@@ -40,11 +40,11 @@ class Gate:
     """Takes a template through the stages, and reports each."""
 
     def __init__(self, job: dict[str, Any], report: Report) -> None:
-        self._job, self._report, self._path = job, report, Path(job["template"])
+        self._job, self._report = job, report
+        self._cache, self._template = Path(job["cache"]), os.fsencode(job["template"])
         self._places = self._open_places()
         function = reference_file.load(Path(job["reference"]))
-        declaration = Declaration(self._places[-1].kernel)
-        self._inventor = Inventor(declaration, function, job["settings"])
+        self._inventor = Inventor(self._places[-1].kernel, function, job["settings"])
         self._signatures: dict[str, Any] = {}
         self._passed = self._skipped = 0
 
@@ -62,7 +62,7 @@ class Gate:
         }
         for name, stage in stages.items():
             self._passed = self._skipped = 0
-            self._report(stage=name)
+            self._report(stage=name, case="")
             stage()
             if not self._passed and name != "edge sizes":
                 raise Failure("the declaration or the reference refuses every case")
@@ -76,21 +76,14 @@ class Gate:
         }
         self._report(contract=contract, places=[place.name for place in self._places])
 
-    def _runtime(self, mode: int, *, emulate: bool = False) -> _native.Runtime:
-        folders = runtime.nvrtc_folders()
-        cache = self._job["cache"]
-        return _native.Runtime(cache_dir=cache, nvrtc_dirs=folders, mode=mode, emulate=emulate)
-
     def _open_places(self) -> list[Place]:
         """The last is the device on which the template is to run."""
-        device, plain = torch.device(self._job["device"]), self._runtime(_DEFAULT)
-        if obstacle := plain.obstacle(device.type == "cuda", device.index or 0):
-            raise ArgumentError(obstacle)
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-        places = [Place.open(name, str(device), plain, self._path)]
+        plain = runtime.create(self._cache, mode=runtime.DEFAULT)
+        device, name = timing.open_device(self._job["device"], plain)
+        places = [Place(name, device, plain.open(self._template))]
         if plain.obstacle(False, 0) is None:
-            emulator = self._runtime(_DEFAULT, emulate=True)
-            places.insert(0, Place.open("the emulator", "cpu", emulator, self._path))
+            emulator = runtime.create(self._cache, mode=runtime.DEFAULT, emulate=True)
+            places.insert(0, Place("the emulator", _CPU, emulator.open(self._template)))
         else:
             self._report(note="There is no emulator here, so only canaries guard bounds.")
         return places
@@ -119,12 +112,9 @@ class Gate:
 
     def _smoke(self) -> None:
         inventor, device = self._inventor, self._places[-1]
-        for name, line in inventor.declaration.numbers.items():
-            if line.default is None and name not in {
-                *inventor.pairs.values(),
-                *self._job["settings"],
-            }:
-                value = inventor.numbers[name]
+        given = {*inventor.pairs.values(), *self._job["settings"]}
+        for name, value in inventor.numbers.items():
+            if inventor.parameters[name].default is None and name not in given:
                 self._report(note=f"The reference has no {name}, so it is {value}. See --set.")
         self._base = self._first_case()
         if device.device.type == "cuda" and len(self._places) > 1:
@@ -164,11 +154,12 @@ class Gate:
             f"{refusal}\nNo size that was tried is taken. Others can be given with --set."
         )
 
-    def _refusal(self, case: Case) -> str | None:
+    def _refusal(self, case: Case, *, asks_reference: bool = True) -> str | None:
         trial = self._trial(self._places[-1], case)
         try:
             trial.configurations()
-            trial.expected()
+            if asks_reference:
+                trial.expected()
         except Skipped as error:
             return str(error)
         return None
@@ -177,9 +168,8 @@ class Gate:
         return self._is_small(case) and self._refusal(case) is None
 
     def _is_small(self, case: Case) -> bool:
-        return self._inventor.elements(case) <= max(
-            _MOST_ELEMENTS, self._inventor.elements(self._base)
-        )
+        elements = self._inventor.elements
+        return elements(case) <= max(_MOST_ELEMENTS, elements(self._base))
 
     def _each_dimension(self, sizes: Iterable[int]) -> Iterator[Case]:
         """The others shrink where the call would be too large."""
@@ -191,7 +181,7 @@ class Gate:
     def _shapes(self) -> None:
         inventor, odd = self._inventor, self._odd
         self._verify(self._each_dimension(_USUAL_SIZES))
-        has_many = any(line.folds for line in inventor.declaration.tensors.values())
+        has_many = any(line.folds for line in inventor.parameters.values())
         for dtype, axes in itertools.product(inventor.dtypes, range(3 if has_many else 1)):
             self._verify([replace(odd, dtype=dtype, extra_axes=axes)])
         self._verify(replace(self._base, dtype=dtype) for dtype in inventor.dtypes[1:])
@@ -222,12 +212,11 @@ class Gate:
             self._verify(replace(self._odd, dtype=dtype, values=name) for name in EXTREMES)
         for name in NOT_FINITE:
             trial = self._trial(self._places[-1], replace(self._odd, values=name))
-            try:
+            with contextlib.suppress(Skipped):
                 pairs = zip(trial.run(), trial.expected(), strict=True)
-            except Skipped:
-                continue
-            if not all(torch.equal(ours.isfinite(), stock.isfinite()) for ours, stock in pairs):
-                self._report(note=f"Given {name}, other results are finite than the reference's.")
+                if not all(torch.equal(ours.isfinite(), stock.isfinite()) for ours, stock in pairs):
+                    note = f"Given {name}, other results are finite than the reference's."
+                    self._report(note=note)
 
     def _determinism(self) -> None:
         for place, case in itertools.product(self._places, (self._odd, self._base)):
@@ -255,8 +244,9 @@ class Gate:
             self._verify(replace(base, layout=layout, dtype=x) for x in {dtypes[0], dtypes[-1]})
 
     def _speed(self) -> None:
-        inventor, device = self._inventor, self._places[-1].device
-        place = Place.open(self._places[-1].name, str(device), self._runtime(_TUNE), self._path)
+        inventor, (name, device, _) = self._inventor, self._places[-1]
+        tuner = runtime.create(self._cache, mode=runtime.TUNE)
+        place = Place(name, device, tuner.open(self._template))
         case = self._timed_case(_TIMED_ELEMENTS[device.type])
         trial = self._trial(place, case)
         tensors = trial.on_device()
@@ -277,8 +267,8 @@ class Gate:
             }
         )
 
-    def _timed_case(self, elements: int) -> Case:
-        """The sizes that were not given double in turn."""
+    def _timed_case(self, most: int) -> Case:
+        """The sizes that were not given double in turn, up to `most` elements."""
         inventor = self._inventor
         case = self._base.sized(**inventor.given_sizes)
         if (reason := self._refusal(case)) is not None:
@@ -287,23 +277,15 @@ class Gate:
         while growing:
             name = growing.pop(0)
             larger = case.sized(**{name: 2 * case.sizes[name]})
-            if inventor.elements(larger) <= elements and self._is_declared(larger):
+            size = inventor.elements(larger)
+            if size <= most and not self._refusal(larger, asks_reference=size <= _MOST_ELEMENTS):
                 case = larger
                 growing.append(name)
         return case
 
-    def _is_declared(self, case: Case) -> bool:
-        if self._inventor.elements(case) <= _MOST_ELEMENTS:
-            return self._refusal(case) is None
-        try:
-            self._trial(self._places[-1], case).configurations()
-        except Skipped:
-            return False
-        return True
-
 
 def main() -> None:
-    """Runs the job that the supervisor has put on the command line."""
+    """Runs the job that the command has put on the command line."""
     job = json.loads(sys.argv[1])
     with open(job["channel"], "w", buffering=1) as channel, torch.no_grad():
 
@@ -311,8 +293,6 @@ def main() -> None:
             print(json.dumps(event), file=channel)
 
         sys.path.insert(0, str(Path(job["reference"]).resolve().parent))  # As for a script.
-        if job["device"] is None:
-            job["device"] = "cuda" if torch.cuda.is_available() else "cpu"
         try:
             Gate(job, report).run()
         except (Failure, Skipped, Error) as error:

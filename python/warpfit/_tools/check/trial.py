@@ -1,18 +1,15 @@
 """Runs one case on one back end, between canaries, and holds its results to the reference's."""
 
 import math
-import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpfit import _native
 from warpfit._core import arrays, reference_file
-from warpfit._core.errors import ArgumentError, Error, summary
+from warpfit._core.errors import ArgumentError, Error, with_type
 from warpfit._tools import accuracy
 from warpfit._tools.check.cases import Case, Inventor
 
@@ -30,18 +27,12 @@ class Skipped(Exception):
     """Says that the declaration or the reference does not take this case."""
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """Is a back end and a device on which the template runs."""
 
     name: str
     device: torch.device
     kernel: _native.Kernel
-
-    @classmethod
-    def open(cls, name: str, device: str, runtime: _native.Runtime, path: Path) -> "Place":
-        """Returns the template as that runtime runs it on that device."""
-        return cls(name, torch.device(device), runtime.open(os.fsencode(path)))
 
 
 class _Fenced:
@@ -77,20 +68,16 @@ class Trial:
     def values(self, tensors: dict[str, Any]) -> tuple[Any, ...]:
         """Returns the kernel's arguments, in its order."""
         given = self._case.numbers | tensors
-        return tuple(given.get(name) for name, *_ in self._place.kernel.parameters())
+        return tuple(given.get(name) for name in self._inventor.parameters)
 
     def on_device(self) -> dict[str, Any]:
         """Returns the inputs, and outputs that hold anything."""
-        device, names = self._place.device, [row[0] for row in self._place.kernel.parameters()]
-        tensors = {
-            name: self.arguments[name].to(device, copy=True) for name in self._inventor.inputs
-        }
+        inventor, (_, device, kernel) = self._inventor, self._place
+        tensors = {name: self.arguments[name].to(device, copy=True) for name in inventor.inputs}
         first = next(iter(tensors.values()))
-        for name in self._inventor.results:
-            if name not in tensors:
-                layout = _accepted(
-                    self._place.kernel.output, self.values(tensors), names.index(name)
-                )
+        for index, name in enumerate(inventor.parameters):
+            if name in inventor.results and name not in tensors:
+                layout = _accepted(kernel.output, self.values(tensors), index)
                 tensors[name] = arrays.empty(first, *layout)
         return tensors
 
@@ -103,7 +90,7 @@ class Trial:
         """Returns the template's results, and raises Failure if it has written anything else."""
         inventor, case, fences = self._inventor, self._case, {}
         for name, tensor in self.on_device().items():
-            may_stride = inventor.declaration.tensors[name].strided
+            may_stride = inventor.parameters[name].strided
             layout = case.layout if may_stride or case.layout != "strided" else ""
             byte = poison if tensor.dtype is not torch.bool else int(poison == POISONS[0])
             fences[name] = _Fenced(tensor, self._place.device, layout, byte)
@@ -129,9 +116,7 @@ class Trial:
         try:
             returned = reference_file.call(inventor.function, inventor.pairs, values)
         except Exception as error:
-            raise Skipped(
-                f"the reference raises {type(error).__name__}: {summary(error)}"
-            ) from error
+            raise Skipped(f"the reference raises {with_type(error)}") from error
         given = list(returned) if isinstance(returned, tuple | list) else [returned]
         given = [each for each in given if each is not None]
         names = inventor.results
@@ -146,31 +131,24 @@ class Trial:
         """Returns the template's results, and raises Failure unless they are accurate."""
         stock, ours = self.expected(), self.run()
         try:
-            exact, nudged = (
-                self.expected(lambda x: x.to(torch.float64, copy=True)),
-                self.expected(_nudged),
-            )
+            exact = self.expected(lambda x: x.to(torch.float64, copy=True))
+            nudged = self.expected(_nudged)
         except Skipped:  # It holds a constant of one dtype.
             exact = nudged = stock
-        for name, actual, *others in zip(
-            self._inventor.results, ours, exact, stock, nudged, strict=True
-        ):
-            if (actual.shape, actual.dtype) != (others[1].shape, others[1].dtype):
-                raise Failure(
-                    f"{name} is {_kind(actual)}, but the reference's is {_kind(others[1])}"
-                )
-            if not (found := accuracy.distance(actual, *others)).is_close:
-                place, value = f"{name}{list(found.place)}", actual[found.place].item()
-                hint = (
-                    ": is it ever written?"
-                    if same_bits(actual[found.place], _blank(actual))
-                    else ""
-                )
-                raise Failure(
-                    f"{place} is {value:.8g}, but should be {others[0][found.place].item():.8g}"
-                    + (hint or f" (error {found.error:.2g}, allowed {found.allowed:.2g})")
-                )
+        for name, *results in zip(self._inventor.results, ours, exact, stock, nudged, strict=True):
+            _compare(name, *results)
         return ours
+
+
+def _compare(name: str, actual: Tensor, exact: Tensor, stock: Tensor, nudged: Tensor) -> None:
+    if (kind := accuracy.kind_of(actual)) != accuracy.kind_of(stock):
+        raise Failure(f"{name} is {kind}, but the reference's is {accuracy.kind_of(stock)}")
+    if not (found := accuracy.distance(actual, exact, stock, nudged)).is_close:
+        value, right = actual[found.place], exact[found.place].item()
+        wrong = f"{name}{list(found.place)} is {value.item():.8g}, but should be {right:.8g}"
+        if same_bits(value, torch.full((value.element_size(),), POISONS[0], dtype=torch.uint8)):
+            raise Failure(f"{wrong}: is it ever written?")
+        raise Failure(f"{wrong} (error {found.error:.2g}, allowed {found.allowed:.2g})")
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
@@ -178,19 +156,11 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(*(x.contiguous().view(-1).view(torch.uint8) for x in (first, second)))
 
 
-def _blank(like: Tensor) -> Tensor:
-    return torch.full((like.element_size(),), POISONS[0], dtype=torch.uint8)
-
-
 def _nudged(x: Tensor) -> Tensor:
     """By a rounding of float32, in which kernels compute. It shows how touchy the function is."""
     signs = torch.randint(2, x.shape, generator=torch.Generator().manual_seed(1)) * 2 - 1
     step = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     return x.double() * (1 + step * signs.double())
-
-
-def _kind(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
 def _accepted(function: Callable[..., Any], *args: Any) -> Any:

@@ -1,7 +1,6 @@
-"""Runs the `warpfit` command. Each subcommand has a module here."""
+"""Runs the `warpfit` command. Each subcommand has a module here, with a function `execute`."""
 
-import argparse
-import functools
+import importlib
 import os
 import signal
 import sys
@@ -9,18 +8,19 @@ from collections.abc import Sequence
 
 import warpfit
 from warpfit._core import switch
-from warpfit._tools.cli import cache, check, doctor, optimize, prewarm, run
+from warpfit._tools.cli import parser
 
-_SUBCOMMANDS = (doctor, run, prewarm, cache, check, optimize)
 _ENDED_BY_SIGNAL = 128  # Plus its number, as a shell reports it.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
-    arguments = _parser().parse_args(argv)
+    arguments = parser.build().parse_args(argv)
     try:
         switch.read_environment()  # Refuses a bad value.
-        status = int(arguments.execute(arguments))
+        # Only now, since some need PyTorch.
+        subcommand = importlib.import_module(f"{__name__}.{arguments.subcommand}")
+        status = int(subcommand.execute(arguments))
         _flush()
     except KeyboardInterrupt:
         return _ENDED_BY_SIGNAL + signal.SIGINT
@@ -34,16 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"warpfit: {error}", file=sys.stderr)
         return 1
     return status
-
-
-def _parser() -> argparse.ArgumentParser:
-    # An abbreviation would stop working on the day that a similar flag is added.
-    parser = argparse.ArgumentParser("warpfit", description=warpfit.__doc__, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"warpfit {warpfit.__version__}")
-    subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for subcommand in _SUBCOMMANDS:
-        subcommand.register(functools.partial(subparsers.add_parser, allow_abbrev=False))
-    return parser
 
 
 def _flush() -> None:

@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,45 +18,10 @@ _NO_LIMIT = (1 << 64) - 1
 _KINDS = ("program", "source", "verdict", "kernel", "winner")
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    """Adds the command and its actions to the parser."""
-    summary = "list, show, verify, merge, prune or clear caches and bundles"
-    actions = add_parser("cache", help=summary, description=summary).add_subparsers(
-        title="actions", required=True, metavar="ACTION"
-    )
-
-    def action(
-        execute: Callable[[argparse.Namespace], int], summary: str, path: str | None
-    ) -> argparse.ArgumentParser:
-        name = execute.__name__[1:]
-        parser = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        parser.add_argument("--json", action="store_true", help="print one JSON object")
-        if path is not None:
-            parser.add_argument("path", nargs="?", type=Path, help=f"{path} (default: your cache)")
-        parser.set_defaults(execute=execute)
-        return parser
-
-    action(_list, "show each winner, its time and its gain over the default", "a bundle or folder")
-    show = action(_show, "print generated templates, programs or verdicts", "a bundle or folder")
-    show.add_argument("--name", required=True, help="the start of their names")
-    action(_verify, "check every record", "a bundle or folder")
-    merge = action(_merge, "write bundles and folders as one bundle", None)
-    merge.add_argument("sources", nargs="+", metavar="SOURCE", help="the first with a key wins")
-    merge.add_argument(
-        "-o", "--output", required=True, type=Path, metavar="BUNDLE", help="the file to write"
-    )
-    prune = action(_prune, "remove damaged records, and the least recently used", "a folder")
-    prune.add_argument("--mib", type=_mebibytes, metavar="N", help="shrink to N MiB")
-    action(_clear, "remove every record", "a folder")
-
-
-def _mebibytes(text: str) -> int:
-    try:
-        if float(text) >= 0:
-            return int(min(float(text) * _MIB, _NO_LIMIT))
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of MiB")
+def execute(arguments: argparse.Namespace) -> int:
+    """Carries out one action."""
+    actions = {"list": _list, "show": _show, "verify": _verify, "merge": _merge}
+    return actions.get(arguments.action, _shrink)(arguments)
 
 
 def _is_unborn(given: Path | None) -> bool:
@@ -156,17 +120,10 @@ def _merge(arguments: argparse.Namespace) -> int:
     return _conclude(arguments, _records(arguments.output))
 
 
-def _shrink(arguments: argparse.Namespace, max_bytes: int) -> int:
+def _shrink(arguments: argparse.Namespace) -> int:
+    max_bytes = 0 if arguments.action == "clear" else int(min(arguments.mib * _MIB, _NO_LIMIT))
     before = _records(arguments.path)
     if not _is_unborn(arguments.path):
         _native.prune_cache(os.fsencode(arguments.path or runtime.cache_folder()), max_bytes)
     after = _records(arguments.path)
     return _conclude(arguments, after, removed=max(len(before) - len(after), 0))
-
-
-def _prune(arguments: argparse.Namespace) -> int:
-    return _shrink(arguments, _NO_LIMIT if arguments.mib is None else arguments.mib)
-
-
-def _clear(arguments: argparse.Namespace) -> int:
-    return _shrink(arguments, 0)

@@ -1,64 +1,27 @@
-"""Implements `warpfit check`, which tests a template against a PyTorch function."""
+"""Implements `warpfit check`. The gate runs in a child, so a crash or a hang is just a failure."""
 
 import argparse
 import contextlib
-import dataclasses
 import json
-import math
+import os
+import select
 import shutil
-from collections.abc import Callable
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from warpfit._core import registry
 from warpfit._core.errors import ArgumentError, Error
 from warpfit._core.report import counted
-from warpfit._tools.check import supervisor
-from warpfit._tools.cli import values
+from warpfit._tools.timing import as_text
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    """Adds the command to the parser."""
-    summary = "test a template against a PyTorch function, and time it"
-    parser = add_parser("check", help=summary, description=summary)
-    add = parser.add_argument
-    add("template", type=Path, help="a .cu file")
-    add("--against", required=True, type=Path, metavar="FILE", help="defines `reference`")
-    add(
-        "--set",
-        action="append",
-        default=[],
-        type=_setting,
-        metavar="NAME=N",
-        help="a dimension's usual size, or the value of a scalar or an option; repeatable",
-    )
-    add(
-        "--device",
-        type=values.device,
-        help="cpu, cuda or cuda:N (default: the first GPU, or the CPU)",
-    )
-    add("--timeout", type=values.seconds, default=120, metavar="SECONDS", help="for each case")
-    add("--register", action="store_true", help="if it passes, use it in place of the reference")
-    add("--json", action="store_true", help="print the outcome as JSON")
-    parser.set_defaults(execute=_execute)
-
-
-def _setting(text: str) -> tuple[str, float]:
-    name, _, number = text.partition("=")
-    try:
-        if math.isfinite(float(number)):
-            return name, float(number)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not like COLS=4096")
-
-
-def _execute(arguments: argparse.Namespace) -> int:
-    def show(stage: supervisor.Stage) -> None:
-        skipped = f" ({stage.skipped} more were not taken)" if stage.skipped else ""
-        if not arguments.json:
-            print(f"ok    {stage.name:16}{counted(stage.passed, 'case')}{skipped}", flush=True)
-
+def execute(arguments: argparse.Namespace) -> int:
+    """Tests a template against a PyTorch function, and registers it if that is asked for."""
     paths = arguments.template, arguments.against
     if missing := next((path for path in paths if not path.is_file()), None):
         hint = ": that is a folder" if missing.is_dir() else ""
@@ -66,21 +29,83 @@ def _execute(arguments: argparse.Namespace) -> int:
     files = {}
     with contextlib.suppress(Error):  # The check reports a template that cannot be read.
         files = registry.files_of(*paths)
-    outcome = supervisor.check(
-        *paths, dict(arguments.set), arguments.device, arguments.timeout, show
-    )
+    outcome = _outcome(arguments)
+    contract = outcome.pop("contract", None)
     if arguments.json:
-        fields = {k: v for k, v in dataclasses.asdict(outcome).items() if k != "contract"}
-        print(json.dumps({"passed": outcome.failure is None, **fields}, indent=2))
+        print(json.dumps({"passed": contract is not None, **outcome}, indent=2))
     else:
         _conclude(outcome)
-    if arguments.register and outcome.contract is not None:
+    if arguments.register and contract is not None:
         if registry.files_of(*paths) != files:
             raise Error("the files changed during the check, so nothing was registered")
-        folder = _enrol(arguments.template.stem.lstrip(".") or "_", files, outcome.contract)
+        folder = _enrol(arguments.template.stem.lstrip(".") or "_", files, contract)
         if not arguments.json:
             print(f"Registered in {folder}. Delete that folder to undo it.")
-    return int(outcome.failure is not None)
+    return int(contract is None)
+
+
+def _outcome(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Gathers what the gate reports. There is a `contract` only if every stage was passed."""
+    outcome: dict[str, Any] = {
+        "stages": [],
+        "notes": [],
+        "failure": None,
+        "speed": None,
+        "places": [],
+    }
+    now = {"stage": "loading", "case": ""}
+    job: dict[str, Any] = {"settings": dict(arguments.set), "device": arguments.device}
+    job |= {"template": str(arguments.template), "reference": str(arguments.against)}
+    for event in _events(job, arguments.timeout):
+        if "case" in event:
+            now |= event
+        elif "passed" in event:
+            outcome["stages"].append({"name": now["stage"], **event})
+            skipped = f" ({event['skipped']} more were not taken)" if event["skipped"] else ""
+            if not arguments.json:
+                passed = counted(event["passed"], "case")
+                print(f"ok    {now['stage']:16}{passed}{skipped}", flush=True)
+        elif "note" in event:
+            outcome["notes"] = list(dict.fromkeys([*outcome["notes"], event["note"]]))
+        elif "failure" not in event:
+            outcome |= event
+        elif outcome["failure"] is None and "contract" not in outcome:
+            outcome["failure"] = now | {"cause": event["failure"]}
+    return outcome
+
+
+def _events(job: dict[str, Any], timeout: float) -> Iterator[dict[str, Any]]:
+    """The last one says how the child ended, which is a failure unless it had finished."""
+    reader, writer = os.pipe()
+    # A cache of its own, so that a template that fails leaves no winner behind.
+    with tempfile.TemporaryDirectory() as cache, open(reader, "rb", buffering=0) as channel:
+        text = json.dumps(job | {"channel": writer, "cache": cache})
+        command = sys.executable, "-m", "warpfit._tools.check.gate", text
+        environment = os.environ | {"PYTHONSAFEPATH": "1"}  # No file here may shadow a module.
+        try:  # Whatever the child prints must not mix with the report.
+            child = subprocess.Popen(
+                command, pass_fds=[writer], stdin=subprocess.DEVNULL, stdout=2, env=environment
+            )
+        finally:
+            os.close(writer)
+        try:
+            patience = max(timeout, 300)  # Importing PyTorch may take longer than any case.
+            while select.select([channel], [], [], patience)[0]:
+                if not (line := channel.readline()).endswith(b"\n"):
+                    yield {"failure": _ending(child.wait())}
+                    return
+                patience = timeout
+                yield json.loads(line)
+            yield {"failure": f"it did not finish within {patience:g} s"}
+        finally:
+            child.kill()
+            child.wait()
+
+
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"the process crashed: {signal.strsignal(-status)}"
+    return f"the process ended early, with status {status}"
 
 
 def _enrol(name: str, files: dict[str, bytes], contract: dict[str, Any]) -> Path:
@@ -99,16 +124,14 @@ def _enrol(name: str, files: dict[str, bytes], contract: dict[str, Any]) -> Path
     return folder
 
 
-def _conclude(outcome: supervisor.Outcome) -> None:
-    if (failure := outcome.failure) is not None:
+def _conclude(outcome: dict[str, Any]) -> None:
+    if (failure := outcome["failure"]) is not None:
         print(f"FAIL  {failure['stage']:16}{failure['case']}".rstrip(), failure["cause"], sep="\n")
-    elif (speed := outcome.speed) is not None:
-        from warpfit._tools.timing import as_text
-
+    elif (speed := outcome["speed"]) is not None:
         ours, stock = speed["seconds"], speed["reference_seconds"]
-        print(f"\nPassed on {' and '.join(outcome.places)}. At {speed['case']}:")
+        print(f"\nPassed on {' and '.join(outcome['places'])}. At {speed['case']}:")
         rate, winner = f"{speed['bytes'] / ours / 1e9:.1f} GB/s", speed["configuration"]
         print(f"  template   {as_text(ours):>10}  {rate}  {winner}".rstrip())
         print(f"  reference  {as_text(stock):>10}  The template is {stock / ours:.2f}x as fast.")
-    for note in outcome.notes:
+    for note in outcome["notes"]:
         print(f"Note: {note}")

@@ -3,7 +3,7 @@
 import argparse
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import warpfit
 from warpfit._core import runtime, supported
@@ -11,13 +11,8 @@ from warpfit._core.runtime import Finding
 from warpfit._hf import names
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    """Adds `warpfit doctor` to the parser."""
-    summary = "check the driver, the compilers and the cache, and run a kernel on each device"
-    add_parser("doctor", help=summary, description=summary).set_defaults(execute=_execute)
-
-
-def _execute(_: argparse.Namespace) -> int:
+def execute(_: argparse.Namespace) -> int:
+    """Prints a line for each finding, and fails if kernels cannot run."""
     findings = runtime.diagnose()
     devices = [f.subject for f in findings if f.ok and f.subject.startswith(("cuda:", "cpu"))]
     excuse = _why_no_trial()

@@ -1,73 +1,164 @@
-"""Defines `warpfit optimize`, which profiles a model, fuses it, and says what that gained."""
+"""Implements `warpfit optimize`, which profiles, fuses, validates, measures and delivers."""
 
 import argparse
+import contextlib
+import os
+import re
+import runpy
 import shlex
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from warpfit._core.errors import ArgumentError, Error
-from warpfit._tools.cli import values
+import torch
 
+from warpfit import _native
+from warpfit._compile.export import optimize as export
+from warpfit._core import runtime, switch
+from warpfit._core.errors import ArgumentError, Error, blamed_on, summary, with_type
+from warpfit._hf import hooks
+from warpfit._tools import timing
+from warpfit._tools.optimize import delivery, profiling, validation, views
+from warpfit._tools.optimize.meters import Measurement, Meter
+from warpfit._tools.optimize.problem import Problem
+from warpfit._tools.optimize.report import OURS, STOCK, Report
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    """Adds `warpfit optimize` to the parser."""
-    summary = "profile a model, generate fused kernels for it, and measure them"
-    parser = add_parser("optimize", help=summary, description=summary)
-    add = parser.add_argument
-    add("source", type=Path, help="a file with Model and its inputs, or a Transformers folder")
-    add("-o", "--output", type=Path, metavar="DIR", help="for templates, a bundle and a module")
-    add("--report", type=Path, metavar="STEM", help="writes STEM.json and STEM.html")
-    add("--device", type=values.device, help="cpu, cuda or cuda:N (default: a GPU, or the CPU)")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: the model's own")
-    add("--eval", action="store_true", help="put the model in eval mode first")
-    add("--no-compile", action="store_true", help="do not measure torch.compile")
-    add("--seconds", type=values.seconds, default=1.0, help="to time each stack for (default: 1)")
-    add = parser.add_argument_group("for a Transformers folder").add_argument
-    add("--batch", type=_count, default=1, help="sequences or images (default: 1)")
-    add("--tokens", type=_count, default=128, help="in each sequence (default: 128)")
-    parser.set_defaults(execute=_execute)
+_TUNE_SECONDS = 600
 
 
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _execute(arguments: argparse.Namespace) -> int:
-    source, folder = arguments.source, arguments.output
-    if not source.exists():
-        raise ArgumentError(f"there is no file or folder {str(source)!r}")
-    if source.name == "config.json":
-        source = source.parent
-    from warpfit._tools.optimize import views, workflow
-
-    stem = arguments.report or Path(folder or "", f"{source.resolve().stem}.report")
-    settings = workflow.Settings(
-        source,
-        device=arguments.device,
-        dtype=arguments.dtype,
-        shape=(arguments.batch, arguments.tokens),
-        evaluates=arguments.eval,
-        compiles=not arguments.no_compile,
-        seconds=arguments.seconds,
-        folder=folder,
-    )
+def execute(arguments: argparse.Namespace) -> int:
+    """Optimizes the model, prints the report, and writes it to files."""
+    if not arguments.source.exists():
+        raise ArgumentError(f"there is no file or folder {str(arguments.source)!r}")
+    if arguments.source.name == "config.json":
+        arguments.source = arguments.source.parent
+    folder = arguments.output
+    stem = arguments.report or Path(folder or "", f"{arguments.source.resolve().stem}.report")
     try:
         for each in filter(None, (folder, stem.parent)):  # Before minutes are spent.
             each.mkdir(parents=True, exist_ok=True)
-        report = workflow.optimize(settings, lambda now: print(f"warpfit: {now}", file=sys.stderr))
+        report = _optimize(arguments)
         views.show(report)
         for suffix, text in (("json", report.as_json()), ("html", views.as_html(report))):
             Path(f"{stem}.{suffix}").write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise Error(f"cannot use {error.filename}: {error.strerror}") from error
+    except torch.OutOfMemoryError as error:
+        raise Error(
+            "there is too little memory, since stock's results are kept beside warpfit's; "
+            f"try smaller inputs. {summary(error)}"
+        ) from error
     print(f"The report is in {stem}.json and {stem}.html.")
     if report.delivered:
         module, bundle = Path(report.delivered[0]), shlex.quote(report.delivered[-1])
         print(f"To use it: `model = {module.stem}.optimized(model)`, from {module}.")
         print(f"Call it under torch.no_grad(), in {report.mode} mode, on {report.inputs}.")
         print(f"With WARPFIT_BUNDLES={bundle} it compiles and tunes nothing.")
-    has_failed = report.validation is not None and not report.is_valid
+    has_failed = report.validation is not None and not report.validation.passed
     return int(has_failed or (folder is not None and not report.delivered))
+
+
+def _optimize(arguments: argparse.Namespace) -> Report:
+    device, name = timing.open_device(arguments.device, runtime.shared())
+    hooks.install()
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with tempfile.TemporaryDirectory() as scratch, on_device, torch.no_grad():
+        return _Workflow(arguments, device, Path(scratch)).run(name)
+
+
+class _Workflow:
+    def __init__(self, arguments: argparse.Namespace, device: torch.device, scratch: Path) -> None:
+        self._arguments, self._device, self._scratch = arguments, device, scratch
+        dtype = arguments.dtype and getattr(torch, arguments.dtype)
+        shape = arguments.batch, arguments.tokens
+        self._problem = Problem(arguments.source, device, dtype, shape)
+        self._inputs = self._problem.inputs(0)
+
+    def run(self, device_name: str) -> Report:
+        arguments, model, device = self._arguments, self._problem.model, self._device
+        if arguments.eval:
+            model.eval()
+        _say("profiling")
+        # The model's file may import warpfit.auto.
+        with switch.disabled(), blamed_on("the model's forward pass"):
+            stock = self._measured(STOCK, model)
+            if model.training and validation.is_random(model, self._inputs):
+                self._problem.notes.append("It draws random numbers, so it is put in eval mode.")
+                stock = self._measured(STOCK, model.eval())
+            regions = profiling.rank(model, self._inputs, device)
+        versions = {"warpfit": _native.version(), "PyTorch": str(torch.__version__)}
+        report = Report(str(arguments.source), device_name, str(self._inputs), versions, regions)
+        report.measurements, report.notes = [stock], self._problem.notes
+        report.mode = "training" if model.training else "eval"
+        ours = self._fuse(report)
+        if ours and not arguments.no_compile:
+            modes = ("default", "reduce-overhead") if device.type == "cuda" else ("default",)
+            report.measurements += map(self._compiled, modes)
+        report.measurements += ours
+        if stock.watts is None:
+            report.notes.append("Power is measured only on a GPU, with the package nvidia-ml-py.")
+        return report
+
+    def _measured(self, stack: str, run: Callable[..., Any]) -> Measurement:
+        meter = Meter(stack, self._device)
+        meter.first_call(self._inputs.given_to(run))
+        return meter.steady(self._inputs.given_to(run), self._arguments.seconds)
+
+    def _compiled(self, mode: str) -> Measurement:
+        stack = "torch.compile" if mode == "default" else f"torch.compile, {mode}"
+        _say(f"measuring {stack}")
+        torch.compiler.reset()
+        try:
+            return self._measured(stack, torch.compile(self._problem.model, mode=mode))
+        except Exception as error:  # It needs Triton on a GPU, and a C++ compiler on a CPU.
+            return Measurement(stack, failure=with_type(error))
+
+    def _fuse(self, report: Report) -> list[Measurement]:
+        """Fuses in a new cache, which makes the first call a cold one and becomes the bundle."""
+        _say("fusing and tuning")
+        meter, model, made = Meter(OURS, self._device), self._problem.model, []
+        ops = {op for region in report.regions for op in region.ops}
+        cold = runtime.create(self._scratch / "cache", bundles=b"", tune_seconds=_TUNE_SECONDS)
+        with runtime.replaced_by(cold):
+            try:
+                meter.first_call(lambda: made.append(export.optimize(model, *self._inputs)))
+            except Error as error:
+                report.refusal = str(error)
+                return []
+            (optimized,) = made
+            report.steps = optimized.steps()
+            _say("validating and measuring")
+            report.validation = validation.validate(self._problem, optimized, ops)
+            if not report.validation.passed:
+                return []
+            measurement = meter.steady(self._inputs.given_to(optimized), self._arguments.seconds)
+        if (folder := self._arguments.output) is not None:
+            _say("delivering")
+            try:
+                report.delivered = [*map(str, self._deliver(optimized, folder, ops))]
+            except Error as error:
+                report.notes.append(f"It could not be delivered: {error}.")
+        return [measurement]
+
+    def _deliver(self, optimized: export.Optimized, folder: Path, ops: set[str]) -> list[Path]:
+        """Writes the module, which must pass the same validation with nothing but its bundle."""
+        stem = re.sub(r"\W", "_", self._arguments.source.resolve().stem, flags=re.ASCII)
+        name = f"fused_{stem}"
+        paths = [*delivery.write(optimized, folder, name), folder / f"{name}.wfb"]
+        (self._scratch / "cache").mkdir(exist_ok=True)
+        _native.merge_caches([os.fsencode(self._scratch / "cache")], os.fsencode(paths[-1]))
+        # Through a link, since a list of bundles cannot hold a path with a colon.
+        (link := self._scratch / "bundle").symlink_to(paths[-1].resolve())
+        frozen = runtime.create(self._scratch / "empty", bundles=bytes(link), mode=runtime.FROZEN)
+        with runtime.replaced_by(frozen):
+            module = runpy.run_path(str(paths[0]))["optimized"](self._problem.model)
+            found = validation.validate(self._problem, module, ops)
+        if not found.passed:
+            raise Error(f"{paths[0]} fails validation and must not be used: {found.cause}")
+        return paths
+
+
+def _say(stage: str) -> None:
+    print(f"warpfit: {stage}", file=sys.stderr)

@@ -3,62 +3,29 @@
 import argparse
 import contextlib
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from warpfit._core import runtime as _runtime
+from warpfit._core import runtime
 from warpfit._core.errors import ArgumentError, Error
-from warpfit._tools.cli import values
+from warpfit._tools.cli.parser import USES
 
-_CPU, _CUDA = 1, 2
-_USES = ("train", "generate")
+_DEVICE_TYPES = {"": 0, "cpu": 1, "cuda": 2}  # With 0, the library chooses.
 _MODEL_OPTIONS = ("tokens", "batch", "use", "dtype", "autocast", "save_workload")
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    """Adds the command to the parser."""
-    summary = "compile and tune ahead of time, into one bundle"
-    parser = add_parser("prewarm", help=summary, description=summary)
-    add = parser.add_argument
-    add("source", type=Path, help="a workload file, or a Transformers model folder or config.json")
-    add("-o", "--output", required=True, metavar="BUNDLE", help="the file to write")
-    add("--template", action="append", default=[], metavar="FILE", help="one of yours; repeatable")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--device", type=_device, help="cpu, cuda or cuda:N (default: the first GPU, or the CPU)")
-    add("--arch", metavar="LIST", help="such as sm_80,sm_90: default configurations, with no GPU")
-    add = parser.add_argument_group("for a model").add_argument
-    add("--tokens", type=_range, metavar="LOW-HIGH", help="of a sequence (default: 1-8192)")
-    add("--batch", type=_range, metavar="LOW-HIGH", help="sequences at once (default: 1)")
-    add("--use", choices=_USES, help="only this one (default: both)")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: the config's")
-    add("--autocast", choices=("bfloat16", "float16"), help="if the model runs under autocast")
-    add("--save-workload", type=Path, metavar="FILE", help="keep the model's workload, to edit")
-    parser.set_defaults(execute=_execute)
-
-
-def _device(text: str) -> tuple[int, int]:
-    kind, _, index = values.device(text).partition(":")
-    return _CPU if kind == "cpu" else _CUDA, int(index or 0)
-
-
-def _range(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)
-    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size or a range such as 1-8192")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def _execute(arguments: argparse.Namespace) -> int:
-    runtime = _runtime.shared()
-    templates = [runtime.open(os.fsencode(path)) for path in arguments.template]
+def execute(arguments: argparse.Namespace) -> int:
+    """Writes the bundle."""
+    templates = [runtime.shared().open(os.fsencode(path)) for path in arguments.template]
+    kind, _, index = (arguments.device or "").partition(":")
+    device = _DEVICE_TYPES[kind], int(index or 0)
     try:
         with _workload(arguments) as workload, _progress() as progress:
             paths = os.fsencode(workload), os.fsencode(arguments.output)
             archs = None if arguments.arch is None else os.fsencode(arguments.arch)
-            runtime.prewarm(*paths, templates, arguments.device or (0, 0), archs, progress)
+            runtime.shared().prewarm(*paths, templates, device, archs, progress)
     except KeyboardInterrupt:
         print("warpfit: interrupted; the same command goes on from here", file=sys.stderr)
         raise
@@ -95,12 +62,13 @@ def _workload_of_model(arguments: argparse.Namespace) -> str:
     from warpfit._tools.prewarm.model import HollowModel
     from warpfit._tools.prewarm.ranges import Shape
 
-    kind, index = arguments.device or (_CUDA, 0)
-    device = f"cuda:{index}" if kind == _CUDA and index < torch.cuda.device_count() else "cpu"
+    kind, _, number = (arguments.device or "cuda").partition(":")
+    index = int(number or 0)
+    device = f"cuda:{index}" if kind == "cuda" and index < torch.cuda.device_count() else "cpu"
     print(f"warpfit: finding the kernels that {arguments.source} calls", file=sys.stderr)
     model = HollowModel(arguments.source, device, arguments.dtype, arguments.autocast)
     least, most = map(Shape, arguments.batch or (1, 1), arguments.tokens or (1, 8192))
-    return model.workload([arguments.use] if arguments.use else _USES, least, most)
+    return model.workload([arguments.use] if arguments.use else USES, least, most)
 
 
 @contextlib.contextmanager

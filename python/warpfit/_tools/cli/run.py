@@ -8,30 +8,11 @@ import os
 import runpy
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import warpfit
 from warpfit._core import verify
-
-
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    """Adds `warpfit run` to the parser."""
-    summary = "run a script with warpfit.auto imported first"
-    epilog = "Put a launcher in front: torchrun --nproc-per-node 8 -m warpfit run train.py"
-    parser = add_parser("run", help=summary, description=summary, epilog=epilog)
-    parser.add_argument("--report", action="store_true", help="print the report at the end")
-    parser.add_argument(
-        "--verify",
-        action="store_true",
-        help="also run the first calls of each replaced part as stock, and fail on a difference",
-    )
-    parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
-    parser.add_argument(
-        "command", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments"
-    )
-    parser.set_defaults(execute=_execute)
 
 
 class _Import:
@@ -44,7 +25,8 @@ class _Import:
         return _Import, ()
 
 
-def _execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
+    """Runs the script, and returns its exit status."""
     command = arguments.command[1:] if arguments.command[0] == "--" else arguments.command
     target, is_module = command[0], arguments.is_module
     if not is_module and not os.path.exists(target):
@@ -63,15 +45,13 @@ def _execute(arguments: argparse.Namespace) -> int:
     if arguments.report:
         atexit.register(warpfit.report)
     sys.argv = command
-    if not arguments.verify:
-        return _run(target, is_module)
     try:
         status = _run(target, is_module)
     except SystemExit as ending:
-        if _has_differences() and not ending.code:
+        if arguments.verify and _has_differences() and not ending.code:
             return 1
         raise
-    return max(status, _has_differences())
+    return 1 if arguments.verify and _has_differences() else status
 
 
 def _run_trial(trial: str, subject: str, function: Any, args: Any, kwargs: Any) -> None:

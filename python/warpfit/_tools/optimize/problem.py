@@ -1,9 +1,8 @@
 """Loads the model that is to be optimized, with a way to draw its inputs."""
 
-import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from warpfit._compat.pytree import tree_leaves, tree_map_only
-from warpfit._core.errors import ArgumentError, Error, summary
+from warpfit._core.errors import ArgumentError, blamed_on
 from warpfit._core.reference_file import run_file
+from warpfit._tools.accuracy import kind_of
 
 _CONVENTION = ("Model", "get_inputs", "get_init_inputs")
 
@@ -26,92 +26,73 @@ class Inputs(NamedTuple):
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         return Inputs(*tree_map_only(Tensor, change, (self.args, self.kwargs)))
 
+    def given_to(self, run: Callable[..., Any]) -> Callable[[], Any]:
+        return functools.partial(run, *self.args, **self.kwargs)
+
     def __str__(self) -> str:
-        tensors = (each for each in tree_leaves(tuple(self)) if isinstance(each, Tensor))
-        return ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
+        return ", ".join(kind_of(x) for x in tree_leaves(tuple(self)) if isinstance(x, Tensor))
 
 
-@dataclass
 class Problem:
     """Holds a model on its device, and draws inputs for it from a seed."""
 
     model: nn.Module
-    device: torch.device
-    dtype: torch.dtype | None  # for floating-point inputs, if it is not their own
-    draw: Callable[[], Inputs]
-    notes: list[str]
+
+    def __init__(
+        self, source: Path, device: torch.device, dtype: torch.dtype | None, shape: tuple[int, int]
+    ) -> None:
+        """Loads a file or a Transformers folder. `shape` is a folder's batch and tokens."""
+        self.device = device
+        self.notes: list[str] = []
+        self._dtype = dtype  # for floating-point inputs, if it is not their own
+        torch.manual_seed(0)
+        loaded = self._from_folder(source, shape) if source.is_dir() else self._from_file(source)
+        self.model, self._draw = loaded
 
     def inputs(self, seed: int) -> Inputs:
         torch.manual_seed(seed)
         with blamed_on("making the inputs"):
-            drawn = self.draw()
+            drawn = self._draw()
         return drawn.mapped(
-            lambda x: x.detach().to(self.device, self.dtype if x.is_floating_point() else None)
+            lambda x: x.detach().to(self.device, self._dtype if x.is_floating_point() else None)
         )
 
-
-@contextlib.contextmanager
-def blamed_on(activity: str) -> Iterator[None]:
-    """Turns an exception of the user's own code into a message that says what was under way."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise ArgumentError(
-            f"{activity} raised {type(error).__name__}: {summary(error)}"
-        ) from error
-
-
-def load(
-    source: Path, device: torch.device, dtype: torch.dtype | None, shape: tuple[int, int]
-) -> Problem:
-    """Loads a file or a Transformers folder. `shape` is the batch and the tokens for a folder."""
-    torch.manual_seed(0)
-    if source.is_dir():
-        return _from_folder(source, device, dtype, shape)
-    model, draw = _from_file(source)
-    return Problem(model.to(device=device, dtype=dtype), device, dtype, draw, [])
-
-
-def _from_file(path: Path) -> tuple[nn.Module, Callable[[], Inputs]]:
-    sys.path.insert(0, str(path.resolve().parent))  # As for a script.
-    scope = run_file(path)
-    if missing := [name for name in _CONVENTION if not callable(scope.get(name))]:
-        raise ArgumentError(f"{path} must define {', '.join(_CONVENTION)}, but lacks {missing[0]}")
-    with blamed_on("Model(*get_init_inputs())"):
-        model = scope["Model"](*scope["get_init_inputs"]())
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"Model is a {type(model).__name__}, not a torch.nn.Module")
-
-    def draw() -> Inputs:
-        if not isinstance(args := scope["get_inputs"](), list | tuple):
-            raise ArgumentError(f"get_inputs() returns a {type(args).__name__}, not a list")
-        return Inputs(tuple(args), {})
-
-    return model, draw
-
-
-def _from_folder(
-    folder: Path, device: torch.device, dtype: torch.dtype | None, shape: tuple[int, int]
-) -> Problem:
-    if not (folder / "config.json").is_file():
-        raise ArgumentError(f"{folder} has no config.json, so it is no Transformers model")
-    with blamed_on(f"loading {folder}"):
-        from warpfit._hf import folders
-
-        model = folders.load(folder, dtype)
-
-    def draw() -> Inputs:
-        if (drawn := folders.random_inputs(model, *shape)) is None:
+    def _from_file(self, path: Path) -> tuple[nn.Module, Callable[[], Inputs]]:
+        sys.path.insert(0, str(path.resolve().parent))  # As for a script.
+        scope = run_file(path)
+        if absent := [name for name in _CONVENTION if not callable(scope.get(name))]:
             raise ArgumentError(
-                f"no inputs can be invented for a {type(model).__name__}: give a file with "
-                f"{', '.join(_CONVENTION)}"
+                f"{path} must define {', '.join(_CONVENTION)}, but lacks {absent[0]}"
             )
-        return Inputs(drawn[:1], drawn[1])
+        with blamed_on("Model(*get_init_inputs())"):
+            model = scope["Model"](*scope["get_init_inputs"]())
+        if not isinstance(model, nn.Module):
+            raise ArgumentError(f"Model is a {type(model).__name__}, not a torch.nn.Module")
 
-    dtype = dtype or next(model.parameters()).dtype
-    problem = Problem(model.to(device).eval(), device, dtype, draw, [])
-    if not folders.has_weights(folder):
-        problem.notes.append("The folder has no weights, so the model has random ones.")
-    return problem
+        def draw() -> Inputs:
+            if not isinstance(args := scope["get_inputs"](), list | tuple):
+                raise ArgumentError(f"get_inputs() returns a {type(args).__name__}, not a list")
+            return Inputs(tuple(args), {})
+
+        return model.to(device=self.device, dtype=self._dtype), draw
+
+    def _from_folder(self, path: Path, shape: tuple[int, int]) -> tuple[Any, Callable[[], Inputs]]:
+        if not (path / "config.json").is_file():
+            raise ArgumentError(f"{path} has no config.json, so it is no Transformers model")
+        with blamed_on(f"loading {path}"):
+            from warpfit._hf import folders
+
+            model = folders.load(path, self._dtype)
+
+        def draw() -> Inputs:
+            if (drawn := folders.random_inputs(model, *shape)) is None:
+                raise ArgumentError(
+                    f"no inputs can be invented for a {type(model).__name__}: give a file with "
+                    f"{', '.join(_CONVENTION)}"
+                )
+            return Inputs(drawn[:1], drawn[1])
+
+        self._dtype = self._dtype or next(model.parameters()).dtype
+        if not folders.has_weights(path):
+            self.notes.append("The folder has no weights, so the model has random ones.")
+        return model.to(self.device).eval(), draw

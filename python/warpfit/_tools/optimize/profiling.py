@@ -5,7 +5,7 @@ import re
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -83,23 +83,17 @@ def rank(model: nn.Module, inputs: Inputs, device: torch.device) -> list[Region]
 
 
 def _one_pass(model: nn.Module, inputs: Inputs, device: torch.device) -> dict[_Key, list[float]]:
-    watch, (args, kwargs) = _Stopwatch(device), inputs.mapped(torch.clone)
-    with _followed(model, watch), watch:
-        model(*args, **kwargs)
+    watch, work = _Stopwatch(device), inputs.mapped(torch.clone).given_to(model)
+    with contextlib.ExitStack() as hooks, watch:
+        for path, module in model.named_modules():
+            place, kind = re.sub(r"(?<![^.])\d+(?=\.)", "*", path), type(module).__name__
+            name = f"{place} ({kind})" if place else kind
+            hooks.enter_context(module.register_forward_pre_hook(partial(watch.enter, name)))
+            hooks.enter_context(module.register_forward_hook(watch.leave))
+        work()
     timing.wait_for(device)
     seconds = defaultdict(list)
     for module, ops, timers in watch.stretches:
         if ops:
             seconds[module, tuple(ops)].append(sum(timer() for timer in timers))
     return seconds
-
-
-@contextlib.contextmanager
-def _followed(model: nn.Module, watch: _Stopwatch) -> Iterator[None]:
-    with contextlib.ExitStack() as hooks:
-        for path, module in model.named_modules():
-            place, kind = re.sub(r"(?<![^.])\d+(?=\.)", "*", path), type(module).__name__
-            name = f"{place} ({kind})" if place else kind
-            hooks.enter_context(module.register_forward_pre_hook(partial(watch.enter, name)))
-            hooks.enter_context(module.register_forward_hook(watch.leave))
-        yield

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from warpfit._compile.export.optimize import Step
 from warpfit._core.tables import Table
 from warpfit._tools.optimize.meters import Measurement
 from warpfit._tools.optimize.profiling import Region
@@ -28,16 +29,6 @@ FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 @dataclass
-class Step:
-    """Describes one step of the fused program."""
-
-    name: str
-    ops: list[str]
-    is_generated: bool
-    reason: str  # why PyTorch runs it, if no library is meant to
-
-
-@dataclass
 class Report:
     """Has the fields of the JSON report, and words its verdict."""
 
@@ -53,10 +44,6 @@ class Report:
     delivered: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     mode: str = "training"  # or "eval"
-
-    @property
-    def is_valid(self) -> bool:
-        return self.validation is not None and self.validation.passed
 
     @property
     def times(self) -> dict[str, float]:

@@ -35,11 +35,11 @@ class Validation:
     cause: str = ""
 
 
-def is_random(problem: Problem, inputs: Inputs) -> bool:
+def is_random(model: nn.Module, inputs: Inputs) -> bool:
     """Tells whether a forward pass draws random numbers, as dropout does in training mode."""
     torch.manual_seed(_DRAWS)
     before = accuracy.generator_states()
-    _observed(problem.model, problem.model, inputs)
+    _observed(model, model, inputs)
     return accuracy.generator_states() != before
 
 
@@ -59,7 +59,7 @@ def _validated(
     model, passed_over = problem.model, _calls_left_to(problem.model)
     with switch.disabled():
         # In float64 it would draw other numbers.
-        exact = None if is_random(problem, inputs) else _in_float64(model, inputs)
+        exact = None if is_random(model, inputs) else _in_float64(model, inputs)
         stock = _observed(model, model, inputs)
     ours = _observed(optimized, model, inputs)
     against = "float64" if exact else "stock"

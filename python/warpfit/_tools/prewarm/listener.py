@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor
@@ -10,8 +10,7 @@ from torch import Tensor
 from warpfit import _native
 from warpfit._compat.schemas import scoped_library
 from warpfit._core import runtime
-
-_SCALAR = 3
+from warpfit._core.template import SCALAR
 
 
 class Line(NamedTuple):
@@ -21,29 +20,23 @@ class Line(NamedTuple):
     values: tuple[tuple[str, str], ...]
 
 
-class _Kernel:
-    def __init__(self, kernel: _native.Kernel, heard: set[Line]) -> None:
-        self._kernel = kernel
-        self._heard = heard
-        # These may follow the call's sizes, and would then not suit a whole range of them.
-        self._omitted = {
-            name for name, role, optional, _ in kernel.parameters() if role == _SCALAR and optional
-        }
-
-    def __call__(self, *values: Any) -> None:
-        head, _, body = self._kernel.workload_line(values).partition(" = ")
-        pairs = (pair.split(" = ") for pair in body.strip("{ }").split(", "))
-        kept = tuple((name, value) for name, value in pairs if name not in self._omitted)
-        self._heard.add(Line(head.partition(".")[0], kept))
-
-
 class _Runtime:
     def __init__(self, real: _native.Runtime, topics: set[str]) -> None:
         self._real, self._topics = real, topics
         self.heard: set[Line] = set()
 
-    def builtin(self, name: str) -> _Kernel:
-        return _Kernel(self._real.builtin(name), self.heard)
+    def builtin(self, name: str) -> Callable[..., None]:
+        kernel = self._real.builtin(name)
+        # These may follow the call's sizes, and would then not suit a whole range of them.
+        omitted = {n for n, role, optional, _ in kernel.parameters() if role == SCALAR and optional}
+
+        def note(*values: Any) -> None:
+            head, _, body = kernel.workload_line(values).partition(" = ")
+            pairs = (pair.split(" = ") for pair in body.strip("{ }").split(", "))
+            kept = tuple((key, value) for key, value in pairs if key not in omitted)
+            self.heard.add(Line(head.partition(".")[0], kept))
+
+        return note
 
     def load_programs(self, topic: str) -> list[bytes]:
         self._topics.add(topic)

@@ -4,6 +4,7 @@ import contextvars
 import importlib
 import itertools
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -36,15 +37,15 @@ class HollowModel:
         """Returns the text of a workload that covers those uses, at all sizes in between."""
         lines: set[Line] = set()
         if "train" in uses:
-            lines |= stretched(self._heard_in(self._train_and_evaluate), least, most)
+            lines |= stretched(partial(self._heard_in, self._train_and_evaluate), least, most)
             with listening() as heard:
                 contextvars.copy_context().run(self._update)
             lines |= heard
         if "generate" in uses:
-            lines |= stretched(self._heard_in(self._generate), least, most)
+            lines |= stretched(partial(self._heard_in, self._generate), least, most)
             if least.tokens == 1:  # A prompt of one token has programs of its own.
                 for batch in {min(least.batch, 2), min(most.batch, 2)}:
-                    self._heard_in(self._generate)(Shape(batch, 1))
+                    self._heard_in(self._generate, Shape(batch, 1))
         if not lines:
             raise Error(f"no part of {type(self._model).__name__} runs on a kernel")
         programs = (f"warpfit-program.{topic} = {{}}\n" for topic in sorted(self._topics))
@@ -67,13 +68,10 @@ class HollowModel:
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(module, name, torch.zeros_like(buffer, device=self._device))
 
-    def _heard_in(self, use: Callable[[Tensor], None]) -> Callable[[Shape], set[Line]]:
-        def run(shape: Shape) -> set[Line]:
-            with listening(self._topics) as heard:
-                use(torch.zeros(shape, dtype=torch.int64, device=self._device))
-            return heard
-
-        return run
+    def _heard_in(self, use: Callable[[Tensor], None], shape: Shape) -> set[Line]:
+        with listening(self._topics) as heard:
+            use(torch.zeros(shape, dtype=torch.int64, device=self._device))
+        return heard
 
     def _precision(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._autocast, self._autocast is not None)

@@ -2,35 +2,22 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpfit._core import tables
-from warpfit._core.errors import summary
 from warpfit._tools import accuracy
 
 # In roundings of the result's dtype: for any result, and for one with no wider run to go by.
 _FLOOR, _FLOOR_ALONE = 2, 8
 _FLOAT32_FLOOR, _FLOAT32_FLOOR_ALONE = 2e-5, 2e-4
 
-
-class Results(NamedTuple):
-    """Holds what one run of a part gave, by name."""
-
-    tensors: dict[str, Tensor]
-    draws: bool  # Random numbers were drawn, which another dtype may draw otherwise.
-
+Results = dict[str, Tensor]  # what one run of a part gave, by name
 
 _calls: Counter[str] = Counter()
 _worst: dict[str, tuple[str, accuracy.Distance]] = {}  # each part's tensor that is furthest off
-_failures: dict[str, str] = {}
-
-
-def note_failure(subject: str, error: Exception) -> None:
-    """Notes that a call of the part could not be run on copies."""
-    _failures.setdefault(subject, f"{type(error).__name__}: {summary(error)}")
+failures: dict[str, str] = {}  # why a call of a part could not be run on copies
 
 
 def note(
@@ -43,11 +30,11 @@ def note(
     """Compares the three runs of one call. `rounded_like` stands in for the results' dtypes."""
     _calls[subject] += 1
     _worst.setdefault(subject, ("", accuracy.Distance(0.0, math.inf)))
-    exact = (wide or stock).tensors
+    exact = stock if wide is None else wide
     # Some gradients, such as that of a key's bias, are zero but for rounding.
     largest = max((accuracy.norm(x) for name, x in exact.items() if "gradient" in name), default=0)
-    for name in sorted(ours.tensors.keys() | stock.tensors.keys()):
-        x, y = ours.tensors.get(name), stock.tensors.get(name)
+    for name in sorted(ours.keys() | stock.keys()):
+        x, y = ours.get(name), stock.get(name)
         found = accuracy.Distance(math.inf, 0.0)
         if x is not None and y is not None and (x.shape, x.dtype) == (y.shape, y.dtype):
             floor = _floor(rounded_like or y.dtype, is_alone=wide is None)
@@ -67,7 +54,7 @@ def show() -> list[str]:
     table = tables.Table(["Part", "Worst", ">Calls", ">Error", ">Rounding allows", ""], rows)
     tables.show(
         table if rows else "Nothing was verified, since nothing was replaced.",
-        *(f"A call of {part} could not be verified: {why}" for part, why in _failures.items()),
+        *(f"A call of {part} could not be verified: {why}" for part, why in failures.items()),
         colours={"same": "green", "DIFFERS": "red"},
         stderr=True,
     )

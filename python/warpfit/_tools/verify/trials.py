@@ -14,6 +14,8 @@ from warpfit._compat.pytree import tree_leaves
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._compile.layer.program import STOCK
 from warpfit._core import ledger, switch, verify
+from warpfit._core.context import scoped
+from warpfit._core.errors import with_type
 from warpfit._tools import accuracy
 from warpfit._tools.verify import findings
 from warpfit._tools.verify.copies import Copies
@@ -129,34 +131,32 @@ def _compare(
         if found is None or not gained:
             return
         with _unseen(), switch.suspended():
+            before = accuracy.generator_states()
             expected = run(stock, Copies())
+            draws = accuracy.generator_states() != before  # Another dtype may draw otherwise.
     except Exception as error:  # The job's own call meets it too, or runs without the copies.
-        findings.note_failure(subject, error)
+        findings.failures.setdefault(subject, with_type(error))
         return
     wide = None
-    if expected is not None and model is None and not expected.draws:
+    if expected is not None and model is None and not draws:
         autocast = modes.without_autocast()
         with contextlib.suppress(Exception), _unseen(), switch.suspended(), autocast:
             wide = run(stock, Copies(widens=True))
-    findings.note(
-        subject, found, expected or Results({}, False), wide, getattr(model, "dtype", None)
-    )
+    findings.note(subject, found, expected or {}, wide, getattr(model, "dtype", None))
 
 
 def _run(function: Function, copies: Copies, args: Any, kwargs: Any) -> Results | None:
     """Returns the function's results, and the gradients of a fixed random sum of them."""
-    before = accuracy.generator_states()
     result = function(*copies.of(tuple(args)), **copies.of(dict(kwargs)))
     if result is STOCK:
         return None
-    draws = accuracy.generator_states() != before
     outputs = [each for each in tree_leaves(result) if type(each) in PLAIN_TYPES]
     named = {f"result {index}": each.detach() for index, each in enumerate(outputs)}
     if flowing := [each for each in outputs if each.requires_grad]:
         upstream = [_upstream(each, copies) for each in flowing]
         gradients = torch.autograd.grad(flowing, copies.leaves, upstream, materialize_grads=True)
         named |= {f"gradient {index}": each for index, each in enumerate(gradients)}
-    return Results(named, draws)
+    return named
 
 
 def _upstream(output: Tensor, copies: Copies) -> Tensor:
@@ -176,18 +176,18 @@ def _unseen() -> Iterator[list[ledger.Entry]]:
 
     The list is filled with the rows of what was replaced in it.
     """
-    calls, token = {row: row.calls for row in ledger.entries()}, verify.is_on_copies.set(True)
+    calls = {row: row.calls for row in ledger.entries()}
     gained: list[ledger.Entry] = []
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with (
+            scoped(verify.is_on_copies, True),
             torch.random.fork_rng(gpus),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
             capture.answering((), {}),
         ):
             yield gained
     finally:
-        verify.is_on_copies.reset(token)
         for row in ledger.entries():
             if row.replaced and row.calls > calls.get(row, 0):
                 gained.append(row)
