@@ -24,6 +24,19 @@ __forceinline__ void multiply_fragments(float* sums, const u32* a, const u32* b)
   }
 #undef WF_MMA
 #else
+#if WF_SM >= 75
+  if constexpr (kSame<T, f16>) {  // Turing has half the depth, and no bf16.
+    WF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      asm volatile(
+          "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+          "{%0, %1, %2, %3};"
+          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+    }
+    return;
+  }
+#endif
   const auto words_of = [](u32 low, u32 high, int lane) {
     const auto own = static_cast<unsigned long long>(high) << 32 | low;
     return widen(wf_bit_cast<Pack<T, 4> >(__shfl_sync(~0u, own, lane)));

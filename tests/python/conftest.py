@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import warpfit
 from warpfit._core import ledger, runtime
+from warpfit._hf.packing import loading
 
 NO_HOST_BACK_END = "the host back end is missing"
 
@@ -56,7 +57,14 @@ def pytest_runtest_call():
 @pytest.fixture(autouse=True)
 def _no_collator_yet(monkeypatch):
     """A collator changes what later calls of a model may do, in the whole process."""
-    monkeypatch.setattr(warpfit.pack.Collator, "is_in_use", False)
+    monkeypatch.setattr(loading, "_has_collator", False)
+
+
+@pytest.fixture
+def bitsandbytes():
+    """On a CPU it would compile some of its functions, which takes a minute for each shape."""
+    with torch.compiler.set_stance("force_eager"):
+        yield pytest.importorskip("bitsandbytes")
 
 
 @pytest.fixture

@@ -11,10 +11,11 @@ import torch
 from torch.nn import functional
 
 from warpfit import ops
+from warpfit._ops.dora import scale_columns
 from warpfit._ops.rms_norm import rms_norm_passing
 from warpfit._ops.rope_interleaved import rotary_interleaved
 
-_UNLISTED = {op.__name__: op for op in (rms_norm_passing, rotary_interleaved)}
+_UNLISTED = {op.__name__: op for op in (rms_norm_passing, rotary_interleaved, scale_columns)}
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -107,6 +108,8 @@ CASES = [
     Case("rms_norm", "shifted", lambda m: (m.shifted(7, 256), m.shifted(256))),
     Case("rms_norm", "transposed", lambda m: (m.heads(2, 3, 5, 64), m(64))),
     Case("rms_norm", "no_rows", lambda m: (m(0, 256), m(256))),
+    Case("scale_columns", "dora", lambda m: (m(2, 19, 264), m(264, dtype=F32), m(264))),
+    Case("scale_columns", "odd", lambda m: (m(5, 4099), m(4099))),
     Case("rms_norm_passing", "plain", lambda m: (m(7, 256), m(256))),
     Case("add_rms_norm", "plain", lambda m: (m(9, 2560), m(9, 2560), m(2560))),
     Case("add_rms_norm", "autocast", lambda m: (m(7, 256), m(7, 256, dtype=F32), m(256, dtype=F32))),

@@ -1,13 +1,18 @@
 """Makes a checkpoint's recomputation take the path that its forward pass took.
 
 `torch.utils.checkpoint` requires both to save the same tensors, and a program saves other ones than
-stock does. In between, `warpfit.disabled()` may end, or a hook may come or go.
+stock does. In between, `warpfit.disabled()` may end, or a hook may come or go. The reentrant kind
+saves nothing in its first pass, but both must still draw the same dropout masks.
 """
 
+import sys
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
 
 from warpfit._compat import modes
 from warpfit._core import switch
@@ -35,7 +40,7 @@ class Journal:
 
 
 def journal() -> Journal | None:
-    """Returns the running checkpoint's journal. The reentrant kind needs none, and has none."""
+    """Returns the running checkpoint's journal. The reentrant kind has only notes."""
     if (hooks := modes.saved_tensors_hooks(True)) is None:
         return None
     pack = hooks[0]
@@ -45,6 +50,23 @@ def journal() -> Journal | None:
         setattr(pack, _ATTRIBUTE, _new_journal(pack))
     found: Journal | None = getattr(pack, _ATTRIBUTE)
     return found
+
+
+def reentrant_notes() -> tuple[dict[Hashable, Any], bool] | None:
+    """Returns the notes of the running autograd function, and whether this is its backward pass."""
+    if torch.is_grad_enabled():
+        notes = getattr(torch._C._current_autograd_node(), _ATTRIBUTE, None)
+        return None if notes is None else (notes, True)
+    # A function's forward pass turns off both modes of differentiation, as only inference does too.
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return None
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            ctx = frame.f_locals["ctx"]
+            if isinstance(ctx, BackwardCFunction):
+                return vars(ctx).setdefault(_ATTRIBUTE, {}), False
+    return None
 
 
 def is_enabled() -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from warpfit._compile.passes import decoding, linear, neighbours
+from warpfit._compile.passes import adapters, decoding, linear, neighbours
 from warpfit._compile.passes.compile_ahead import compile_ahead
 from warpfit._compile.passes.recognition import fuse, recognise
 from warpfit._compile.passes.registered import substitute
@@ -35,11 +35,12 @@ LAYER: Sequence[Pass] = (
     substitute,
     recognise,
     *_FUSE_OPS,
-    applying(linear.lift, neighbours.share_heads),
+    applying(linear.lift, linear.lift_quantized, neighbours.share_heads),
+    applying(adapters.fuse_lora, adapters.factor_dora_norms, adapters.fuse_dora),
     applying(linear.fuse_residual),
     applying(linear.share_input),
     _SPARE_BACKWARD,
-    _in_training(applying(linear.cast_operands)),
+    applying(linear.cast_operands),
     compile_ahead,
     flatten,
     simplify,
@@ -50,7 +51,7 @@ LAYER: Sequence[Pass] = (
 DECODE: Sequence[Pass] = (
     canonicalise,
     recognise,
-    applying(linear.lift, neighbours.share_heads, decoding.drop_count),
+    applying(linear.lift, linear.lift_quantized, neighbours.share_heads, decoding.drop_count),
     applying(decoding.fuse_attention, decoding.fuse_convolution, decoding.fuse_delta_rule),
     decoding.require_known_state,
     applying(linear.mark_decoding),

@@ -66,6 +66,10 @@ EXPERTS_MODULE = "transformers.integrations.moe"
 QUERIES_MODULE = "transformers.utils.import_utils"  # It says which packages are installed.
 KERNEL_CHOICE = "_ACTIVE_KERNEL_FUNCS"  # a context variable
 
+# bitsandbytes: a module, one of its attributes, and one of its weight's `quant_state`.
+LINEAR_4BIT_CLASS = "bitsandbytes.nn.modules.Linear4bit"
+COMPUTE_DTYPE_IS_SET, REPACKED_FOR_CPU = "compute_type_is_set", "packing_format_for_cpu"
+
 # The loss.
 LOSSES = "transformers.loss.loss_utils"
 LOSS_TABLE, CAUSAL_LOSS_KEY, CAUSAL_LOSS = "LOSS_MAPPING", "ForCausalLM", "ForCausalLMLoss"

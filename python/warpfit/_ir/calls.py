@@ -31,5 +31,6 @@ READ_STATE = LiveCall("read_state")  # cache, layer, kind, index
 UPDATE_CONV_STATE = LiveCall("update_conv_state", "update_conv_state")  # inputs, layer, index
 UPDATE_STATE = LiveCall("update_state", "update_recurrent_state")  # state, layer
 COUNT_TOKEN = LiveCall("count_token", "increase_count")  # layer, index
+QUANTIZED_PRODUCT = LiveCall("quantized_product")  # x, bias. A pass makes it a Linear node.
 STORE = LiveCall("store", "__setitem__")  # key, value
 OPAQUE = LiveCall("opaque")  # anything

@@ -106,6 +106,12 @@ def columns(node: Any) -> Columns | None:
     return None
 
 
+def steps_behind(node: Node, operands: Sequence[Any]) -> set[Node]:
+    """Returns the steps that compute the node from those operands."""
+    inputs = (each for each in node.all_input_nodes if each not in operands)
+    return {node}.union(*(steps_behind(each, operands) for each in inputs))
+
+
 def insert(
     before: Node, target: Callable[..., Any], *args: Any, like: Value | None, **kwargs: Any
 ) -> Node:

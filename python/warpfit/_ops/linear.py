@@ -1,7 +1,7 @@
 """Implements the Linear node: projections of one input, with a prologue and an epilogue.
 
-All that reads a weight is here. `product`, `input_gradient` and `weight_gradient` are the three
-GEMMs of training, which may leave out idle padding, and `_decode` is the decoding form.
+All that multiplies by a weight is here. `product`, `input_gradient` and `weight_gradient` are the
+three GEMMs of training, which may leave out idle padding, and `_decode` is the decoding form.
 """
 
 from collections.abc import Sequence
@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpfit._core.runtime import builtin
+from warpfit._ops import lora
 from warpfit._ops.activation import function_of, glu
 from warpfit._ops.padding import Padding
+from warpfit._ops.quantized import Weight4Bit
 from warpfit._ops.rms_norm import rms_norm
 from warpfit._ops.routing import RECORDED, Op, route
 from warpfit._ops.spec import spec_of
@@ -22,15 +24,17 @@ from warpfit._ops.spec import spec_of
 MATVEC_ROWS, MATVEC_WEIGHTS = 8, 3  # Past so many rows, the products are cuBLAS's.
 Factors = tuple[Tensor, Tensor]
 _POSTPONED = "_warpfit_factors"
+_NO_ADAPTER = (None,) * 4
 _stock_linear = functional.linear
 
 
 def linear(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Any],
     biases: Sequence[Tensor | None],
     residual: Tensor | None = None,
     *,
+    adapters: Sequence[Any] = (),
     padding: Padding | None = None,
     decodes: bool = False,
     norm: Sequence[Any] | None = None,
@@ -38,25 +42,54 @@ def linear(
 ) -> Any:
     """Returns `residual + linear(x, weight, bias)`, or a tuple if there are several weights.
 
-    With `padding`, x has a row for each token of a sorted padded batch. A call that `decodes` has
-    no gradients, and weights that no kernel of its step writes. It may begin with
+    A weight is a tensor or a `Weight4Bit`. `adapters` has for each the fields of a `lora.Adapter`,
+    or None. With `padding`, x has a row for each token of a sorted padded batch. A call that
+    `decodes` has no gradients, and weights that no kernel of its step writes. It may begin with
     `rms_norm(x, *norm)`, and end with the gated activation `glu(..., *gate)` of all its results.
     """
     if decodes:
         return _decode(x, weights, biases, residual, norm, gate)
-    if len(weights) == 1 and padding is None:
-        return _with_stock_node(x, weights[0], biases[0], residual)
-    pairs = list(zip(weights, biases, strict=True))
-    parameters = [each for pair in pairs for each in pair]
-    if x.dim() != 2 or route(x, residual, *parameters) != RECORDED:
-        results = tuple(_with_stock_node(x, *pair, residual) for pair in pairs)
+    if adapters or Weight4Bit in map(type, weights):
+        given = [each and lora.Adapter(*each) for each in adapters or [None] * len(weights)]
+        rows = x if x.dim() == 2 else x.flatten(0, -2)
+        results = _run(rows, weights, biases, given, None, padding)
+        results = results if rows is x else tuple(y.unflatten(0, x.shape[:-1]) for y in results)
+    elif (
+        (len(weights) == 1 and padding is None)
+        or x.dim() != 2
+        or route(x, residual, *weights, *biases) != RECORDED
+    ):
+        results = tuple(map(partial(_with_stock_node, x, residual=residual), weights, biases))
     else:
-        results = _Linear.record(padding, x, residual, *parameters)
-        if padding is not None:
-            with torch.no_grad():
-                for pair, result in zip(pairs, results, strict=True):
-                    product(x, *pair, residual, padding, out=result.detach())
+        results = _run(x, weights, biases, [None] * len(weights), residual, padding)
     return results if len(results) > 1 else results[0]
+
+
+def _run(
+    x: Tensor, weights: Any, biases: Any, adapters: lora.Adapters, residual: Any, padding: Any
+) -> tuple[Tensor, ...]:
+    """Fills the results after their node has saved its tensors, where a recomputation may end."""
+    with torch.no_grad():
+        adapters = lora.project(x, adapters)
+    operands = [
+        each
+        for weight, bias, adapter in zip(weights, biases, adapters, strict=True)
+        for each in (weight, bias, *(adapter or _NO_ADAPTER)[:4])
+    ]
+    settings = [each and each[4:] for each in adapters]
+    results: tuple[Tensor, ...] = _Linear.record(padding, settings, x, residual, *operands)
+    with torch.no_grad():
+        for y, weight, bias, adapter in zip(results, weights, biases, adapters, strict=True):
+            out, addend = y.detach(), residual
+            if adapter is not None:
+                lora.write_update(out, adapter, bias)
+                bias, addend = None, out
+            product(x, _dense(weight, x.dtype), bias, addend, padding, out)
+    return results
+
+
+def _dense(weight: Any, dtype: torch.dtype) -> Tensor:
+    return weight.expanded(dtype) if type(weight) is Weight4Bit else weight  # type: ignore[no-any-return]
 
 
 def as_autocast(x: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
@@ -151,31 +184,68 @@ def _with_stock_node(x: Tensor, weight: Tensor, bias: Any, residual: Tensor | No
 
 
 class _Linear(Op):
-    """Sums the gradients for x inside the GEMMs that make them."""
+    """Sums the gradients for x inside the GEMMs that make them. The caller fills its results.
+
+    Each projection has six operands: its weight and bias, and its adapter's A, B, seed and S.
+    """
 
     @staticmethod
-    def forward(ctx: Any, padding: Any, x: Tensor, _: Any, *parameters: Any) -> Any:
-        weights, biases = parameters[::2], parameters[1::2]
+    def forward(ctx: Any, padding: Any, settings: Any, x: Tensor, _: Any, *operands: Any) -> Any:
+        needs, weights = ctx.needs_input_grad[4:], operands[::6]
         # Frozen weights need no gradient, so x need not be kept.
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[3::2]) else None, *weights)
+        keeps_x = any(needs[::6]) or any(needs[2::6]) or any(needs[3::6])
+        tensors = (None if type(each) is Weight4Bit else each for each in operands)
+        ctx.save_for_backward(
+            x if keeps_x else None, *(y for i, y in enumerate(tensors) if i % 6 != 1)
+        )
         ctx.set_materialize_grads(False)
-        ctx.padding = padding
-        if padding is not None:  # The caller fills them, which a recomputation may be spared.
-            return tuple(x.new_empty(x.shape[0], weight.shape[0]) for weight in weights)
-        return tuple(map(partial(product, x), weights, biases))
+        ctx.quantized = [each if type(each) is Weight4Bit else None for each in weights]
+        ctx.padding, ctx.settings, ctx.shape = padding, settings, x.shape
+        return tuple(x.new_empty(x.shape[0], weight.shape[0]) for weight in weights)
 
     @staticmethod
-    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (x, *weights), needs, dx = ctx.saved_tensors, ctx.needs_input_grad, None
+    def gradients(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        (x, *saved), padding = ctx.saved_tensors, ctx.padding
+        _, _, needs_x, needs_residual, *needs = ctx.needs_input_grad
+        dx, of_adapters = _adapters_gradients(ctx, grads)
         found: list[Tensor | None] = []
-        for dy, weight, *wanted in zip(grads, weights, needs[3::2], needs[4::2], strict=True):
-            if dy is not None and needs[1]:
-                dx = input_gradient(dy, weight, ctx.padding, dx)
-            found.append(weight_gradient(weight, dy, x, ctx.padding) if wanted[0] else None)
+        for place, dy in enumerate(grads):
+            weight, wanted = ctx.quantized[place] or saved[5 * place], needs[6 * place :]
+            if dy is not None and needs_x:
+                dx = input_gradient(dy, _dense(weight, dy.dtype), padding, dx)
+            found.append(weight_gradient(weight, dy, x, padding) if wanted[0] else None)
             found.append(dy.sum(0) if dy is not None and wanted[1] else None)
-        return None, dx, grads[0] if needs[2] else None, *found
+            found += *of_adapters[place], None, None
+        return None, None, dx, grads[0] if needs_residual else None, *found
 
     plain_gradients = gradients  # Padding is never idle in a pass that needs these.
+
+
+def _adapters_gradients(ctx: Any, grads: Sequence[Any]) -> tuple[Any, Sequence[Sequence[Any]]]:
+    """Returns their share of x's gradient, and those of each one's A and B."""
+    (x, *saved), padding, needs = ctx.saved_tensors, ctx.padding, ctx.needs_input_grad
+    some = next((dy for dy in grads if dy is not None), None)
+    if some is None or not any(ctx.settings):
+        return None, [(None, None)] * len(grads)
+    adapters = [
+        settings and lora.Adapter(*saved[5 * place + 1 : 5 * place + 5], *settings)
+        for place, settings in enumerate(ctx.settings)
+    ]
+    if torch.is_grad_enabled() and x is not None:  # The saved S has no history.
+        adapters = lora.project(x, adapters)
+    if padding is not None:
+        x, grads = padding.live(x), [*map(padding.live, grads)]
+    wanted = list(zip(needs[6::6], needs[7::6], strict=True))
+    dx = torch.empty(ctx.shape, dtype=some.dtype, device=some.device) if needs[2] else None
+    if dx is None or padding is None or not padding.is_idle:
+        return lora.gradients(x, adapters, grads, wanted, dx)
+    live, idle = padding.split(dx)
+    share, found = lora.gradients(x, adapters, grads, wanted, live)
+    if share is None:
+        return None, found
+    live.copy_(share)  # Nothing moves if the kernels have written it there.
+    idle.zero_()
+    return dx, found
 
 
 def _decode(x: Tensor, weights: Any, biases: Any, residual: Any, norm: Any, gate: Any) -> Any:

@@ -20,6 +20,7 @@ from warpfit._compat.tensors import PLAIN_TYPES, use_count
 from warpfit._core import ledger
 from warpfit._core.errors import Declined
 from warpfit._ops.linear import postpone
+from warpfit._ops.quantized import Weight4Bit
 from warpfit._ops.routing import suit_kernels
 from warpfit._replay.core import Graph, Policy, Slot, StaticInputs
 from warpfit._replay.recorder import Recorder
@@ -32,6 +33,7 @@ _MOST_WORK = 1e11
 # How often in a row a call must come before it is captured. Each vain try raises that.
 _FIRST_STREAK, _BACKOFF = 2, 4
 _LEAST_FREE_MEMORY = 0.25
+_PURE_KINDS = Tensor, Weight4Bit, nn.Module, int
 
 # All layers are captured on one stream, and so one at a time.
 _stream_owner = functools.cache(Recorder)
@@ -112,6 +114,8 @@ def _signature(body: Body, values: Sequence[Any]) -> list[object]:
             signature += x.data_ptr(), x.requires_grad
         elif kind is Tensor:
             signature += x.shape, x.dtype, x.requires_grad
+        elif kind is Weight4Bit:
+            signature.append(x.signature())
         else:
             signature.append(x if kind is int else id(x))
     return signature
@@ -129,11 +133,11 @@ def _is_plain_step(device: torch.device) -> bool:
 def _is_suitable(values: Sequence[Any], hidden: Tensor) -> bool:
     tensors = [x for x in values if isinstance(x, Tensor)]
     copied = sum(x.numel() for x in tensors if type(x) is Tensor)
-    weights = sum(x.numel() for x in tensors if type(x) is nn.Parameter)
+    weights = sum(x.numel() for x in values if type(x) in (nn.Parameter, Weight4Bit))
     return (
         all(type(x) in PLAIN_TYPES and x.device == hidden.device for x in tensors)
         # Of the live objects that a program may call, only our own attention has no effects.
-        and all(isinstance(x, Tensor | nn.Module | int) or hasattr(x, "_warpfit") for x in values)
+        and all(isinstance(x, _PURE_KINDS) or hasattr(x, "_warpfit") for x in values)
         and any(x.requires_grad for x in tensors)
         and copied <= 4 * hidden.numel()
         and hidden.shape[:-1].numel() * weights <= _MOST_WORK

@@ -412,6 +412,12 @@ class Tracer:
             proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=self._fx)
 
     @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        """Lets an adapter compute with real tensors."""
+        with self._untraced(), modes.without_dispatch_modes():
+            yield
+
+    @contextlib.contextmanager
     def _untraced(self) -> Iterator[None]:
         with modes.without_torch_function(), proxy_tensor.disable_proxy_modes_tracing():
             yield

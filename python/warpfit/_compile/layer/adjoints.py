@@ -33,7 +33,7 @@ def rule_for(step: Step) -> Rule | None:
     operands: list[Any] = [*step.args, None, None]
     target, (x, y) = step.target, operands[:2]
     if target is linear:
-        return _gemms if len(x.shape) == 2 and "decodes" not in step.kwargs else None
+        return _gemms if len(x.shape) == 2 and step.kwargs.keys() <= {"padding"} else None
     if isinstance(target, OpSpec):
         return _kernel if target.backward is not None else None
     if step.kwargs or not isinstance(x, Buffer):

@@ -9,13 +9,14 @@ from torch import fx, nn
 from warpfit._compat.schemas import is_mutable, is_random, is_view
 from warpfit._compile import pipelines
 from warpfit._compile.layer import segments
-from warpfit._compile.layer.program import Program
+from warpfit._compile.layer.program import DROPOUT, Program
 from warpfit._compile.layer.writer import Writer, lengths_in
 from warpfit._core import ledger
 from warpfit._core.errors import Declined
 from warpfit._ir.calls import OPAQUE, LiveCall
 from warpfit._ir.graph import is_tensor, value
 from warpfit._ir.plan import Buffer, Plan, Step, leaves, plan_of
+from warpfit._ops.dropout import draw_seed
 from warpfit._ops.layout import laid_out
 from warpfit._ops.linear import linear
 from warpfit._ops.spec import OpSpec
@@ -61,11 +62,16 @@ class Builder:
         if not (ops or self._decodes):
             raise Declined("it holds no op that a kernel would speed up")
         writer = Writer(plan)
+        saved = [*map(writer.text, _saved_results(plan))] if trains else []
+        is_replayable = trains and is_method and not saved and _is_replayable(plan, graph)
+        if is_replayable:  # A graph is given each step's new seeds, as it is given x.
+            draws = [step for step in plan.steps if step.target is draw_seed]
+            prologue += [line for step in draws for line in writer.statement(step)]
+            inputs = {**plan.inputs, **{x.results: writer.text(x.results) for x in draws}}
+            plan = Plan(inputs, [step for step in plan.steps if step not in draws], plan.outputs)
         body = writer.function(segments.joined(plan) if trains else plan)
         body[:0] = [f"leave({node.meta['reason']!r})" for node in opaque[:1]]
-        saved = [*map(writer.text, _saved_results(plan))] if trains else []
         body[-1:-1] = [f"{each} = apart(args, {each!r}, {each}, True)" for each in saved]
-        is_replayable = trains and is_method and not saved and _is_replayable(plan, graph)
         graph_inputs = _read_by(plan) if is_replayable else []
         return writer.definitions, body, ", ".join(ops), graph_inputs, prologue
 
@@ -108,10 +114,19 @@ def _ops_of(step: Step) -> Iterator[str]:
         yield step.target.name.partition(":")[0]
     elif step.target is linear and "decodes" in step.kwargs:
         yield "project"
+    elif step.target is linear and not _is_dense(step):
+        yield from ["lora"] * ("adapters" in step.kwargs)
+        yield from ("expand_4bit" for each in step.args[1] if not isinstance(each, Buffer))
     elif step.target is linear and (len(step.args[1]) > 1 or step.args[3] is not None):
         yield "linears" if len(step.args[1]) > 1 else "linear_add"
-    elif (name := step.target.__name__) in ("attend", "conv_step", "delta_step"):
+    elif step.target is draw_seed:
+        yield DROPOUT
+    elif (name := step.target.__name__) in ("attend", "conv_step", "delta_step", "adapted_norms"):
         yield name
+
+
+def _is_dense(step: Step) -> bool:
+    return "adapters" not in step.kwargs and all(isinstance(x, Buffer) for x in step.args[1])
 
 
 def _is_replayable(plan: Plan, graph: fx.Graph) -> bool:

@@ -15,6 +15,7 @@ from warpfit._replay import layers
 from warpfit._trace.guards import MISS, SCOPE, fingerprint, is_check
 
 STOCK: Any = object()  # What a program returns if its guards hold, and it leaves the call to stock.
+DROPOUT = "dropout"  # The op of a program that draws masks from seeds.
 
 _Function = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -25,6 +26,7 @@ class Runner:
     def __init__(self, program: "Program", subject: str, scope: dict[str, Any]) -> None:
         self._program, self._subject, self._scope = program, subject, scope
         self.guarded = self._compiled(program)
+        self.draws_seeds = DROPOUT in program.detail.split(", ")
 
     @functools.cached_property
     def unguarded(self) -> _Function:

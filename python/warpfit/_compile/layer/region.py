@@ -55,6 +55,8 @@ class Region:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the call's result, or STOCK."""
         if (journal := checkpoints.journal()) is None:
+            if (reentrant := checkpoints.reentrant_notes()) is not None:
+                return self._run_reentrant(*reentrant, args, kwargs)
             return self._run(args, kwargs)[0]
         place = self, id(_module(args))
         if not journal.is_replay:
@@ -66,8 +68,27 @@ class Region:
         with modes.without_dispatch_modes() if modes.dispatch_modes() else contextlib.nullcontext():
             return runner.unguarded(args, kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Outcome:
-        if not switch.enabled():
+    def _run_reentrant(
+        self, notes: dict[Any, Any], is_replay: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """The two passes run different programs, which draw alike. Stock draws other masks."""
+        place = self, id(_module(args))
+        if not is_replay:
+            result, runner = self._run(args, kwargs)
+            notes[place] = None if result is STOCK else runner
+            return result
+        if (first := notes.get(place)) is None:
+            return STOCK
+        result, _ = self._run(args, kwargs, is_on=True)
+        if result is STOCK and first.draws_seeds:
+            raise Error(
+                f"{self.subject(args)} cannot draw its adapters' dropout masks again, as a hook or "
+                "a mode has come since its forward pass. Checkpoint it with use_reentrant=False."
+            )
+        return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_on: bool = False) -> _Outcome:
+        if not (is_on or switch.enabled()):
             return STOCK, None
         if modes.is_watched():
             return self._leave(args, "PyTorch is tracing or transforming it")

@@ -52,7 +52,8 @@ class Writer(Emitter):
             return segments.write(self, step)
         if step.target is linear and len(step.args[1]) == 1 and not (step.args[3] or step.kwargs):
             x, (weight,), (bias,), _ = step.args
-            step = Step(functional.linear, (x, weight, bias), results=step.results)
+            if isinstance(weight, Buffer):
+                step = Step(functional.linear, (x, weight, bias), results=step.results)
         if not isinstance(step.target, OpSpec):
             return super().statement(step)
         op, arguments = self.refer(step.target), self.arguments(step.args, {})

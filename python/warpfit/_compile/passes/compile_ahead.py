@@ -17,7 +17,7 @@ from warpfit._core.runtime import builtin
 from warpfit._ir import calls as live
 from warpfit._ir.graph import Symbolic, Value, calls, value
 from warpfit._ir.running import compile_side_by_side
-from warpfit._ops import boundaries
+from warpfit._ops import boundaries, lora
 from warpfit._ops.causal_conv import causal_conv
 from warpfit._ops.delta_rule import delta_rule
 from warpfit._ops.linear import MATVEC_ROWS, linear
@@ -44,6 +44,12 @@ def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
         (x, *args), options = _as_called(node.args), _as_called(node.kwargs)
         if math.prod(x.shape[:-1]) <= MATVEC_ROWS:
             yield (_project, options, x, *args), x.device
+        return
+    if calls(node, linear) and "adapters" in node.kwargs:
+        x, adapters = _as_called((node.args[0], node.kwargs["adapters"]))
+        passes = [lora.project, _update, *[_adapters_backward] * torch.is_grad_enabled()]
+        if x.device.type in lora.KERNEL_DEVICES:
+            yield from (((_adapt, each, x, adapters), x.device) for each in passes)
         return
     spec, args = (node.target, node.args) if isinstance(node.target, OpSpec) else _mixing(node)
     if spec is not None and spec.backward is not None:
@@ -81,6 +87,23 @@ def _mixing(node: Node) -> tuple[OpSpec | None, Sequence[Any]]:
 
 def _project(options: dict[str, Any], *args: Any) -> None:
     linear(*args, **options)
+
+
+def _adapt(function: Callable[..., Any], x: Tensor, fields: Sequence[Any]) -> None:
+    rows = x.flatten(0, -2)
+    adapters = [lora.Adapter(*each) for each in fields if each is not None]
+    s = [rows.new_empty(len(rows), len(each.a), dtype=torch.float32) for each in adapters]
+    function(rows, [each._replace(s=own) for each, own in zip(adapters, s, strict=True)])
+
+
+def _update(x: Tensor, adapters: list[lora.Adapter]) -> None:
+    for each in adapters:
+        lora.write_update(x.new_empty(len(x), len(each.b)), each, None)
+
+
+def _adapters_backward(x: Tensor, adapters: list[lora.Adapter]) -> None:
+    grads = [x.new_empty(len(x), len(each.b)) for each in adapters]
+    lora.gradients(x, adapters, grads, [(True, True)] * len(grads), torch.empty_like(x))
 
 
 def _backward(spec: Any, needs: Sequence[bool], *args: Any) -> None:

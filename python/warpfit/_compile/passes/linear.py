@@ -9,6 +9,7 @@ from torch import fx
 from torch.fx import Node
 
 from warpfit._compat.tensors import KERNEL_DTYPES
+from warpfit._ir.calls import QUANTIZED_PRODUCT
 from warpfit._ir.graph import (
     aten,
     calls,
@@ -43,6 +44,14 @@ def lift(node: Node, x: Node, weight: Node, bias: Node | None = None) -> bool:
     return True
 
 
+@rule(call(QUANTIZED_PRODUCT))
+def lift_quantized(node: Node) -> bool:
+    """Makes a Linear node of a product with 4-bit weights, which are an object and no tensor."""
+    weight, x, bias = node.args
+    node.target, node.args = linear, (x, [weight], [bias], None)
+    return True
+
+
 @rule(call(linear, _x, [_weight], [_bias | None]))
 def mark_decoding(node: Node, x: Node, weight: Node, bias: Node | None = None) -> bool:
     """Lets the decoding kernel serve a Linear node, if it can."""
@@ -63,13 +72,14 @@ def fuse_gate(node: Node, x: Node, gate: Node, up: Node | None = None, **form: s
 
 @rule(_x)
 def share_input(_: Node, x: Node) -> bool:
-    """Joins the projections of one input: in training for the backward, in decoding for itself."""
+    """Joins the projections of one input: for the backward pass, for adapters or for decoding."""
     groups = defaultdict(list)
     for user in sorted(x.users):
         if calls(user, linear) and user.args[0] is x and _has_only_parameters(user):
             groups[value(user).dtype, _decodes(user)].append(user)
     for (_dtype, decodes), group in groups.items():
-        most = MATVEC_WEIGHTS if decodes else len(group) if torch.is_grad_enabled() else 1
+        shares = torch.is_grad_enabled() or any("adapters" in each.kwargs for each in group)
+        most = MATVEC_WEIGHTS if decodes else len(group) if shares else 1
         for some in (group[first : first + most] for first in range(0, len(group), most)):
             if len(some) > 1:
                 unpack(_joined(some[0], some, None), some)
@@ -80,6 +90,8 @@ def share_input(_: Node, x: Node) -> bool:
 def fuse_residual(node: Node, product: Node, residual: Node) -> bool:
     """Makes a sum the epilogue of the projection that is one of its terms."""
     if not is_tensor(product) or len(product.users) > 1 or residual is product:
+        return False
+    if not _is_dense(product):  # A small update would be rounded away in a sum with the residual.
         return False
     is_alike = value(node) == value(product) == value(residual)
     # A sum with what dies here is as cheap as the copy that a GEMM would need.
@@ -107,10 +119,14 @@ def fuse_norm(node: Node) -> bool:
 
 @rule(call(linear))
 def cast_operands(node: Node) -> bool:
-    """Writes out the casts that autocast would make, which a generated backward has to undo."""
+    """Writes out the casts that autocast would make, unless PyTorch's own product will run."""
+    if _is_dense(node) and not torch.is_grad_enabled():
+        return False
     dtype = value(results(node)[0]).dtype
 
     def cast(each: Node) -> Node:
+        if not is_tensor(each):
+            return each
         like = value(each)._replace(dtype=dtype)
         return each if value(each) == like else insert(node, aten.to.dtype, each, dtype, like=like)
 
@@ -130,6 +146,10 @@ def _is_stored(node: Any, like: Node) -> bool:
     return bool(node.op == "placeholder" and value(node)[1:] == value(like)[1:])
 
 
+def _is_dense(node: Any) -> bool:
+    return "adapters" not in node.kwargs and all(map(is_tensor, node.args[1]))
+
+
 def _decodes(node: Node) -> bool:
     return calls(node, linear) and "decodes" in node.kwargs
 
@@ -137,11 +157,17 @@ def _decodes(node: Node) -> bool:
 def _has_only_parameters(node: Any) -> bool:
     x, weights, biases, residual = node.args
     is_bare = len(weights) == 1 and residual is None and "gate" not in node.kwargs
-    parameters = [each for each in (*weights, *biases) if each is not None]
+    matrices = [each for adapter in node.kwargs.get("adapters", ()) for each in adapter[:2]]
+    parameters = [each for each in (*weights, *biases, *matrices) if each is not None]
     return is_bare and all(each is not x and each.op == "placeholder" for each in parameters)
 
 
 def _joined(before: Node, parts: list[Any], like: Any, **options: Any) -> Node:
     weights, biases = ([each.args[index][0] for each in parts] for index in (1, 2))
     x, options = parts[0].args[0], parts[0].kwargs | options
+    adapters = [each.kwargs.get("adapters", [None])[0] for each in parts]
+    for _, _, seed, *_ in filter(None, adapters):
+        options["adapters"] = adapters
+        if seed is not None:
+            before.prepend(seed)
     return insert(before, linear, x, weights, biases, None, like=like, **options)

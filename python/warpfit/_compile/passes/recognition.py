@@ -7,7 +7,17 @@ from torch import fx
 from torch.fx import Node
 
 from warpfit._compile.passes import probe
-from warpfit._ir.graph import aten, calls, described, insert, is_tensor, replace, unpack, value
+from warpfit._ir.graph import (
+    aten,
+    calls,
+    described,
+    insert,
+    is_tensor,
+    replace,
+    steps_behind,
+    unpack,
+    value,
+)
 from warpfit._ir.rules import Bindings, Rule, applying, matches
 from warpfit._ops import catalog
 from warpfit._ops.patterns import Pattern, depth
@@ -59,7 +69,7 @@ def _fused(spec: OpSpec, matched: Pattern, node: Node, /, **found: Any) -> bool:
         results.append(result)
     if not found or (args := arguments(spec, found)) is None:
         return False
-    steps = {step for result in results for step in _steps_behind(result, args)}
+    steps = {step for result in results for step in steps_behind(result, args)}
     others = (user for step in steps - {*results} for user in step.users)
     readers = (user for result in results for user in result.users)
     if not steps.issuperset(others) or any(x < node and x not in steps for x in readers):
@@ -68,8 +78,3 @@ def _fused(spec: OpSpec, matched: Pattern, node: Node, /, **found: Any) -> bool:
         return False
     unpack(insert(node, spec, *args, like=None), results)
     return True
-
-
-def _steps_behind(node: Node, operands: list[Any]) -> set[Node]:
-    inputs = (each for each in node.all_input_nodes if each not in operands)
-    return {node}.union(*(_steps_behind(each, operands) for each in inputs))

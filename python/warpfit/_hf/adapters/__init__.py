@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from warpfit._hf import names
-from warpfit._hf.adapters import attention, cache, linear_attention
+from warpfit._hf.adapters import attention, bitsandbytes, cache, linear_attention
 from warpfit._trace.adapters import Adapters
 
 # By name, so that Transformers need not be imported.
 _ADAPTERS: dict[str, Callable[..., Any]] = {
     names.CACHE_CLASS: cache.adapt,
     names.ATTENTION_CLASS: attention.Functions,
+    names.LINEAR_4BIT_CLASS: bitsandbytes.adapt,
     "warpfit._hf.linear_attention.Convolution": linear_attention.convolution,
     "warpfit._hf.linear_attention.ConvolutionStep": linear_attention.convolution,
     "warpfit._hf.linear_attention.DeltaRule": linear_attention.delta_rule,

@@ -12,6 +12,7 @@ from torch.utils import data
 from warpfit._hf.packing import rows as bins
 
 _IGNORED = -100
+_has_collator = False
 
 
 class Sampler(data.Sampler[list[int]]):
@@ -80,10 +81,9 @@ class Collator:
     again. Tokens that its `attention_mask` hides are dropped, and other fields are left out.
     """
 
-    is_in_use = False
-
     def __init__(self, budget: int | None = None, *, truncate: bool = False) -> None:
-        Collator.is_in_use = True
+        global _has_collator
+        _has_collator = True
         if truncate and budget is None:
             raise ValueError("truncate=True needs a budget")
         self._budget, self._truncate = budget, truncate
@@ -183,4 +183,4 @@ def may_be_packed(arguments: Mapping[str, Any]) -> bool:
     """
     positions = arguments.get("position_ids")
     is_row = isinstance(positions, Tensor) and positions.dim() == 2 and positions.shape[1] > 1
-    return Collator.is_in_use and is_row and arguments.get("attention_mask") is None
+    return _has_collator and is_row and arguments.get("attention_mask") is None

@@ -1,0 +1,199 @@
+// An adapter's products that read a wide matrix x, both in one read of it:
+//
+//   t = factor * x @ a.T, or x @ b       sums along the rows: S in the forward pass, and dS
+//   da = factor * s.T @ x, or db = x.T @ s   sums down the columns
+//
+// With a seed, x is read through that dropout mask. Tensor cores take 16 bits, so with PIECES = 2 a
+// small operand is split into its rounded value and the rest, which keeps f32 adapters precise.
+// Blocks leave partial sums for a second launch: no atomics, so every run gives the same bits.
+#pragma warpfit in      x[rows, COLS]: Elem
+#pragma warpfit in      a[RANK, COLS]: Small optional
+#pragma warpfit in      b[COLS, RANK]: Small optional
+#pragma warpfit out     t[rows, RANK]: f32 optional
+#pragma warpfit in      s[rows, RANK]: f32 strided optional
+#pragma warpfit out     da[RANK, COLS]: Small optional
+#pragma warpfit out     db[COLS, RANK]: Small optional
+#pragma warpfit scalar  factor: f32 = 1
+#pragma warpfit option  PIECES = 1
+#pragma warpfit in      seed[1]: i64 optional values(0, 1000000)
+#pragma warpfit scalar  threshold: i32 = 0
+#pragma warpfit type    Elem = f16, bf16
+#pragma warpfit type    Small = f32, f16, bf16
+#pragma warpfit require SM > 0 "it needs tensor cores, or their emulation"
+#pragma warpfit require COLS > 0 && COLS % 8 == 0 && aligned(8, x) && RANK > 0 && RANK <= 64
+#pragma warpfit require HAS_A + HAS_B == HAS_T && HAS_DA + HAS_DB == HAS_S && PIECES >= 1 && PIECES <= 2
+
+// A taller block leaves fewer partial sums down the columns.
+#pragma warpfit tune    WARPS = bucket(rows) < 1024 ? 4 : HAS_S ? 16 : 8, 8, 4
+#pragma warpfit tune    STEP = 64, 128
+#pragma warpfit tune    STAGES = 4, 3, 2
+#pragma warpfit tune    BLOCKS = WARPS == 16 ? 1 : 2, 4
+#pragma warpfit let     PADDED = ceil_div(RANK, 16) * 16
+#pragma warpfit let     BYTES = 32 * STAGES * WARPS * (STEP + 8) + \
+                                4 * PIECES * HAS_T * PADDED * (STEP + 8) + \
+                                32 * PIECES * HAS_S * WARPS * (PADDED + 8)
+#pragma warpfit require BYTES <= shared_limit
+
+#pragma warpfit let     bands = ceil_div(rows, 16 * WARPS)
+#pragma warpfit let     splits = clamp(BLOCKS * processors / max(bands, 1), 1, ceil_div(COLS, 2 * STEP))
+#pragma warpfit workspace along[HAS_T * splits, rows, RANK]: f32
+#pragma warpfit workspace down[HAS_S * bands, COLS, RANK]: f32
+#pragma warpfit launch  low_rank_partials grid(bands, splits) block(32 * WARPS) shared(BYTES)
+#pragma warpfit launch  low_rank_totals grid(ceil_div((HAS_T * rows + HAS_S * COLS) * RANK, 256)) \
+                        block(256) dependent
+
+#include "lib/strip.cuh"
+#include "lora/philox.cuh"
+
+constexpr int kRows = 16 * WARPS, kThreads = 32 * WARPS, kSteps = (COLS + STEP - 1) / STEP;
+
+using Tile = RowMajor<Elem, kRows, STEP>;
+using Columns = RowMajor<Elem, PADDED, STEP>;  // A step's part of a, or of b.T.
+using Rows = RowMajor<Elem, kRows, PADDED>;    // A band's part of s.
+
+template <typename Matrix>
+__forceinline__ void store_pieces(Matrix* pieces, int row, int col, float value) {
+  WF_UNROLL
+  for (int piece = 0; piece < PIECES; ++piece) {
+    const Elem rounded(value);
+    *element(pieces[piece], row, col) = rounded;
+    value -= rounded;
+  }
+}
+
+// Calls `visit(i, row, col)` for this thread's share of a matrix, COUNT elements at a time.
+template <int HEIGHT, int WIDTH, int COUNT = 1>
+__forceinline__ void for_share(auto visit) {
+  WF_UNROLL
+  for (int i = 0; i < (HEIGHT * WIDTH / COUNT + kThreads - 1) / kThreads; ++i) {
+    const u32 place = (i * kThreads + threadIdx.x) * COUNT;
+    if (place < HEIGHT * WIDTH) visit(i, int(place / WIDTH), int(place % WIDTH));
+  }
+}
+
+// Calls `visit(i, rank, col)` for this thread's share of `Columns`, in the order of memory.
+__forceinline__ void for_columns(auto visit) {
+  if constexpr (HAS_A) {
+    for_share<PADDED, STEP>(visit);
+  } else if constexpr (HAS_B) {
+    for_share<STEP, PADDED>([&](int i, int col, int rank) { visit(i, rank, col); });
+  }
+}
+
+// A band's share of da or db for 16 columns of a tile, which are x's from `first` on.
+__forceinline__ void sum_down(const Tile& tile, int col, const Rows* s, int first, float* sums) {
+  Strip<PADDED> strip = 0;
+  WF_UNROLL
+  for (int row = 0; row < kRows; row += 16) {
+    const auto left = load_strip<16>(view(tile, row, col).transposed());
+    WF_UNROLL
+    for (int piece = 0; piece < PIECES; ++piece) {
+      strip = add_product(strip, left, view(s[piece], row));
+    }
+  }
+  for_strip<PADDED>([&](int i, int own, int rank) {
+    own += first;
+    if (own < COLS && rank < RANK) sums[HAS_DB ? own * RANK + rank : rank * COLS + own] = strip[i];
+  });
+}
+
+__global__ void low_rank_partials(const Elem* x, const Small* a, const Small* b,
+                                  Strided<const float, 2> s, const i64* seed, u32 threshold,
+                                  float* __restrict__ along, float* __restrict__ down, i64 rows) {
+  Tile* const tiles = dynamic_shared<Tile>();
+  Columns* const columns = reinterpret_cast<Columns*>(tiles + STAGES);  // For two steps.
+  Rows* const band = reinterpret_cast<Rows*>(columns + 2 * PIECES * HAS_T);
+  const i64 top = i64{blockIdx.x} * kRows;
+  const int begin = blockIdx.y * kSteps / gridDim.y, end = (blockIdx.y + 1) * kSteps / gridDim.y;
+  const int warp = threadIdx.x / 32;
+  const Dropout dropout{HAS_SEED ? *seed : 0, threshold};
+
+  const auto fetch = [&](int step) {
+    for_share<kRows, STEP, 8>([&](int, int row, int col) {
+      const int own = step * STEP + col;
+      if (step >= end) return;
+      copy_async(element(tiles[step % STAGES], row, col), x + (top + row) * COLS + own,
+                 top + row < rows && own < COLS);
+    });
+    end_copy_group();
+  };
+  // The small matrix has to be rounded, so it comes through registers, a step ahead.
+  Small held[(PADDED * STEP + kThreads - 1) / kThreads];
+  const auto hold = [&](int step) {
+    for_columns([&](int i, int rank, int col) {
+      col += step * STEP;
+      const Small* const from = HAS_A ? a + rank * COLS + col : b + col * RANK + rank;
+      held[i] = rank < RANK && col < COLS ? *from : Small(0.f);
+    });
+  };
+
+  for (int step = begin; step < begin + STAGES - 1; ++step) fetch(step);
+  hold(begin);
+  if constexpr (HAS_S) {
+    for_share<kRows, PADDED>([&](int, int row, int rank) {
+      store_pieces(band, row, rank, top + row < rows && rank < RANK ? s.row(top + row)[rank] : 0);
+    });
+  }
+
+  Strip<PADDED> sums = 0;
+  for (int step = begin; step < end; ++step) {
+    Tile& tile = tiles[step % STAGES];
+    Columns* const pieces = columns + step % 2 * PIECES;
+    wait_for_copy_groups<STAGES - 2>();
+    if constexpr (HAS_SEED) {  // A thread sees its own copies before the barrier.
+      for_share<kRows, STEP, 8>([&](int, int row, int col) {
+        Elem* const pack = element(tile, row, col);
+        const i64 index = (top + row) * (COLS / 8) + (step * STEP + col) / 8;
+        store_pack(pack, dropout(load_pack<8>(pack), index));
+      });
+    }
+    for_columns([&](int i, int rank, int col) { store_pieces(pieces, rank, col, held[i]); });
+    __syncthreads();
+    fetch(step + STAGES - 1);
+    hold(step + 1);
+
+    if constexpr (HAS_T) {
+      const auto left = load_strip<STEP>(view(tile, 16 * warp));
+      WF_UNROLL
+      for (int piece = 0; piece < PIECES; ++piece) {
+        sums = add_product(sums, left, view(pieces[piece]).transposed());
+      }
+    }
+    if constexpr (HAS_S) {
+      for (int col = 16 * warp; col < STEP; col += 16 * WARPS) {
+        sum_down(tile, col, band, step * STEP + col, down + i64{blockIdx.x} * COLS * RANK);
+      }
+    }
+  }
+  admit_next_kernel();
+  if constexpr (HAS_T) {
+    for_strip<PADDED>([&](int i, int row, int rank) {
+      const i64 own = top + 16 * warp + row;
+      if (own < rows && rank < RANK) along[(blockIdx.y * rows + own) * RANK + rank] = sums[i];
+    });
+  }
+}
+
+// Latency is the whole cost of this sum, so several loads are in flight together.
+__forceinline__ float total_of(const volatile float* first, i64 stride, int parts) {
+  constexpr int kInFlight = 8;
+  Floats<kInFlight> totals = 0;
+  for (int part = 0; part < parts; part += kInFlight) {
+    Floats<kInFlight> terms;
+    WF_UNROLL
+    for (int i = 0; i < kInFlight; ++i) terms[i] = part + i < parts ? first[(part + i) * stride] : 0;
+    totals += terms;
+  }
+  return sum(totals);
+}
+
+__global__ void low_rank_totals(float* along, float* down, float* t, Small* da, Small* db,
+                                float factor, i64 rows, i64 bands, i64 splits) {
+  const i64 i = blockIdx.x * i64{256} + threadIdx.x, in_t = HAS_T * rows * RANK;
+  wait_for_previous_kernel();
+  if (i < in_t) {
+    t[i] = factor * total_of(along + i, in_t, splits);
+  } else if (HAS_S && i - in_t < COLS * RANK) {
+    (HAS_DA ? da : db)[i - in_t] = Small(factor * total_of(down + i - in_t, COLS * RANK, bands));
+  }
+}
