@@ -22,6 +22,9 @@ SUBJECT = "attention"
 # PyTorch has no fast kernel for wider heads.
 WIDEST_FUSED_HEAD = 256
 
+# The samples' offsets among the queries and among the keys, and the most of each in one sample.
+_Spans = tuple[Tensor | None, Tensor | None, int, int]
+
 
 def causal_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -30,12 +33,9 @@ def causal_attention(
 
     A token sees itself and the `window - 1` tokens before it, or all of them if `window` is None.
     """
+    query, key, value = as_for_sdpa(query, key, value)
     if not _are_ordinary(query, key, value):
-        return _pytorch(query, key, value, scale, window)
-    device = query.device
-    query, key, value = as_autocast(query, key, value)
-    if not query.dtype == key.dtype == value.dtype:
-        return _pytorch(query, key, value, scale, window)  # PyTorch words the error.
+        return _pytorch(query, key, value, scale, window)  # PyTorch words any error.
 
     if flash_supports(query, key, value):
         if window is None and attention_plans.deserves_plan(query):
@@ -45,7 +45,7 @@ def causal_attention(
         return _flash(query, key, value, scale, window)
     if window is not None or query.shape[-1] > WIDEST_FUSED_HEAD:
         arguments = query, key, value, scale, window
-        output = attempt(SUBJECT, "blocked attention", device, blocked_attention, *arguments)
+        output = attempt(SUBJECT, "blocked attention", query.device, blocked_attention, *arguments)
         if output is not None:
             return output
     return _pytorch(query, key, value, scale, window)
@@ -60,11 +60,10 @@ def packed_attention(
     boundaries: Boundaries,
 ) -> Tensor:
     """Runs `causal_attention` within each sample."""
-    if _are_ordinary(query, key, value):
-        query, key, value = as_autocast(query, key, value)
-        if query.dtype == key.dtype == value.dtype and flash_supports(query, key, value):
-            ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
-            return _flash(query, key, value, scale, window, boundaries)
+    query, key, value = as_for_sdpa(query, key, value)
+    if suit_flash(query, key, value):
+        ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
+        return _flash(query, key, value, scale, window, boundaries)
 
     def attend(*sample: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in sample)
@@ -74,10 +73,22 @@ def packed_attention(
     return boundaries.apart(attend, *(x.transpose(1, 2) for x in (query, key, value)))
 
 
+def as_for_sdpa(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    """Casts the operands as autocast would, which leaves float64 and other devices alone."""
+    is_cast = query.dtype in KERNEL_DTYPES and (query.is_cuda or query.is_cpu)
+    return as_autocast(query, key, value) if is_cast else (query, key, value)
+
+
+def suit_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Tells whether the flash kernel takes these tensors, and may be called directly."""
+    return _are_ordinary(query, key, value) and flash_supports(query, key, value)
+
+
 def _are_ordinary(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return (
         route(query, key, value) != REFERENCE
         and query.dtype in KERNEL_DTYPES
+        and query.dtype == key.dtype == value.dtype
         and (query.is_cuda or query.is_cpu)
         and query.numel() > 0
     )
@@ -143,34 +154,36 @@ def _flash(
     window: int | None,
     boundaries: Boundaries | None = None,
 ) -> Tensor:
-    batch, heads, length, width = query.shape
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    offsets, longest = None, length
-    if boundaries is not None:
-        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-        offsets, longest = boundaries.offsets.to(query.device), boundaries.longest
-    output = flash_kernel(q, k, v, offsets, offsets, longest, longest, True, scale, window)[0]
-    return output if boundaries is None else output.view(batch, length, heads, width)
+    if boundaries is None:
+        return flash_kernel(q, k, v, (None, None, q.shape[1], q.shape[1]), scale, window)[0]
+    tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    spans = flash_spans(boundaries, boundaries, q.device)
+    return flash_kernel(*tokens, spans, scale, window)[0].view(q.shape)
+
+
+def flash_spans(queries: Boundaries, keys: Boundaries, device: torch.device) -> _Spans:
+    """Describes samples of unequal lengths. The kernel skips any tokens past the last."""
+    # Told of one query at most, it takes every sample to have exactly one, and no token to follow.
+    longest = max(2, queries.longest), max(2, keys.longest)
+    return queries.offsets.to(device), keys.offsets.to(device), *longest
 
 
 def flash_kernel(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    query_offsets: Tensor | None,
-    key_offsets: Tensor | None,
-    most_queries: int,
-    most_keys: int,
-    is_causal: bool,
+    spans: _Spans,
     scale: float,
-    window: int | None = None,
+    window: int | None,
+    is_causal: bool = True,
 ) -> Sequence[Tensor]:
     """Calls the flash kernel behind PyTorch's SDPA, which exposes no window and no offsets.
 
-    It returns the output and what its backward pass needs. Tokens past the last offset are skipped.
+    It returns the output and what its backward pass needs.
     """
     output, *state, _ = torch.ops.aten._flash_attention_forward.default(
-        *(query, key, value, query_offsets, key_offsets, most_queries, most_keys),
+        *(query, key, value, *spans),
         0.0,  # dropout
         is_causal,
         False,  # return a debug mask
@@ -180,14 +193,12 @@ def flash_kernel(
 
 
 def flash_gradients(
-    dy: Tensor, saved: Sequence[Tensor], samples: Boundaries, scale: float, window: int | None
+    dy: Tensor, saved: Sequence[Tensor], spans: _Spans, scale: float, window: int | None
 ) -> Sequence[Tensor]:
-    """Returns the gradients of a causal call on samples, from its operands and its results."""
+    """Returns the gradients of a causal call, from its operands and its results."""
     *tensors, seed, unused = saved
-    offsets, longest = samples.offsets.to(dy.device), samples.longest
     gradients: Sequence[Tensor] = torch.ops.aten._flash_attention_backward.default(
-        *(dy, *tensors, offsets, offsets, longest, longest, 0.0, True, seed, unused),
-        **_flash_options(scale, window),
+        dy, *tensors, *spans, 0.0, True, seed, unused, **_flash_options(scale, window)
     )
     return gradients
 

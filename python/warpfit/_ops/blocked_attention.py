@@ -118,19 +118,18 @@ class _BlockedAttention(Op):
         )
         dq = q.new_empty(q.shape)
         dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
-        with torch.autocast(query.device.type, enabled=False):
-            for block in _blocks(log_sums, query.shape[1] // key_heads, ctx.window):
-                q_rows, dy_rows, keys = q[:, block.rows], dy[:, block.rows], k[:, block.keys]
-                scores = _wide_product(q_rows, keys.mT)
-                dweights = _wide_product(dy_rows, v[:, block.keys].mT)
-                weights, dscores = (torch.empty_like(scores, dtype=q.dtype) for _ in range(2))
-                softmax_backward(
-                    scores, dweights, block.log_sums, weights, dscores, ctx.scale, *block.band
-                )
-                del scores, dweights
-                torch.bmm(dscores, keys, out=dq[:, block.rows])
-                dk[:, block.keys].add_(_wide_product(dscores.mT, q_rows))
-                dv[:, block.keys].add_(_wide_product(weights.mT, dy_rows))
+        for block in _blocks(log_sums, query.shape[1] // key_heads, ctx.window):
+            q_rows, dy_rows, keys = q[:, block.rows], dy[:, block.rows], k[:, block.keys]
+            scores = _wide_product(q_rows, keys.mT)
+            dweights = _wide_product(dy_rows, v[:, block.keys].mT)
+            weights, dscores = (torch.empty_like(scores, dtype=q.dtype) for _ in range(2))
+            softmax_backward(
+                scores, dweights, block.log_sums, weights, dscores, ctx.scale, *block.band
+            )
+            del scores, dweights
+            torch.bmm(dscores, keys, out=dq[:, block.rows])
+            dk[:, block.keys].add_(_wide_product(dscores.mT, q_rows))
+            dv[:, block.keys].add_(_wide_product(weights.mT, dy_rows))
         pairs = ((dq, query), (dk, key), (dv, value))
         return *(_unfold(folded, like).transpose(1, 2) for folded, like in pairs), None, None
 

@@ -15,44 +15,34 @@ from warpfit._compat import modes
 from warpfit._core import ledger
 from warpfit._ops import attention
 from warpfit._ops.boundaries import Boundaries, reach
-from warpfit._ops.linear import as_autocast
 from warpfit._ops.padding import Padding
-from warpfit._ops.routing import REFERENCE, Op, route, vjp
+from warpfit._ops.routing import Op, vjp
 
 
 def padded_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
 ) -> Tensor:
     """Attends from [batch, heads, tokens, width] to dense [batch, tokens, heads, width]."""
-    row = as_autocast(query, key, value)
+    row = attention.as_for_sdpa(query, key, value)
     if not padding.is_sorted:
         row = tuple(_as_row(padding.sort(x.transpose(1, 2).flatten(0, 1))) for x in row)
-    attend: Any = _SortedFlash.record if _suit_flash(*row) else _in_parts
+    attend: Any = _SortedFlash.record if attention.suit_flash(*row) else _in_parts
     output: Tensor = attend(*row, scale, window, padding)
     if padding.is_sorted:
         return output
     return padding.unsort(output.squeeze(0)).view(*padding.shape, *output.shape[2:])
 
 
-def _suit_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    is_plain = route(query, key, value) != REFERENCE and query.dtype == key.dtype == value.dtype
-    return is_plain and attention.flash_supports(query, key, value)
-
-
 def _in_parts(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
 ) -> Tensor:
     """Attends in one sorted row: the real tokens as packed samples, and then the padding."""
-    parts = (padding.split(_as_tokens(x)) for x in (query, key, value))
-    (q, padded), (k, pad_k), (v, pad_v) = parts
-    row = _as_row(q), _as_row(k), _as_row(v)
-    real = attention.packed_attention(*row, scale, _reach(window, padding), padding.samples)
-    rest = _PaddedQueries.record(padded, k, v, pad_k, pad_v, scale, window, padding)
+    tokens = [_as_tokens(x) for x in (query, key, value)]
+    q, k, v = (_as_row(padding.split(x)[0]) for x in tokens)
+    samples = padding.samples
+    real = attention.packed_attention(q, k, v, scale, reach(window, samples.longest), samples)
+    rest = _PaddedQueries.record(*tokens, scale, window, padding)
     return torch.cat((real, rest.unsqueeze(0)), 1)
-
-
-def _reach(window: int | None, padding: Padding) -> int | None:
-    return reach(window, padding.samples.longest)
 
 
 def _as_tokens(row: Tensor) -> Tensor:
@@ -70,10 +60,9 @@ class _SortedFlash(Op):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
         scale, window, padding = ctx.settings = settings
         q, k, v = _as_tokens(query), _as_tokens(key), _as_tokens(value)
-        offsets, longest = padding.samples.offsets.to(q.device), padding.samples.longest
-        output, log_sums, *ctx.unused = attention.flash_kernel(
-            q, k, v, offsets, offsets, longest, longest, True, scale, _reach(window, padding)
-        )
+        spans = attention.flash_spans(padding.samples, padding.samples, q.device)
+        ctx.options = spans, scale, reach(window, padding.samples.longest)
+        output, log_sums, *ctx.unused = attention.flash_kernel(q, k, v, *ctx.options)
         real, padded = padding.split(output)
         if padding.is_idle and padding.skips_recomputation:
             padded.copy_(real[0])
@@ -88,12 +77,10 @@ class _SortedFlash(Op):
     @staticmethod
     def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         *operands, output, log_sums = ctx.saved_tensors
-        (scale, window, padding), dy = ctx.settings, dy.squeeze(0)
+        padding, dy = ctx.settings[-1], dy.squeeze(0)
         tokens = [_as_tokens(x) for x in operands]
         saved = *tokens, output.squeeze(0), log_sums, *ctx.unused
-        found = attention.flash_gradients(
-            dy, saved, padding.samples, scale, _reach(window, padding)
-        )
+        found = attention.flash_gradients(dy, saved, *ctx.options)
         for each in found:
             each[padding.real_tokens :].zero_()
         if not padding.is_idle:
@@ -107,53 +94,41 @@ class _SortedFlash(Op):
         return vjp(_in_parts, (*ctx.saved_tensors[:3], *ctx.settings), ctx.needs_input_grad, dy)
 
 
-def _of_padding(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
-    (_, padded), (k, pad_k), (v, pad_v) = map(settings[-1].split, (query, key, value))
-    return _attend(padded, k, v, pad_k, pad_v, *settings)
-
-
 class _PaddedQueries(Op):
     """Keeps nothing of its own for a backward pass, which seldom needs it."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        query, _, value, *_ = tensors = arguments[:5]
-        ctx.save_for_backward(*tensors)
-        *_, padding = ctx.settings = arguments[5:]
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        *_, padding = ctx.settings = settings
         if padding.is_idle and padding.skips_recomputation:
-            return value[:1, :1].repeat(*query.shape[:2], 1)  # type: ignore[no-any-return]
+            return value[:1, :1].repeat(len(query) - padding.real_tokens, query.shape[1], 1)
         with modes.without_autocast():
-            return _attend(*arguments)
+            return _of_padding(query, key, value, *settings)
 
     @staticmethod
     def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.settings[-1].is_idle:
             return (None,) * len(ctx.needs_input_grad)
-        return vjp(_attend, (*ctx.saved_tensors, *ctx.settings), ctx.needs_input_grad, dy)
+        return vjp(_of_padding, (*ctx.saved_tensors, *ctx.settings), ctx.needs_input_grad, dy)
 
     plain_gradients = gradients
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    padded_key: Tensor,
-    padded_value: Tensor,
-    scale: float,
-    window: int | None,
-    padding: Padding,
+def _of_padding(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
 ) -> Tensor:
-    """Takes the padded queries, and the real keys and values, as sorted [tokens, heads, width]."""
+    """Takes all tokens as sorted [tokens, heads, width], and returns the padding's results."""
+    (_, query), (k, _), (v, _) = map(padding.split, (query, key, value))
     following = query[: padding.tails.total]
     window = reach(window, padding.longest)
-    parts = _attend_rows(following, key, value, padding.tails, padding.samples, scale, window)
+    parts = _attend_rows(following, k, v, padding.tails, padding.samples, scale, window)
     leading = query.new_zeros(len(query) - len(following), query.shape[1], value.shape[2])
     output = torch.cat((*parts, leading)) if len(leading) or len(parts) > 1 else parts[0]
     masked, counts = padding.fully_masked(window)
     if not counts.total or not _masked_queries_see_all(query, value):
         return output
-    key, value = (padding.unsort(torch.cat(x)) for x in ((key, padded_key), (value, padded_value)))
+    key, value = padding.unsort(key), padding.unsort(value)
     masked = masked.to(query.device)
     parts = _attend_rows(query[masked], key, value, counts, padding.rows, scale, None)
     return output.index_copy(0, masked, torch.cat(parts))
@@ -170,10 +145,8 @@ def _attend_rows(
 ) -> list[Tensor]:
     """Each row's queries come after all its keys. The results are to be joined."""
     if queries.total and window is None and attention.flash_supports(query, key, value):
-        offsets = queries.offsets.to(query.device), keys.offsets.to(query.device)
-        # Told of one query at most, the kernel takes every row to have exactly one.
-        longest = max(2, queries.longest), keys.longest
-        return [attention.flash_kernel(query, key, value, *offsets, *longest, False, scale)[0]]
+        spans = attention.flash_spans(queries, keys, query.device)
+        return [attention.flash_kernel(query, key, value, spans, scale, None, is_causal=False)[0]]
     splits = query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths)
     return [_attend_row(*row, scale, window) for row in zip(*splits, strict=True) if len(row[0])]
 

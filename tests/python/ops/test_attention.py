@@ -215,6 +215,14 @@ def test_blind_queries_where_sdpa_makes_a_mask_finite(window, monkeypatch):
     assert_near(found, expected, 1e-6)
 
 
+def test_autocast_leaves_a_padded_batch_in_float64(device):
+    tensors, _ = operands(1, 2, 2, 4, 8, device, torch.float64)
+    padding = Padding(torch.arange(4)[None] < 3, device)
+    expected = padded_attention(*tensors, 0.25, None, padding)
+    with torch.autocast(device.type, torch.bfloat16):
+        torch.testing.assert_close(padded_attention(*tensors, 0.25, None, padding), expected)
+
+
 def test_inference_keeps_stocks_outputs_at_padded_positions(device):
     ids = tiny_models.tokens(device=device)
     mask = torch.ones_like(ids)

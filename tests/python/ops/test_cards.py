@@ -52,35 +52,40 @@ def card(request, monkeypatch):
         )
         return SDPA(query, key, value, mask, enable_gqa=enable_gqa, **options)
 
-    def flash(q, k, v, q_offsets, k_offsets, most_q, most_k, is_causal, scale, window=None):
+    def flash(q, k, v, q_offsets, k_offsets, most_q, most_k, dropout, is_causal, debugs, **options):
         assert capability >= (8, 0)
         assert q.dtype != torch.float32
         assert q.shape[-1] <= 256
+        assert (dropout, debugs) == (0, False)
         if q_offsets is None:
-            return [one_call(q, k, v, is_causal, scale, window)]
+            return one_call(q, k, v, is_causal, **options), None
         spans = (itertools.starmap(slice, itertools.pairwise(x)) for x in (q_offsets, k_offsets))
         assert q_offsets.diff().max() <= most_q
         assert k_offsets.diff().max() <= most_k
+        # It then views grouped heads as one token for each sample.
+        assert most_q > 1 or len(q) == len(q_offsets) - 1
         parts = [
-            one_call(q[None, a], k[None, b], v[None, b], is_causal, scale, window)[0]
+            one_call(q[None, a], k[None, b], v[None, b], is_causal, **options)[0]
             for a, b in zip(*spans, strict=True)
         ]
         unwritten = q.new_full((len(q) - q_offsets[-1], *q.shape[1:]), torch.nan)
-        return torch.cat([*parts, unwritten]), q.new_empty(q.shape[1], len(q)), None, None
+        return torch.cat([*parts, unwritten]), q.new_empty(q.shape[1], len(q)), None, None, None
 
-    def flash_gradients(dy, saved, samples, scale, window):
-        leaves, span = [x.detach().requires_grad_() for x in saved[:3]], samples.offsets
+    def flash_gradients(dy, q, k, v, output, log_sums, offsets, *rest, **options):
+        *settings, _seed, _unused = rest
+        assert (output.shape, log_sums.shape) == (dy.shape, (q.shape[1], len(q)))
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
         with torch.enable_grad():
-            output = flash(
-                *leaves, span, span, samples.longest, samples.longest, True, scale, window
-            )
-        found = torch.autograd.grad(output[0], leaves, dy)
+            output, *_ = flash(*leaves, offsets, *settings, False, **options)
+        found = torch.autograd.grad(output, leaves, dy)
         for each in found:
-            each[samples.total :] = torch.nan
+            each[offsets[-1] :] = torch.nan
         return found
 
-    def one_call(q, k, v, is_causal, scale, window):
+    def one_call(q, k, v, is_causal, scale, window_size_left, window_size_right):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        window = None if window_size_left is None else window_size_left + 1
+        assert window_size_right == (None if window is None else 0)
         mask = None if window is None else references.band([q.shape[2]] * 2, window, CPU)
         options = {"is_causal": is_causal and mask is None, "scale": scale, "enable_gqa": True}
         return SDPA(q, k, v, mask, **options).transpose(1, 2).contiguous()
@@ -89,8 +94,8 @@ def card(request, monkeypatch):
     monkeypatch.setattr(torch, "bmm", widening(torch.bmm))
     monkeypatch.setattr(torch, "addmm", widening(torch.addmm))
     monkeypatch.setattr(functional, "scaled_dot_product_attention", sdpa)
-    monkeypatch.setattr(attention, "flash_kernel", flash)
-    monkeypatch.setattr(attention, "flash_gradients", flash_gradients)
+    monkeypatch.setattr(torch.ops.aten._flash_attention_forward, "default", flash)
+    monkeypatch.setattr(torch.ops.aten._flash_attention_backward, "default", flash_gradients)
     return capability
 
 
@@ -143,6 +148,19 @@ def test_attention_in_unequal_samples_keeps_no_more_than_stock(layout, window, d
     found, size = results_and_bytes(ours, tensors)
     assert_near(found, results_and_bytes(stock, [x.double() for x in tensors])[0], tolerance(dtype))
     assert size <= results_and_bytes(stock, tensors)[1]
+
+
+def test_a_padded_batch_whose_samples_have_one_token_each(card):
+    (tensors, grad), is_real = operands(2, 4, 2, 3, 16, CPU, torch.float16), torch.arange(3) < 1
+    ours = with_gradients(
+        padded_attention, tensors, grad, 0.1, None, Padding(is_real.repeat(2, 1), CPU)
+    )
+
+    def stock(*heads):
+        return SDPA(*heads, is_real[None], scale=0.1, enable_gqa=True).transpose(1, 2)
+
+    expected = with_gradients(stock, [x.double() for x in tensors], grad.double())
+    torch.testing.assert_close(ours, expected, rtol=5e-3, atol=5e-3)
 
 
 def test_grouped_heads_in_float32_keep_stocks_second_derivative(card):
