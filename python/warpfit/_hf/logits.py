@@ -36,10 +36,11 @@ _Gradients = tuple[Tensor | None, ...]
 def lazy_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
     """Stands in for the head's `forward`, and returns lazy logits if they would strain memory."""
     weight, bias = head.weight, head.bias
+    if hidden.dtype not in KERNEL_DTYPES:  # Autocast leaves float64 as it is.
+        return functional.linear(hidden, weight, bias)
     operands = as_autocast(hidden, weight, bias)
     is_usual = (
         route(hidden, weight, bias) != REFERENCE
-        and hidden.dtype in KERNEL_DTYPES
         and hidden.dim() > 1
         and hidden.shape[-1] == weight.shape[-1]
         and len({(x.dtype, x.device) for x in operands if x is not None}) == 1
@@ -80,11 +81,6 @@ class LazyLogits(LazyTensor):
 
     recipe: _Recipe
 
-    @property
-    def is_chunkable(self) -> bool:
-        """Tells whether a kernel can make them in chunks, and nobody may have changed them."""
-        return isinstance(self.recipe.source, _Projection) and self.scale_and_softcap() is not None
-
     def value(self) -> Tensor:
         source = self.recipe.source
         if isinstance(source, Tensor):
@@ -119,8 +115,10 @@ class LazyLogits(LazyTensor):
         unchanged = {"dtype": torch.float32, "device": self.device, "layout": torch.strided}
         return "dtype" in options and options.items() <= unchanged.items()
 
-    def scale_and_softcap(self) -> tuple[float, float | None] | None:
-        """Returns what came after the head in the loss kernel's terms, if it has them."""
+    def criterion(self, ignore_index: int) -> Criterion | None:
+        """Returns the loss whose kernel also does what came after the head, if there is one."""
+        if isinstance(self.recipe.source, Tensor):  # Whoever has read them may have changed them.
+            return None
         steps = list(self.recipe.steps)
         while steps and steps[-1][0] is _CAST:
             steps.pop()
@@ -131,10 +129,10 @@ class LazyLogits(LazyTensor):
                 return None
             del steps[-3:]
         if not steps:
-            return 1.0, softcap
+            return Criterion(ignore_index, softcap=softcap)
         if len(steps) == 1 and steps[0][0] in (_MULTIPLY, _DIVIDE) and steps[0][1] > 0:
             op, factor = steps[0]
-            return (factor if op is _MULTIPLY else 1 / factor), softcap
+            return Criterion(ignore_index, 0.0, factor if op is _MULTIPLY else 1 / factor, softcap)
         return None
 
 
@@ -236,11 +234,12 @@ def _taken(ctx: Any) -> list[Any]:
     return held
 
 
-def chunked_loss(logits: LazyLogits, labels: Tensor, divisor: Divisor, ignore_index: int) -> Tensor:
-    """Returns the summed cross-entropy of chunkable logits, over `divisor`."""
+def chunked_loss(
+    logits: LazyLogits, labels: Tensor, divisor: Divisor, criterion: Criterion
+) -> Tensor:
+    """Returns the summed loss that `logits.criterion` has given, over `divisor`."""
     projection: Any = logits.recipe.source
     hidden, weight, bias = projection.operands
-    criterion = Criterion(ignore_index, 0.0, *logits.scale_and_softcap() or ())
     rows = hidden.reshape(-1, hidden.shape[-1])
     head = Head(rows, weight, bias, labels, criterion, projection.chunk_rows)
     # The clone keeps the recipe, whatever the caller goes on to do to the logits.

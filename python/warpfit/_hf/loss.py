@@ -167,9 +167,9 @@ def _loss(logits: Tensor, targets: Tensor, divisor: Any, ignore_index: int) -> T
     elif not are_classes:
         return None  # PyTorch words the error.
     if isinstance(logits, LazyLogits):
-        if logits.is_chunkable:
-            by, arguments = "head and cross_entropy, in chunks", (targets, divisor, ignore_index)
-            return attempt(_LOSS, by, device, chunked_loss, logits, *arguments)
+        if (criterion := logits.criterion(ignore_index)) is not None:
+            by = "head and cross_entropy, in chunks"
+            return attempt(_LOSS, by, device, chunked_loss, logits, targets, divisor, criterion)
         logits = logits.plain()
     if (call := calls.current.get()) is not None and call.has_deferred_logits:
         ledger.decline(_HEAD, "the model computes with its logits before the loss")

@@ -19,16 +19,10 @@ DIVISORS = Choices[Divisor]("reduction", mean=None, sum=1, none=1)
 
 
 def plain_cross_entropy(
-    logits: Tensor,
-    labels: Tensor,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    scale: float = 1.0,
-    softcap: float | None = None,
+    logits: Tensor, labels: Tensor, *, reduction: str = "mean", **settings: Any
 ) -> Tensor:
-    """Computes `cross_entropy` in PyTorch's ops."""
+    """Computes `cross_entropy` in PyTorch's ops. The settings are a `Criterion`'s."""
+    ignore_index, label_smoothing, scale, softcap = Criterion(**settings)
     if scale != 1.0:
         logits = logits * scale
     if softcap is not None:

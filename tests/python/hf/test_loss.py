@@ -370,3 +370,9 @@ def test_the_model_still_pickles_and_keeps_its_signature(model, batch):
     loss = model(**batch).loss
     assert {"labels", "kwargs"} <= inspect.signature(model.forward).parameters.keys()
     assert pickle.loads(pickle.dumps(model))(**batch).loss == loss
+
+
+@pytest.mark.usefixtures("scarce_memory")
+def test_autocast_leaves_a_head_in_float64(model, batch, device):
+    with torch.autocast(device.type, torch.bfloat16):
+        assert model.double()(**batch).logits.dtype == torch.float64
