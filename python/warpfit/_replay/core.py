@@ -6,7 +6,6 @@ A policy only says which calls share a graph, when one is due, and how results l
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from warpfit._compat.fast_paths import copy_each
+from warpfit._compat.tensors import groups
 from warpfit._core import ledger, runtime
 from warpfit._core.errors import Declined, FrozenError, summary
 from warpfit._replay.recorder import Recorder
@@ -47,8 +47,9 @@ class StaticInputs:
             self.buffers = {place: values[place].detach().clone() for place in copied}
         self.pinned = list(pinned)
         self._addresses = [_address(values[place]) for place in self.pinned]
-        groups = by_dtype(self.buffers) if in_batches else []
-        self._batches = [(places, [self.buffers[place] for place in places]) for places in groups]
+        places, buffers = list(self.buffers), list(self.buffers.values())
+        batches = groups(buffers) if in_batches and buffers else []
+        self._batches = [([places[i] for i in x], [buffers[i] for i in x]) for x in batches]
 
     def instead_of(self, values: Sequence[Any]) -> list[Any]:
         """Returns the values as a graph reads them."""
@@ -140,14 +141,6 @@ class Policy(ABC):
     def give_up(self, slot: Slot[Any], reason: str) -> None:
         """Drops the slot's graph for good, and gives the reason to the report."""
         slot.graph, slot.obstacle = None, ledger.decline(self.subject, reason, calls=0)
-
-
-def by_dtype(tensors: dict[int, Tensor]) -> list[list[int]]:
-    """Groups the keys of tensors that one launch can copy."""
-    groups = defaultdict(list)
-    for key, tensor in tensors.items():
-        groups[tensor.dtype].append(key)
-    return list(groups.values())
 
 
 def _reason(error: Exception) -> str:

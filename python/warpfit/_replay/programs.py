@@ -17,6 +17,7 @@ from torch import Tensor
 
 from warpfit._compat.capture import capturing
 from warpfit._compat.fast_paths import alias, multiply_each, stream_reader, view
+from warpfit._compat.tensors import groups
 from warpfit._core.errors import Declined
 from warpfit._ir.running import Run, Staged, allows_tf32
 from warpfit._replay import core
@@ -152,7 +153,7 @@ class _Graph:
         self, run: Run, recorder: Recorder, inputs: list[Any], moving: set[int], like: Sequence[Any]
     ) -> None:
         """Captures `run`. `like` are a plain run's results, which show how much is copied out."""
-        copied = [*_new_storages(like, inputs).values(), *(inputs[place] for place in moving)]
+        copied = [*_new_storages(like, inputs), *(inputs[place] for place in moving)]
         if sum(each.nbytes for each in copied) > _MOST_COPIED_BYTES:
             raise Declined("it would hold a second copy of too much")
         if not all(_is_dense(inputs[place]) for place in moving):
@@ -169,7 +170,9 @@ class _Graph:
 
         # Each result is a view of an input, or of a copy of some storage that the graph writes.
         written = _new_storages(results, own)
-        self._written = [[written[key] for key in keys] for keys in core.by_dtype(written)]
+        self._written = (
+            [[written[i] for i in group] for group in groups(written)] if written else []
+        )
         own += [whole for group in self._written for whole in group]
         bases = {_storage(x): place for place, x in enumerate(own) if isinstance(x, Tensor)}
         recipes = [_recipe(each, own, bases) for each in results]
@@ -202,7 +205,7 @@ def _storage(x: Tensor) -> int:
     return x.untyped_storage().data_ptr()
 
 
-def _new_storages(results: Sequence[Any], inputs: list[Any]) -> dict[int, Tensor]:
+def _new_storages(results: Sequence[Any], inputs: list[Any]) -> list[Tensor]:
     """Returns each storage that results lie in and no input does, as one flat tensor."""
     given = {_storage(x) for x in inputs if isinstance(x, Tensor)}
     found: dict[int, Tensor] = {}
@@ -210,7 +213,7 @@ def _new_storages(results: Sequence[Any], inputs: list[Any]) -> dict[int, Tensor
         if isinstance(x, Tensor) and _storage(x) not in given:
             whole = x.as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
             found.setdefault(_storage(x), whole)
-    return found
+    return list(found.values())
 
 
 def _is_dense(x: Tensor) -> bool:

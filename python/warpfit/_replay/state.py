@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from warpfit._compat import modules
+from warpfit._core.context import scoped
 from warpfit._core.errors import Declined
 from warpfit._replay.threads import Spy
 
@@ -62,16 +63,13 @@ class StepState:
             self._modules.update((id(part), part) for part in module.modules())
 
         _hook_optimizers()
-        token = _stepped.set(self._optimizers)
-        try:
-            with (
-                _module_calls.telling(on_module),
-                _backward_calls.telling(lambda *_: setattr(seen, "ran_backward", True)),
-                _scheduler_steps.telling(lambda *_: setattr(seen, "changed_rates", True)),
-            ):
-                yield seen
-        finally:
-            _stepped.reset(token)
+        with (
+            scoped(_stepped, self._optimizers),
+            _module_calls.telling(on_module),
+            _backward_calls.telling(lambda *_: setattr(seen, "ran_backward", True)),
+            _scheduler_steps.telling(lambda *_: setattr(seen, "changed_rates", True)),
+        ):
+            yield seen
         seen.changed_rates |= rates != self._rates()[: len(rates)]
         tables = [*map(modules.parameters, self._modules.values())]
         parameters: list[Tensor] = [p for table in tables for p in table.values() if p is not None]
@@ -102,7 +100,7 @@ class StepState:
         tensors = [t for table in self._tensor_tables for t in table.values() if t is not None]
         facts: list[object] = [*map(Tensor.data_ptr, tensors + self.parameters)]
         for optimizer in self._optimizers.values():
-            facts += (_Same(optimizer.state), len(optimizer.state))
+            facts += (_identity(optimizer.state), len(optimizer.state))
         for group in self._groups():
             skipped = ("params", "lr") if _takes_rate_from_device(group) else ("params",)
             facts.append([_setting(value) for name, value in group.items() if name not in skipped])
@@ -179,14 +177,9 @@ class Rates:
                 group.update(original)
 
 
-@dataclass(eq=False)
-class _Same:
-    """Compares by identity, and keeps its object from passing the identity on."""
-
-    value: object
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
+def _identity(value: object) -> tuple[int, object]:
+    """Compares by identity, and keeps the object from passing its identity on."""
+    return id(value), value
 
 
 def _takes_rate_from_device(group: dict[str, Any]) -> bool:
@@ -195,7 +188,7 @@ def _takes_rate_from_device(group: dict[str, Any]) -> bool:
 
 def _setting(value: object) -> object:
     if isinstance(value, Tensor):
-        return value.tolist() if value.is_cpu else _Same(value)
+        return value.tolist() if value.is_cpu else _identity(value)
     return [*map(_setting, value)] if isinstance(value, tuple | list) else value
 
 
