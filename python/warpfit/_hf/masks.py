@@ -1,6 +1,5 @@
 """Keeps Transformers' causal, sliding-window, packed and padded masks from becoming dense."""
 
-import contextlib
 import functools
 import importlib
 import pkgutil
@@ -16,7 +15,6 @@ from warpfit._compat import capture
 from warpfit._compat.eager import is_on
 from warpfit._compat.lazy_tensor import TO_COPY, LazyTensor
 from warpfit._compat.tensors import version
-from warpfit._core.context import scoped
 from warpfit._hf import names, patching
 from warpfit._hf.packing import samples
 from warpfit._hf.patching import Function
@@ -38,9 +36,8 @@ class Layout(NamedTuple):
 
     samples: Boundaries | Padding | None = None
     is_dense: bool = False  # A lazy mask would break a compiled layer's graph.
-    # A dry run makes the masks itself, and notes whether stock looks for packed samples.
-    maker: Maker | None = None
-    on_search: Callable[[], None] | None = None
+    maker: Maker | None = None  # A dry run and a decoding step make SDPA's masks themselves.
+    on_search: Callable[[], None] | None = None  # Is told when stock looks for packed samples.
 
 
 # Every causal mask follows this layout, and not the positions, while it is set.
@@ -133,11 +130,6 @@ def install() -> bool:
     builders["sdpa"] = _banded(builders["sdpa"])
     patching.replace(importlib.import_module(names.MASKING), names.FIND_PACKED, _unless_known)
     return True
-
-
-def made_by(maker: Maker) -> contextlib.AbstractContextManager[None]:
-    """Has `maker` stand in for the builder of SDPA's masks, on this thread."""
-    return scoped(layout, Layout(maker=maker))
 
 
 def _probe(_: patching.Sample) -> tuple[Any, Any]:

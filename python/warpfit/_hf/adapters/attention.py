@@ -1,6 +1,5 @@
 """Stands for Transformers' table of attention functions, which choose kernels by the mask."""
 
-import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from warpfit._hf import names
+from warpfit._hf import names, patching
 from warpfit._ir.calls import ATTENTION, ATTENTION_WITH_DROPOUT
 
 if TYPE_CHECKING:
@@ -57,8 +56,7 @@ def _is_zero(rate: Any) -> bool:
 
 def _options_of_sdpa() -> set[str]:
     """It ignores the keywords that it does not name."""
-    sdpa = pkgutil.resolve_name(names.SDPA)
-    return inspect.signature(sdpa).parameters.keys() - {names.SCALE, "is_causal"}
+    return patching.keywords_read_by(pkgutil.resolve_name(names.SDPA)) - {names.SCALE, "is_causal"}
 
 
 def _result_dtype(query: Tensor) -> torch.dtype:

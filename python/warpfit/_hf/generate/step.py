@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from warpfit._core import runtime
+from warpfit._core.context import scoped
 from warpfit._core.errors import Declined
 from warpfit._hf import masks
 from warpfit._hf.generate import parts
@@ -94,7 +95,8 @@ class Step:
     def _run(self, model: nn.Module) -> Tensor:
         rings = self._rings
         self._tables.rewind()
-        with overridden(parts.forwards(model, self._tables)), masks.made_by(rings.sight):
+        layout = masks.Layout(maker=rings.sight)
+        with overridden(parts.forwards(model, self._tables)), scoped(masks.layout, layout):
             rings.is_stepping = True
             try:
                 outputs = model(**self._inputs, **{self._keyword: rings}, return_dict=True)

@@ -11,7 +11,7 @@ import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -229,19 +229,14 @@ def on_meta(tensor: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
     return torch.empty(tensor.shape if shape is None else shape, dtype=dtype, device="meta")
 
 
-class _TorchWithoutAutocast:
-    def __getattr__(self, name: str) -> Any:
-        if name == "autocast":
-            return lambda *_, **__: contextlib.nullcontext()
-        return getattr(torch, name)
-
-
 def _without_autocast(forward: Any) -> FunctionType | None:
     """Transformers 4 turns it off for its tensors' device, which PyTorch refuses for meta."""
     bare = inspect.unwrap(forward)
     if not isinstance(bare, FunctionType) or "autocast" not in bare.__code__.co_names:
         return None
-    scope = bare.__globals__ | {"torch": _TorchWithoutAutocast()}
+    stand_in = ModuleType("torch")
+    vars(stand_in).update(vars(torch), autocast=lambda *_, **__: contextlib.nullcontext())
+    scope = bare.__globals__ | {"torch": stand_in}
     return FunctionType(bare.__code__, scope, None, bare.__defaults__, bare.__closure__)
 
 

@@ -68,12 +68,6 @@ class Sampler(data.Sampler[list[int]]):
         return rows
 
 
-class _WholeJob(Sampler):
-    def rows(self) -> list[list[int]]:
-        """Returns the first epoch's rows of all ranks."""
-        return self._of_all_ranks(0)
-
-
 class Collator:
     """Joins samples into one row of `input_ids`, `labels` and `position_ids`.
 
@@ -137,10 +131,8 @@ class Dataset(data.Dataset[dict[str, Tensor]]):
         lengths = [_length(samples[i]) for i in indices] if lengths is None else list(lengths)
         if len(lengths) != len(indices):
             raise ValueError(f"there are {len(lengths)} lengths for {len(indices)} samples")
-        job = _WholeJob(
-            lengths, budget, truncate=truncate, seed=seed, rank=0, world_size=world_size
-        )
-        self._rows = job.rows()
+        job = Sampler(lengths, budget, truncate=truncate, seed=seed, rank=0, world_size=world_size)
+        self._rows = job._of_all_ranks(0)  # noqa: SLF001 (It is no part of the public class.)
         self._samples, self._collate = samples, Collator(budget, truncate=truncate)
 
     def __len__(self) -> int:

@@ -90,18 +90,13 @@ class LocalityCheck(TorchDispatchMode):
         if not op.is_view and any(each.dtype != torch.bool for each in results):
             self.steps.append(name)
         if self._positions is not None:
-            named = dict(zip((each.name for each in schema(op).arguments), args, strict=False))
-            self._judge(op, name, named | (kwargs or {}), operands, results)
+            given = {each.name: each.default_value for each in schema(op).arguments}
+            given |= dict(zip(given, args, strict=False))
+            self._judge(op, name, given | (kwargs or {}), results)
         return result
 
-    def _judge(
-        self,
-        op: Any,
-        name: str,
-        arguments: dict[str, Any],
-        operands: list[Tensor],
-        results: list[Tensor],
-    ) -> None:
+    def _judge(self, op: Any, name: str, arguments: dict[str, Any], results: list[Tensor]) -> None:
+        operands = _tensors(arguments)
         if name == "arange" or (not op.is_view and any(map(self._is_range, operands))):
             raise Mixes("it numbers tokens by their place in the row")
         if any(len(token_axes(each)) > 1 for each in results):
@@ -145,9 +140,7 @@ def _stays_within_tokens(
         return False
     if name == "index_select" and not token_axes(operands[0]):
         return True
-    defaults = {each.name: each.default_value for each in schema(op).arguments}
-    given = defaults | arguments
-    dims = given.get("dim", given.get("dims"))
+    dims = arguments.get("dim", arguments.get("dims"))
     dims = [dims] if isinstance(dims, int) else dims or []
     return bool(dims) and not any(
         dim % each.dim() in token_axes(each) for dim in dims for each in operands if each.dim()
