@@ -1,6 +1,7 @@
-"""Builds a product both as a template and as a library call, and has the runtime choose one."""
+"""Runs templates on scratch tensors: to compile them ahead, or to time one against a library."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from warpfit._codegen.products import SMALL_WORK
 from warpfit._codegen.schedule import Contest
 from warpfit._codegen.scripts import Launch, Script
 from warpfit._codegen.sizes import Unknown, hint
+from warpfit._codegen.sources import Source
 from warpfit._codegen.tensors import Buffer, Reference
 from warpfit._compat.capture import capturing
 from warpfit._core import ledger, runtime
@@ -29,15 +31,16 @@ class Match:
 
     def __init__(self, contest: Contest, device: torch.device, *, is_alone: bool) -> None:
         """Alone in its program, a product's host time counts. Among others, a graph removes it."""
-        assert contest.call.product is not None
-        self._contest, self._device, self._is_alone = contest, device, is_alone
-        self._source = contest.call.product.write(contest.template.nest)
-        self.by_template: Side = [Launch(self._source, contest.writes)]
-        self.by_library: Side = [contest.call]
-        if contest.epilogue is not None:
-            self.by_library.append(Launch(kernels.write(contest.epilogue.nest), contest.writes))
-        is_small = contest.call.product.work <= SMALL_WORK
-        self._untimed = self.by_template if is_small else self.by_library
+        template, call, epilogue = contest
+        assert call.product is not None
+        self._device, self._is_alone = device, is_alone
+        self._reads, self._writes = list(call.reads | template.reads), template.writes
+        self._source: Source = call.product.write(template)
+        self.by_template: Side = [Launch(self._source, template.writes)]
+        self.by_library: Side = [call]
+        if epilogue is not None:
+            self.by_library.append(Launch(kernels.write(epilogue), template.writes))
+        self._untimed = self.by_template if call.product.work <= SMALL_WORK else self.by_library
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         facts = card, torch.__version__, running.allows_tf32("conv"), is_alone
         self._name = f"{self._source.stem}_{includes.digest(str(facts))[:8]}"
@@ -74,7 +77,7 @@ class Match:
         return self.by_template if verdict == "template" else self.by_library
 
     def _time(self, lengths: list[str]) -> str | None:
-        reads, writes = list(self._contest.reads), self._contest.writes
+        reads, writes = self._reads, self._writes
         memory = {
             each: torch.zeros(hint(each.extent), dtype=each.dtype, device=self._device)
             for each in (*reads, *writes)
@@ -105,3 +108,27 @@ class Match:
 
 def _shaped(flat: Tensor, buffer: Buffer) -> Tensor:
     return flat.as_strided([*map(hint, buffer.shape)], [*map(hint, buffer.strides)])
+
+
+def scratch_runs(launches: Sequence[Launch], device: torch.device) -> list[Callable[[], None]]:
+    """Returns a run of each template on zeros. With those, no kernel checks its indices."""
+    distinct = list({each.source.text: each for each in launches}.values())
+    if len(distinct) < 2:
+        return []
+
+    def block(buffers: Iterable[Buffer]) -> Tensor:
+        largest = max((each.bytes for each in buffers), default=0)
+        return torch.zeros(largest, dtype=torch.uint8, device=device)
+
+    def run(launch: Launch) -> None:
+        source = launch.source
+        args: list[Any] = [
+            (written if each in launch.writes else read)[: each.bytes].view(each.dtype)
+            for each in source.buffers
+        ]
+        args += source.traced_numbers
+        source.open()(*args)
+
+    read = block(buffer for each in distinct for buffer in each.reads)
+    written = block(buffer for each in distinct for buffer in each.writes)
+    return [partial(run, each) for each in distinct]

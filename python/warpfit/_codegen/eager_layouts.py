@@ -4,7 +4,6 @@ A trace has its own rules for that, which can be trusted only where all is row-m
 """
 
 import functools
-import math
 import operator
 import re
 from collections.abc import Callable
@@ -13,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from warpfit._compat import pytree
+from warpfit._codegen.sizes import extent
 from warpfit._compat.modes import TorchDispatchMode
+from warpfit._compat.schemas import is_random
 from warpfit._core.errors import Declined
 from warpfit._ir.graph import aten
+from warpfit._ir.plan import leaves
 
 _OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _OPERATORS |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"}
@@ -42,6 +43,11 @@ def is_row_major(x: Tensor) -> bool:
     return long == sorted(long)
 
 
+def storages(values: Any) -> set[torch.UntypedStorage]:
+    """Returns the memory that the tensors among the values lie in."""
+    return {x.untyped_storage() for x in leaves(values, Tensor) if x.layout == torch.strided}
+
+
 def layouts(graph: fx.Graph, example: Callable[[fx.Node], Any]) -> dict[fx.Node, Tensor]:
     """Gives a meta tensor that lies as eager's does, for each result that a trace may get wrong."""
     if any(torch.Tag.inplace_view in _tags(_name(node)) for node in graph.nodes):
@@ -53,7 +59,7 @@ def layouts(graph: fx.Graph, example: Callable[[fx.Node], Any]) -> dict[fx.Node,
         return _Operand(example(node), made.get(node))
 
     for node in graph.nodes:
-        results, inputs = _tensors(example(node)), node.all_input_nodes
+        results, inputs = [*leaves(example(node), Tensor)], node.all_input_nodes
         if not (results and inputs) or any(example(x) is None for x in inputs):
             continue
         if written := [x for x in inputs if example(x) is example(node) and _name(node)[-1] == "_"]:
@@ -61,15 +67,12 @@ def layouts(graph: fx.Graph, example: Callable[[fx.Node], Any]) -> dict[fx.Node,
         elif node.target is operator.getitem and isinstance(made.get(inputs[0]), list):
             made[node] = made[inputs[0]][node.args[1]]
         elif _is_pytorchs(node) and "out" not in node.kwargs:
-            given = _tensors([*map(example, inputs)])
-            is_view = {*map(Tensor.untyped_storage, results)} <= {
-                *map(Tensor.untyped_storage, given)
-            }
+            given = [*leaves([*map(example, inputs)], Tensor)]
+            is_view = storages(results) <= storages(given)
             is_doubtful = not (is_view or all(map(_is_plain, given + results)))
             # A decomposition may also take integers that the op itself has no kernel for.
-            is_whole = given and not (
-                is_view or given[0].is_floating_point() or _is_pointwise(node)
-            )
+            is_integer = given and not given[0].is_floating_point()
+            is_whole = is_integer and not (is_view or _is_pointwise(node))
             if is_doubtful or is_whole or any(_differ(made.get(x), example(x)) for x in inputs):
                 call = fx.map_arg((node.args, node.kwargs), operand)
                 if (key := repr((node.target, call))) not in answers:
@@ -86,7 +89,7 @@ class _Operand:
         if isinstance(value, Tensor):
             self.shape = [*map(hint, value.shape)]
             self.strides = [*map(hint, (value if laid is None else laid).stride())]
-            self.bytes = _room(self.shape, self.strides) * value.itemsize
+            self.bytes = extent(self.shape, self.strides) * value.itemsize
         elif isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             self.value = value.node.hint
 
@@ -105,7 +108,7 @@ class _Operand:
             shape = [min(size, 2) for size in shape]
             strides = [2 ** ranks.index(each) // 2 for each in strides]
         device, number = "meta" if is_view else x.device, x.is_floating_point() or number
-        room = torch.full([_room(shape, strides)], number, dtype=x.dtype, device=device)
+        room = torch.full([extent(shape, strides)], number, dtype=x.dtype, device=device)
         return room.as_strided(shape, strides).requires_grad_(x.requires_grad)
 
 
@@ -113,19 +116,17 @@ class _Harmless(TorchDispatchMode):
     """Stops before an op that draws, that is not PyTorch's, or that needs real elements."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if is_random or op.namespace != "aten" or _FRAGILE.search(str(op)):
+        if is_random(op) or op.namespace != "aten" or _FRAGILE.search(str(op)):
             raise Declined(f"it calls {op}")
         return op(*args, **kwargs or {})
 
 
 def _asked(node: fx.Node, call: Any, traced: Any, is_view: bool) -> Any:
     """Runs the op. Gives None where that fails, and the trace's own layout then stands."""
-    operands = [each for each in pytree.tree_leaves(call) if isinstance(each, _Operand)]
-    operands += [_Operand(x, None) for x in _tensors(traced)]
+    operands = [*leaves(call, _Operand), *(_Operand(x, None) for x in leaves(traced, Tensor))]
     is_pointwise = _is_pointwise(node)
     is_miniature = not is_view and (is_pointwise or max(x.bytes for x in operands) > _MOST_BYTES)
-    if any(x.dim() > _MOST_AXES or 0 in map(hint, x.shape) for x in _tensors(traced)):
+    if any(x.dim() > _MOST_AXES or 0 in map(hint, x.shape) for x in leaves(traced, Tensor)):
         return None
 
     def described(found: Any, like: Any) -> Any:
@@ -163,15 +164,6 @@ def _asked(node: fx.Node, call: Any, traced: Any, is_view: bool) -> Any:
         except Exception:
             return None
         raise Declined(f"eager refuses the layout of an operand of {_name(node)}") from error
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [each for each in pytree.tree_leaves(tree) if isinstance(each, Tensor)]
-
-
-def _room(shape: list[int], strides: list[int]) -> int:
-    last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    return last + 1 if math.prod(shape) else 0
 
 
 def _is_plain(x: Tensor) -> bool:

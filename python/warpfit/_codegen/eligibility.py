@@ -11,10 +11,11 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from warpfit._codegen.scalars import C_TYPES, kind_of
 from warpfit._codegen.tensors import Unsupported
-from warpfit._compat.schemas import schema
+from warpfit._compat.schemas import OpOverload, schema
 from warpfit._core.errors import Declined
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_LIBRARY = re.compile(r"convolution|attention|mm$|mv$|^dot$|^lstm$|^gru$|rnn")
 _NUMBER_TYPES = ("number", "Optional[number]", "Tensor")
 # For each kind of operand, the ops that eager PyTorch may refuse it to, though a trace does not.
 _REFUSED = {
@@ -29,6 +30,12 @@ def arguments_of(node: Node) -> list[Any]:
     target: Any = node.target
     omitted = schema(target).arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in omitted)]
+
+
+def aten_name(target: Any) -> str:
+    """Returns an op's name without its overload, or "" if it is neither ATen's nor a prim."""
+    is_aten = isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
+    return target.overloadpacket.__name__ if is_aten else ""
 
 
 def is_empty(traced: Any) -> bool:
@@ -106,8 +113,12 @@ def holds(dtype: torch.dtype, number: Any) -> bool:
     return torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
 
 
-def is_host_number(node: Node, device: torch.device) -> bool:
-    """Tells whether it is arithmetic on Python's floats, which Dynamo does in tensors."""
+def is_meant_for_pytorch(node: Node, device: torch.device) -> bool:
+    """Tells whether a call counts as no fallback: a library's, a written kernel's or the host's."""
+    is_ours = getattr(node.target, "namespace", "") == "warpfit"
+    if is_ours or _LIBRARY.search(aten_name(node.target)):
+        return True
+    # Dynamo does arithmetic on Python's floats in tensors.
     traced = (each.meta.get("val") for each in (node, *node.all_input_nodes))
     tensors = [each for each in traced if isinstance(each, torch.Tensor)]
     is_foreign = device.type != "cpu" or any(each.dtype == torch.float64 for each in tensors)

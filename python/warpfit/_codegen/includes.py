@@ -8,17 +8,9 @@ import functools
 import hashlib
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 _HEADERS = Path(__file__).with_name("headers")  # In a checkout, a link to templates/lib/fused.
 _INCLUDE = re.compile(r'^#include "(\w+)\.cuh"\n', re.MULTILINE)
-
-
-class Header(NamedTuple):
-    """Is the header that generated templates include, under a name that has its hash."""
-
-    name: str
-    text: str
 
 
 def digest(text: str) -> str:
@@ -27,10 +19,10 @@ def digest(text: str) -> str:
 
 
 @functools.cache
-def header(topic: str) -> Header:
-    """Returns one header, joined with all that it includes."""
+def header(topic: str) -> tuple[str, str]:
+    """Returns the name and the text of one header, joined with all that it includes."""
     text = _joined(topic, set())
-    return Header(f"fused_{topic}_{digest(text)[:12]}.cuh", text)
+    return f"fused_{topic}_{digest(text)[:12]}.cuh", text
 
 
 def _joined(topic: str, seen: set[str]) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from warpfit._codegen.sizes import Size, at_most, dense_strides, divided, hint, product, tidy
 
@@ -17,18 +17,11 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Quotient:
-    """Is an index divided by a size, rounded down."""
+class Division:
+    """Is the quotient of an index and a size, rounded down, or else their remainder."""
 
     of: "Index"
-    by: Size
-
-
-@dataclass(frozen=True)
-class Remainder:
-    """Is an index modulo a size."""
-
-    of: "Index"
+    symbol: Literal["/", "%"]
     by: Size
 
 
@@ -40,7 +33,7 @@ class Lookup:
     size: Size
 
 
-Atom = Axis | Quotient | Remainder | Lookup
+Atom = Axis | Division | Lookup
 
 
 @dataclass(frozen=True)
@@ -83,7 +76,7 @@ class Index:
         """Yields itself, and every index that it divides."""
         yield self
         for atom, _ in self.terms:
-            if isinstance(atom, Quotient | Remainder):
+            if isinstance(atom, Division):
                 yield from atom.of.nested()
 
     def atoms(self) -> Iterator[Atom]:
@@ -151,19 +144,20 @@ class Index:
         if rest.lies_below(divisor):
             return whole, rest
         if not at_most(0, rest.bounds[0]):
-            return Index.of(Quotient(self, divisor)), Index.of(Remainder(self, divisor))
+            return Index.of(Division(self, "/", divisor)), Index.of(Division(self, "%", divisor))
         for step in sorted({step for _, step in rest.terms}, key=hint, reverse=True):
             if hint(step) > 1 and (smaller := divided(divisor, step)) is not None:
                 coarse, fine = rest.split(step)
                 if fine.lies_below(step):
                     quotient, remainder = coarse.divided_by(smaller)
                     return whole + quotient, remainder * step + fine
+        quotient, remainder = (Index.of(Division(rest, symbol, divisor)) for symbol in ("/", "%"))
         match _alone(rest):
-            case Quotient(inner, by):
-                return whole + inner // tidy(by * divisor), Index.of(Remainder(rest, divisor))
-            case Remainder(inner, by) if (smaller := divided(by, divisor)) is not None:
-                return whole + inner // divisor % smaller, inner % divisor
-        return whole + Index.of(Quotient(rest, divisor)), Index.of(Remainder(rest, divisor))
+            case Division(inner, "/", by):
+                quotient = inner // tidy(by * divisor)
+            case Division(inner, "%", by) if (smaller := divided(by, divisor)) is not None:
+                quotient, remainder = inner // divisor % smaller, inner % divisor
+        return whole + quotient, remainder
 
 
 Position = tuple[Index, ...]
@@ -207,7 +201,7 @@ def reshaped(position: Sequence[Index], shape: Sequence[Size], to: Sequence[Size
 def _rejoined(index: Index) -> Index:
     """Turns `x / d * d + x % d` back into x."""
     for atom, step in index.terms:
-        if not isinstance(atom, Remainder):
+        if not isinstance(atom, Division) or atom.symbol != "%":
             continue
         quotient, outer_step = atom.of // atom.by, tidy(step * atom.by)
         for other, other_step in index.terms:
@@ -216,7 +210,7 @@ def _rejoined(index: Index) -> Index:
             rest = Index(index.terms - {(atom, step), (other, other_step)}, index.offset)
             if other == _alone(quotient):
                 return summed([rest, atom.of * step])
-            if isinstance(other, Remainder) and other.of == quotient:
+            if isinstance(other, Division) and other.symbol == "%" and other.of == quotient:
                 return summed([rest, atom.of % tidy(atom.by * other.by) * step])
     return index
 
@@ -231,7 +225,7 @@ def _alone(index: Index) -> Atom | None:
 def _bounds(atom: Atom) -> tuple[Size, Size]:
     if isinstance(atom, Axis | Lookup):
         return 0, atom.size - 1
-    if isinstance(atom, Remainder):
+    if atom.symbol == "%":
         return 0, atom.by - 1
     high = atom.of.bounds[1]
     if isinstance(high, int) and isinstance(atom.by, int):
@@ -245,4 +239,4 @@ def _slope(atom: Atom, axis: Axis) -> float:
         return atom is axis
     if isinstance(atom, Lookup):
         return axis in atom.value.axes
-    return atom.of.slope(axis) / (hint(atom.by) if isinstance(atom, Quotient) else 1)
+    return atom.of.slope(axis) / (hint(atom.by) if atom.symbol == "/" else 1)

@@ -1,13 +1,13 @@
 """Writes the templates for elementwise work, reductions and scans, with their search spaces."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 
 from warpfit._codegen.indices import Axis, Index
-from warpfit._codegen.loop_nests import LoopNest, Store
+from warpfit._codegen.loop_nests import LoopNest
 from warpfit._codegen.loop_order import LoopOrder
-from warpfit._codegen.scalars import Scalar, walk
-from warpfit._codegen.sizes import at_most, divides, generous_hint, hint, unknowns_in
+from warpfit._codegen.scalars import Scalar
+from warpfit._codegen.sizes import at_most, divides, hint, unknowns_in
 from warpfit._codegen.sources import Draft, Source
 
 # About as many threads as fill a large GPU, and as many blocks as keep it evenly busy.
@@ -15,6 +15,8 @@ _FULL_THREADS, _FULL_BLOCKS = 2**17, 2048
 # Below this many elements a kernel takes as long as its launch, and a search would find nothing.
 _FEWEST_TUNED = 2**18
 _SECTOR_BYTES = 32
+# A choice should still do when a short length has grown to this.
+_USUAL_LENGTH = 256
 
 
 def write(nest: LoopNest) -> Source:
@@ -27,7 +29,7 @@ def write(nest: LoopNest) -> Source:
 
 def ceil_pow2(number: float) -> int:
     """Rounds up to a power of two."""
-    return 1 << max(int(-(-number // 1)) - 1, 0).bit_length()
+    return 1 << max(math.ceil(number) - 1, 0).bit_length()
 
 
 def _is_tuned(order: LoopOrder) -> bool:
@@ -49,7 +51,7 @@ def _choose_lanes(draft: Draft) -> int:
 def _elementwise(draft: Draft) -> Source:
     order, code = draft.order, draft.code
     lanes, count = _choose_lanes(draft), order.count(order.kept)
-    has_loop = any(each.op == "fold" for each in walk(store.value for store in draft.stores))
+    has_loop = any(each.op == "fold" for each in draft.nest.scalars())
     packs = 1 if has_loop or hint(count) < 8 * _FULL_THREADS * lanes else 2 if lanes > 2 else 4
     if order.crossing is not None and lanes > 2:
         packs = 1  # Its gathers already keep several loads in flight.
@@ -64,8 +66,7 @@ def _elementwise(draft: Draft) -> Source:
         loop, flat, axes = _tiles(draft, order.crossing, lanes)
     with code.block(loop, "});"):
         code.counters(flat, axes)
-        for store in draft.stores:
-            code.store(store)
+        code.store(draft.stores)
     return draft.finish("loops")
 
 
@@ -121,20 +122,17 @@ def _scan(draft: Draft) -> Source:
     draft.tune("TEAMS", ["128 / MEMBERS"], on_cpu=1)
     blocks, block = _form_teams(draft, is_split=False)
     draft.declare("launch", f"grid({blocks}) {block}")
-    found = walk(store.value for store in draft.stores)
-    reductions = {each: code.fresh("earlier") for each in found if each.op == "scan"}
+    reductions = {each: code.fresh("earlier") for each in draft.nest.scalars() if each.op == "scan"}
     for reduction, earlier in reductions.items():
         code.line(f"Lanes<{_reducer(reduction)}, VEC> {earlier};")
     flat = code.flat_name(order.reduced, "at")
     with code.block(f"team.in_step([&](Index {flat}, bool is_own) {{", "});"):
         code.counters(flat, order.reduced)
         for reduction, earlier in reductions.items():
-            term, name = code.value(reduction.args[0]), code.fresh("total")
-            code.line(f"const auto {name} = team.running({earlier}, {term});")
-            code.bind(reduction, name)
+            term = code.value(reduction.args[0])
+            code.define(reduction, "total", f"team.running({earlier}, {term})")
         code.line("if (!is_own) return;")
-        for store in draft.stores:
-            code.store(store)
+        code.store(draft.stores)
     return draft.finish("team")
 
 
@@ -146,14 +144,11 @@ class _Reduction:
         self._rows = self._order.count(self._order.kept)
         self._terms = self._order.count(self._order.reduced)
         self._is_along = self._order.is_along_rows
-        values = [store.value for store in draft.stores]
-        self._reductions = [each for each in walk(values) if each.op == "reduce"]
+        self._reductions = [each for each in draft.nest.scalars() if each.op == "reduce"]
         self._passes = max((each.passes for each in self._reductions), default=0)
-        self._of_terms = [each for each in draft.stores if self._is_by_term(each)]
+        reduced = set(self._order.reduced)
+        self._of_terms = [each for each in draft.stores if each.address.axes & reduced]
         self._has_last_pass = any(each.value.passes == self._passes for each in self._of_terms)
-
-    def _is_by_term(self, store: Store) -> bool:
-        return not store.address.axes.isdisjoint(self._order.reduced)
 
     def source(self) -> Source:
         draft, code = self._draft, self._code
@@ -163,10 +158,9 @@ class _Reduction:
             self._pass(done, is_split)
         if self._has_last_pass:
             self._sweep([], self._passes)
-        if of_rows := [each for each in draft.stores if not self._is_by_term(each)]:
+        if of_rows := [each for each in draft.stores if each not in self._of_terms]:
             with code.block("if (team.leads()) {"):
-                for store in of_rows:
-                    code.store(store)
+                code.store(of_rows)
 
         if not is_split:
             draft.declare("launch", f"grid({blocks}) {block}")
@@ -180,7 +174,7 @@ class _Reduction:
         """Returns whether blocks share rows, which they do where there are too few to go round."""
         draft, lanes = self._draft, _choose_lanes(self._draft)
         rows = hint(self._rows) / (1 if self._is_along else lanes)
-        steps = generous_hint(self._terms) / (lanes if self._is_along else 1)
+        steps = hint(self._terms, _USUAL_LENGTH) / (lanes if self._is_along else 1)
         # Eight teams side by side read whole lines, and make four times as many blocks as 32 do.
         teams = 1 if self._is_along else min(ceil_pow2(rows), 32 if rows >= 2**14 else 8)
         # Several passes want rows that end soon, so that they are still in the cache.
@@ -208,21 +202,18 @@ class _Reduction:
     def _pass(self, done: int, is_split: bool) -> None:
         code = self._code
         reductions = [each for each in self._reductions if each.passes == done + 1]
-        with code.block(f"if constexpr (STAGE == {done}) {{") if is_split else nullcontext():
-            shares = self._sweep(reductions, done)
-            if is_split:
-                workspaces = [self._workspace() for _ in reductions]
-                for share, workspace in zip(shares, workspaces, strict=True):
+        if is_split:
+            totals = []
+            with code.block(f"if constexpr (STAGE == {done}) {{"):
+                for each, share in zip(reductions, self._sweep(reductions, done), strict=True):
+                    workspace = self._workspace()
                     code.line(f"team.publish({share}, {workspace});")
+                    totals.append(f"team.template collect<{_reducer(each)}>({workspace})")
                 code.line("return;")
-        for place, reduction in enumerate(reductions):
-            name = code.fresh("total")
-            if is_split:
-                found = f"team.template collect<{_reducer(reduction)}>({workspaces[place]})"
-            else:
-                found = f"team.merged({shares[place]})"
-            code.line(f"const auto {name} = {found};")
-            code.bind(reduction, name)
+        else:
+            totals = [f"team.merged({share})" for share in self._sweep(reductions, done)]
+        for reduction, total in zip(reductions, totals, strict=True):
+            code.define(reduction, "total", total)
 
     def _workspace(self) -> str:
         name = self._code.fresh("parts")
@@ -247,8 +238,7 @@ class _Reduction:
                 code.line(f"add({share}, {', '.join(map(code.value, reduction.args))});")
             if stores:
                 code.line("if (!team.live) return;")
-            for store in stores:
-                code.store(store)
+            code.store(stores)
         return shares
 
     def _of_row(self, scalars: Sequence[Scalar], seen: set[Scalar]) -> Iterator[Scalar]:

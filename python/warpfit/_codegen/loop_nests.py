@@ -1,21 +1,13 @@
 """Finds the loops of one kernel, and the formulas of the tensors that it computes in them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from warpfit._codegen import scalars
-from warpfit._codegen.indices import (
-    Axis,
-    Index,
-    Position,
-    Quotient,
-    Remainder,
-    address,
-    flattened,
-    reshaped,
-)
+from warpfit._codegen.indices import Axis, Division, Index, Position, address, flattened, reshaped
 from warpfit._codegen.scalars import Scalar, walk
-from warpfit._codegen.sizes import Shape, Size, divided, hint, product
+from warpfit._codegen.sizes import Size, divided, hint, product
 from warpfit._codegen.tensors import Buffer, Tensor, load, terms_of
 
 _MOST_REFINEMENTS = 4
@@ -37,11 +29,13 @@ class Store(NamedTuple):
         return address(self.position, self.buffer.strides)
 
 
-class Accumulator(NamedTuple):
-    """Stands for a product's sums, which its template hands to the epilogue one after another."""
+class Product(NamedTuple):
+    """Offers a template in place of a library's call. It hands its sums to an epilogue in turn."""
 
-    tensor: Tensor
-    element: Callable[[Scalar, Position], Scalar]  # from what is handed over
+    result: Tensor
+    element: Callable[[Scalar, Position], Scalar]  # of the result, from what is handed over
+    write: Callable[["LoopNest"], Any]  # makes the Source that has this nest as its epilogue
+    work: int  # multiplications
 
 
 class LoopNest:
@@ -51,9 +45,9 @@ class LoopNest:
     threads shares.
     """
 
-    def __init__(self, roots: Sequence[Tensor], accumulator: Accumulator | None = None) -> None:
-        self.roots, self._accumulator = roots, accumulator
-        leader = accumulator.tensor if accumulator else roots[0]
+    def __init__(self, roots: Sequence[Tensor], after: Product | None = None) -> None:
+        self.roots, self._after = roots, after
+        leader = after.result if after else roots[0]
         first = next((each for each in roots if each.reduction), leader)
         self.is_scan = first.is_scan
         if any(each.reduction and each.is_scan != self.is_scan for each in roots):
@@ -63,11 +57,19 @@ class LoopNest:
         if first.reduction:
             self._shape, self._order = first.reduction.source.shape, first.reduction.order
         self._factors = [[size] for size in self._shape]
+        self.stores: dict[Tensor, Store] = {}
         self._build()
-        for _ in range(0 if accumulator else _MOST_REFINEMENTS):
+        for _ in range(0 if after else _MOST_REFINEMENTS):
             if not self._refine():
                 break
             self._build()
+        self.keep({store.buffer for store in self.stores.values()})
+
+    def keep(self, needed: Collection[Buffer]) -> None:
+        """Drops the stores to all other buffers, and notes what is then read and written."""
+        self.stores = {root: store for root, store in self.stores.items() if store.buffer in needed}
+        self.reads = {each.detail for each in self.loads()}
+        self.writes = [store.buffer for store in self.stores.values()]
 
     def scalars(self) -> Iterator[Scalar]:
         return walk(store.value for store in self.stores.values())
@@ -92,10 +94,8 @@ class LoopNest:
     def _placed(self, root: Tensor) -> Store:
         assert root.buffer is not None
         for position in self._placements(root):
-            try:
+            with suppress(CannotFuse):
                 return Store(root.buffer, position, self._read(root, position))
-            except CannotFuse:
-                continue
         raise CannotFuse
 
     def _placements(self, root: Tensor) -> Iterator[Position]:
@@ -123,11 +123,11 @@ class LoopNest:
         return self._elements[tensor, at]
 
     def _element(self, tensor: Tensor, at: Position) -> Scalar:
-        if self._accumulator and tensor is self._accumulator.tensor:
+        if self._after and tensor is self._after.result:
             if flattened(at, tensor.shape) != flattened(self.position, tensor.shape):
                 raise CannotFuse
             handed = scalars.make("product", "f32", axes=self.kept)
-            return self._accumulator.element(handed, self.position).as_result(tensor.dtype)
+            return self._after.element(handed, self.position).as_result(tensor.dtype)
         if tensor in self.roots:
             self._require_own(tensor, at)
         elif tensor.buffer is not None:
@@ -154,7 +154,7 @@ class LoopNest:
     def _reduced(self, tensor: Tensor, at: Position) -> Scalar:
         assert tensor.reduction is not None
         source, name, which, _ = tensor.reduction
-        shape: Shape = source.shape[len(at) :]
+        shape = source.shape[len(at) :]
         own_shape = self._shape[self._rank :]
         if product(shape) != product(own_shape):
             raise CannotFuse
@@ -176,7 +176,7 @@ class LoopNest:
         indices += [index for store in self.stores.values() for index in store.position]
         cuts: dict[Axis, Size] = {}
         for atom in (atom for index in indices for atom in index.atoms()):
-            if not isinstance(atom, Quotient | Remainder):
+            if not isinstance(atom, Division):
                 continue
             for axis, step in atom.of.terms:
                 inner = divided(atom.by, step)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from warpfit._codegen.indices import Axis, Index
 from warpfit._codegen.loop_nests import LoopNest
@@ -19,7 +20,12 @@ class Access:
 
     buffer: Buffer
     index: Index
-    weight: int  # the bytes that it moves, if caches catch every repeat
+
+    @cached_property
+    def weight(self) -> int:
+        """The bytes that it moves, if caches catch every repeat."""
+        visits = hint(product(axis.size for axis in self.index.axes))
+        return min(visits * self.buffer.dtype.itemsize, self.buffer.bytes)
 
 
 class LoopOrder:
@@ -27,13 +33,11 @@ class LoopOrder:
 
     def __init__(self, nest: LoopNest, vector: Axis | None = None) -> None:
         """Leaves the axes as they are if it is given `vector`, the one that lanes run along."""
-        places = [(each.detail, each.indices[0]) for each in nest.loads()]
-        places = [(store.buffer, store.address) for store in nest.stores.values()] + places
-        self.accesses = [Access(*place, _weight(*place)) for place in places]
+        self.accesses = [Access(store.buffer, store.address) for store in nest.stores.values()]
+        self.accesses += [Access(each.detail, each.indices[0]) for each in nest.loads()]
         indices = [index for each in nest.scalars() for index in each.indices]
-        self.indices = {
-            inner for index in (*indices, *(i for _, i in places)) for inner in index.nested()
-        }
+        indices += [each.index for each in self.accesses]
+        self.indices = {inner for index in indices for inner in index.nested()}
         self.sizes: dict[Axis, Size] = {axis: axis.size for axis in nest.kept + nest.reduced}
         self.dropped: set[Axis] = set()
         self.kept, self.reduced = nest.kept, nest.reduced
@@ -49,7 +53,8 @@ class LoopOrder:
         candidates = self.accesses if self.reduced else self.accesses[:stores]
         leader = max(candidates, key=lambda each: each.weight)
         slope = leader.index.slope_key
-        self.kept = self._joined(sorted(self.kept, key=slope, reverse=True)) or self._one()
+        self.kept = self._joined(sorted(self.kept, key=slope, reverse=True)) or [Axis(1)]
+        self.sizes.setdefault(self.kept[0], 1)
         terms = self.reduced if keeps_order else sorted(self.reduced, key=slope, reverse=True)
         self.reduced = self._joined(terms)
         self.vector = min(self.reduced[-1:] + self.kept[-1:], key=slope)
@@ -61,11 +66,6 @@ class LoopOrder:
             if is_far and 4 * access.weight >= leader.weight and hint(self.sizes[nearest]) >= 4:
                 self.crossing = nearest
                 break
-
-    def _one(self) -> list[Axis]:
-        axis = Axis(1)
-        self.sizes[axis] = 1
-        return [axis]
 
     def _joined(self, axes: Sequence[Axis]) -> list[Axis]:
         joined: list[Axis] = []
@@ -112,7 +112,7 @@ class LoopOrder:
         heaviest = max(each.weight for each in self.accesses)
         least = max(heaviest, _LEAST_UNCOALESCED)
         large = [each for each in self.accesses if 4 * each.weight >= least]
-        return bool(self.reduced) and any(each.index.slope(self.vector) >= 8 for each in large)
+        return any(each.index.slope(self.vector) >= 8 for each in large)
 
     @property
     def favours_lanes(self) -> bool:
@@ -121,8 +121,3 @@ class LoopOrder:
         near = [each for each in moving if 0 < each.index.slope(self.vector) < 8]
         scattered = sum(each.weight for each in near if not self.is_packed(each.index))
         return 2 * scattered <= sum(each.weight for each in near)
-
-
-def _weight(buffer: Buffer, index: Index) -> int:
-    visits = hint(product(axis.size for axis in index.axes))
-    return min(visits * buffer.dtype.itemsize, buffer.bytes)

@@ -11,15 +11,15 @@ from torch import fx
 from torch.fx import Node
 
 from warpfit._codegen import eligibility, products, tensors
-from warpfit._codegen.calls import Alias, Call, Constant, Given
+from warpfit._codegen.calls import Call, Code
 from warpfit._codegen.eligibility import SYMBOLIC, arguments_of, is_empty
 from warpfit._codegen.lengths import Unknowns
 from warpfit._codegen.rules.table import CHECKED, SELECTIVE, VIEWS, Result, rule_for
 from warpfit._codegen.scalars import C_TYPES
-from warpfit._codegen.sizes import Shape, dense_strides, tidy
-from warpfit._codegen.tensors import CHECKS, Buffer, Reference, Tensor, Unsupported, next_serial
+from warpfit._codegen.sizes import Shape, dense_strides
+from warpfit._codegen.tensors import CHECKS, Alias, Buffer, Reference, Tensor, Unsupported
 from warpfit._compat import pytree
-from warpfit._compat.schemas import OpOverload, is_mutable
+from warpfit._compat.schemas import is_mutable
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core.errors import Declined
 from warpfit._ir.graph import aten, calls
@@ -29,7 +29,6 @@ Role = Literal["inference", "forward", "backward"]
 _COPIES = (aten.lift_fresh_copy.default, aten._to_copy.default, aten.clone.default)
 # Their operands may have any strides, and their libraries are hard to beat.
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
-_LIBRARY = re.compile(r"convolution|attention|mm$|mv$|^dot$|^lstm$|^gru$|rnn")
 _SKIPPING = re.compile(r"pool|pad|_like|new_|copy\.|fill\.|zero|_unsafe_index")
 _ASSERTION = aten._assert_tensor_metadata.default  # The trace has checked it.
 _ARITHMETIC = ("add", "sub", "mul", "div", "true_divide")
@@ -43,7 +42,7 @@ class Lowering:
         self.calls: list[Call] = []
         self.realized: list[Tensor] = []
         self.checked: set[Buffer] = set()  # stored only so that all their positions are checked
-        self.constants: dict[Buffer, Constant] = {}
+        self.constants: dict[Buffer, torch.Tensor] = {}
         self._module, self._role = module, role
         self._values: dict[Node, Any] = {}
         self._bases: dict[Node, Node] = {}  # of views
@@ -70,7 +69,7 @@ class Lowering:
         traced = node.meta.get("val")
         if node.op == "placeholder":
             made = self._in_memory(traced) if isinstance(traced, torch.Tensor) else None
-            self._values[node] = made or Given(len(self.inputs))
+            self._values[node] = made or Code(f"a{len(self.inputs)}")  # such as a random generator
             self.inputs.append(made.buffer if made else None)
         elif node.op == "get_attr":
             self._attribute(node, operator.attrgetter(str(node.target))(self._module))
@@ -86,14 +85,14 @@ class Lowering:
             try:
                 self._values[node] = self._by_rule(node)
             except Unsupported as refusal:
-                reason = "" if eligibility.is_host_number(node, self.device) else str(refusal)
-                self._values[node] = self._call(node, reason)
+                is_meant = eligibility.is_meant_for_pytorch(node, self.device)
+                self._values[node] = self._call(node, "" if is_meant else str(refusal))
 
     def _attribute(self, node: Node, value: Any) -> None:
-        self._values[node] = Constant(value)
+        self._values[node] = value
         if isinstance(value, torch.Tensor):
             self._values[node] = made = self._in_memory(value)
-            self.constants[made.buffer] = Constant(value)  # type: ignore[index]
+            self.constants[made.buffer] = value  # type: ignore[index]
             if value.numel() == 1 and all(calls(user, _COPIES[0]) for user in node.users):
                 self._numbers[node] = value.item()
 
@@ -145,31 +144,26 @@ class Lowering:
         """Adds the writes to arguments, which come last, when every step has read those."""
         for dtype in dict.fromkeys(target.buffer.dtype for target, _ in self._updates):
             pairs = [pair for pair in self._updates if pair[0].buffer.dtype == dtype]
-            self.calls.append(
-                Call(aten._foreach_copy_.default, [*map(list, zip(*pairs, strict=True))])
-            )
+            targets, sources = map(list, zip(*pairs, strict=True))
+            self.calls.append(Call(aten._foreach_copy_.default, (targets, sources)))
 
     def _results(self, nodes: Any) -> list[Any]:
         found = self._operands(nodes)
         holders = Counter([*self.inputs, *(x.buffer for x in found if isinstance(x, Reference))])
         views = {node for node in self._bases if not calls(node, aten.copy_.default)}
         return [
-            Alias(each) if node in views and holders[each.buffer] > 1 else each
+            Alias(*each) if node in views and holders[each.buffer] > 1 else each
             for node, each in zip(nodes, found, strict=True)
         ]
 
     # ---- Formulas ----
 
     def _by_rule(self, node: Node) -> Any:
-        target = node.target
-        if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims"):
-            is_ours = getattr(target, "namespace", "") == "warpfit"
-            raise Unsupported("" if is_ours else "it is no ATen op")
-        name, rule = target.overloadpacket.__name__, rule_for(target)
         if calls(node, aten.convolution.default, *_MATMULS):
             return self._product(node)
+        name, rule = eligibility.aten_name(node.target), rule_for(node.target)
         if rule is None:
-            raise Unsupported("" if _LIBRARY.search(name) else "no rule covers it")
+            raise Unsupported("no rule covers it" if name else "it is no ATen op")
         traced = pytree.tree_leaves(node.meta["val"])
         numbers = [x for x in node.all_input_nodes if self._is_host_scalar(x, name in _ARITHMETIC)]
         ignored = [x for x in node.all_input_nodes if name == "cat" and is_empty(x.meta["val"])]
@@ -179,11 +173,11 @@ class Lowering:
         if calls(node, aten.select.int, aten.select_scatter.default):
             x, *_, axis, position = fx.map_arg(arguments_of(node), lambda each: each.meta["val"])
             self.unknowns.expect_within(position, x.shape[axis])
-        first_serial = next_serial()
+        first_serial = tensors.next_serial()
 
         def operand(x: Node) -> Any:
             if x in numbers:
-                return self._uploaded(x)
+                return self._filled(Buffer((), torch.float32, ()), self._operands(x), self.device)
             if isinstance(size := x.meta.get("val"), torch.SymInt):
                 return (self.unknowns.position if rule in SELECTIVE else self.unknowns.number)(size)
             return self._values[x]
@@ -205,7 +199,7 @@ class Lowering:
 
     def _check_positions(self, node: Node, result: Tensor) -> None:
         if CHECKS not in self.constants:
-            self.constants[CHECKS] = Constant(torch.ones((), dtype=torch.int32, device=self.device))
+            self.constants[CHECKS] = torch.ones((), dtype=torch.int32, device=self.device)
         if self._role != "backward" and not _is_read_whole(node):
             self.checked.add(self._stored(result, self.unknowns.shape(node.meta["val"].stride())))
 
@@ -220,14 +214,10 @@ class Lowering:
             return may_round
         return traced.dtype == torch.float32 and traced.device != self.device
 
-    def _uploaded(self, node: Node) -> Any:
-        buffer = Buffer((), torch.float32, ())
-        self._fill(buffer, self._operands(node), self.device)
-        return Tensor((), torch.float32, buffer=buffer)
-
-    def _fill(self, buffer: Buffer, number: Any, device: torch.device) -> None:
+    def _filled(self, buffer: Buffer, number: Any, device: torch.device) -> Tensor:
         options = {"dtype": buffer.dtype, "device": device}
         self.calls.append(Call(aten.full.default, (buffer.shape, number), options, buffer))
+        return Tensor(buffer.shape, buffer.dtype, buffer=buffer)
 
     def _require_kernels(
         self, node: Node, result: torch.Tensor, exempt: Sequence[Node] = ()
@@ -243,18 +233,13 @@ class Lowering:
 
     def _product(self, node: Node) -> Tensor:
         traced, args = node.meta["val"], arguments_of(node)
-        try:
-            self._require_kernels(node, traced)
-        except Unsupported:
-            raise Unsupported("") from None
+        self._require_kernels(node, traced)
         settings_vary = any(isinstance(x, Node) for x in pytree.tree_leaves(args[3:]))
-        if traced.dtype not in KERNEL_DTYPES or settings_vary:
-            raise Unsupported("")
+        has_bias = calls(node, aten.addmm.default)
+        if traced.dtype not in KERNEL_DTYPES or settings_vary or (has_bias and args[3:] != [1, 1]):
+            raise Unsupported("only the library has such a product")
         if calls(node, aten.convolution.default):
             return self._convolution(node, *args)
-        has_bias = calls(node, aten.addmm.default)
-        if has_bias and args[3:] != [1, 1]:
-            raise Unsupported("")
         # In f32, cuBLAS has faster kernels for a product without a bias, and the sum is the same.
         if has_bias and traced.dtype == torch.float32 and _only_kernels_read(node):
             result = self._matmul(node, aten.mm.default, *args[1:3])
@@ -270,10 +255,8 @@ class Lowering:
 
     def _convolution(self, node: Node, x: Node, weight: Node, bias: Any, *settings: Any) -> Tensor:
         """Leaves the bias to the next kernel, since PyTorch would add it in a pass of its own."""
-        result, operands = (
-            self._in_memory(node.meta["val"]),
-            [self._values[x], self._values[weight]],
-        )
+        result = self._in_memory(node.meta["val"])
+        operands = self._values[x], self._values[weight]
         filters = products.Filters(operands[1].shape, *settings)
         assert result.buffer is not None
         if self._role == "inference" and filters.prefers_channels_last(operands[0]):
@@ -324,21 +307,18 @@ class Lowering:
         """Stores the node's value, with the layout and the aliases that it had in the trace."""
         base = self._bases.get(node, node)
         own, whole = node.meta["val"], base.meta["val"]
-        shape = self.unknowns.shape
+        tensor, shape = self._values[base], self.unknowns.shape
         if base in self._numbers and base.op != "get_attr":
             buffer = Buffer(shape(whole.shape), whole.dtype, shape(whole.stride()))
-            self._fill(buffer, self._numbers[base], whole.device)
-        elif self._values[base].is_computed:
-            buffer = self._stored(self._values[base], shape(whole.stride()))
+            self._filled(buffer, self._numbers[base], whole.device)
+        elif is_empty(whole) and not tensor.is_computed:
+            buffer = tensor.buffer
         else:
-            buffer = self._values[base].buffer
-            if not is_empty(whole) and not buffer.has_strides(shape(whole.stride())):
-                buffer = self._stored(self._values[base], shape(whole.stride()))
-        assert buffer is not None
+            buffer = self._stored(tensor, shape(whole.stride()))
         if node is base:
             return Reference.to(buffer)
         offset = self.unknowns.position(own.storage_offset() - whole.storage_offset())
-        return Reference(buffer, shape(own.shape), shape(own.stride()), tidy(offset))
+        return Reference(buffer, shape(own.shape), shape(own.stride()), offset)
 
     def _stored(self, tensor: Tensor, strides: Shape) -> Buffer:
         if tensor.buffer is not None and not tensor.buffer.has_strides(strides):

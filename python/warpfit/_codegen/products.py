@@ -1,7 +1,7 @@
 """Writes templates for the matrix products and convolutions that may beat the library's."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from warpfit._codegen import scalars
 from warpfit._codegen.indices import Axis, Position, address
 from warpfit._codegen.kernels import ceil_pow2
-from warpfit._codegen.loop_nests import Accumulator, LoopNest
+from warpfit._codegen.loop_nests import LoopNest, Product
 from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import C_TYPES, Scalar
 from warpfit._codegen.sizes import Shape, divides, hint, product, unknowns_in
@@ -34,14 +34,6 @@ _MOST_SHARED_WEIGHTS = 2**14
 _SHARED_BYTES_BEFORE_80, _SHARED_BYTES = 64 * 1024, 99 * 1024
 
 
-class Product(NamedTuple):
-    """Offers a template in place of a library's call. `write` takes its epilogue."""
-
-    accumulator: Accumulator
-    write: Callable[[LoopNest], Source]
-    work: int  # multiplications
-
-
 def _start(
     nest: LoopNest, name: str, operands: Sequence[Reference], counters: Sequence[str]
 ) -> Draft:
@@ -55,14 +47,14 @@ def _start(
     return draft
 
 
-def _finish(draft: Draft, nest: LoopNest, opening: str, counters: Sequence[str]) -> None:
+def _finish(draft: Draft, topic: str, opening: str, counters: Sequence[str]) -> Source:
     parameters = "".join(f"Index {name}, " for name in counters)
     draft.code.line(opening)
     with draft.code.block(f"    [&]({parameters}Lanes<f32, VEC> sums) {{", "});"):
-        sums = "sums" if draft.order.vector in nest.kept else "sums.of[0]"
-        draft.code.bind(scalars.make("product", "f32", axes=nest.kept), sums)
-        for store in draft.stores:
-            draft.code.store(store)
+        sums = "sums" if draft.order.vector in draft.nest.kept else "sums.of[0]"
+        draft.code.bind(scalars.make("product", "f32", axes=draft.nest.kept), sums)
+        draft.code.store(draft.stores)
+    return draft.finish(topic)
 
 
 def _pointer(draft: Draft, operand: Reference) -> str:
@@ -96,7 +88,7 @@ def matmul(
         return sums + load(bias.buffer, address(position, bias.strides) + bias.offset)
 
     write = partial(_write_matmul, a=a, b=b, is_exact=is_exact)
-    return Product(Accumulator(result, element), write, outputs * terms)
+    return Product(result, element, write, outputs * terms)
 
 
 def _write_matmul(nest: LoopNest, a: Reference, b: Reference, is_exact: bool) -> Source:
@@ -147,8 +139,7 @@ def _write_matmul(nest: LoopNest, a: Reference, b: Reference, is_exact: bool) ->
     occupancy = "METHOD == 3 && TILE == 64 ? 3 : 1"
     draft.declare("launch", f"grid({grid}) block(THREADS) shared({shared}) occupancy({occupancy})")
     opening = f"Matmul<Method(METHOD), TILE, DEPTH, THREADS, VEC, Index>::run(a, b, {size(terms)},"
-    _finish(draft, nest, opening, counters)
-    return draft.finish("matmul")
+    return _finish(draft, "matmul", opening, counters)
 
 
 # ---- Convolutions ----
@@ -222,7 +213,7 @@ def convolution(
         return None
     work = hint(result.numel) * filters.channels[0] * math.prod(filters.shape[2:])
     write = partial(_write_convolution, result=result, x=x, weight=weight, filters=filters)
-    return Product(Accumulator(result, lambda sums, _: sums), write, work)
+    return Product(result, lambda sums, _: sums, write, work)
 
 
 def _write_convolution(
@@ -278,5 +269,4 @@ def _write_convolution(
             f"const auto {name} = [&]({', '.join(f'Index {p}' for p in parameters)}) {{", "};"
         ):
             code.line(f"return read({_pointer(draft, operand)} + ({offset}));")
-    _finish(draft, nest, "convolution.run(pixel, weight,", counters)
-    return draft.finish("convolution")
+    return _finish(draft, "convolution", "convolution.run(pixel, weight,", counters)

@@ -123,20 +123,14 @@ def make(
     return scalar
 
 
-def walk(scalars: Iterable[Scalar]) -> Iterator[Scalar]:
+def walk(scalars: Iterable[Scalar], seen: set[Scalar] | None = None) -> Iterator[Scalar]:
     """Yields each scalar that they need, once, and after its operands."""
-    seen: set[Scalar] = set()
-
-    def visit(scalar: Scalar) -> Iterator[Scalar]:
-        seen.add(scalar)
-        for each in scalar.args:
-            if each not in seen:
-                yield from visit(each)
-        yield scalar
-
+    seen = set() if seen is None else seen
     for scalar in scalars:
         if scalar not in seen:
-            yield from visit(scalar)
+            seen.add(scalar)
+            yield from walk(scalar.args, seen)
+            yield scalar
 
 
 def constant(value: Any, kind: Kind) -> Scalar:
@@ -203,11 +197,6 @@ def choose(condition: Scalar, a: Scalar, b: Any) -> Scalar:
     return a if condition is ALWAYS else make("choose", a.kind, (condition, a, constant(b, a.kind)))
 
 
-def from_zero(index: Index) -> Scalar:
-    """Returns the condition that an index is not negative."""
-    return ALWAYS if at_most(0, index.bounds[0]) else make("from_zero", "bool", indices=[index])
-
-
 def below(index: Index, limit: Index | Size) -> Scalar:
     """Returns the condition that an index is less than a size."""
     if at_most((index - limit).bounds[1], -1):
@@ -217,7 +206,9 @@ def below(index: Index, limit: Index | Size) -> Scalar:
 
 def inside(index: Index, size: Size) -> Scalar:
     """Returns the bounds check of an index, without the halves that always hold."""
-    return from_zero(index) & below(index, size)
+    if at_most(0, index.bounds[0]):
+        return below(index, size)
+    return make("from_zero", "bool", indices=[index]) & below(index, size)
 
 
 def fold(reducer: str, axes: Sequence[Axis], condition: Scalar, *terms: Scalar) -> Scalar:

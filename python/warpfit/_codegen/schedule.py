@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from warpfit._codegen.calls import Call, references_in
+from warpfit._codegen.calls import Call
 from warpfit._codegen.loop_nests import CannotFuse, LoopNest
 from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.lowering import Lowering
-from warpfit._codegen.sizes import dense_strides, hint, unknowns_in
+from warpfit._codegen.sizes import Shape, dense_strides, hint, unknowns_in
 from warpfit._codegen.tensors import Buffer, Tensor
+from warpfit._ir.plan import leaves
 
 # A template takes 32 arguments, of which a product needs some, and formulas are walked recursively.
 _MOST_ARGUMENTS, _MOST_READS = 24, 12
@@ -20,39 +21,16 @@ _MOST_ROOTS, _MOST_DEPTH, _MOST_SCALAR_DEPTH = 12, 20, 120
 _REACH = 8
 
 
-@dataclass(eq=False)
-class Kernel:
-    """Is a step that one generated template runs."""
-
-    nest: LoopNest
-
-    @property
-    def reads(self) -> set[Buffer]:
-        return {each.detail for each in self.nest.loads()}
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [store.buffer for store in self.nest.stores.values()]
-
-
-@dataclass(eq=False)
-class Contest:
+class Contest(NamedTuple):
     """Offers a product and its epilogue as one template, or as the library's call and a kernel."""
 
-    template: Kernel
+    template: LoopNest
     call: Call
-    epilogue: Kernel | None
-
-    @property
-    def reads(self) -> Set[Buffer]:
-        return self.call.reads | self.template.reads
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return self.template.writes
+    epilogue: LoopNest | None
 
 
-Step = Call | Kernel | Contest
+# A nest is a step that one generated template runs.
+Step = Call | LoopNest | Contest
 
 
 class _Cost(NamedTuple):
@@ -69,14 +47,14 @@ def schedule(lowering: Lowering) -> list[Step]:
     items: list[Tensor | Call] = [*_roots(lowering.realized), *lowering.calls]
     for item in sorted(items, key=lambda each: each.serial):
         steps.add(item)
-    returned = {each.buffer for each in references_in(lowering.outputs)} | lowering.checked
+    returned = {*leaves(lowering.outputs, Buffer), *lowering.checked}
     readers: dict[Buffer, list[Step]] = defaultdict(list)
-    for step, reads in steps.reads.items():
-        for buffer in reads:
+    for step in steps.order:
+        for buffer in step.reads:
             readers[buffer].append(step)
     for step in steps.order:
-        if isinstance(step, Kernel):
-            _drop_unread(step.nest, returned | readers.keys())
+        if isinstance(step, LoopNest):
+            step.keep(returned | readers.keys())
     return _with_contests(steps.order, readers, returned)
 
 
@@ -147,44 +125,39 @@ def _bytes(tensor: Tensor) -> int:
 
 class _Steps:
     def __init__(self) -> None:
-        self.order: list[Call | Kernel] = []
-        self.reads: dict[Step, Set[Buffer]] = {}
-        self._writers: dict[Buffer, Call | Kernel] = {}
+        self.order: list[Call | LoopNest] = []
+        self._writers: dict[Buffer, Call | LoopNest] = {}
 
     def add(self, item: Call | Tensor) -> None:
-        step = item if isinstance(item, Call) else Kernel(_alone(item))
-        reads = step.reads
-        if isinstance(step, Kernel):
-            for host in self._hosts(step, reads):
-                if self._join(host, step, reads):
-                    return
-        self.order.append(step)
-        self._note(step, reads)
+        step = item if isinstance(item, Call) else _alone(item)
+        if isinstance(step, Call) or not any(self._join(host, step) for host in self._hosts(step)):
+            self._insert(len(self.order), step)
 
-    def _note(self, step: Call | Kernel, reads: Set[Buffer]) -> None:
-        self.reads[step] = reads
+    def _insert(self, place: int, step: Call | LoopNest) -> None:
+        self.order.insert(place, step)
         self._writers.update(dict.fromkeys(step.writes, step))
 
-    def _hosts(self, kernel: Kernel, reads: Set[Buffer]) -> list[Kernel]:
+    def _hosts(self, guest: LoopNest) -> list[LoopNest]:
         """Finds kernels to join: those that write what it reads, then those that read the same."""
-        writers = {self._writers[each] for each in reads if each in self._writers}
-        largest = max((each.bytes for each in reads), default=0)
-        wide = {each for each in reads if 2 * each.bytes >= largest}
+        writers = {self._writers[each] for each in guest.reads if each in self._writers}
+        largest = max((each.bytes for each in guest.reads), default=0)
+        wide = {each for each in guest.reads if 2 * each.bytes >= largest}
         siblings = [
             step
             for step in self.order[-_REACH:]
-            if isinstance(step, Kernel) and self.reads[step] & wide and _alike(step, kernel)
+            if isinstance(step, LoopNest) and step.reads & wide and _shapes(step) & _shapes(guest)
         ]
         candidates = [*sorted(writers, key=self.order.index, reverse=True), *siblings[::-1]]
-        return [each for each in dict.fromkeys(candidates) if isinstance(each, Kernel)]
+        return [each for each in dict.fromkeys(candidates) if isinstance(each, LoopNest)]
 
-    def _join(self, host: Kernel, kernel: Kernel, reads: Set[Buffer]) -> bool:
-        later, written = self.order[self.order.index(host) + 1 :], set(host.writes)
-        must_wait = any(self._writers.get(each) in later for each in reads)
-        if must_wait and any(self.reads[step] & written for step in later):
+    def _join(self, host: LoopNest, guest: LoopNest) -> bool:
+        place = self.order.index(host)
+        later = self.order[place + 1 :]
+        must_wait = any(self._writers.get(each) in later for each in guest.reads)
+        if must_wait and not all(step.reads.isdisjoint(host.writes) for step in later):
             return False
-        roots = [*host.nest.roots, *kernel.nest.roots]
-        buffers = self.reads[host] | reads | written | {*kernel.writes}
+        roots = [*host.roots, *guest.roots]
+        buffers = {*host.reads, *guest.reads, *host.writes, *guest.writes}
         if len(roots) > _MOST_ROOTS or _arguments(buffers) > _MOST_ARGUMENTS:
             return False
         try:
@@ -195,25 +168,16 @@ class _Steps:
             return False
         if nest.reduced and LoopOrder(nest).is_uncoalesced:
             return False
-        host.nest = nest
-        if must_wait:
-            self.order.remove(host)
-            self.order.append(host)
-        self._note(host, host.reads)
+        del self.order[place]
+        self._insert(len(self.order) if must_wait else place, nest)
         return True
 
 
-def _alike(a: Kernel, b: Kernel) -> bool:
-    """Tells whether they run over the same shape, be it to reduce that or not."""
-
-    def shapes(kernel: Kernel) -> Iterable[object]:
-        for root in kernel.nest.roots:
-            if root.reduction is None:
-                yield root.shape
-            else:
-                yield tuple(root.reduction.source.shape[axis] for axis in root.reduction.order)
-
-    return bool(set(shapes(a)) & set(shapes(b)))
+def _shapes(nest: LoopNest) -> set[Shape]:
+    """Returns the shapes that it runs over, be it to reduce them or not."""
+    reductions = (root.reduction for root in nest.roots if root.reduction)
+    reduced = {tuple(each.source.shape[axis] for axis in each.order) for each in reductions}
+    return reduced | {root.shape for root in nest.roots if not root.reduction}
 
 
 def _alone(root: Tensor) -> LoopNest:
@@ -231,10 +195,6 @@ def _alone(root: Tensor) -> LoopNest:
     return nest
 
 
-def _drop_unread(nest: LoopNest, needed: set[Buffer]) -> None:
-    nest.stores = {root: store for root, store in nest.stores.items() if store.buffer in needed}
-
-
 def _with_contests(
     order: Sequence[Step], readers: dict[Buffer, list[Step]], returned: set[Buffer]
 ) -> list[Step]:
@@ -244,15 +204,11 @@ def _with_contests(
             continue
         reader, *others = readers.get(call.results) or [call]
         is_private = not others and call.results not in returned and reader not in replacements
-        if is_private and isinstance(reader, Kernel) and not reader.nest.reduced:
-            try:
-                nest = LoopNest(reader.nest.roots, call.product.accumulator)
-            except CannotFuse:
-                pass
-            else:
-                _drop_unread(nest, set(reader.writes))
-                replacements |= {call: None, reader: Contest(Kernel(nest), call, reader)}
+        if is_private and isinstance(reader, LoopNest) and not reader.reduced:
+            with suppress(CannotFuse):
+                nest = LoopNest(reader.roots, call.product)
+                nest.keep(reader.writes)
+                replacements |= {call: None, reader: Contest(nest, call, reader)}
                 continue
-        bare = LoopNest([call.product.accumulator.tensor], call.product.accumulator)
-        replacements[call] = Contest(Kernel(bare), call, None)
+        replacements[call] = Contest(LoopNest([call.product.result], call.product), call, None)
     return [step for each in order if (step := replacements.get(each, each)) is not None]

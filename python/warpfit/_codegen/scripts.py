@@ -2,29 +2,21 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sympy
 import torch
 
 from warpfit._codegen import sizes
-from warpfit._codegen.calls import Alias, Call, Constant, Given, references_in
+from warpfit._codegen.calls import Call, Code
 from warpfit._codegen.sources import MOST_NARROW_INDEX, Source
-from warpfit._codegen.tensors import Buffer, Reference
+from warpfit._codegen.tensors import Alias, Buffer, Reference
 from warpfit._compat import fast_paths
 from warpfit._compat.symbolic import as_python
 from warpfit._ir import running
 from warpfit._ir.emitter import Emitter
 from warpfit._ir.graph import aten
-from warpfit._ir.plan import Step
-
-
-@dataclass(frozen=True)
-class _Code:
-    """Is an expression in the names that a script's scope has."""
-
-    text: str
+from warpfit._ir.plan import Step, leaves
 
 
 class Launch(NamedTuple):
@@ -48,7 +40,7 @@ class Script(Emitter):
         outputs: Any,
         *,
         preamble: Sequence[str] = (),
-        constants: dict[Buffer, Constant] | None = None,
+        constants: dict[Buffer, torch.Tensor] | None = None,
         trusts_inputs: bool = True,
         is_replayable: bool = False,
     ) -> None:
@@ -58,7 +50,7 @@ class Script(Emitter):
         held = {buffer: self.refer(each) for buffer, each in (constants or {}).items()}
         super().__init__({x: f"a{place}" for place, x in enumerate(inputs) if x is not None} | held)
         self._addressed = _addressed(steps, outputs)
-        returned, last = {each.buffer for each in references_in(outputs)}, steps[-1:]
+        returned, last = set(leaves(outputs, Buffer)), steps[-1:]
         is_staged = is_replayable and isinstance(last[0], Launch) and returned <= {*last[0].writes}
 
         lines = [f"[{', '.join(f'a{i}' for i in range(len(inputs)))}] = inputs", "inputs.clear()"]
@@ -89,7 +81,7 @@ class Script(Emitter):
 
     def refer(self, thing: Any) -> str:
         name = f"constant{len(self.constants)}"
-        self.constants[name] = thing.value if isinstance(thing, Constant) else thing
+        self.constants[name] = thing
         return name
 
     def statement(self, step: Step) -> list[str]:
@@ -99,24 +91,21 @@ class Script(Emitter):
         return [f"if {name}.stride() != {strides}:", f"    {name} = laid({name}, {strides})"]
 
     def text(self, operand: Any) -> str:
-        if isinstance(operand, Reference | Alias):
+        if isinstance(operand, Reference):
             return self._viewed(operand)
-        if isinstance(operand, _Code):
+        if isinstance(operand, Code):
             return operand.text
-        if isinstance(operand, Given):
-            return f"a{operand.place}"
         if isinstance(operand, torch.SymInt | torch.SymFloat | torch.SymBool):
             return as_python(operand.node.expr)
         if isinstance(operand, sympy.Expr):
             return sizes.text(operand)
         return super().text(str(operand) if isinstance(operand, torch.device) else operand)
 
-    def _viewed(self, operand: Reference | Alias) -> str:
-        reference = operand.reference if isinstance(operand, Alias) else operand
+    def _viewed(self, reference: Reference) -> str:
         name, shape, strides, offset = map(self.text, reference)
         if _is_whole(reference):
-            return name if operand is reference else f"{name}.detach()"
-        if operand is reference:
+            return f"{name}.detach()" if isinstance(reference, Alias) else name
+        if not isinstance(reference, Alias):
             return f"view({name}, {shape}, {strides}, {offset})"
         return f"{name}.as_strided({shape}, {strides}, {name}.storage_offset() + {offset}).detach()"
 
@@ -127,9 +116,9 @@ class Script(Emitter):
                 continue
             # The layout of an op's result may differ from the trace's.
             is_view = step.target in (aten.view.default, aten._unsafe_view.default)
-            made = Step(_Code("torch.reshape") if is_view else step.target, step.args, step.kwargs)
+            made = Step(Code("torch.reshape") if is_view else step.target, step.args, step.kwargs)
             if step.target is aten._unsafe_view.default:  # Autograd would refuse a write to a view.
-                made = Step(_Code("torch.detach"), [made])
+                made = Step(Code("torch.detach"), [made])
             made.results = step.results if step.writes else None
             yield from (made, *self._laid_out(step.writes))
 
@@ -137,15 +126,15 @@ class Script(Emitter):
         source = launch.source
         self.templates[source.stem] = source
         for each in launch.writes:
-            yield Step(_Code("empty"), (each.shape, each.strides, each.dtype), results=each)
+            yield Step(Code("empty"), (each.shape, each.strides, each.dtype), results=each)
         args: list[Any] = [
             each if each.is_contiguous else Reference(each, (each.extent,), (1,))
             for each in source.buffers
         ]
         args += source.lengths
         if extents := ", ".join(map(sizes.text, source.extents)):
-            args.append(_Code(f"max({extents}, 0) >= {MOST_NARROW_INDEX}"))
-        yield Step(_Code(source.stem), args)
+            args.append(Code(f"max({extents}, 0) >= {MOST_NARROW_INDEX}"))
+        yield Step(Code(source.stem), args)
 
     def _laid_out(self, buffers: Iterable[Buffer]) -> Iterator[Step]:
         addressed = (each for each in buffers if each in self._addressed and each.shape)
@@ -158,12 +147,11 @@ def _function(signature: str, lines: list[str], result: str) -> str:
 
 def _addressed(steps: Sequence[Call | Launch], outputs: Any) -> set[Buffer]:
     """Returns the buffers that must have the trace's strides."""
-    found = {each.buffer for each in references_in(outputs) if not _is_whole(each)}
+    calls = [step for step in steps if isinstance(step, Call)]
+    found = {each.buffer for each in leaves((calls, outputs), Reference) if not _is_whole(each)}
     for step in steps:
         if isinstance(step, Launch) or step.target is aten.as_strided.default:
             found |= step.reads
-        else:
-            found |= {each.buffer for each in step.references if not _is_whole(each)}
     return found
 
 

@@ -10,7 +10,8 @@ import sympy
 Size = Any  # int | sympy.Expr
 Shape = tuple[Size, ...]
 
-_USUAL_LENGTH = 256
+# SymPy is slow, and a graph has few different sizes.
+_remembered = functools.lru_cache(4096, typed=True)
 
 
 class Unknown(sympy.Dummy):  # type: ignore[misc]
@@ -20,15 +21,11 @@ class Unknown(sympy.Dummy):  # type: ignore[misc]
     python: str
 
 
+@_remembered
 def tidy(size: Size) -> Size:
     """Returns the one spelling in which equal sizes compare equal."""
-    return size if isinstance(size, int) else _expanded(size)
-
-
-@functools.lru_cache(4096)
-def _expanded(size: sympy.Expr) -> Size:
-    size = size.expand()
-    return int(size) if size.is_Integer else size
+    size = size if isinstance(size, int) else size.expand()
+    return int(size) if isinstance(size, sympy.Integer) else size
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -41,33 +38,21 @@ def unknowns_in(size: Size) -> set[Unknown]:
     return set() if isinstance(size, int) else size.free_symbols
 
 
-def hint(size: Size) -> int:
-    """Returns the size as it was in the traced call."""
-    return size if isinstance(size, int) else _hint(size)
+@_remembered
+def hint(size: Size, least: float = -math.inf) -> int:
+    """Returns the size as it was in the traced call, with any shorter length raised to `least`."""
+    traced = {each: max(each.hint, least) for each in unknowns_in(size)}
+    return int(size.xreplace(traced) if traced else size)
 
 
-@functools.lru_cache(4096)
-def _hint(size: sympy.Expr) -> int:
-    return int(size.xreplace({each: each.hint for each in size.free_symbols}))
-
-
-def generous_hint(size: Size) -> int:
-    """Returns a hint for a choice that should still do when a short length has grown."""
-    grown = {each: max(each.hint, _USUAL_LENGTH) for each in unknowns_in(size)}
-    return int(size.xreplace(grown)) if grown else size
-
-
+@_remembered
 def at_most(a: Size, b: Size) -> bool:
     """Tells whether a <= b in every call."""
-    gap = tidy(b - a)
-    return gap >= 0 if isinstance(gap, int) else _is_never_negative(gap)
-
-
-@functools.lru_cache(4096)
-def _is_never_negative(size: sympy.Expr) -> bool:
-    if not all(each.is_nonnegative for each in size.free_symbols):
+    if isinstance(gap := tidy(b - a), int):
+        return gap >= 0
+    if not all(each.is_nonnegative for each in gap.free_symbols):
         return False
-    from_zero = size.xreplace({each: each + 1 for each in size.free_symbols if each.is_positive})
+    from_zero = gap.xreplace({each: each + 1 for each in gap.free_symbols if each.is_positive})
     return all(factor >= 0 for factor in from_zero.expand().as_coefficients_dict().values())
 
 
@@ -92,6 +77,12 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
     return tuple(strides)
 
 
+def extent(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+    """Counts the elements of memory from a tensor's first to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else tidy(last + 1)
+
+
 def replaced(by_axis: Sequence[Any], axis: int, *others: Any) -> tuple[Any, ...]:
     """Returns a shape or a position with others in the place of one axis."""
     axis %= len(by_axis)
@@ -109,9 +100,3 @@ def text(size: Size) -> str:
         terms.append(" * ".join(names + [str(factor)] * (factor != 1 or not names)))
     joined = " + ".join(sorted(terms, reverse=True))
     return joined if len(terms) == 1 else f"({joined})"
-
-
-def divisor_text(size: Size) -> str:
-    """Writes it as the right operand of `/` or `%`."""
-    written = text(size)
-    return f"({written})" if " " in written and size.is_Mul | size.is_Pow else written

@@ -29,7 +29,7 @@ class Source:
 
     name: str
     text: str
-    header: includes.Header
+    header: tuple[str, str]  # its name and its text
     ops: tuple[str, ...]
     buffers: tuple[Buffer, ...]
     lengths: tuple[Unknown, ...]
@@ -43,7 +43,7 @@ class Source:
     @property
     def texts(self) -> dict[str, str]:
         """Returns the text of its file and then of the one that it includes, by name."""
-        return {f"{self.stem}.cu": self.text, self.header.name: self.header.text}
+        return dict([(f"{self.stem}.cu", self.text), self.header])
 
     @property
     def traced_numbers(self) -> list[int]:
@@ -70,7 +70,7 @@ class Draft:
         self, nest: LoopNest, order: LoopOrder, first: str = "", operands: Sequence[Buffer] = ()
     ) -> None:
         """`first` is the op whose results the nest is handed. It reads `operands`."""
-        self.order = order
+        self.nest, self.order = nest, order
         self.stores = list(nest.stores.values())
         inputs = dict.fromkeys([*operands, *(each.detail for each in nest.loads())])
         self.names = {buffer: f"in{place}" for place, buffer in enumerate(inputs)}
@@ -113,7 +113,7 @@ class Draft:
             *self._heading(),
             *self._declaration(in_order, varying),
             "",
-            f'#include "{header.name}"',
+            f'#include "{header[0]}"',
             "",
             f"using Index = {index};",
             "",

@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from warpfit._codegen import sizes
-from warpfit._codegen.indices import Atom, Axis, Index, Lookup, Quotient
+from warpfit._codegen.indices import Atom, Axis, Index, Lookup
 from warpfit._codegen.loop_nests import LoopNest, Store
 from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import ALWAYS, Scalar
@@ -56,6 +56,12 @@ class Statements:
     def bind(self, scalar: Scalar, name: str) -> None:
         self._scopes[-1][scalar] = name
 
+    def define(self, scalar: Scalar, stem: str, text: str) -> str:
+        """Gives a value a name of its own, for the rest of this scope."""
+        name = self._scopes[-1][scalar] = self.fresh(stem)
+        self.line(f"const auto {name} = {text};")
+        return name
+
     def size(self, size: Size) -> str:
         self.unknowns |= sizes.unknowns_in(size)
         return sizes.text(size)
@@ -75,16 +81,17 @@ class Statements:
         if axes and flat != self.axes[axes[0]]:
             self.line(f"const Index {', '.join(parts)};")
 
-    def store(self, store: Store) -> None:
-        name, index, value = self._buffers[store.buffer], store.address, self.value(store.value)
-        if not self._varies(index):
-            self.line(f"write({self._pointer(name, index)}, {value});")
-        elif self._order.is_packed(index):
-            self.line(f"write<VEC>({self._pointer(name, index)}, {value});")
-        else:
-            with self._for_one_lane():
-                offset = self.index(index)
-            self.line(f"scatter<VEC>({name}, {value}, [&](int lane) {{ return {offset}; }});")
+    def store(self, stores: Iterable[Store]) -> None:
+        for store in stores:
+            name, index, value = self._buffers[store.buffer], store.address, self.value(store.value)
+            if not self._varies(index):
+                self.line(f"write({self._pointer(name, index)}, {value});")
+            elif self._order.is_packed(index):
+                self.line(f"write<VEC>({self._pointer(name, index)}, {value});")
+            else:
+                with self._for_one_lane():
+                    offset = self.index(index)
+                self.line(f"scatter<VEC>({name}, {value}, [&](int lane) {{ return {offset}; }});")
 
     def value(self, scalar: Scalar, *, named: bool = False) -> str:
         return self._operand(scalar, named)[0]
@@ -111,8 +118,7 @@ class Statements:
             is_brief = len(text) <= _LONGEST_INLINE and scalar.op != "load"
             if is_brief and self._uses[scalar] == 1 and not named:
                 return text, binding
-            name = self.fresh("x" if scalar.op == "load" else "t")
-            self.line(f"const auto {name} = {text};")
+            name = self.define(scalar, "x" if scalar.op == "load" else "t", text)
         self.bind(scalar, name)
         return name, _ATOM
 
@@ -216,8 +222,9 @@ class Statements:
             return f"Index(minimum({from_zero}, i64{{{self.size(atom.size)} - 1}}))"
         inner = self.index(atom.of)
         inner = inner if inner.isidentifier() else f"({inner})"
-        return f"{inner} {'/' if isinstance(atom, Quotient) else '%'} {self._divisor(atom.by)}"
+        return f"{inner} {atom.symbol} {self._divisor(atom.by)}"
 
     def _divisor(self, size: Size) -> str:
-        self.size(size)
-        return sizes.divisor_text(size)
+        """Writes it as the right operand of `/` or `%`."""
+        written = self.size(size)
+        return f"({written})" if " " in written and size.is_Mul | size.is_Pow else written

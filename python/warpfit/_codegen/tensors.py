@@ -10,7 +10,7 @@ import torch
 from warpfit._codegen import scalars
 from warpfit._codegen.indices import Axis, Index, Position, flattened, reshaped
 from warpfit._codegen.scalars import ALWAYS, Scalar
-from warpfit._codegen.sizes import Shape, Size, dense_strides, hint, product, tidy
+from warpfit._codegen.sizes import Shape, Size, dense_strides, extent, hint, product
 from warpfit._ir import plan
 
 Read = Callable[["Tensor", Position], Scalar]
@@ -31,9 +31,7 @@ class Buffer(plan.Buffer):
 
     @property
     def extent(self) -> Size:
-        """The elements from its first to its last."""
-        pairs = zip(self.shape, self.strides, strict=True)
-        return tidy(1 + sum((size - 1) * stride for size, stride in pairs))
+        return extent(self.shape, self.strides)
 
     @property
     def bytes(self) -> int:
@@ -64,6 +62,14 @@ class Reference(NamedTuple):
     @staticmethod
     def to(buffer: Buffer) -> "Reference":
         return Reference(buffer, buffer.shape, buffer.strides)
+
+
+class Alias(Reference):
+    """Is a result whose memory the caller also gets through another tensor.
+
+    It must be a tensor of its own, for autograd to tell the two apart, and must share the other's
+    version, for autograd to notice a write.
+    """
 
 
 class Reduction(NamedTuple):
@@ -130,9 +136,9 @@ def _inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(order.index, range(len(order))))
 
 
-def by_channel(values: Tensor, x: Tensor) -> Tensor:
-    """Reshapes one value for each channel so that it broadcasts against x."""
-    return reshape(values, [x.shape[1], *[1] * (len(x.shape) - 2)])
+def by_channel(values: Tensor | None, x: Tensor) -> Any:
+    """Reshapes one value for each channel, if there is one, so that it broadcasts against x."""
+    return values and reshape(values, [x.shape[1], *[1] * (len(x.shape) - 2)])
 
 
 def broadcast_position(x: Tensor | Reference, at: Position) -> Position:

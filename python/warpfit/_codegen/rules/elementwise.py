@@ -15,7 +15,7 @@ from warpfit._codegen.tensors import Tensor, Unsupported, as_stored, copied, fil
 Formula = Callable[..., Scalar]
 
 exp, log, log1p, sqrt, rsqrt = (partial(call, f"{f}f") for f in "exp log log1p sqrt rsqrt".split())  # noqa: SIM905
-tanh, floor, sigmoid = partial(call, "tanhf"), partial(call, "floorf"), partial(call, "sigmoid")
+sigmoid = partial(call, "sigmoid")
 maximum, minimum, equal = partial(call, "maximum"), partial(call, "minimum"), partial(call, "equal")
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -156,7 +156,9 @@ _LOGICAL: dict[str, Formula] = {
 _STEPS = ("floor", "ceil", "trunc", "round.default", "fmod", "remainder", "threshold")
 
 
-def _in_kind(formula: Formula, kind: Kind, out: Result, *args: Any) -> Tensor:
+def _of_any_numbers(formula: Formula, out: Result, *args: Any) -> Tensor:
+    kind: Kind = "f32" if out.dtype.is_floating_point else "i64"
+
     def promoted(value: Any, operand: Any) -> Any:
         if not isinstance(value, Scalar | sympy.Expr):
             return value
@@ -177,14 +179,10 @@ def _in_kind(formula: Formula, kind: Kind, out: Result, *args: Any) -> Tensor:
     return pointwise(element, *args, dtype=out.dtype)
 
 
-def _of_any_numbers(formula: Formula, out: Result, *args: Any) -> Tensor:
-    return _in_kind(formula, "f32" if out.dtype.is_floating_point else "i64", out, *args)
-
-
 def _of_floats(formula: Formula, out: Result, *args: Any) -> Tensor:
     if not out.dtype.is_floating_point:
         raise Unsupported("it is not covered for integers")
-    return _in_kind(formula, "f32", out, *args)
+    return _of_any_numbers(formula, out, *args)
 
 
 def _compared(formula: Formula, out: Result, *args: Any) -> Tensor:
@@ -214,22 +212,12 @@ def _stepped(plain: Callable[..., Any], out: Result, *args: Any) -> Any:
     return plain(out, *(as_stored(x) if isinstance(x, Tensor) else x for x in args))
 
 
-for _name, _formula in _OF_ANY_NUMBERS.items():
-    RULES[_name] = partial(_of_any_numbers, _formula)
-for _name, _formula in _OF_FLOATS.items():
-    RULES[_name] = partial(_of_floats, _formula)
-for _name, _formula in _COMPARISONS.items():
-    RULES[_name] = partial(_compared, _formula)
-for _name, _formula in _LOGICAL.items():
-    RULES[_name] = partial(_logical, _formula)
-
-
 def _by_whole_number(formula: Formula, out: Result, x: Any, divisor: Any) -> Tensor:
     """Divides integers by a fixed number. Any other might be 0, which PyTorch reports."""
     is_signed = out.dtype.is_signed and not out.dtype.is_floating_point
     if not is_signed or type(divisor) is not int or not 0 < divisor <= torch.iinfo(out.dtype).max:
         raise Unsupported("it is covered only for signed integers and a fixed divisor above 0")
-    return _in_kind(formula, "i64", out, x, divisor)
+    return _of_any_numbers(formula, out, x, divisor)
 
 
 rule("floor_divide")(partial(_by_whole_number, lambda a, b: a / b - (a < a / b * b)))
@@ -242,8 +230,14 @@ def _any_remainder(out: Result, *args: Any) -> Tensor:
     return _by_whole_number(partial(call, "modulo"), out, *args)
 
 
-for _name in _STEPS:
-    RULES[_name] = partial(_stepped, RULES[_name])
+for _lower, _formulas in (
+    (_of_any_numbers, _OF_ANY_NUMBERS),
+    (_of_floats, _OF_FLOATS),
+    (_compared, _COMPARISONS),
+    (_logical, _LOGICAL),
+):
+    RULES.update({name: partial(_lower, formula) for name, formula in _formulas.items()})
+RULES.update({name: partial(_stepped, RULES[name]) for name in _STEPS})
 
 
 @rule("bitwise_not")
@@ -253,17 +247,13 @@ def _bitwise_not(out: Result, x: Tensor) -> Tensor:
 
 @rule("where.self")
 def _where(out: Result, condition: Tensor, a: Any, b: Any) -> Tensor:
-    kind = kind_of(out.dtype)
-    return pointwise(
-        lambda c, x, y: where(c, constant(x, kind), constant(y, kind)),
-        *(condition, a, b),
-        dtype=out.dtype,
-    )
+    def element(is_chosen: Scalar, *values: Any) -> Scalar:
+        return where(is_chosen, *(constant(each, kind_of(out.dtype)) for each in values))
+
+    return pointwise(element, condition, a, b, dtype=out.dtype)
 
 
-@rule("masked_fill")
-def _masked_fill(out: Result, x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return _where(out, mask, value, x)
+rule("masked_fill")(lambda out, x, mask, value: _where(out, mask, value, x))
 
 
 @rule("_to_copy", "prims.convert_element_type", "clone", "lift_fresh_copy")

@@ -4,19 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from warpfit._codegen import tensors
 from warpfit._codegen.indices import Index, Lookup, Position
 from warpfit._codegen.rules.table import Result, rule
 from warpfit._codegen.scalars import Scalar, call, constant, kind_of, walk, where
 from warpfit._codegen.sizes import Size, replaced
-from warpfit._codegen.tensors import (
-    CHECKS,
-    Read,
-    Tensor,
-    Unsupported,
-    broadcast_position,
-    load,
-    reshape,
-)
+from warpfit._codegen.tensors import CHECKS, Read, Tensor, Unsupported, broadcast_position, load
 
 
 def _checked(position: Scalar, size: Size) -> Scalar:
@@ -60,22 +53,18 @@ def _index(is_checked: bool, out: Result, x: Tensor, keys: Sequence[Tensor | Non
 
 rule("index.Tensor", is_checked=True)(partial(_index, True))
 rule("_unsafe_index")(partial(_index, False))  # Resampling is traced as this.
+rule("embedding", is_checked=True)(lambda out, table, key, *_: _looked_up(out, table, {0: key}))
 
 
-@rule("embedding", is_checked=True)
-def _embedding(out: Result, table: Tensor, key: Tensor, *_: Any) -> Tensor:
-    return _looked_up(out, table, {0: key})
-
-
-def _require_axes(*tensors: Tensor) -> None:
-    if not all(each.shape for each in tensors):
+def _require_axes(*operands: Tensor) -> None:
+    if not all(each.shape for each in operands):
         raise Unsupported("it takes a tensor without axes")
 
 
 @rule("index_select.default", is_checked=True)
 def _index_select(out: Result, x: Tensor, axis: int, key: Tensor) -> Tensor:
     _require_axes(x)
-    return _looked_up(out, x, {axis % len(x.shape): reshape(key, [key.numel])})
+    return _looked_up(out, x, {axis % len(x.shape): tensors.reshape(key, [key.numel])})
 
 
 @rule("gather.default", is_checked=True)

@@ -232,10 +232,8 @@ def _fill(out: Result, value: Any) -> Tensor:
     return tensors.filled(out.shape, value, out.dtype)
 
 
-rule("zeros", "zeros_like", "new_zeros", "zero")(lambda out, *_: _fill(out, 0))
-rule("empty.memory_format", "empty_like", "new_empty", "new_empty_strided")(
-    lambda out, *_: _fill(out, 0)
-)
+_EMPTY = "empty.memory_format", "empty_like", "new_empty", "new_empty_strided"
+rule("zeros", "zeros_like", "new_zeros", "zero", *_EMPTY)(lambda out, *_: _fill(out, 0))
 rule("ones", "ones_like", "new_ones")(lambda out, *_: _fill(out, 1))
 rule("scalar_tensor")(lambda out, value, *_: _fill(out, value))
 rule("full", "full_like", "fill")(lambda out, _, value, *__: _fill(out, value))

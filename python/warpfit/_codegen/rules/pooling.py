@@ -1,7 +1,7 @@
 """Lowers pooling and its gradients. Each element is one thread's short loop over a window."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -68,7 +68,11 @@ class AdaptiveWindow(NamedTuple):
 Windows = Sequence[Window | AdaptiveWindow]
 
 
-def _windows(x: Tensor, rank: int, taps: Any, stride: Any, *rest: Any) -> list[Window]:
+def _windows(x: Tensor, y: Tensor | Result, rank: int, settings: Sequence[Any]) -> list[Any]:
+    """Returns the windows that make y. Only an adaptive op has one setting, which is y's size."""
+    if len(settings) == 1:
+        return [*map(_adaptive_window, x.shape[-rank:], y.shape[-rank:])]
+    taps, stride, *rest = settings
     settings = [[each] if isinstance(each, int) else each for each in (taps, stride or taps, *rest)]
     if not x.dtype.is_floating_point or not all(type(n) is int for ns in settings for n in ns):
         raise Unsupported("it pools integers, or its window varies")
@@ -78,26 +82,10 @@ def _windows(x: Tensor, rank: int, taps: Any, stride: Any, *rest: Any) -> list[W
     ]
 
 
-def _adaptive_windows(x: Tensor, out: Result, rank: int) -> Windows:
-    pairs = list(zip(x.shape[-rank:], out.shape[-rank:], strict=True))
-    if not all(type(size) is int for pair in pairs for size in pair):
+def _adaptive_window(size: Size, outputs: Size) -> Window | AdaptiveWindow:
+    if type(size) is not int or type(outputs) is not int:
         raise Unsupported("its window varies")
-    return [
-        AdaptiveWindow(size, outputs) if size % outputs else Window(size, *[size // outputs] * 2)
-        for size, outputs in pairs
-    ]
-
-
-def _over_windows(
-    shape: Sequence[Size],
-    inputs: tuple[Tensor, ...],
-    taps: Sequence[int],
-    element: Callable[[Read, Position, Sequence[Axis]], Scalar],
-    dtype: torch.dtype = torch.float32,
-) -> Tensor:
-    axes = [Axis(count) for count in taps]
-    formula = lambda read, at: element(read, at, axes)  # noqa: E731
-    return Tensor(tuple(shape), dtype, inputs, formula, window=math.prod(taps))
+    return AdaptiveWindow(size, outputs) if size % outputs else Window(size, *[size // outputs] * 2)
 
 
 def _taps(windows: Windows, at: Position, taps: Sequence[Index]) -> tuple[Position, Scalar]:
@@ -112,8 +100,9 @@ def _taps(windows: Windows, at: Position, taps: Sequence[Index]) -> tuple[Positi
 
 def _pool(x: Tensor, out: Result, windows: Windows, reducer: str) -> Tensor:
     taps, rank, is_placed = [each.taps for each in windows], len(windows), reducer.startswith("Arg")
+    axes = [Axis(count) for count in taps]
 
-    def element(read: Read, at: Position, axes: Sequence[Axis]) -> Scalar:
+    def element(read: Read, at: Position) -> Scalar:
         position, exists = _taps(windows, at, [Index.of(axis) for axis in axes])
         value = read(x, position)
         place = flattened(position[-rank:], x.shape[-rank:])
@@ -130,10 +119,13 @@ def _pool(x: Tensor, out: Result, windows: Windows, reducer: str) -> Tensor:
             unfolded = tensors.view(x, shape, lambda at: locate(at)[0])
             reduced = tensors.reduce(unfolded, range(len(out.shape), len(shape)), reducer)[0]
             return tensors.reshape(reduced, out.shape)
-    return _over_windows(out.shape, (x,), taps, element, torch.int64 if is_placed else x.dtype)
+    dtype = torch.int64 if is_placed else x.dtype
+    return Tensor(out.shape, dtype, (x,), element, window=math.prod(taps))
 
 
-def _divided_by_counts(x: Tensor, windows: Windows, counts_padding: bool, divisor: Any) -> Tensor:
+def _divided_by_counts(
+    x: Tensor, windows: Windows, counts_padding: bool = False, divisor: Any = None
+) -> Tensor:
     if divisor == 0:
         raise Unsupported("its divisor is 0")
 
@@ -146,33 +138,23 @@ def _divided_by_counts(x: Tensor, windows: Windows, counts_padding: bool, diviso
 
 
 def _max_pool(rank: int, out: Result, x: Tensor, *settings: Any) -> Sequence[Tensor]:
-    windows = _windows(x, rank, *settings[:4])
+    windows = _windows(x, out, rank, settings[:4])
     return _pool(x, out, windows, "Max"), _pool(x, out, windows, "ArgMax")
 
 
 def _average_pool(rank: int, out: Result, x: Tensor, *settings: Any) -> Tensor:
-    windows = _windows(x, rank, *settings[:3])
+    windows = _windows(x, out, rank, settings[:3])
     sums = _pool(tensors.retyped(x, torch.float32), out, windows, "Sum")
     return _divided_by_counts(sums, windows, *settings[4:])
-
-
-def _adaptive_max_pool(rank: int, out: Result, x: Tensor, _: Any) -> Sequence[Tensor]:
-    windows = _adaptive_windows(x, out, rank)
-    return _pool(x, out, windows, "Max"), _pool(x, out, windows, "ArgMax")
-
-
-def _adaptive_average_pool(rank: int, out: Result, x: Tensor, _: Any) -> Tensor:
-    windows = _adaptive_windows(x, out, rank)
-    sums = _pool(tensors.retyped(x, torch.float32), out, windows, "Sum")
-    return _divided_by_counts(sums, windows, False, None)
 
 
 def _spread(out: Result, grad: Tensor, windows: Sequence[Window], places: Tensor | None) -> Tensor:
     """Gathers for each input the gradients of the windows that cover it, so it needs no atomics."""
     rank = len(windows)
     spans = [(each.taps - 1) * each.dilation + 1 for each in windows]
+    axes = [Axis(-(-span // each.stride)) for span, each in zip(spans, windows, strict=True)]
 
-    def element(read: Read, at: Position, axes: Sequence[Axis]) -> Scalar:
+    def element(read: Read, at: Position) -> Scalar:
         position, covers = list(at[:-rank]), ALWAYS
         for axis, (window, back) in enumerate(zip(windows, map(Index.of, axes), strict=True)):
             padded = at[axis - rank] + window.padding
@@ -185,25 +167,23 @@ def _spread(out: Result, grad: Tensor, windows: Sequence[Window], places: Tensor
             value = where(equal(read(places, tuple(position)), own), value, 0)
         return result(fold("Sum", axes, covers, value), "first")
 
-    covering = [-(-span // each.stride) for span, each in zip(spans, windows, strict=True)]
-    return _over_windows(out.shape, (grad, *filter(None, [places])), covering, element)
+    inputs = (grad,) if places is None else (grad, places)
+    return Tensor(out.shape, torch.float32, inputs, element, window=math.prod(a.size for a in axes))
 
 
 def _max_pool_backward(rank: int, out: Result, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    return _spread(out, grad, _windows(x, rank, *settings[:4]), settings[-1])
+    return _spread(out, grad, _windows(x, grad, rank, settings[:4]), settings[-1])
 
 
 def _average_pool_backward(
     rank: int, out: Result, grad: Tensor, x: Tensor, *settings: Any
 ) -> Tensor:
-    windows = _windows(x, rank, *settings[:3])
+    windows = _windows(x, grad, rank, settings[:3])
     return _spread(out, _divided_by_counts(grad, windows, *settings[4:]), windows, None)
 
 
 for _rank in (2, 3):
-    rule(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    rule(f"max_pool{_rank}d_with_indices", f"adaptive_max_pool{_rank}d")(partial(_max_pool, _rank))
     rule(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_backward, _rank))
-    rule(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
+    rule(f"avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(partial(_average_pool, _rank))
     rule(f"avg_pool{_rank}d_backward")(partial(_average_pool_backward, _rank))
-    rule(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
-    rule(f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_average_pool, _rank))

@@ -14,7 +14,7 @@ from warpfit._codegen.scalars import Scalar, call, constant, where
 from warpfit._codegen.sizes import Size, divided, hint, product
 from warpfit._codegen.tensors import Tensor, Unsupported, as_stored, pointwise, reduce, reshape
 
-Axes = int | Sequence[int] | None
+Axes = int | Sequence[int] | torch.dtype | None
 
 # A row's scan is the work of one warp, so long ones must be many to fill a GPU.
 _MOST_TERMS_OF_FEW_SCANS, _FEWEST_LONG_SCANS = 2048, 2048
@@ -22,6 +22,7 @@ _MOST_TERMS_OF_FEW_SCANS, _FEWEST_LONG_SCANS = 2048, 2048
 
 def _axes(x: Tensor, axes: Axes) -> list[int]:
     """Lists the axes from 0 up. None or an empty list stands for all."""
+    axes = None if isinstance(axes, torch.dtype) else axes  # An overload may have no axes.
     named = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
     return sorted(axis % len(x.shape) for axis in named) if x.shape else []
 
@@ -39,52 +40,43 @@ def _cast_first(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else pointwise(lambda v: v.held_in(dtype), x, dtype=dtype)
 
 
-def _truth(out: Result) -> Result:
-    """Makes it bool. Of uint8, `any` and `all` give uint8, but still only 0 or 1."""
-    return out._replace(dtype=torch.bool)
-
-
-def _plain(name: str, out: Result, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
-    axes = None if isinstance(axes, torch.dtype) else axes
+def _plain(name: str, out: Result, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
     return _reduced(name, _cast_first(x, out.dtype), axes)
+
+
+def _of_truths(name: str, out: Result, *args: Any) -> Tensor:
+    """Reduces as bool. Of uint8, `any` and `all` give uint8, but still only 0 or 1."""
+    return _plain(name, out._replace(dtype=torch.bool), *args)
+
+
+def _extreme(name: str, out: Result, x: Tensor, axis: Axes, _: bool) -> tuple[Tensor, Tensor]:
+    # Most callers drop the positions, and the values alone are much cheaper.
+    return _reduced(name, x, axis), reduce(as_stored(x), _axes(x, axis), f"Arg{name}")[1]
 
 
 rule("sum", "prims.sum")(partial(_plain, "Sum"))
 rule("prod")(partial(_plain, "Product"))
 rule("amax", "max.default")(partial(_plain, "Max"))
 rule("amin", "min.default")(partial(_plain, "Min"))
-rule("any.default", "any.dim")(lambda out, *args: _plain("Max", _truth(out), *args))
-rule("all.default", "all.dim")(lambda out, *args: _plain("Min", _truth(out), *args))
-rule("argmax")(lambda out, x, axis, _: reduce(as_stored(x), _axes(x, axis), "ArgMax")[1])
-rule("argmin")(lambda out, x, axis, _: reduce(as_stored(x), _axes(x, axis), "ArgMin")[1])
-
-
-def _extreme(name: str, out: Result, x: Tensor, axis: int, _: bool) -> tuple[Tensor, Tensor]:
-    # Most callers drop the positions, and the values alone are much cheaper.
-    return _reduced(name, x, axis), reduce(as_stored(x), _axes(x, axis), f"Arg{name}")[1]
-
-
+rule("any.default", "any.dim")(partial(_of_truths, "Max"))
+rule("all.default", "all.dim")(partial(_of_truths, "Min"))
 rule("max.dim")(partial(_extreme, "Max"))
 rule("min.dim")(partial(_extreme, "Min"))
+rule("argmax")(lambda *args: _extreme("Max", *args)[1])
+rule("argmin")(lambda *args: _extreme("Min", *args)[1])
 
 
 @rule("mean")
-def _mean(out: Result, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
-    axes = None if isinstance(axes, torch.dtype) else axes
+def _mean(out: Result, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
     return pointwise(lambda total: total / _count(x, axes), _plain("Sum", out, x, axes))
 
 
-def _variance_and_mean(x: Tensor, axes: Axes, correction: Any = 0) -> tuple[Tensor, Tensor]:
+def _variance_and_mean(x: Tensor, axes: Axes, correction: Any = 0, *_: Any) -> Sequence[Tensor]:
     mean, squares = reduce(x, _axes(x, axes), "Moments")
     count = _count(x, axes)
     if correction != 0:
         count = maximum(count - (1 if correction is None else correction), 0)
     return pointwise(lambda total: total / count, squares), mean
-
-
-@rule("var_mean.correction")
-def _var_mean(out: Result, x: Tensor, axes: Axes, correction: Any, *_: Any) -> Sequence[Tensor]:
-    return _variance_and_mean(x, axes, correction)
 
 
 @rule("std_mean.correction")
@@ -93,7 +85,8 @@ def _std_mean(out: Result, x: Tensor, axes: Axes, correction: Any, *_: Any) -> S
     return pointwise(sqrt, variance), mean
 
 
-rule("var.correction", "prims.var")(lambda *args: _var_mean(*args)[0])
+rule("var_mean.correction")(lambda out, *args: _variance_and_mean(*args))
+rule("var.correction", "prims.var")(lambda out, *args: _variance_and_mean(*args)[0])
 rule("std.correction")(lambda *args: _std_mean(*args)[0])
 
 
@@ -184,12 +177,11 @@ def _log_softmax_backward(out: Result, grad: Tensor, y: Tensor, axis: int, _: An
 # ---- Norms ----
 
 
-def _scale(variance: Tensor, eps: float) -> Tensor:
-    return pointwise(lambda v: rsqrt(v + eps), variance)
-
-
-def _normalised(x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
-    return pointwise(lambda v, m, s: (v - m) * s, x, mean, scale)
+def _normalised(x: Tensor, statistics: Sequence[Tensor], eps: float) -> Sequence[Tensor]:
+    """Returns the result, the mean and the scale, from the variance and the mean."""
+    variance, mean = statistics
+    scale = pointwise(lambda v: rsqrt(v + eps), variance)
+    return pointwise(lambda v, m, s: (v - m) * s, x, mean, scale), mean, scale
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -197,17 +189,12 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if bias is None else pointwise(lambda v, b: v + b, x, bias)
 
 
-def _by_channel(x: Tensor, values: Tensor | None) -> Any:
-    return values and tensors.by_channel(values, x)
-
-
 @rule("native_layer_norm")
 def _layer_norm(
     out: Result, x: Tensor, row: Sequence[Size], weight: Any, bias: Any, eps: float
 ) -> Sequence[Tensor]:
-    variance, mean = _variance_and_mean(x, range(-len(row), 0))
-    scale = _scale(variance, eps)
-    return _affine(_normalised(x, mean, scale), weight, bias), mean, scale
+    y, *kept = _normalised(x, _variance_and_mean(x, range(-len(row), 0)), eps)
+    return _affine(y, weight, bias), *kept
 
 
 @rule("_fused_rms_norm")
@@ -228,18 +215,14 @@ def _group_norm(out: Result, x: Tensor, weight: Any, bias: Any, *rest: Any) -> S
     if (members := divided(x.shape[1], groups)) is None:
         raise Unsupported("its number of channels varies")
     grouped = reshape(x, [x.shape[0], groups, members, *x.shape[2:]])
-    variance, mean = _variance_and_mean(grouped, range(2, len(grouped.shape)))
-    scale = _scale(variance, eps)
-    y = reshape(_normalised(grouped, mean, scale), x.shape)
-    return _affine(y, _by_channel(x, weight), _by_channel(x, bias)), mean, scale
+    y, *kept = _normalised(grouped, _variance_and_mean(grouped, range(2, len(grouped.shape))), eps)
+    y = reshape(y, x.shape)
+    return _affine(y, tensors.by_channel(weight, x), tensors.by_channel(bias, x)), *kept
 
 
-def _batch_norm(
-    x: Tensor, weight: Any, bias: Any, variance: Tensor, mean: Tensor, eps: float
-) -> Sequence[Tensor]:
-    scale = _scale(variance, eps)
-    y = _affine(_normalised(x, mean, scale), _by_channel(x, weight), _by_channel(x, bias))
-    return y, mean, scale
+def _batch_norm(x: Tensor, weight: Any, bias: Any, statistics: Any, eps: float) -> Sequence[Tensor]:
+    y, *kept = _normalised(x, statistics, eps)
+    return _affine(y, tensors.by_channel(weight, x), tensors.by_channel(bias, x)), *kept
 
 
 def _all_but_channels(x: Tensor) -> list[int]:
@@ -249,13 +232,13 @@ def _all_but_channels(x: Tensor) -> list[int]:
 @rule("_native_batch_norm_legit_no_training")
 def _frozen_batch_norm(out: Result, x: Tensor, *args: Any) -> Sequence[Tensor]:
     weight, bias, mean, variance, _, eps = args
-    return _batch_norm(x, weight, bias, _by_channel(x, variance), _by_channel(x, mean), eps)
+    return _batch_norm(x, weight, bias, [tensors.by_channel(v, x) for v in (variance, mean)], eps)
 
 
 @rule("_native_batch_norm_legit.no_stats")
 def _unrecorded_batch_norm(out: Result, x: Tensor, *args: Any) -> Sequence[Tensor]:
     weight, bias, _, _, eps = args
-    return _batch_norm(x, weight, bias, *_variance_and_mean(x, _all_but_channels(x)), eps)
+    return _batch_norm(x, weight, bias, _variance_and_mean(x, _all_but_channels(x)), eps)
 
 
 @rule("_native_batch_norm_legit_functional")
@@ -270,4 +253,4 @@ def _recorded_batch_norm(out: Result, x: Tensor, *args: Any) -> Sequence[Tensor]
         pointwise(lambda a, b: (1 - momentum) * a + momentum * b, old, reshape(new, old.shape))
         for old, new in ((running_mean, mean), (running_variance, unbiased))
     ]
-    return *_batch_norm(x, weight, bias, variance, mean, eps), *updated
+    return *_batch_norm(x, weight, bias, (variance, mean), eps), *updated

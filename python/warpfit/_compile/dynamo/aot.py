@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from warpfit._codegen.eager_layouts import storages
 from warpfit._codegen.scalars import C_TYPES
-from warpfit._compat import pytree
 from warpfit._compat.aot import get_decompositions
 from warpfit._compat.schemas import SET_GRAD_ENABLED, is_mutable
-from warpfit._compat.tensors import PLAIN_TYPES
+from warpfit._compat.tensors import KERNEL_DTYPES, PLAIN_TYPES
 from warpfit._ir.graph import aten, calls
+from warpfit._ir.plan import leaves
 from warpfit._ir.running import is_autocast_enabled
 
 # Ops without a rule, which PyTorch itself can write in terms of ops that have one.
@@ -22,8 +23,7 @@ _DECOMPOSED = """
     elu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward
     mish_backward softplus_backward _prelu_kernel_backward glu glu_backward
     log_sigmoid_forward log_sigmoid_backward hardshrink softshrink logit logit_backward
-    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss
-    huber_loss_backward binary_cross_entropy_with_logits soft_margin_loss xlogy logaddexp
+    mse_loss_backward smooth_l1_loss_backward huber_loss_backward xlogy logaddexp
     nan_to_num frac isposinf isneginf sinc deg2rad rad2deg nansum
     norm _weight_norm_interface reflection_pad1d reflection_pad2d reflection_pad3d
     replication_pad1d replication_pad2d replication_pad3d
@@ -42,27 +42,24 @@ _LOSSES = "soft_margin_loss mse_loss smooth_l1_loss huber_loss binary_cross_entr
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Returns the table of decompositions that a trace applies."""
     table: dict[Any, Callable[..., Any]] = {}
-    for text, needs_floats in ((_DECOMPOSED, True), (_DECOMPOSED_IN_ANY_DTYPE, False)):
-        ops = [getattr(aten, name) for name in text.split() if hasattr(aten, name)]
+    for names, covered in (
+        (_DECOMPOSED, {*KERNEL_DTYPES}),  # PyTorch may refuse them integers.
+        (_DECOMPOSED_IN_ANY_DTYPE, {*C_TYPES}),
+        (_LOSSES, {*KERNEL_DTYPES} - {torch.float16}),
+    ):
+        ops = [getattr(aten, name) for name in names.split() if hasattr(aten, name)]
         for op, function in get_decompositions(ops).items():
-            table[op] = functools.partial(_where_covered, function, needs_floats)
-    for op in get_decompositions([getattr(aten, name) for name in _LOSSES.split()]):
-        table[op] = functools.partial(_unless_f16, table[op])
+            table[op] = functools.partial(_where_covered, function, covered)
     return table
 
 
-def _unless_f16(decomposition: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    return NotImplemented if x.dtype == torch.float16 else decomposition(x, *args, **kwargs)
-
-
 def _where_covered(
-    decomposition: Callable[..., Any], needs_floats: bool, /, *args: Any, **kwargs: Any
+    decomposition: Callable[..., Any], covered: set[torch.dtype], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Leaves an op whole in a dtype that kernels do not take, or that PyTorch may refuse."""
-    dtypes = [each.dtype for each in pytree.tree_leaves(args) if isinstance(each, Tensor)]
-    if not C_TYPES.keys() >= {*dtypes} or (needs_floats and not dtypes[0].is_floating_point):
-        return NotImplemented
-    return decomposition(*args, **kwargs)
+    """Leaves an op whole unless kernels take all its dtypes, and the first one is `covered`."""
+    dtypes = [each.dtype for each in leaves(args, Tensor)]
+    is_covered = C_TYPES.keys() >= {*dtypes} and covered >= {*dtypes[:1]}
+    return decomposition(*args, **kwargs) if is_covered else NotImplemented
 
 
 def arity(module: fx.GraphModule) -> tuple[int, int]:
@@ -85,11 +82,6 @@ def is_plain(module: fx.GraphModule, traced: fx.GraphModule, inputs: Sequence[An
         and not any(is_mutable(node.target) for node in traced.graph.nodes)
         # A wrapper marks the sizes that vary, and makes aliases again with their history.
         and all(isinstance(x, Tensor) and all(type(n) is int for n in x.shape) for x in made)
-        and len(_storages(given + made)) == len(_storages(given)) + len(made)
+        and len(storages(given + made)) == len(storages(given)) + len(made)
         and not any(calls(node, SET_GRAD_ENABLED) for node in module.graph.nodes)
     )
-
-
-def _storages(values: Sequence[Any]) -> set[torch.UntypedStorage]:
-    tensors = (each for each in values if isinstance(each, Tensor))
-    return {each.untyped_storage() for each in tensors if each.layout == torch.strided}

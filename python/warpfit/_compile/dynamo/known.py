@@ -55,7 +55,8 @@ def _rewritten(module: fx.GraphModule, inputs: Sequence[Any], fake_mode: Any) ->
         torch.set_grad_enabled(with_gradients),
     ):
         traced = make_fx(module, pre_dispatch=True)(*map(_stand_in, inputs))
-    originals = dict(zip(_inputs(traced.graph), _inputs(module.graph), strict=True))
+    placeholders = (each.graph.find_nodes(op="placeholder") for each in (traced, module))
+    originals: dict[Node, Node] = dict(zip(*placeholders, strict=True))
     hidden = _hide_foreign(traced.graph, with_gradients)
     pipelines.run(pipelines.DYNAMO, traced.graph)
     for node, target in hidden.items():
@@ -65,10 +66,6 @@ def _rewritten(module: fx.GraphModule, inputs: Sequence[Any], fake_mode: Any) ->
     rebuilt = fx.GraphModule(traced, _rebuilt(traced.graph, originals))
     dynamo.copy_sources(module, rebuilt)
     return rebuilt
-
-
-def _inputs(graph: fx.Graph) -> list[Node]:
-    return list(graph.find_nodes(op="placeholder"))
 
 
 def _stand_in(example: Any) -> Any:

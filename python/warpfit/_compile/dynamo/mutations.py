@@ -14,25 +14,23 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from warpfit._codegen.eager_layouts import hint, layouts, order_of
+from warpfit._codegen.eager_layouts import hint, layouts, order_of, storages
+from warpfit._codegen.sizes import dense_strides, extent
 from warpfit._compat import pytree
 from warpfit._compat.tensors import has_storage, version
 from warpfit._compile.dynamo.overrides import passes_on
 from warpfit._core.errors import Declined
+from warpfit._ir.graph import insert
 
 
 def correct_layouts(module: fx.GraphModule) -> None:
     """Has each new tensor lie as eager's, so that its views, copies and errors are eager's too."""
-    graph = module.graph
-    for node, real in layouts(graph, _value).items():
-        node.meta["order"], x = order_of(real), _example(node)
-        given = pytree.tree_leaves([_value(each) for each in _operands(node)])
-        shared = {each.untyped_storage() for each in given if isinstance(each, Tensor)}
-        is_new = x is not None and x.untyped_storage() not in shared and not passes_on(node)
-        if x is not None and is_new and _is_dense(real) and not _lies_in(x, order_of(real)):
-            with graph.inserting_after(node):
-                laid = graph.call_function(_laid_out, (node, order_of(real)))
-            laid.meta.update(node.meta)
+    for node, real in layouts(module.graph, _value).items():
+        order = node.meta["order"] = order_of(real)
+        x, given = _example(node), storages([*map(_value, _operands(node))])
+        is_new = x is not None and x.untyped_storage() not in given and not passes_on(node)
+        if x is not None and is_new and _is_dense(real) and not _lies_in(x, order):
+            laid = _lay_out(node, order, before=node.next)
             node.replace_all_uses_with(laid, partial(operator.is_not, laid))
     module.recompile()
 
@@ -49,15 +47,18 @@ def keep_layouts(module: fx.GraphModule, original: fx.GraphModule) -> None:
     ends = [*map(_example, original.graph.find_nodes(op="placeholder")), *examples]
     memory = _memory(original)
     holders = Counter(memory(x) for x in ends if x is not None)
-    graph, output = module.graph, module.graph.output_node()
+    output = module.graph.output_node()
     for node, first, x in zip(_results(module), _results(original), examples, strict=True):
         if x is not None and x.dim() > 1 and _is_dense(x) and holders[memory(x)] == 1:
             order = first.meta.get("order") or order_of(x)
-            with graph.inserting_before(output):
-                laid = graph.call_function(_laid_out, (node, order))
-            laid.meta.update(node.meta)
-            output.replace_input_with(node, laid)
+            output.replace_input_with(node, _lay_out(node, order, before=output))
     module.recompile()
+
+
+def _lay_out(node: fx.Node, order: list[int], before: fx.Node) -> fx.Node:
+    laid = insert(before, _laid_out, node, order, like=None)
+    laid.meta.update(node.meta)
+    return laid
 
 
 def _laid_out(x: Tensor, order: list[int]) -> Tensor:
@@ -169,15 +170,10 @@ def _is_plain(x: Any) -> bool:
 
 
 def _is_dense(x: Tensor) -> bool:
-    step = 1
-    for axis in reversed(order_of(x)):
-        size = hint(x.shape[axis])
-        if size == 0 or (size > 1 and hint(x.stride(axis)) != step):
-            return False
-        step *= size
-    return True
+    shape = [*map(hint, x.shape)]
+    triples = zip(shape, x.stride(), dense_strides(shape, order_of(x)), strict=True)
+    return 0 not in shape and all(size == 1 or hint(own) == dense for size, own, dense in triples)
 
 
 def _span(x: Tensor) -> range:
-    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * bool(x.numel()))
+    return range(x.data_ptr(), x.data_ptr() + extent(x.shape, x.stride()) * x.itemsize)

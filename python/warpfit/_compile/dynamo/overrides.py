@@ -24,21 +24,18 @@ _RESIZERS = {
 }
 
 
-def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+def _dropout(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Gives the input itself where nothing is dropped. A trace would give a copy."""
-    if _is_idle(input, p, training):
+    if _is_idle(input, *args, **kwargs):
         return input
-    return functional.dropout(input, p, training, inplace)
+    kwargs.pop("train", None)  # ATen's name for `training`, which is true here.
+    return functional.dropout(input, *args, **kwargs)
 
 
 def _is_idle(
     input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False, train: Any = True
 ) -> bool:
     return not (training and train) or (isinstance(p, int | float) and p == 0)
-
-
-def _native_dropout(input: Tensor, p: Any, train: bool) -> Tensor:
-    return _dropout(input, p, train)
 
 
 def _zero(x: Tensor) -> Tensor:
@@ -81,14 +78,9 @@ def _is_whole(size: int | torch.SymInt, factor: Any) -> bool:
 
 @torch.library.custom_op("warpfit::resized", mutates_args=())
 def _resized(x: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
-    found: Tensor = getattr(aten, op).default(x, shape[2:], *_parsed(settings))
-    return found
-
-
-@torch.library.custom_op("warpfit::resized_gradient", mutates_args=())
-def _resized_gradient(grad: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
-    backward = getattr(aten, f"{op}_backward").default
-    found: Tensor = backward(grad, grad.shape[2:], shape, *_parsed(settings))
+    """Runs one of ATen's resizes, or its backward pass, for a result of that shape."""
+    sizes = (x.shape[2:], shape) if op.endswith("_backward") else (shape[2:],)
+    found: Tensor = getattr(aten, op).default(x, *sizes, *_parsed(settings))
     return found
 
 
@@ -100,21 +92,20 @@ def _laid_alike(x: Tensor, op: str, shape: Sequence[int], settings: str) -> Tens
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, op, _, settings = inputs
-    ctx.call = op, x.shape, settings
+    ctx.call = f"{op}_backward", x.shape, settings
 
 
 _parsed = functools.cache(ast.literal_eval)
 _resized.register_fake(_laid_alike)
-_resized_gradient.register_fake(_laid_alike)
 _resized.register_autograd(
-    lambda ctx, grad: (_resized_gradient(grad, *ctx.call), None, None, None), setup_context=_keep
+    lambda ctx, grad: (_resized(grad, *ctx.call), None, None, None), setup_context=_keep
 )
 
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
     functional.dropout: _dropout,
-    torch.dropout: _native_dropout,
-    aten.dropout: _native_dropout,
-    aten.dropout.default: _native_dropout,
+    torch.dropout: _dropout,
+    aten.dropout: _dropout,
+    aten.dropout.default: _dropout,
     functional.interpolate: _interpolate,
     functional.upsample: _interpolate,
     functional.upsample_nearest: _interpolate,
@@ -146,7 +137,7 @@ def put_into(module: fx.GraphModule) -> None:
 
 def passes_on(node: fx.Node) -> bool:
     """Tells whether it gives its input itself, though Dynamo's run of the graph has copied that."""
-    is_dropout = _OVERRIDES.get(node.target, node.target) in (_dropout, _native_dropout)
+    is_dropout = _OVERRIDES.get(node.target, node.target) is _dropout
     return is_dropout and _is_idle(*node.args, **node.kwargs)
 
 

@@ -10,17 +10,17 @@ import torch
 from torch import fx
 
 from warpfit._codegen import kernels
-from warpfit._codegen.autotune import Match
+from warpfit._codegen.autotune import Match, Side, scratch_runs
 from warpfit._codegen.calls import PLAIN_FORMS, Call
-from warpfit._codegen.compiling import scratch_runs
 from warpfit._codegen.eligibility import arguments_of
+from warpfit._codegen.loop_nests import LoopNest
 from warpfit._codegen.lowering import Lowering, Role
-from warpfit._codegen.schedule import Contest, Kernel, schedule
+from warpfit._codegen.schedule import Contest, Step, schedule
 from warpfit._codegen.scripts import Launch, Script
 from warpfit._codegen.sources import MOST_NARROW_INDEX
 from warpfit._compat import pytree
 from warpfit._compat.fake_tensors import unset_fake_temporarily
-from warpfit._compat.schemas import OpOverload, schema
+from warpfit._compat.schemas import OpOverload, is_random, schema
 from warpfit._core import ledger, runtime
 from warpfit._core.errors import Error, FrozenError
 from warpfit._core.report import counted
@@ -41,7 +41,7 @@ class Program:
     _boxed_call = True  # That is how AOTAutograd is told.
 
     def __init__(self, module: fx.GraphModule, role: Role, subject: str) -> None:
-        self.steps: list[Call | Launch] = []
+        self.steps: Side = []
         self.refusal = ""
         self._module, self._role, self._subject = module, role, subject
         self._rows: list[tuple[ledger.Entry, int]] = []
@@ -95,12 +95,10 @@ class Program:
         runtime.require(device)
         steps = schedule(self.lowering)
 
-        def planned(step: Call | Kernel | Contest) -> Call | Launch | Match:
+        def planned(step: Step) -> Call | Launch | Match:
             if isinstance(step, Contest):
                 return Match(step, device, is_alone=len(steps) < _FEWEST_REPLAYED)
-            return (
-                Launch(kernels.write(step.nest), step.writes) if isinstance(step, Kernel) else step
-            )
+            return Launch(kernels.write(step), step.writes) if isinstance(step, LoopNest) else step
 
         return [planned(step) for step in steps]
 
@@ -109,26 +107,22 @@ class Program:
             if self._run == self._first_run:
                 run = self._load()
                 results = run(inputs)
-                self._run = self._replayed(run)
+                if self.is_replayable:
+                    run = Replayed.of(run, self.lowering.device, self.updated)
+                self._run = run
                 self._report()
                 return results
         return self._run(inputs)
 
+    def _steps(self, chosen: Callable[[Match], Side]) -> Side:
+        sides = (chosen(step) if isinstance(step, Match) else [step] for step in self._plan)
+        return [step for side in sides for step in side]
+
     def _load(self) -> Run:
         lowering = self.lowering
-        candidates = (
-            each
-            for step in self._plan
-            for each in (step.candidates() if isinstance(step, Match) else [step])
-        )
-        launches = [each for each in candidates if isinstance(each, Launch)]
+        launches = [each for each in self._steps(Match.candidates) if isinstance(each, Launch)]
         compile_side_by_side(partial(scratch_runs, launches, lowering.device), lowering.device)
-        unknowns = lowering.unknowns.all.values()
-        self.steps = [
-            each
-            for step in self._plan
-            for each in (step.winner(unknowns) if isinstance(step, Match) else [step])
-        ]
+        self.steps = self._steps(lambda match: match.winner(lowering.unknowns.all.values()))
         self.script = Script(
             self.steps,
             lowering.inputs,
@@ -156,9 +150,6 @@ class Program:
             and all(map(_can_be_captured, self._module.graph.nodes))
         )
 
-    def _replayed(self, run: Run) -> Run:
-        return Replayed.of(run, self.lowering.device, self.updated) if self.is_replayable else run
-
     def _report(self) -> None:
         launches = sum(isinstance(step, Launch) for step in self.steps)
         calls = [step for step in self.steps if isinstance(step, Call)]
@@ -168,10 +159,9 @@ class Program:
         if library := sum(not step.reason for step in calls) - len(known):
             parts.append(counted(library, "library call"))
         left = Counter((op_name(step.target), step.reason) for step in calls if step.reason)
-        self._rows = [(ledger.replaced(self._subject, ", ".join(parts)), 1)] * bool(
-            launches or known
-        )
-        self._rows += [(ledger.left(*row), count) for row, count in left.items()]
+        row = ledger.replaced(self._subject, ", ".join(parts))
+        self._rows = [(row, 1)] if launches or known else []
+        self._rows += [(ledger.left(*each), count) for each, count in left.items()]
 
     def _give_up(self, cause: Exception) -> None:
         reason = ledger.decline(self._subject, cause, calls=0)
@@ -201,7 +191,7 @@ def _can_be_captured(node: fx.Node) -> bool:
         return False
     # A graph would go on using the number that the host drew during the capture.
     first = next(iter(pytree.tree_leaves(node.meta.get("val"))), None)
-    if torch.Tag.nondeterministic_seeded in target.tags and getattr(first, "is_cpu", False):
+    if is_random(target) and getattr(first, "is_cpu", False):
         return False
     # Attention keeps its dropout's seed on the host or on the device, as it is captured or not,
     # and a recurrent layer keeps a state of its own.
