@@ -72,15 +72,21 @@ class Index:
     def step(self, atom: Atom) -> Size:
         return next((step for each, step in self.terms if each == atom), 0)
 
+    @cached_property
+    def ordered(self) -> list[tuple[Atom, Size]]:
+        """Lists the terms, outermost first. A set's order would give each process its own text."""
+        ranks = {atom: (-abs(hint(step)), hint(_bounds(atom)[1])) for atom, step in self.terms}
+        return sorted(self.terms, key=lambda term: ranks[term[0]])
+
     def nested(self) -> Iterator["Index"]:
         """Yields itself, and every index that it divides."""
         yield self
-        for atom, _ in self.terms:
+        for atom, _ in self.ordered:
             if isinstance(atom, Division):
                 yield from atom.of.nested()
 
     def atoms(self) -> Iterator[Atom]:
-        return (atom for index in self.nested() for atom, _ in index.terms)
+        return (atom for index in self.nested() for atom, _ in index.ordered)
 
     @cached_property
     def axes(self) -> frozenset[Axis]:

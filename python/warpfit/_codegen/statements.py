@@ -202,7 +202,7 @@ class Statements:
     def index(self, index: Index) -> str:
         terms = [
             (-abs(hint(step)), self._atom(atom), step)
-            for atom, step in index.terms
+            for atom, step in index.ordered
             if atom not in self._order.dropped
         ]
         parts = [

@@ -26,6 +26,13 @@ def test_look_ups_join_the_kernel_that_reads_them(device):
     assert (len(programs.launches), programs.calls) == (1, [])
 
 
+def test_several_look_ups_in_one_read_give_the_same_text_every_time(device):
+    """Another text would miss the cache, which is an error in the `frozen` mode."""
+    x, keys = torch.randn(4, 5, 6, 7, device=device), torch.randint(4, (4, 3), device=device)
+    runs = [check(lambda x, *keys: x[keys], x, *map(torch.clone, keys)) for _ in range(4)]
+    assert len({launch.source.text for each in runs for launch in each.launches}) == 1
+
+
 def test_a_loss_stores_no_log_probabilities(device):
     logits, labels = torch.randn(9, 40, device=device), torch.randint(40, (9,), device=device)
     programs = check(F.cross_entropy, logits, labels)
