@@ -21,6 +21,7 @@ _RUNS = {
     "short": ("training:run_short", 300),
     "checkpointed": ("training:run_checkpointed", 300),
     "varying": ("training:run_varying", 300),
+    "adapters": ("adapters:run", 300),
     "decoding": ("decoding:run", 600),
     "deployment": ("deployment:run", 180),
     "hybrid": ("hybrid:run", 300),
@@ -30,8 +31,8 @@ _RUNS = {
     "fusion-models": ("fusion:run_models", 240),
     "fusion-programs": ("fusion:run_programs", 240),
 }
-_STACKS = ("stock", "liger", "fla", "compile", "reduce-overhead", "warpfit", "optimized")
-_GPU_ONLY = ("liger", "fla")
+_GPU_ONLY = ("liger", "fla", "unsloth", "unsloth-offloaded")
+_STACKS = ("stock", *_GPU_ONLY, "compile", "reduce-overhead", "warpfit", "optimized")
 
 
 def _parse() -> argparse.Namespace:

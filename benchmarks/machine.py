@@ -17,7 +17,8 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
 _ROOT = Path(__file__).resolve().parents[1]
-_PACKAGES = ("torch", "transformers", "triton", "liger-kernel", "fla-core")
+_PEERS = ("triton", "liger-kernel", "fla-core", "unsloth")
+_PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", *_PEERS)
 
 
 def origin(commit: str) -> Row:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 
@@ -48,3 +49,15 @@ def build(name: str, **overrides: Any) -> Any:
             config_of(name, **overrides), attn_implementation="sdpa", dtype=torch.bfloat16
         )
     return model.train()
+
+
+def saved(name: str, parent: Path, **overrides: Any) -> Path:
+    """Returns a folder with the model, and with a tokenizer of a few words."""
+    if not (folder := parent / name).exists():
+        build(name, **overrides).save_pretrained(folder)
+        words = tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, "<pad>")
+        tokens = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer(words), **tokens
+        ).save_pretrained(folder)
+    return folder

@@ -19,7 +19,9 @@ _LARGE_MODELS = ("llama-3.1-8b", "mistral-7b", "gemma-4-e4b")
 _LARGE_CARD = 100 << 30
 
 
-def build(stack: str, name: str, *, varying: bool = False, **overrides: Any) -> Any:
+def build(
+    stack: str, name: str, *, varying: bool = False, may_checkpoint: bool = True, **overrides: Any
+) -> Any:
     """`varying` says that the length will change at every step."""
     if stack == "warpfit":
         importlib.import_module("warpfit.auto")
@@ -30,7 +32,8 @@ def build(stack: str, name: str, *, varying: bool = False, **overrides: Any) -> 
         _patch_with_liger(models.DIMENSIONS[name]["model_type"])
 
     model = models.build(name, **overrides)
-    if name in _LARGE_MODELS and torch.cuda.get_device_properties(0).total_memory < _LARGE_CARD:
+    is_large = may_checkpoint and name in _LARGE_MODELS
+    if is_large and torch.cuda.get_device_properties(0).total_memory < _LARGE_CARD:
         model.gradient_checkpointing_enable()
     if stack == "liger":
         model.loss_function = _liger_loss

@@ -23,21 +23,22 @@ _WARM_UP_STEPS = 3
 _VARYING_STEPS = 200
 
 
-class _Job:
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+class Job:
+    def __init__(self, model: Any, batch: int = 1, *, autocasts: bool = False) -> None:
+        self._model, self._batch, self._autocasts = model, batch, autocasts
+        learned = [p for p in model.parameters() if p.requires_grad]
+        self._optimizer = torch.optim.AdamW(learned, lr=1e-5, fused=True)
         self._generator = torch.Generator(DEVICE).manual_seed(0)
         self.losses: list[float] = []
 
     def step(self, tokens: int) -> float:
         """Returns its seconds."""
-        ids = torch.randint(
-            self._model.config.vocab_size, (1, tokens), device=DEVICE, generator=self._generator
-        )
+        vocabulary, shape = self._model.config.vocab_size, (self._batch, tokens)
+        ids = torch.randint(vocabulary, shape, device=DEVICE, generator=self._generator)
         machine.wait()
         start = time.perf_counter()
-        loss = self._model(input_ids=ids, labels=ids, use_cache=False).loss
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self._autocasts):
+            loss = self._model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
         self._optimizer.step()
@@ -67,7 +68,7 @@ def measure_steady(
     model = stacks.build(stack, name, is_tiny=harness.is_tiny)
     if checkpointed:
         model.gradient_checkpointing_enable()
-    job = _Job(model)
+    job = Job(model)
     first, *_ = [job.step(tokens) for _ in range(_WARM_UP_STEPS)]
     machine.forget_peak()
     before = machine.millijoules()
@@ -87,11 +88,11 @@ def measure_steady(
         **stacks.counts(stack),
     }
     if HAS_GPU and (stack == "warpfit" or harness.kernels):
-        row |= _profile(job, tokens, harness.kernels)
+        row |= profile(job, tokens, harness.kernels)
     yield row
 
 
-def _profile(job: _Job, tokens: int, count: int) -> Row:
+def profile(job: Job, tokens: int, count: int) -> Row:
     """Last, since the profiler slows every launch after it."""
     kernels = kernels_of(lambda: job.step(tokens))
     totals: collections.Counter[str] = collections.Counter()
@@ -108,7 +109,7 @@ def _profile(job: _Job, tokens: int, count: int) -> Row:
 
 def _measure_varying(stack: str, name: str, is_tiny: bool) -> Iterator[Row]:
     lengths = random.Random(0).sample(range(200, _LONG + 1), 4 if is_tiny else _VARYING_STEPS)
-    job = _Job(stacks.build(stack, name, varying=True, is_tiny=is_tiny))
+    job = Job(stacks.build(stack, name, varying=True, is_tiny=is_tiny))
     seconds = [job.step(tokens) for tokens in lengths]
     yield {
         "part": "varying",

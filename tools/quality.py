@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import peft
 import torch
 import transformers
 from rich.console import Console
@@ -24,6 +25,7 @@ import warpfit
 import warpfit.auto
 
 IGNORED = -100
+RATES = {"full": 5e-5, "lora": 5e-4, "qlora": 5e-4}
 Problem = tuple[int, int]
 
 
@@ -87,12 +89,26 @@ def evaluate(model: Any, task: Task) -> tuple[float, float]:
     return loss / tokens, matches / len(task.held_out)
 
 
-def fine_tune(options: argparse.Namespace, task: Task, seed: int, steps: int) -> Outcome:
+def load(options: argparse.Namespace) -> Any:
+    dtype, in_4_bits = getattr(torch, options.dtype), None
+    if options.method == "qlora":
+        in_4_bits = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=getattr(torch, options.dtype)
+        options.model, dtype=dtype, quantization_config=in_4_bits, device_map=options.device
     )
-    model.to(options.device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
+    if options.method == "full":
+        return model
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, lora)
+
+
+def fine_tune(options: argparse.Namespace, task: Task, seed: int, steps: int) -> Outcome:
+    model = load(options).train()
+    learned = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(learned, lr=options.lr or RATES[options.method], fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
     order = random.Random(seed)
     curve = []
@@ -113,9 +129,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--method", default="full", choices=RATES)
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--lr", type=float, help="default: by the method")
     parser.add_argument("--held-out", type=int, default=200)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()

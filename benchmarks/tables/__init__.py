@@ -4,7 +4,17 @@ import re
 from pathlib import Path
 
 from benchmarks.rows import Row, figures, of
-from benchmarks.tables import decoding, deployment, fusion, hybrid, ops, packing, targets, training
+from benchmarks.tables import (
+    adapters,
+    decoding,
+    deployment,
+    fusion,
+    hybrid,
+    ops,
+    packing,
+    targets,
+    training,
+)
 from benchmarks.tables.cells import Table, Tables
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
@@ -36,7 +46,7 @@ def _failures(rows: list[Row]) -> Table:
 
 
 _TABLES: Tables = {"origins": _origins}
-for _topic in (ops, training, decoding, deployment, hybrid, packing, fusion, targets):
+for _topic in (ops, training, adapters, decoding, deployment, hybrid, packing, fusion, targets):
     _TABLES |= _topic.TABLES
 _TABLES["failures"] = _failures
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.rows import Row, of
-from benchmarks.tables import cells, decoding, fusion, training
+from benchmarks.tables import adapters, cells, decoding, fusion, training
 from benchmarks.tables.cells import PEERS, Table, Tables
 
 _MAIN = "qwen3-4b"
@@ -278,6 +278,31 @@ def _hybrid(saved: _Saved) -> Iterator[Target]:
     yield _at_least(0.98, "Packed rows, filled", fill)
 
 
+def _adapters(saved: _Saved) -> Iterator[Target]:
+    def least_gain(figure: str, count: int, chosen: Callable[[str], bool]) -> float:
+        ours = [row for row in saved.every("adapter step", stack="warpfit") if chosen(row["case"])]
+        if len(ours) < count:
+            raise _Unmeasured
+        return min(saved.gain(row, figure, adapters.peers_beside(row), "case") for row in ours)
+
+    def expansion() -> float:
+        times = saved.every("expansion")[-1]["us"]
+        return float(times["warpfit"] / times["copy"])
+
+    kinds: dict[str, tuple[float, int, Callable[[str], bool]]] = {
+        "LoRA": (1.2, 4, lambda case: ", LoRA, 2" in case and "dropout" not in case),
+        "QLoRA": (1.25, 2, lambda case: "QLoRA" in case),
+        "Dropout and DoRA": (1.25, 2, lambda case: "dropout" in case or "DoRA" in case),
+        "LoRA at 512 tokens": (1.25, 2, lambda case: "x 512" in case),
+    }
+    for text, (bound, count, chosen) in kinds.items():
+        figure = partial(least_gain, "ms", count, chosen)
+        yield _at_least(bound, f"{text}, over the best peer", figure)
+    memory = "Adapters' memory, over the leanest peer's"
+    yield _at_most(1.05, memory, lambda: 1 / least_gain("peak_gib", 10, bool))
+    yield _at_most(1.15, "Expanding NF4, over a copy", expansion)
+
+
 def _cells(target: Target) -> list[object]:
     need = f"at most {target.high:g}" if target.low < 0 else f"at least {target.low:g}"
     try:
@@ -289,7 +314,7 @@ def _cells(target: Target) -> list[object]:
 
 
 def _targets(rows: list[Row]) -> Table:
-    topics = _ops, _training, _decoding, _deployment, _fusion, _hybrid
+    topics = _ops, _training, _adapters, _decoding, _deployment, _fusion, _hybrid
     return ["Figure", "Must be", "Is", "Verdict"], [
         _cells(target) for topic in topics for target in topic(_Saved(rows))
     ]

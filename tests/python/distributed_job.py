@@ -2,6 +2,7 @@
 
 import os
 
+import adapted
 import tiny_models
 import torch
 from steps import Rows, assert_near
@@ -34,6 +35,11 @@ def fsdp2_that_frees_the_head(model):
     return fsdp2(model, reshard_after_forward=True)
 
 
+def fsdp2_with_lora(model):
+    adapted.adapt(model)
+    return fsdp2(model)
+
+
 def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
@@ -59,7 +65,8 @@ def main():
     if has_gpu:
         torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if has_gpu else "gloo")
-    for parallel in (ddp, ddp_that_looks_for_unused_parameters, fsdp2, fsdp2_that_frees_the_head):
+    sharded = fsdp2, fsdp2_that_frees_the_head, fsdp2_with_lora
+    for parallel in (ddp, ddp_that_looks_for_unused_parameters, *sharded):
         rows = Rows()
         ours = train(parallel, device)
         with warpfit.disabled():
@@ -69,6 +76,8 @@ def main():
             assert rows.replaced("AdamW") == {"adamw": 3}
         else:
             assert rows.left("AdamW") == {"a tensor is a DTensor": 3}
+        has_lora = any("lora" in ops for ops in rows.replaced("FSDPQwen3DecoderLayer"))
+        assert has_lora == (parallel is fsdp2_with_lora)
         print(f"{parallel.__name__} agrees with stock\n", end="", flush=True)
     distributed.destroy_process_group()
 

@@ -15,6 +15,7 @@ from warpfit._compat.pytree import treespec_loads
 from warpfit._compile.export.modules import Signature, Specialised
 from warpfit._hf import hooks
 from warpfit._ir.running import Run, Staged, laid, open_template
+from warpfit._ops import resize  # noqa: F401
 from warpfit._replay.programs import Replayed
 
 __all__ = ["Staged", "allocator", "drop_in", "laid", "open_template", "view"]

@@ -7,6 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from warpfit._core.errors import ArgumentError, summary
+
 
 def has_weights(folder: Path) -> bool:
     """Tells whether the folder holds a checkpoint beside its config."""
@@ -15,9 +17,7 @@ def has_weights(folder: Path) -> bool:
 
 def load(folder: Path, dtype: torch.dtype | None) -> Any:
     """Returns the model, with random weights if there are none. No code in the folder is run."""
-    config = transformers.AutoConfig.from_pretrained(
-        folder, local_files_only=True, trust_remote_code=False
-    )
+    config = _config(folder)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     usual = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
     cls: Any = getattr(transformers, (config.architectures or [""])[0], usual)
@@ -38,3 +38,28 @@ def random_inputs(model: Any, batch: int, tokens: int) -> tuple[Tensor, dict[str
         return None
     no_cache = {"use_cache": False} if getattr(text, "use_cache", False) else {}
     return torch.randint(text.vocab_size, (batch, tokens)), no_cache
+
+
+def on_meta(path: Path, dtype: str | None) -> Any:
+    """Returns the model that a local config describes, with its tensors on the meta device."""
+    try:
+        config = _config(path)
+        chosen = getattr(torch, dtype) if dtype else config.dtype or torch.bfloat16
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                config, dtype=chosen, trust_remote_code=False
+            )
+    except Exception as error:  # A config's own checks raise errors of many kinds.
+        raise ArgumentError(f"{path} is not the config of a causal LM: {summary(error)}") from error
+
+
+def generate(model: Any, ids: Tensor) -> None:
+    """Runs the prompt and one decoding step."""
+    model.generation_config = transformers.GenerationConfig(max_new_tokens=2)
+    model.generate(ids, attention_mask=torch.ones_like(ids))
+
+
+def _config(path: Path) -> Any:
+    return transformers.AutoConfig.from_pretrained(
+        path, local_files_only=True, trust_remote_code=False
+    )

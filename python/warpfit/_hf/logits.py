@@ -36,11 +36,10 @@ _Gradients = tuple[Tensor | None, ...]
 def lazy_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
     """Stands in for the head's `forward`, and returns lazy logits if they would strain memory."""
     weight, bias = head.weight, head.bias
-    if hidden.dtype not in KERNEL_DTYPES:  # Autocast leaves float64 as it is.
-        return functional.linear(hidden, weight, bias)
     operands = as_autocast(hidden, weight, bias)
     is_usual = (
         route(hidden, weight, bias) != REFERENCE
+        and hidden.dtype in KERNEL_DTYPES
         and hidden.dim() > 1
         and hidden.shape[-1] == weight.shape[-1]
         and len({(x.dtype, x.device) for x in operands if x is not None}) == 1

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from warpfit._compat import modes
 from warpfit._core import ledger, switch, verify
 from warpfit._core.context import scoped
-from warpfit._core.errors import summary
+from warpfit._core.errors import with_type
 
 Function = Callable[..., Any]
 Sample = Callable[..., Tensor]
@@ -118,7 +118,7 @@ def passes(subject: str, probe: Callable[[Sample], tuple[Any, Any]]) -> bool:
     except AssertionError:
         reason = "the library's function computes something other than the kernel"
     except Exception as error:  # Whatever it is, it is not what the patch knows.
-        reason = f"the library's function has changed: {type(error).__name__}: {summary(error)}"
+        reason = f"the library's function has changed: {with_type(error)}"
     else:
         return True
     ledger.decline(subject, reason)

@@ -33,7 +33,7 @@ def causal_attention(
 
     A token sees itself and the `window - 1` tokens before it, or all of them if `window` is None.
     """
-    query, key, value = as_for_sdpa(query, key, value)
+    query, key, value = as_autocast(query, key, value)
     if not _are_ordinary(query, key, value):
         return _pytorch(query, key, value, scale, window)  # PyTorch words any error.
 
@@ -60,7 +60,7 @@ def packed_attention(
     boundaries: Boundaries,
 ) -> Tensor:
     """Runs `causal_attention` within each sample."""
-    query, key, value = as_for_sdpa(query, key, value)
+    query, key, value = as_autocast(query, key, value)
     if suit_flash(query, key, value):
         ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
         return _flash(query, key, value, scale, window, boundaries)
@@ -71,12 +71,6 @@ def packed_attention(
 
     ledger.replaced(SUBJECT, "one call for each sample").calls += 1
     return boundaries.apart(attend, *(x.transpose(1, 2) for x in (query, key, value)))
-
-
-def as_for_sdpa(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-    """Casts the operands as autocast would, which leaves float64 and other devices alone."""
-    is_cast = query.dtype in KERNEL_DTYPES and (query.is_cuda or query.is_cpu)
-    return as_autocast(query, key, value) if is_cast else (query, key, value)
 
 
 def suit_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:

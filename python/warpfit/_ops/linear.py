@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core.runtime import builtin
 from warpfit._ops import lora
 from warpfit._ops.activation import function_of, glu
@@ -89,13 +90,14 @@ def _run(
 
 
 def _dense(weight: Any, dtype: torch.dtype) -> Tensor:
-    return weight.expanded(dtype) if type(weight) is Weight4Bit else weight  # type: ignore[no-any-return]
+    return weight.expanded(dtype) if type(weight) is Weight4Bit else weight
 
 
 def as_autocast(x: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
-    """Returns the operands of a GEMM in the dtype that autocast would give them."""
+    """Returns the operands of a GEMM in the dtype that autocast would give them, if any."""
     device = "cuda" if x.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
+    is_cast = x.dtype in KERNEL_DTYPES and (x.is_cuda or x.is_cpu)
+    if not (is_cast and torch.is_autocast_enabled(device)):
         return x, *others
     dtype = torch.get_autocast_dtype(device)
     return tuple(None if each is None else each.to(dtype) for each in (x, *others))

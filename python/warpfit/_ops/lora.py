@@ -84,7 +84,8 @@ def gradients(
     `needs` says for each which of those two are wanted, and x may be None if none is. If x's is
     wanted, `dx` is a new tensor of its shape, which the kernels may write it to.
     """
-    total, found = None, [[None, None] for _ in adapters]
+    total = None
+    found: list[list[Tensor | None]] = [[None, None] for _ in adapters]
     reached = [None if dy is None else each for each, dy in zip(adapters, grads, strict=True)]
     for group in _groups(reached):
         parts, members = [], list(group.values())

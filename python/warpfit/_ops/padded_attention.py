@@ -15,6 +15,7 @@ from warpfit._compat import modes
 from warpfit._core import ledger
 from warpfit._ops import attention
 from warpfit._ops.boundaries import Boundaries, reach
+from warpfit._ops.linear import as_autocast
 from warpfit._ops.padding import Padding
 from warpfit._ops.routing import Op, vjp
 
@@ -23,7 +24,7 @@ def padded_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
 ) -> Tensor:
     """Attends from [batch, heads, tokens, width] to dense [batch, tokens, heads, width]."""
-    row = attention.as_for_sdpa(query, key, value)
+    row = as_autocast(query, key, value)
     if not padding.is_sorted:
         row = tuple(_as_row(padding.sort(x.transpose(1, 2).flatten(0, 1))) for x in row)
     attend: Any = _SortedFlash.record if attention.suit_flash(*row) else _in_parts

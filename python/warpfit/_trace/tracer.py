@@ -23,7 +23,7 @@ from warpfit._compat.fake_tensors import DATA_DEPENDENT, FakeTensor, Remembering
 from warpfit._compat.proxy_tracing import isolated, recording
 from warpfit._compat.schemas import is_erased
 from warpfit._compat.tensors import PLAIN_TYPES
-from warpfit._core.errors import summary
+from warpfit._core.errors import with_type
 from warpfit._ir.calls import LiveCall
 from warpfit._ir.literals import is_literal, literal
 from warpfit._ops.layout import stride_order
@@ -189,7 +189,7 @@ class Tracer:
             self._note_refusal("its steps depend on the data", error)
         elif isinstance(error, Exception):
             self._is_lasting &= bool(self._refusal or self.tail)
-            self._note_refusal(f"tracing raised {type(error).__name__}: {summary(error)}", error)
+            self._note_refusal(f"tracing raised {with_type(error)}", error)
 
     def call_module(self, traced: Callable[..., Any], proxy: Any, args: Any, kwargs: Any) -> Any:
         """Traces a submodule. If that fails, and the steps before it are worth it, it is opaque."""

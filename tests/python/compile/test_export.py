@@ -4,6 +4,8 @@ import copy
 import re
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -142,6 +144,21 @@ def test_a_tensor_that_the_model_replaces_is_replaced(launches):
     optimized = optimize.optimize(Cell(), [torch.ones(2, 3).t()], {"gain": 2})
     before = launches()
     _assert_steps_as_stock(optimized, lambda: launches() - before)
+
+
+def test_a_delivered_resize_by_a_fraction_runs_in_a_new_process(tmp_path):
+    model = nn.Sequential(nn.Upsample(scale_factor=1.5), nn.Tanh(), nn.ReLU())
+    script, *_ = delivery.write(optimize.optimize(model, [torch.ones(1, 1, 5, 5)]), tmp_path, "up")
+    torch.save(model, tmp_path / "model.pt")
+    assert "resized" in script.read_text()
+    job = f"""
+import runpy, torch, warpfit
+model, x = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False), torch.randn(1, 1, 5, 5)
+with torch.no_grad():
+    torch.testing.assert_close(runpy.run_path({str(script)!r})["optimized"](model)(x), model(x))
+assert warpfit.stats()["launches"]
+"""
+    subprocess.run([sys.executable, "-c", job], check=True)
 
 
 def test_a_module_from_the_first_release_still_runs(launches):

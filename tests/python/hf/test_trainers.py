@@ -1,15 +1,19 @@
 """Real training clients reach the same weights with the import as without it."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
+import adapted
 import pytest
 import tiny_models
 import torch
 import transformers
+from manual import shell, snippet
 from steps import Rows, assert_near, beside_stock
 
 import warpfit
@@ -37,8 +41,10 @@ def tokenizer():
     import tokenizers
 
     words = tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny_models.VOCABULARY)}, "w0")
+    splitter = tokenizers.Tokenizer(words)
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="w0", bos_token="w1", eos_token="w2"
+        tokenizer_object=splitter, pad_token="w0", bos_token="w1", eos_token="w2"
     )
 
 
@@ -182,6 +188,93 @@ def test_trl_sft(lora, device, tmp_path):
     assert_trains_like_stock(tiny_models.model("qwen3-4b", device), trainer)
 
 
+def preferences():
+    def words(seed, length):
+        ids = tiny_models.tokens(1, length, seed=seed)[0].tolist()
+        return " ".join(f"w{each}" for each in ids) + " "
+
+    sides = {"prompt": 5, "chosen": 4, "rejected": 6}
+    return [{side: words(10 * i + n, n + i % 3) for side, n in sides.items()} for i in range(12)]
+
+
+@pytest.mark.parametrize(("method", "is_4bit"), [("SFT", True), ("DPO", False), ("DPO", True)])
+def test_trl_with_adapters(method, is_4bit, device, tmp_path, bitsandbytes):
+    import datasets
+    import peft
+    import trl
+
+    def trainer(model):
+        torch.manual_seed(0)
+        return getattr(trl, f"{method}Trainer")(
+            model,
+            args=getattr(trl, f"{method}Config")(**settings(tmp_path, bf16=False)),
+            train_dataset=datasets.Dataset.from_list(
+                samples() if method == "SFT" else preferences()
+            ),
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear"),
+        )
+
+    model = tiny_models.model("qwen3-4b", device, torch.bfloat16 if is_4bit else torch.float32)
+    if is_4bit:  # TRL then keeps the adapters in bfloat16, whose steps are coarse.
+        adapted.quantize(model, quant_type="nf4")
+    rows = assert_trains_like_stock(model, trainer, 0.1 if is_4bit else 1e-3)
+    ops = {op for row in rows.replaced("Qwen3DecoderLayer") for op in row.split(", ")}
+    assert ops >= ({"lora", "expand_4bit"} if is_4bit else {"lora"})
+    assert not rows.left("Qwen3DecoderLayer")
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdamW8bit"])
+def test_bitsandbytes_optimizers_keep_working(name, device, bitsandbytes):
+    def run(model):
+        learned = [p for p in model.parameters() if p.requires_grad]
+        before = torch.cat([p.detach().flatten() for p in learned])
+        optimizer = getattr(bitsandbytes.optim, name)(learned, 1e-2, eps=1e-3, min_8bit_size=256)
+        for seed in range(STEPS):
+            ids = tiny_models.tokens(device=device, seed=seed)
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert optimizer.state[learned[0]]["state1"].dtype is torch.uint8
+        return torch.cat([p.detach().flatten() for p in learned]) - before
+
+    dense = adapted.quantize(tiny_models.model("qwen3-4b", device), torch.float32)
+    (ours, _), (stock, _) = beside_stock(adapted.adapt(dense), run)
+    assert_near(ours, stock, 1e-2)
+
+
+LOAD_WITHOUT_WARPFIT = """
+import sys, peft, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("Qwen3-4B")
+parameters = peft.PeftModel.from_pretrained(model, "adapter").named_parameters()
+learned = [p for name, p in parameters if "lora_B" in name]
+print(len(learned), all(p.any() for p in learned), "warpfit" in sys.modules)
+"""
+
+
+@pytest.mark.usefixtures("bitsandbytes")
+def test_the_qlora_example_saves_an_adapter_that_loads_without_warpfit(tmp_path):
+    words = tokenizer()
+    words.chat_template = "{% for each in messages %}w3 {{ each.content }} w2 {% endfor %}"
+    for part in (words, tiny_models.model("qwen3-4b")):
+        part.save_pretrained(tmp_path / "Qwen3-4B")
+    chats = (
+        [
+            {"role": "user", "content": each["prompt"]},
+            {"role": "assistant", "content": each["chosen"]},
+        ]
+        for each in preferences()
+    )
+    lines = (json.dumps({"messages": each}) + "\n" for each in chats)
+    (tmp_path / "chats.jsonl").write_text("".join(lines))
+    (tmp_path / "load.py").write_text(LOAD_WITHOUT_WARPFIT)
+    environment = {"HF_HOME": str(tmp_path), "TORCHDYNAMO_DISABLE": "1", "COLUMNS": "250"}
+    environment["HF_HUB_OFFLINE"] = "1"
+    report = shell(snippet("adapters.md", "finetune_qlora"), tmp_path, "--steps=2", **environment)
+    assert re.search("Qwen3DecoderLayer +warpfit .*dropout.*lora, expand_4bit", report), report
+    assert shell("python load.py", tmp_path, **environment).endswith("14 True False\n")
+
+
 def succeeds(*command, **environment):
     done = subprocess.run(
         [sys.executable, *map(str, command)],
@@ -205,4 +298,4 @@ def test_ddp_and_fsdp2_under_torchrun():
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
     )
-    assert output.count("agrees with stock") == 4 * ranks
+    assert output.count("agrees with stock") == 5 * ranks

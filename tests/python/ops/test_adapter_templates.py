@@ -8,7 +8,7 @@ from kernel_spy import run_every_configuration, spying
 
 from warpfit import _native
 from warpfit._core import runtime
-from warpfit._hf.adapters.bitsandbytes import _described
+from warpfit._hf.adapters.bitsandbytes import described
 from warpfit._ops import dropout
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -134,7 +134,7 @@ def test_4_bit_weights_expand_to_bitsandbytes_values(
     codes, state = functional.quantize_4bit(
         dense, blocksize=block, compress_statistics=is_nested, quant_type=kind
     )
-    weight, expected = _described(codes, state), functional.dequantize_4bit(codes, state)
+    weight, expected = described(codes, state), functional.dequantize_4bit(codes, state)
     assert torch.equal(weight.reference().view(shape).to(dtype), expected)
     assert torch.equal(weight.expanded(dtype), expected)
     assert launches() == 1

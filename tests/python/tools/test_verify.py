@@ -70,6 +70,25 @@ def test_a_sound_job_passes_and_gives_what_it_gives_without(run):
         assert re.search(rf"{re.escape(part)} .* same", verified.stderr), verified.stderr
 
 
+ADAPTED_JOB = """
+import sys
+sys.path.insert(0, {tests!r})
+import adapted, tiny_models, torch
+
+model = adapted.model(device := torch.device({device!r}), lora_dropout=0.5, lora_alpha=64)
+model(tiny_models.tokens(device=device), use_cache=False).logits.sum().backward()
+"""
+
+
+def test_adapters_are_compared_on_the_same_dropout_masks(tmp_path, device):
+    script = tmp_path / "job.py"
+    script.write_text(ADAPTED_JOB.format(tests=str(Path(__file__).parents[1]), device=device.type))
+    command = sys.executable, "-m", "warpfit", "run", "--verify", script
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"Qwen3DecoderLayer .* same", done.stderr), done.stderr
+
+
 def test_a_fault_in_a_backward_kernel_is_named(run):
     done = run("--verify", fault="glu_backward")
     assert done.returncode == 1

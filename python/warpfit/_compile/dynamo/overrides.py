@@ -1,7 +1,5 @@
 """Overrides the functions that a trace decomposes into something other than eager's result."""
 
-import ast
-import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from warpfit._codegen.eager_layouts import is_row_major
 from warpfit._core.errors import Declined
 from warpfit._ir.graph import aten
+from warpfit._ops.resize import resized
 
 _INTERPOLATE = inspect.signature(functional.interpolate)
 _RESIZERS = {
@@ -62,7 +61,7 @@ def _interpolate(*args: Any, **kwargs: Any) -> Any:
         return traced
     scales = [None if each is None else float(each) for each in factors]
     settings = repr(scales if mode.startswith("nearest") else [bool(aligns), *scales])
-    return _resized(x, f"{_RESIZERS[mode]}{len(factors)}d", traced.shape, settings)
+    return resized(x, f"{_RESIZERS[mode]}{len(factors)}d", traced.shape, settings)
 
 
 def _upsample_bilinear(*args: Any, **kwargs: Any) -> Any:
@@ -76,14 +75,6 @@ def _is_whole(size: int | torch.SymInt, factor: Any) -> bool:
     return scaled == math.floor(scaled)
 
 
-@torch.library.custom_op("warpfit::resized", mutates_args=())
-def _resized(x: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
-    """Runs one of ATen's resizes, or its backward pass, for a result of that shape."""
-    sizes = (x.shape[2:], shape) if op.endswith("_backward") else (shape[2:],)
-    found: Tensor = getattr(aten, op).default(x, *sizes, *_parsed(settings))
-    return found
-
-
 def _laid_alike(x: Tensor, op: str, shape: Sequence[int], settings: str) -> Tensor:
     is_channels_last = x.dim() > 3 and is_row_major(x.movedim(1, -1)) and not is_row_major(x)
     order = [0, *range(2, x.dim()), 1] if is_channels_last else [*range(x.dim())]
@@ -95,10 +86,9 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.call = f"{op}_backward", x.shape, settings
 
 
-_parsed = functools.cache(ast.literal_eval)
-_resized.register_fake(_laid_alike)
-_resized.register_autograd(
-    lambda ctx, grad: (_resized(grad, *ctx.call), None, None, None), setup_context=_keep
+resized.register_fake(_laid_alike)
+resized.register_autograd(
+    lambda ctx, grad: (resized(grad, *ctx.call), None, None, None), setup_context=_keep
 )
 
 _OVERRIDES: dict[Any, Callable[..., Any]] = {

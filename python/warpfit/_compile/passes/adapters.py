@@ -102,10 +102,9 @@ def _adapted(node: Node, base: Any, biases: Any, found: dict[str, Any]) -> Node 
         and (dropout is None or _has_counter_mask(dropout, like))
     ):
         return None
-    seed, rate = None, 0.0
+    seed, rate = None, 0.0 if dropout is None else dropout.args[1]
     if dropout is not None:
-        drawn = Value((1,), torch.int64, like.device)
-        seed, rate = insert(dropout, draw_seed, like.device, like=drawn), dropout.args[1]
+        seed = insert(dropout, draw_seed, like.device, like=Value((1,), torch.int64, like.device))
         dropout.replace_all_uses_with(source)
         erase(dropout)
     adapter = a, b, seed, None, float(found.get("scale", 1)), rate, dtype

@@ -41,7 +41,7 @@ def weight_of(module: Any) -> Weight4Bit | None:
         return None
     if state is None or getattr(state, names.REPACKED_FOR_CPU, False):
         return None
-    if (found := _described(weight, state)) is None:
+    if (found := described(weight, state)) is None:
         return None
     kind = state.quant_type, state.nested, found.block, found.codes.device
     if kind not in _is_known and not capturing(found.codes.device):
@@ -49,7 +49,8 @@ def weight_of(module: Any) -> Weight4Bit | None:
     return found if _is_known.get(kind) else None
 
 
-def _described(weight: Tensor, state: Any) -> Weight4Bit | None:
+def described(weight: Tensor, state: Any) -> Weight4Bit | None:
+    """Describes packed codes and their `quant_state`, unless their layout is unknown."""
     nested: tuple[Tensor, ...] = ()
     if state.nested:
         if state.state2.blocksize != GROUP:

@@ -22,7 +22,7 @@ from warpfit._compat.pytree import tree_leaves, tree_map_only
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._core import switch
 from warpfit._core.context import scoped
-from warpfit._core.errors import summary
+from warpfit._core.errors import summary, with_type
 from warpfit._hf import masks, names
 from warpfit._hf.packing import locality
 from warpfit._hf.packing.locality import TOKENS, Mixes, Unknowable, token_axes
@@ -245,7 +245,7 @@ def _reason(error: BaseException) -> str:
         return summary(error)
     if masks.DryRunMask.__name__ in summary(error):
         return "it reads the attention mask itself"
-    return f"its dry run raised {type(error).__name__}: {summary(error)}"
+    return f"its dry run raised {with_type(error)}"
 
 
 def _like_first(*args: Any, **kwargs: Any) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from warpfit._core.errors import Error
-from warpfit._hf import prewarm
+from warpfit._hf import folders
 from warpfit._ops import tensor_lists
 from warpfit._tools.prewarm.listener import Line, listening
 from warpfit._tools.prewarm.ranges import Shape, stretched
@@ -27,7 +27,7 @@ class HollowModel:
         importlib.import_module("warpfit.auto")
         self._device = torch.device(device)
         self._autocast = None if autocast is None else getattr(torch, autocast)
-        self._model = prewarm.on_meta(path, dtype)
+        self._model = folders.on_meta(path, dtype)
         largest = max(p.numel() * p.element_size() for p in self._model.parameters())
         self._zeros = torch.zeros(largest, dtype=torch.uint8, device=device)
         self._topics: set[str] = set()
@@ -86,7 +86,7 @@ class HollowModel:
 
     def _generate(self, ids: Tensor) -> None:
         with self._precision():
-            prewarm.generate(self._model.eval(), ids)
+            folders.generate(self._model.eval(), ids)
 
     def _update(self) -> None:
         """With all parameters in one group, and with the matrices apart, as Trainer has them."""

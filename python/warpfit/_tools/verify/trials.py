@@ -16,9 +16,9 @@ from warpfit._compile.layer.program import STOCK
 from warpfit._core import ledger, switch, verify
 from warpfit._core.context import scoped
 from warpfit._core.errors import with_type
-from warpfit._tools import accuracy
 from warpfit._tools.verify import findings
 from warpfit._tools.verify.copies import Copies
+from warpfit._tools.verify.draws import Seeds
 from warpfit._tools.verify.findings import Results
 
 Function = Callable[..., Any]
@@ -124,25 +124,27 @@ def _compare(
     _calls[subject, owner] += 1
     if _calls[subject, owner] > _MOST_CALLS:
         return
-    run = functools.partial(_run, args=args, kwargs=kwargs)
+    run, seeds = functools.partial(_run, args=args, kwargs=kwargs), Seeds()
     try:
-        with _unseen() as gained:
+        with _unseen() as gained, seeds.noting():
             found = run(ours, Copies())
         if found is None or not gained:
             return
-        with _unseen(), switch.suspended():
-            before = accuracy.generator_states()
+        with _unseen(), switch.suspended(), seeds.replaying():
             expected = run(stock, Copies())
-            draws = accuracy.generator_states() != before  # Another dtype may draw otherwise.
+            draws = not seeds.are_all_draws()  # Another dtype may draw otherwise.
     except Exception as error:  # The job's own call meets it too, or runs without the copies.
         findings.failures.setdefault(subject, with_type(error))
         return
     wide = None
     if expected is not None and model is None and not draws:
         autocast = modes.without_autocast()
-        with contextlib.suppress(Exception), _unseen(), switch.suspended(), autocast:
+        masks = seeds.replaying()
+        with contextlib.suppress(Exception), _unseen(), switch.suspended(), autocast, masks:
             wide = run(stock, Copies(widens=True))
-    findings.note(subject, found, expected or {}, wide, getattr(model, "dtype", None))
+    # With no wider run, float32 gradients are still no finer than the result that they came from.
+    like = found.get("result 0") if wide is None and model is None else model
+    findings.note(subject, found, expected or {}, wide, getattr(like, "dtype", None))
 
 
 def _run(function: Function, copies: Copies, args: Any, kwargs: Any) -> Results | None:

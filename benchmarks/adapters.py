@@ -1,0 +1,147 @@
+"""A step of LoRA, DoRA and QLoRA as Trainer does it with bf16=True, and the expansion of NF4."""
+
+import importlib
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from benchmarks import machine, models, stacks
+from benchmarks.harness import Harness, without_compiler_pool
+from benchmarks.kernel_time import cold_microseconds, copy_microseconds
+from benchmarks.machine import DEVICE, HAS_GPU
+from benchmarks.rows import Row
+from benchmarks.training import Job, profile
+
+_RANK, _WARM_UP_STEPS = 16, 5
+_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_NF4 = {"quant_type": "nf4", "compress_statistics": True}
+
+
+class Case(NamedTuple):
+    model: str
+    method: str = "LoRA"
+    is_checkpointed: bool = False
+    dropout: float = 0.0
+    batch: int = 2
+    tokens: int = 2048
+
+    def __str__(self) -> str:
+        extras = ["checkpointed"] * self.is_checkpointed + ["dropout"] * bool(self.dropout)
+        return ", ".join([self.model, self.method, f"{self.batch} x {self.tokens}", *extras])
+
+
+CASES = (
+    *(
+        Case(model, method, is_checkpointed)
+        for model in (models.MAIN, "llama-3.1-8b")
+        for method, is_checkpointed in (("LoRA", False), ("LoRA", True), ("QLoRA", True))
+    ),
+    Case(models.MAIN, dropout=0.05),
+    Case(models.MAIN, "DoRA"),
+    *(Case(model, batch=1, tokens=512) for model in (models.MAIN, "qwen3-0.6b")),
+)
+
+
+def peers_of(case: Case) -> list[str]:
+    """torch.compile's CUDA Graphs raise under checkpointing, which only Unsloth can offload."""
+    own = "unsloth-offloaded" if case.is_checkpointed else "reduce-overhead"
+    return ["stock", "liger", "compile", "unsloth", own]
+
+
+def _lora(case: Case) -> dict[str, Any]:
+    sizes = {"r": _RANK, "lora_alpha": _RANK, "target_modules": _PROJECTIONS}
+    return sizes | {"lora_dropout": case.dropout, "use_dora": case.method == "DoRA"}
+
+
+def _quantize(model: Any) -> None:
+    """Does to the layers what loading with a BitsAndBytesConfig would."""
+    bitsandbytes = importlib.import_module("bitsandbytes")
+    for parent in list(model.model.layers.modules()):
+        for name, dense in parent.named_children():
+            if type(dense) is nn.Linear:
+                form = dense.in_features, dense.out_features, False, torch.bfloat16
+                module = bitsandbytes.nn.Linear4bit(*form, device="meta", **_NF4)
+                weight = bitsandbytes.nn.Params4bit(dense.weight.data, False, **_NF4)
+                module.weight = weight.to(DEVICE)
+                setattr(parent, name, module)
+    model.is_loaded_in_4bit = True
+
+
+def _by_peft(harness: Harness, stack: str, case: Case) -> Any:
+    peft = importlib.import_module("peft")
+    model = stacks.build(stack, case.model, is_tiny=harness.is_tiny, may_checkpoint=False)
+    if case.method == "QLoRA":
+        _quantize(model)
+    if case.is_checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **_lora(case)))
+
+
+def _by_unsloth(harness: Harness, stack: str, case: Case) -> Any:
+    """It loads only from a folder, which must have a tokenizer."""
+    fast = importlib.import_module("unsloth").FastLanguageModel
+    folder = models.saved(case.model, harness.scratch, is_tiny=harness.is_tiny)
+    kind = "unsloth" if stack == "unsloth-offloaded" else case.is_checkpointed
+    settings = {"max_seq_length": case.tokens, "use_gradient_checkpointing": kind}
+    model, _ = fast.from_pretrained(
+        str(folder), dtype=torch.bfloat16, load_in_4bit=case.method == "QLoRA", **settings
+    )
+    return fast.get_peft_model(model, **_lora(case), **settings)
+
+
+def _measure_step(harness: Harness, stack: str, case: Case) -> Iterator[Row]:
+    build = _by_unsloth if stack.startswith("unsloth") else _by_peft
+    job = Job(build(harness, stack, case).train(), case.batch, autocasts=True)
+    tokens = 16 if harness.is_tiny else case.tokens
+    first, *_ = [job.step(tokens) for _ in range(_WARM_UP_STEPS)]
+    machine.forget_peak()
+    seconds = [job.step(tokens) for _ in range(7 if case.batch > 1 else 20)]
+    row = {
+        "part": "adapter step",
+        "case": str(case),
+        "stack": stack,
+        "peers": peers_of(case),
+        "ms": round(statistics.median(seconds) * 1e3, 1),
+        "first_step_s": round(first, 2),
+        "peak_gib": machine.peak_gib(),
+        "losses": [job.losses[0], job.losses[-1]],
+        **stacks.counts(stack),
+    }
+    if HAS_GPU and (stack == "warpfit" or harness.kernels):
+        row |= profile(job, tokens, harness.kernels)
+    yield row
+
+
+def _measure_expansion(is_tiny: bool) -> Iterator[Row]:
+    from warpfit._hf.adapters.bitsandbytes import described
+
+    functional = importlib.import_module("bitsandbytes.functional")
+    shape = (128, 64) if is_tiny else (9728, 2560)
+    dense = torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
+    codes, state = functional.quantize_4bit(dense, **_NF4)
+    weight: Any = described(codes, state)
+    times = {
+        "copy": copy_microseconds(dense.nbytes + codes.nbytes + state.absmax.nbytes),
+        "bitsandbytes": cold_microseconds(lambda: functional.dequantize_4bit(codes, state)),
+        "warpfit": cold_microseconds(lambda: weight.expanded(dense.dtype)),
+    }
+    yield {"part": "expansion", "shape": " x ".join(map(str, shape)), "us": times}
+
+
+def run(harness: Harness) -> None:
+    cases = [case for case in CASES if harness.cases_among([str(case)])]
+    cases = [case for case in cases if case.model == models.MAIN or not harness.is_tiny]
+    without_compiler_pool()
+    if harness.cases_among(["expansion"]):
+        job = partial(_measure_expansion, harness.is_tiny)
+        harness.run("expansion", job, **harness.tuned_in_full())
+    cache = harness.new_folder()
+    for case in cases:
+        for stack in harness.stacks_among("warpfit", *peers_of(case)):
+            job = partial(_measure_step, harness, stack, case)
+            offline = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
+            harness.run(f"{case}, {stack}", job, WARPFIT_CACHE=cache, **offline)
