@@ -107,9 +107,11 @@ __global__ void low_rank_expand(Strided<const float, 2> s, const Small* a, const
         const i64 row = first + g + 8 * half;
         const int col = left + 32 * group + 8 * t;
         if (row >= rows || col >= COLS) continue;
-        Elem* const to = y + row * COLS + col;
+        // From an index of elements, the compiler loses the alignment and splits the store.
+        const i64 index = row * (COLS / 8) + col / 8;
+        Elem* const to = y + 8 * index;
         auto pack = narrow<Elem>(HAS_BIAS ? halves[half] + load<8>(bias + col) : halves[half]);
-        if constexpr (HAS_SEED) pack = dropout(pack, row * (COLS / 8) + col / 8);
+        if constexpr (HAS_SEED) pack = dropout(pack, index);
         store_pack(to, ADDS ? narrow<Elem>(widen(pack) + load<8>(to)) : pack);
       }
     }

@@ -181,7 +181,8 @@ __forceinline__ float total_of(const volatile float* first, i64 stride, int part
   for (int part = 0; part < parts; part += kInFlight) {
     Floats<kInFlight> terms;
     WF_UNROLL
-    for (int i = 0; i < kInFlight; ++i) terms[i] = part + i < parts ? first[(part + i) * stride] : 0;
+    for (int i = 0; i < kInFlight; ++i)
+      terms[i] = part + i < parts ? first[(part + i) * stride] : 0;
     totals += terms;
   }
   return sum(totals);

@@ -43,7 +43,9 @@ __global__ void expand_4bit(const u8* codes, const float* table, const float* ab
                             const float* absmax_scales, const float* absmax_offset,
                             Elem* __restrict__ y, i64 n) {
   __shared__ float levels[16];  // Each in a bank of its own, so no look-up waits for another.
-  for (int i = threadIdx.x; i < 16; i += THREADS) levels[i] = table[i];
+  for (int first = 0; first < 16; first += THREADS) {
+    if (const int i = first + threadIdx.x; i < 16) levels[i] = table[i];
+  }
   const float offset = HAS_ABSMAX ? 0 : *absmax_offset;
   __syncthreads();
 
