@@ -1,6 +1,8 @@
 """The benchmark's model families, shrunk until a training step takes milliseconds."""
 
+import importlib
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -111,6 +113,22 @@ def qwen_with_vision(device):
     )
     torch.manual_seed(0)
     return transformers.Qwen2VLForConditionalGeneration(settings).to(device).train()
+
+
+def vision_tower(model_type, device, dtype=torch.float32):
+    """The tower of a Qwen2.5-VL or a Qwen3-VL, for patches of 96 values."""
+    sizes = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2}
+    sizes |= {
+        "patch_size": 4,
+        "out_hidden_size": 32,
+        "window_size": 16,
+        "fullatt_block_indexes": [1],
+    }
+    config = transformers.AutoConfig.for_model(model_type, vision_config=sizes).vision_config
+    module = importlib.import_module(type(config).__module__.replace("configuration", "modeling"))
+    (tower,) = (x for name, x in vars(module).items() if re.search("Vision.*Model$", name))
+    torch.manual_seed(0)
+    return tower._from_config(config, attn_implementation="sdpa").to(device, dtype).train()
 
 
 def gemma_with_vision(device):

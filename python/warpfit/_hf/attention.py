@@ -4,12 +4,21 @@ import functools
 import pkgutil
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from warpfit._compat.eager import is_on
 from warpfit._core import ledger
 from warpfit._hf import masks, names, patching
-from warpfit._ops.attention import SUBJECT, causal_attention, packed_attention
+from warpfit._ops.attention import (
+    SUBJECT,
+    bidirectional_attention,
+    causal_attention,
+    packed_attention,
+    suit_flash,
+)
+from warpfit._ops.boundaries import Boundaries
+from warpfit._ops.linear import as_autocast
 from warpfit._ops.padded_attention import padded_attention
 from warpfit._ops.padding import Padding
 from warpfit._ops.plain_attention import band, plain_attention
@@ -75,6 +84,26 @@ def _routed(stock: patching.Function) -> patching.Function:
         return stock(module, query, key, value, mask, dropout, scaling, is_causal, *args, **kwargs)
 
     return attend
+
+
+def attend_in_pieces(
+    attend: patching.Function,
+    is_plain: bool,
+    lengths: Tensor,
+    module: nn.Module,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Attends within each piece of the tokens. `is_plain` says that a token sees all of it."""
+    sizes, (query, key, value), others = lengths.tolist(), args[:3], args[3:]
+    if is_plain and hasattr(attend, "_warpfit") and _is_grouped(query, key, value):
+        tensors, tokens = as_autocast(query, key, value), {query.shape[2], key.shape[2], sum(sizes)}
+        if len(sizes) > len(query) == len(tokens) == 1 and min(sizes) > 0 and suit_flash(*tensors):
+            pieces = Boundaries(sizes, query.device)
+            return bidirectional_attention(*tensors, kwargs.get(names.SCALE), pieces)
+    each_piece = zip(*(x.split(sizes, 2) for x in (query, key, value)), strict=True)
+    return torch.cat([attend(module, *piece, *others, **kwargs)[0] for piece in each_piece], 1)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Any) -> Tensor:

@@ -22,6 +22,7 @@ class LiveCall:
 # - for the delta rule, its "initial" state's keyword, and if it "keeps_state" and "normalises".
 ATTENTION = LiveCall("attention", is_pure=True)  # module, query, keys, values, mask
 ATTENTION_WITH_DROPOUT = LiveCall("attention_with_dropout")
+RAGGED_ATTENTION = LiveCall("ragged_attention")  # It reads its pieces' lengths back.
 KV_UPDATE = LiveCall("kv_update", "update")  # new keys, new values, layer
 KV_BUFFERS = LiveCall("kv_buffers", "buffers")  # layer
 CONVOLUTION = LiveCall("convolution", "mix", is_pure=True)  # x, weight, bias, activation

@@ -73,6 +73,15 @@ def packed_attention(
     return boundaries.apart(attend, *(x.transpose(1, 2) for x in (query, key, value)))
 
 
+def bidirectional_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, boundaries: Boundaries
+) -> Tensor:
+    """Lets each token see all of its sample, such as an image. The tensors must suit flash."""
+    ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return _flash(query, key, value, scale, None, boundaries, is_causal=False)
+
+
 def suit_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Tells whether the flash kernel takes these tensors, and may be called directly."""
     return _are_ordinary(query, key, value) and flash_supports(query, key, value)
@@ -147,13 +156,15 @@ def _flash(
     scale: float,
     window: int | None,
     boundaries: Boundaries | None = None,
+    is_causal: bool = True,
 ) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if boundaries is None:
-        return flash_kernel(q, k, v, (None, None, q.shape[1], q.shape[1]), scale, window)[0]
+        whole = None, None, q.shape[1], q.shape[1]
+        return flash_kernel(q, k, v, whole, scale, window, is_causal)[0]
     tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
     spans = flash_spans(boundaries, boundaries, q.device)
-    return flash_kernel(*tokens, spans, scale, window)[0].view(q.shape)
+    return flash_kernel(*tokens, spans, scale, window, is_causal)[0].view(q.shape)
 
 
 def flash_spans(queries: Boundaries, keys: Boundaries, device: torch.device) -> _Spans:

@@ -32,6 +32,7 @@ from warpfit._trace.adapters import Adapters
 from warpfit._trace.guards import Guards, Source, is_library, spelled_arguments
 from warpfit._trace.objects import OWN_BACKWARD, TRACED
 from warpfit._trace.opaque import Opaque
+from warpfit._trace.pieces import DATA_DEPENDENT_STEPS, Pieces, steps_of
 from warpfit._trace.proxies import proxy_of
 from warpfit._trace.sizes import History, Sizes
 from warpfit._trace.tail import Tail, can_follow
@@ -68,6 +69,7 @@ class Trace(NamedTuple):
     graph: fx.Graph | None
     refusal: str = ""
     is_lasting: bool = True  # An unforeseen error may be this process's alone.
+    has_pieces: bool = False
 
 
 def trace(
@@ -78,19 +80,26 @@ def trace(
     adapters: Adapters,
 ) -> Trace:
     """Traces a call. The guards hold for a refusal too, and say when not to try again."""
-    while True:
-        known_numbers = len(lessons.used_numbers)
-        with contextlib.closing(Tracer(lessons, adapters)) as tracer:
-            result = tracer.run(function, args, kwargs)
-        if len(lessons.used_numbers) == known_numbers:
-            return result
+
+    def with_pieces(count: int) -> Trace:
+        while True:
+            known_numbers = len(lessons.used_numbers)
+            with contextlib.closing(Tracer(lessons, adapters, count)) as tracer:
+                result = tracer.run(function, args, kwargs)
+            if len(lessons.used_numbers) == known_numbers:
+                return result
+
+    found = with_pieces(1)  # Code that counts its pieces gives another graph for three.
+    if found.has_pieces and steps_of(with_pieces(3).graph) != steps_of(found.graph):
+        return found._replace(graph=None, refusal=DATA_DEPENDENT_STEPS)
+    return found
 
 
 class Tracer:
     """Runs one trace, and serves its proxies."""
 
-    def __init__(self, lessons: Lessons, adapters: Adapters) -> None:
-        self.guards, self.adapters = Guards(), adapters
+    def __init__(self, lessons: Lessons, adapters: Adapters, pieces: int) -> None:
+        self.guards, self.adapters, self.pieces = Guards(), adapters, Pieces(self, pieces)
         self.tail: Tail | None = None  # once a submodule has become an opaque call
         self._is_lasting = True
         self.met: dict[int, tuple[Any, str, Any]] = {}  # object, variable and proxy, by id
@@ -140,7 +149,7 @@ class Tracer:
         for real, variable, _ in self.met.values():
             if type(real) is Padding and variable in self._placeholders:
                 self._placeholders[variable].meta["is_padding"] = True
-        return Trace(self.guards, self._fx.graph, is_lasting=self._is_lasting)
+        return Trace(self.guards, self._fx.graph, "", self._is_lasting, self.pieces.are_joined)
 
     def holding(self, holder: object) -> None:
         """Notes a proxy that has a live object among its attributes."""
@@ -148,7 +157,7 @@ class Tracer:
 
     def close(self) -> None:
         """Lets go of the call's objects. Cycles would keep them, and their graph, until a GC."""
-        for holder in (*self._holders, self):
+        for holder in (*self._holders, self.pieces, self):
             vars(holder).clear()
 
     def proxy_of(self, value: Any, expression: str, label: str) -> Any:
@@ -186,7 +195,7 @@ class Tracer:
 
     def _note_failure(self, error: BaseException) -> None:
         if isinstance(error, DATA_DEPENDENT):
-            self._note_refusal("its steps depend on the data", error)
+            self._note_refusal(DATA_DEPENDENT_STEPS, error)
         elif isinstance(error, Exception):
             self._is_lasting &= bool(self._refusal or self.tail)
             self._note_refusal(f"tracing raised {with_type(error)}", error)
@@ -266,6 +275,7 @@ class Tracer:
             fake = self._fake(shape, order, real.dtype, real.device)
         self._track(fake, node := self._placeholder(source.variable))
         with self._untraced():
+            self.pieces.offer(fake)
             node.meta["is_frozen"] = not real.requires_grad  # A hint: nothing guards it.
         node.meta["is_argument"] = self._in_arguments
         node.meta["is_first_argument"] = self._in_arguments and not self._types
@@ -297,6 +307,13 @@ class Tracer:
         self._track(fake, step if index is None else self._item(step, index))
         if sealed:
             self._sealed[id(fake)] = fake, sealed
+        return fake
+
+    def sealed(self, reason: str) -> Tensor:
+        """Makes a tensor that no step gives, and that traced code may only hand to an adapter."""
+        with self._untraced():
+            fake = torch.empty(0, device="cpu")
+        self._sealed[id(fake)] = fake, reason
         return fake
 
     def opaque_result(self, step: fx.Node, index: int) -> Any:
@@ -456,9 +473,13 @@ class _Watch(TorchFunctionMode):
         if inspect.isroutine(func) and getattr(Tensor, name, None) is func:
             self._tracer.guards.same(f"Tensor.{name}", func)
         self._tracer.count_turn()
+        if (made := self._tracer.pieces.intercept(func, args, kwargs or {})) is not None:
+            return made
         with modes.without_torch_function():
             self._notice((args, kwargs))
-        return func(*args, **kwargs or {})
+        if type(result := func(*args, **kwargs or {})) is FakeTensor:
+            self._tracer.pieces.offer(result)
+        return result
 
     def _notice(self, value: Any) -> None:
         cls = type(value)

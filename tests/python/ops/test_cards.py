@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import references
+import tiny_models
 import torch
 from batches import RIGHT, padded, qwen
 from steps import Rows, assert_like_stock, assert_near
@@ -203,3 +204,15 @@ def test_the_chunked_loss(dtype, card):
 
     expected = with_gradients(exact, [x.double() for x in tensors], None)
     assert_near(with_gradients(ours, tensors, None), expected, 4 * tolerance(dtype))
+
+
+def test_a_vision_blocks_windows_are_one_flash_call_where_the_card_has_that(card):
+    tower, rows = tiny_models.vision_tower("qwen2_5_vl", CPU, torch.bfloat16), Rows()
+    patches, grids = torch.randn(72, 96).bfloat16(), torch.tensor([[1, 8, 6], [1, 4, 6]])
+
+    def run(model):
+        with torch.no_grad():
+            return torch.utils._pytree.tree_leaves(model(patches, grids))[0]
+
+    assert_like_stock(tower, run, 2e-2)
+    assert rows.replaced("attention") == {"variable-length flash attention": 2} or card < (8, 0)

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import adapted
 import pytest
 import tiny_models
 import torch
@@ -332,3 +333,47 @@ def test_a_models_layer_hands_its_body_and_all_that_it_reads_to_the_policy(devic
     ids = tiny_models.tokens(device=device)
     assert_like_stock(model, lambda each: each(ids, labels=ids, use_cache=False).loss.backward())
     assert suitable == [True, True]
+
+
+def test_a_layer_with_dropout_and_4_bit_weights_is_given_new_seeds_at_each_call(
+    device, monkeypatch, bitsandbytes
+):
+    calls = []
+
+    def run(module, hidden, body, *values):
+        assert layers._is_suitable(values, hidden)
+        seeds = [x.item() for x in values if type(x) is torch.Tensor and x.shape == (1,)]
+        calls.append((seeds, layers._signature(body, values)))
+        output = body(*values)
+        assert torch.equal(body(*values), output)
+        return output
+
+    monkeypatch.setattr("warpfit._replay.core.DEVICE_TYPES", (device.type,))
+    monkeypatch.setattr(layers, "run", run)
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 1}
+    dense = tiny_models.model("qwen3-4b", device, torch.bfloat16, **sizes)
+    model = adapted.adapt(adapted.quantize(dense), lora_dropout=0.5)
+    for _ in range(2):
+        model(tiny_models.tokens(device=device), use_cache=False)
+    (first, signature), (second, again) = calls
+    assert len({*first, *second}) == 2 * 7
+    assert signature == again
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_4bit", [False, True])
+def test_replayed_adapters_draw_the_masks_that_plain_ones_do(is_4bit, monkeypatch, bitsandbytes):
+    def train():
+        dense = tiny_models.model("qwen3-4b", "cuda", torch.bfloat16)
+        model = adapted.adapt(adapted.quantize(dense) if is_4bit else dense, lora_dropout=0.5)
+        before = warpfit.stats()["graph_replays"]
+        for seed in range(6):
+            loss_of(model, seed).backward()
+        gradients = [p.grad for p in model.parameters() if p.requires_grad]
+        return gradients, warpfit.stats()["graph_replays"] - before
+
+    replayed, replays = train()
+    monkeypatch.setattr(layers, "_FIRST_STREAK", 100)
+    plain, none = train()
+    assert replays > none == 0
+    assert_near(replayed, plain, 1e-2)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from warpfit._hf import names, patching
-from warpfit._ir.calls import ATTENTION, ATTENTION_WITH_DROPOUT
+from warpfit._hf.attention import attend_in_pieces
+from warpfit._ir.calls import ATTENTION, ATTENTION_WITH_DROPOUT, RAGGED_ATTENTION
+from warpfit._trace.pieces import DATA_DEPENDENT_STEPS, Piece
 
 if TYPE_CHECKING:
     from warpfit._trace.guards import Source
@@ -32,13 +34,14 @@ class Functions:
         def attend(
             module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
         ) -> tuple[Tensor, Any]:
+            if type(tracer.pieces.meaning(query)) is Piece:
+                pieces = [*map(tracer.pieces.meaning, (query, key, value))]
+                return _of_pieces(tracer, name, attend, module, pieces, args, kwargs)
             kind = ATTENTION if _is_zero(kwargs.get("dropout", 0)) else ATTENTION_WITH_DROPOUT
             step = tracer.call(kind, attend, module, query, key, value, *args, **kwargs)
             step.meta["has_options"] = any(map(step.kwargs.get, _options_of_sdpa()))
             step.meta["scale"] = step.kwargs.get(names.SCALE)
-            batch, heads, length, _ = query.shape
-            shape = batch, length, heads, tracer.describe(value)[0][-1]
-            output = tracer.result(step, 0, shape, _result_dtype(query), query.device)
+            output = _output(tracer, step, 0, query, value)
             return output, None if name == "sdpa" else tracer.opaque_result(step, 1)
 
         return tracer.passable(attend, tracer.guards.fetch(f"{self._variable}[{name!r}]"))
@@ -48,6 +51,39 @@ class Functions:
 
     def get_interface(self, name: str, default: Any) -> Any:
         return self.get(name, default) if name in (None, "eager") else self[name]
+
+
+def _output(tracer: "Tracer", step: Any, index: int | None, query: Tensor, value: Tensor) -> Tensor:
+    batch, heads, length, _ = query.shape
+    shape = batch, length, heads, tracer.describe(value)[0][-1]
+    return tracer.result(step, index, shape, _result_dtype(query), query.device)
+
+
+def _of_pieces(
+    tracer: "Tracer",
+    name: str,
+    function: Any,
+    module: Any,
+    pieces: list[Any],
+    args: Any,
+    kwargs: dict[str, Any],
+) -> tuple[Tensor, Any]:
+    """Stands for attention within one piece of the tokens, as a vision block has for an image."""
+    _, lengths, _, place = pieces[0]
+    if not all(type(x) is Piece and x.lengths is lengths and x[2:] == (2, place) for x in pieces):
+        tracer.refuse(DATA_DEPENDENT_STEPS)
+    query, key, value = (each.whole for each in pieces)
+
+    def join() -> Tensor:
+        options = *args, *map(kwargs.get, _options_of_sdpa())
+        is_whole = kwargs.get("is_causal") is False and all(map(_is_zero, options))
+        is_plain = is_whole and name == "sdpa" and len(args) <= 1
+        operands = function, is_plain, lengths, module, query, key, value, *args
+        step = tracer.call(RAGGED_ATTENTION, attend_in_pieces, *operands, **kwargs)
+        return _output(tracer, step, None, query, value)
+
+    operands = function, lengths, module, query, key, value, *args, *kwargs, *kwargs.values()
+    return tracer.pieces.result(place, 1, operands, join), tracer.opaque(DATA_DEPENDENT_STEPS)
 
 
 def _is_zero(rate: Any) -> bool:
