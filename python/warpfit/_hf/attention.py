@@ -98,10 +98,11 @@ def attend_in_pieces(
     """Attends within each piece of the tokens. `is_plain` says that a token sees all of it."""
     sizes, (query, key, value), others = lengths.tolist(), args[:3], args[3:]
     if is_plain and hasattr(attend, "_warpfit") and _is_grouped(query, key, value):
-        tensors, tokens = as_autocast(query, key, value), {query.shape[2], key.shape[2], sum(sizes)}
-        if len(sizes) > len(query) == len(tokens) == 1 and min(sizes) > 0 and suit_flash(*tensors):
-            pieces = Boundaries(sizes, query.device)
-            return bidirectional_attention(*tensors, kwargs.get(names.SCALE), pieces)
+        q, k, v = as_autocast(query, key, value)
+        is_one_row = len(q) == 1 and q.shape[2] == k.shape[2] == sum(sizes)
+        if is_one_row and len(sizes) > 1 and min(sizes) > 0 and suit_flash(q, k, v):
+            pieces = Boundaries(sizes, q.device)
+            return bidirectional_attention(q, k, v, kwargs.get(names.SCALE), pieces)
     each_piece = zip(*(x.split(sizes, 2) for x in (query, key, value)), strict=True)
     return torch.cat([attend(module, *piece, *others, **kwargs)[0] for piece in each_piece], 1)
 

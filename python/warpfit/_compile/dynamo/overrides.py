@@ -86,9 +86,9 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.call = f"{op}_backward", x.shape, settings
 
 
-resized.register_fake(_laid_alike)
-resized.register_autograd(
-    lambda ctx, grad: (resized(grad, *ctx.call), None, None, None), setup_context=_keep
+torch.library.register_fake(resized, _laid_alike)
+torch.library.register_autograd(
+    resized, lambda ctx, grad: (resized(grad, *ctx.call), None, None, None), setup_context=_keep
 )
 
 _OVERRIDES: dict[Any, Callable[..., Any]] = {

@@ -43,6 +43,8 @@ class Writer(Emitter):
             self._known[thing] = name
             line = f"from {thing.__module__} import {thing.__name__} as {name}"
             if isinstance(thing, OpSpec):
+                # With its own file imported, the catalog need not import all the others.
+                self.definitions.append(f"import {thing.body.__module__}")
                 line = f"{name} = {self.refer(catalog.op_named)}({thing.name!r})"
             self.definitions.append(line)
         return self._known[thing]
