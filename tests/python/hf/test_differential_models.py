@@ -67,7 +67,7 @@ class Step:
     trains: bool
     autocast: bool
     checkpointing: dict[str, bool] | None
-    adapter: bool
+    adapter: str | None
     chunks: bool
     use_cache: bool | None
     loss: str
@@ -90,7 +90,7 @@ def steps(families):
             trains=chance.random() < 0.85,
             autocast=chance.random() < 0.2,
             checkpointing=chance.choice([None, {"use_reentrant": False}, {"use_reentrant": True}]),
-            adapter=chance.random() < 0.2,
+            adapter={0: "lora", 1: "dora"}.get(int(chance.random() * 8)),
             chunks=chance.random() < 0.3,
             use_cache=chance.choice([False, False, None]),
             loss=chance.choice(LOSSES),
@@ -113,6 +113,7 @@ def model_for(step, device):
         model.enable_input_require_grads()
     if step.adapter:
         lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        lora.use_dora = step.adapter == "dora"
         peft.inject_adapter_in_model(lora, model)
     return model.to(device).train(step.trains)
 
