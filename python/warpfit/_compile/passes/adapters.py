@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._ir.graph import (
     Value,
     aten,
@@ -57,7 +58,8 @@ def fuse_lora(node: Node, base: Any, **found: Any) -> bool:
 def fuse_dora(node: Node, base: Any, factors: Node, **found: Any) -> bool:
     """Makes DoRA's sum of scaled terms one Linear node, and one scaling of its columns."""
     bias = base.args[2][0]
-    has_bias_apart = bias is None or any(calls(user, aten.sub.Tensor) for user in base.users)
+    is_shifted = any(calls(user, aten.sub.Tensor) for user in base.users)
+    has_bias_apart = is_shifted == (bias is not None)
     is_by_column = value(factors).shape == value(base).shape[-1:] and all(
         value(user).shape[-1:] == value(factors).shape for user in factors.users
     )
@@ -73,9 +75,10 @@ def fuse_dora(node: Node, base: Any, factors: Node, **found: Any) -> bool:
 @rule(_cast(call("linalg_norm", _weight + _cast(_B_TIMES_A).detach() * _scale, None, [1])).detach())
 def factor_dora_norms(node: Node, weight: Node, a: Node, b: Node, scale: float) -> bool:
     """Finds the norms of DoRA's adapted weight without making that matrix."""
-    shape = (value(b).shape[0], value(a).shape[1])
-    is_usual = value(weight).shape == shape and value(node).shape == shape[:1]
-    if not (is_usual and value(node).dtype.itemsize <= 4):
+    shape = (*value(b).shape[:-1], *value(a).shape[1:])
+    is_usual = len(shape) == 2 and value(weight).shape == shape and value(node).shape == shape[:1]
+    steps = {weight, a, b, *steps_behind(node, [weight, a, b])}
+    if not (is_usual and all(value(step).dtype in KERNEL_DTYPES for step in steps)):
         return False
     like = value(node)._replace(dtype=torch.float32)
     _substitute(node, insert(node, adapted_norms, narrow(weight), a, b, scale, like=like))
