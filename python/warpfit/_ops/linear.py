@@ -19,7 +19,7 @@ from warpfit._ops.activation import function_of, glu
 from warpfit._ops.padding import Padding
 from warpfit._ops.quantized import Weight4Bit
 from warpfit._ops.rms_norm import rms_norm
-from warpfit._ops.routing import RECORDED, Op, route
+from warpfit._ops.routing import RECORDED, Op, route, suit_kernels
 from warpfit._ops.spec import spec_of
 
 MATVEC_ROWS, MATVEC_WEIGHTS = 8, 3  # Past so many rows, the products are cuBLAS's.
@@ -78,7 +78,10 @@ def _run(
         for each in (weight, bias, *(adapter or _NO_ADAPTER)[:4])
     ]
     settings = [each and each[4:] for each in adapters]
-    results: tuple[Tensor, ...] = _Linear.record(padding, settings, x, residual, *operands)
+    trains_only_b = any(each and each.b.requires_grad > each.a.requires_grad for each in adapters)
+    shadow = _Shadow.apply(x) if trains_only_b and x.requires_grad else None
+    state = padding, settings, shadow
+    results: tuple[Tensor, ...] = _Linear.record(state, x, residual, *operands)
     with torch.no_grad():
         for y, weight, bias, adapter in zip(results, weights, biases, adapters, strict=True):
             out, addend = y.detach(), residual
@@ -185,6 +188,18 @@ def _with_stock_node(x: Tensor, weight: Tensor, bias: Any, residual: Tensor | No
     return total
 
 
+class _Shadow(torch.autograd.Function):
+    """Gives zeros with x's history and no memory, through which a second derivative reaches x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.new_zeros(()).expand_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return grads[0]
+
+
 class _Linear(Op):
     """Sums the gradients for x inside the GEMMs that make them. The caller fills its results.
 
@@ -192,33 +207,38 @@ class _Linear(Op):
     """
 
     @staticmethod
-    def forward(ctx: Any, padding: Any, settings: Any, x: Tensor, _: Any, *operands: Any) -> Any:
-        needs, weights = ctx.needs_input_grad[4:], operands[::6]
-        # Frozen weights need no gradient, so x need not be kept.
-        keeps_x = any(needs[::6]) or any(needs[2::6]) or any(needs[3::6])
+    def forward(ctx: Any, state: Any, x: Tensor, _: Any, *operands: Any) -> Any:
+        (_, needs_x, needs_residual, *needs), weights = ctx.needs_input_grad, operands[::6]
+        # Only the gradients of a weight and of an A read x.
+        keeps_x = any(needs[::6]) or any(needs[2::6])
         tensors = (None if type(each) is Weight4Bit else each for each in operands)
         ctx.save_for_backward(
             x if keeps_x else None, *(y for i, y in enumerate(tensors) if i % 6 != 1)
         )
         ctx.set_materialize_grads(False)
         ctx.quantized = [each if type(each) is Weight4Bit else None for each in weights]
-        ctx.padding, ctx.settings, ctx.shape = padding, settings, x.shape
-        return tuple(x.new_empty(x.shape[0], weight.shape[0]) for weight in weights)
+        (ctx.padding, ctx.settings, ctx.shadow), ctx.shape = state, x.shape
+        results = tuple(x.new_empty(x.shape[0], weight.shape[0]) for weight in weights)
+        if not (needs_x or needs_residual):
+            frozen = (y for i, y in enumerate(results) if not any(needs[6 * i : 6 * i + 6]))
+            ctx.mark_non_differentiable(*frozen)
+        return results
 
     @staticmethod
     def gradients(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         (x, *saved), padding = ctx.saved_tensors, ctx.padding
-        _, _, needs_x, needs_residual, *needs = ctx.needs_input_grad
+        _, needs_x, needs_residual, *needs = ctx.needs_input_grad
+        in_place = suit_kernels(grads)  # vmap has no rule for a product that adds in place.
         dx, of_adapters = _adapters_gradients(ctx, grads)
         found: list[Tensor | None] = []
         for place, dy in enumerate(grads):
             weight, wanted = ctx.quantized[place] or saved[5 * place], needs[6 * place :]
             if dy is not None and needs_x:
-                dx = input_gradient(dy, _dense(weight, dy.dtype), padding, dx)
+                dx = input_gradient(dy, _dense(weight, dy.dtype), padding, dx, in_place)
             found.append(weight_gradient(weight, dy, x, padding) if wanted[0] else None)
             found.append(dy.sum(0) if dy is not None and wanted[1] else None)
             found += *of_adapters[place], None, None
-        return None, None, dx, grads[0] if needs_residual else None, *found
+        return None, dx, grads[0] if needs_residual else None, *found
 
     plain_gradients = gradients  # Padding is never idle in a pass that needs these.
 
@@ -235,10 +255,13 @@ def _adapters_gradients(ctx: Any, grads: Sequence[Any]) -> tuple[Any, Sequence[S
     ]
     if torch.is_grad_enabled() and x is not None:  # The saved S has no history.
         adapters = lora.project(x, adapters)
+    elif torch.is_grad_enabled() and ctx.shadow is not None:
+        pairs: Any = zip(adapters, lora.project(ctx.shadow, adapters), strict=True)
+        adapters = [each and each._replace(s=each.s + zero.s) for each, zero in pairs]
     if padding is not None:
         x, grads = padding.live(x), [*map(padding.live, grads)]
-    wanted = list(zip(needs[6::6], needs[7::6], strict=True))
-    dx = torch.empty(ctx.shape, dtype=some.dtype, device=some.device) if needs[2] else None
+    wanted = list(zip(needs[5::6], needs[6::6], strict=True))
+    dx = torch.empty(ctx.shape, dtype=some.dtype, device=some.device) if needs[1] else None
     if dx is None or padding is None or not padding.is_idle:
         return lora.gradients(x, adapters, grads, wanted, dx)
     live, idle = padding.split(dx)

@@ -149,19 +149,24 @@ def _groups(adapters: Adapters) -> list[dict[int, Adapter]]:
     return [{place: each} for place, each in present.items()]
 
 
-def _suits_kernels(wide: Tensor, rank: int, like: Adapter) -> bool:
+def has_kernels(wide: Any, rank: int, like: Adapter) -> bool:
+    """Tells whether they serve a matrix of this one's width, dtype and device."""
+    device = wide.device
     if wide.dtype is torch.bfloat16:
-        has_products = not wide.is_cuda or cards.of(wide.device).widens_products
+        has_products = device.type != "cuda" or cards.of(device).widens_products
     else:  # Two pieces of f16 would lack the range of an f32 adapter's small gradients.
         has_products = wide.dtype is like.dtype is torch.float16
+    is_sized = 0 < rank <= _MOST_RANKS and wide.shape[-1] % 8 == 0
+    return has_products and is_sized and device.type in KERNEL_DEVICES
+
+
+def _suits_kernels(wide: Tensor, rank: int, like: Adapter) -> bool:
     return (
-        has_products
-        and wide.device.type in KERNEL_DEVICES
-        and 0 < rank <= _MOST_RANKS
+        has_kernels(wide, rank, like)
         and not torch.is_grad_enabled()
         and suit_kernels([wide])
         and wide.is_contiguous()
-        and wide.shape[1] % 8 == wide.data_ptr() % 16 == 0 < wide.numel()
+        and wide.data_ptr() % 16 == 0 < wide.numel()
     )
 
 
@@ -183,11 +188,12 @@ def _launch(name: str, *args: Any) -> bool:
 def _dropped(x: Tensor, like: Adapter) -> Tensor:
     if like.seed is None:
         return x
-    try:
-        return drop(x, like.seed, threshold_for(like.rate))
-    except Error as error:
-        ledger.decline("an adapter's dropout", error)
-        return spec_of(drop).reference(x, like.seed, threshold_for(like.rate))  # type: ignore[no-any-return]
+    if suit_kernels([x]):
+        try:
+            return drop(x, like.seed, threshold_for(like.rate))
+        except Error as error:
+            ledger.decline("an adapter's dropout", error)
+    return spec_of(drop).reference(x, like.seed, threshold_for(like.rate))  # type: ignore[no-any-return]
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:

@@ -48,7 +48,8 @@ def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
     if calls(node, linear) and "adapters" in node.kwargs:
         x, adapters = _as_called((node.args[0], node.kwargs["adapters"]))
         passes = [lora.project, _update, *[_adapters_backward] * torch.is_grad_enabled()]
-        if x.device.type in lora.KERNEL_DEVICES:
+        # PyTorch's products would leave a workspace of cuBLAS behind for each thread.
+        if all(_has_kernels(x, lora.Adapter(*each)) for each in adapters if each is not None):
             yield from (((_adapt, each, x, adapters), x.device) for each in passes)
         return
     spec, args = (node.target, node.args) if isinstance(node.target, OpSpec) else _mixing(node)
@@ -59,6 +60,11 @@ def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
         if any(needs):  # No gradient reaches the state that a recurrence keeps for a cache.
             values = values if spec is node.target else (*values[:-1], False)
             yield (_backward, spec, needs, *values), values[0].device
+
+
+def _has_kernels(x: Value, adapter: lora.Adapter) -> bool:
+    width, rank = adapter.b.shape
+    return all(lora.has_kernels(each, rank, adapter) for each in (x, x._replace(shape=(width,))))
 
 
 def _as_called(arguments: Any) -> Any:
