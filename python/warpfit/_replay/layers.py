@@ -5,6 +5,7 @@ the gradients are copied out. That costs the GPU a little, so only a starved one
 The projections' gradients are too large to copy, so their products are launched after the graph.
 """
 
+import dataclasses
 import functools
 import threading
 import weakref
@@ -40,6 +41,10 @@ _stream_owner = functools.cache(Recorder)
 _stream_lock = threading.Lock()
 # A backward graph leaves nothing behind that is not read at once, so they can share memory.
 _backward_recorders: "weakref.WeakValueDictionary[torch.device, Recorder]" = (
+    weakref.WeakValueDictionary()
+)
+# Each graph's own memory would keep a layer's 4-bit weights expanded for good.
+_rooms: "weakref.WeakValueDictionary[tuple[torch.device, int], Tensor]" = (
     weakref.WeakValueDictionary()
 )
 _layers: "weakref.WeakKeyDictionary[nn.Module, _Layer]" = weakref.WeakKeyDictionary()
@@ -165,6 +170,7 @@ class _Graphs:
         # The caller's own tensors, which a backward pass may have to differentiate through.
         self.saved = [*parameters, *(i for i in copied if values[i].requires_grad)]
         self.others = [i for i, x in enumerate(values) if not isinstance(x, Tensor)]
+        self._quantized = {i: x.signature() for i, x in enumerate(values) if type(x) is Weight4Bit}
         kind = device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.parameters_moved = False
@@ -177,6 +183,11 @@ class _Graphs:
             own.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
             for own, x in zip(self.inputs.instead_of(values), values, strict=True)
         ]
+        if size := max((values[i].numel() for i in self._quantized), default=0):
+            room = torch.empty(size, dtype=torch.float32, device=device)
+            self._room = _rooms.setdefault((device, size), room)
+            for i in self._quantized:
+                leaves[i] = dataclasses.replace(values[i], room=self._room)
         postponed = {i: postpone(leaves[i]) for i in parameters if leaves[i].requires_grad}
         self.forward = Graph(Recorder(device, stream), lambda: body(*leaves))
         output, self.forward.outputs = self.forward.outputs, self.forward.outputs.detach()
@@ -189,6 +200,12 @@ class _Graphs:
             for index, factors in postponed.items()
             for left, right in factors
         ]
+
+    def are_in_place(self, values: dict[int, Any]) -> bool:
+        """Tells whether the parameters and the 4-bit weights lie where the graphs read them."""
+        return self.inputs.are_in_place(values) and all(
+            values[index].signature() == known for index, known in self._quantized.items()
+        )
 
     def gradients(self, upstream: Tensor) -> list[Tensor | None]:
         """Replays the backward graph, and returns the gradients in memory of their own."""
@@ -216,7 +233,7 @@ class _Replay(torch.autograd.Function):
         (upstream,), (_, *saved) = grads, ctx.saved_tensors
         tensors = dict(zip(graphs.saved, saved, strict=True))
         # Sharded and offloaded parameters move after the forward pass.
-        have_moved = not graphs.inputs.are_in_place(tensors)
+        have_moved = not graphs.are_in_place(tensors | ctx.others)
         graphs.parameters_moved |= have_moved
         if have_moved or not _is_plain_backward(upstream):
             return None, *_recompute(ctx, tensors, upstream)
