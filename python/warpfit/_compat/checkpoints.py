@@ -19,6 +19,7 @@ from warpfit._core import switch
 
 _ATTRIBUTE = "_warpfit_journal"
 _SWITCH = "switch"
+FIRST_CALLS = "first calls"  # Among reentrant notes: how often `note_first_call` has run.
 
 
 class Journal:
@@ -67,6 +68,12 @@ def reentrant_notes() -> tuple[dict[Hashable, Any], bool] | None:
             if isinstance(ctx, BackwardCFunction):
                 return vars(ctx).setdefault(_ATTRIBUTE, {}), False
     return None
+
+
+def note_first_call() -> None:
+    """Notes that a module is left to stock only because this is its first call."""
+    if (reentrant := reentrant_notes()) is not None:
+        reentrant[0][FIRST_CALLS] = reentrant[0].get(FIRST_CALLS, 0) + 1
 
 
 def is_enabled() -> bool:

@@ -1,6 +1,7 @@
 """Implements a dropout mask that is drawn again from its seed, and so is never stored."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 import torch
@@ -21,6 +22,18 @@ def draw_seed(device: torch.device) -> Tensor:
     """Draws from PyTorch's generator, which checkpoints restore and CUDA Graphs advance."""
     draw_listener.get()()
     return torch.randint(1 << 62, (1,), device=device)
+
+
+@contextlib.contextmanager
+def counting_draws() -> Iterator[list[None]]:
+    """Gives a list that grows by one item for each seed that is drawn."""
+    draws: list[None] = []
+    outer = draw_listener.get()
+    token = draw_listener.set(lambda: draws.append(outer()))
+    try:
+        yield draws
+    finally:
+        draw_listener.reset(token)
 
 
 def threshold_for(rate: float) -> int:

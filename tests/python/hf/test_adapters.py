@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+from types import SimpleNamespace
 
 import adapted
 import peft
@@ -14,15 +15,19 @@ from against_stock import compare, watching
 from batches import PADDING, RIGHT, SKIPPED, gradients, padded
 from kernel_spy import spying
 from steps import Rows, assert_like_stock, assert_near
+from tape import Tape
 from torch import nn
+from torch.nn.functional import linear as project
 from torch.utils.checkpoint import checkpoint
 
 import warpfit
 import warpfit.auto
 from warpfit import _native
+from warpfit._compile.passes import compile_ahead
 from warpfit._core import runtime
-from warpfit._ops import linear, lora
+from warpfit._ops import linear, lora, quantized
 from warpfit._ops.quantized import Weight4Bit
+from warpfit._replay import core, layers
 
 LAYER = "Qwen3DecoderLayer"
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -120,6 +125,29 @@ def test_padding_is_skipped(rate, device, kernels):
     assert kernels
 
 
+class Watchful(nn.Module):
+    """Can be traced only without gradients."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.inner, self.up = (nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        y = self.inner(self.gate(x)) * self.up(x)
+        if torch.is_grad_enabled() and y.isnan().any():
+            raise FloatingPointError
+        return y
+
+
+class WatchfulBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp, self.down = Watchful(), nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.down(self.mlp(x))
+
+
 class TestDropout:
     def run(self, model, device, forward=contextlib.nullcontext, backward=contextlib.nullcontext):
         torch.manual_seed(0)
@@ -153,6 +181,25 @@ class TestDropout:
         with pytest.raises(warpfit.Error, match="cannot draw its adapters' dropout masks again"):
             self.run(model, device, backward=hook)
 
+    @pytest.mark.parametrize("kind", [Watchful, WatchfulBlock])
+    def test_a_reentrant_recomputation_that_has_no_program_of_its_own(self, kind, device):
+        names = ["gate", "up", "down", "inner"]
+        model = adapted.adapt(kind().to(device, BF16), target_modules=names, lora_dropout=0.5)
+        x, outcomes = torch.randn(9, 32, device=device, dtype=BF16, requires_grad=True), []
+        for twin, reentrant in ((copy.deepcopy(model), True), (model, False)):
+            torch.manual_seed(0)
+            checkpoint(twin, x, use_reentrant=reentrant).sum().backward()
+            outcomes.append(gradients(twin))
+        assert_near(*outcomes, 5e-2)
+
+    def test_a_reentrant_recomputation_with_a_new_hook_on_an_adapter_says_so(self, device):
+        model = one_projection(device, lora_dropout=0.5)
+        x = torch.randn(9, 64, device=device, dtype=BF16, requires_grad=True)
+        y = checkpoint(model, x, use_reentrant=True)
+        model.base_model.model[0].lora_B.default.register_forward_hook(lambda *_: None)
+        with pytest.raises(warpfit.Error, match="cannot draw its adapters' dropout masks again"):
+            y.sum().backward()
+
     def test_a_seed_gives_the_same_masks_without_gradients_and_the_next_call_others(self, device):
         model, tokens = adapted.model(device, lora_dropout=0.5), tiny_models.tokens(device=device)
         torch.manual_seed(0)
@@ -163,10 +210,18 @@ class TestDropout:
         assert (again - first).norm() < 0.2 * (second - first).norm()
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.1])
-def test_a_second_derivative(rate, device):
+def one_projection(device, trains_a=True, **settings):
+    torch.manual_seed(0)
     dense = nn.Sequential(nn.Linear(64, 32)).to(device, BF16)
-    model = adapted.adapt(dense, target_modules=["0"], lora_dropout=rate)
+    model = adapted.adapt(dense, target_modules=["0"], **settings)
+    model.base_model.model[0].lora_A.requires_grad_(trains_a)
+    return model
+
+
+@pytest.mark.parametrize("trains_a", [True, False])
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_a_second_derivative(rate, trains_a, device):
+    model = one_projection(device, trains_a, lora_dropout=rate)
     x = torch.randn(26, 64, device=device).bfloat16()
 
     def run(twin):
@@ -257,6 +312,169 @@ def test_far_less_is_saved_than_by_stock(device):
         assert ours < 0.5 * saved_bytes(model, tokens)
 
 
+class Written(nn.Module):
+    """Stands for code that a user has written, on frozen weights and trained adapters."""
+
+    def __init__(self, device, dtype):
+        super().__init__()
+        shapes = {"w": (32, 32), "v": (32, 32), "a": (4, 32), "b": (32, 4), "c": (32,), "m": (32,)}
+        for name, shape in shapes.items():
+            values = torch.randn(shape).to(device, dtype) / 4
+            setattr(self, name, nn.Parameter(values, name not in "wv"))
+
+    def update(self, x):
+        return project(project(x, self.a), self.b)
+
+
+class ShiftedDora(Written):
+    def forward(self, x):
+        y, factors = project(x, self.w), self.m.view(1, -1)
+        return y + ((factors - 1) * (y - self.c) + factors * self.update(x) * 2)
+
+
+class NarrowedNorms(Written):
+    def forward(self, x):
+        norms = torch.linalg.norm(self.w + (self.b @ self.a).detach() * 2, dim=1)
+        return project(x, self.w) * norms.float().detach()
+
+
+class NormsWithAVector(Written):
+    def forward(self, x):
+        norms = torch.linalg.norm(self.w + (self.v @ self.c).detach() * 2, dim=1)
+        return project(x, self.w) * norms.detach()
+
+
+class HalfAdapted(Written):
+    def forward(self, x):
+        return project(x, self.w) + self.update(x), project(x, self.v)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [(ShiftedDora, F32), (NarrowedNorms, torch.float64), (NormsWithAVector, F32)]
+)
+def test_what_only_resembles_dora(kind, dtype, device):
+    x = torch.randn(5, 32, device=device, dtype=dtype)
+    assert_like_stock(kind(device, dtype), lambda twin: twin(x).detach())
+
+
+def test_a_frozen_projection_beside_an_adapted_one_needs_no_gradient(device):
+    with watching() as seen:
+        results = HalfAdapted(device, F32)(torch.randn(5, 32, device=device))
+    assert "lora" in seen.replaced["HalfAdapted"]
+    assert [y.requires_grad for y in results] == [True, False]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("with_vmap", [False, True])
+def test_batched_gradients_with_dropout(with_vmap, device):
+    x = torch.randn(5, 64, device=device, dtype=BF16, requires_grad=True)
+    y = one_projection(device, lora_dropout=0.25)(x)
+    grads = torch.randn(3, *y.shape, device=device, dtype=BF16)
+
+    def back(dy, **options):
+        return torch.autograd.grad(y, x, dy, retain_graph=True, **options)[0]
+
+    found = torch.vmap(back)(grads) if with_vmap else back(grads, is_grads_batched=True)
+    assert_near(found, torch.stack([*map(back, grads)]), 2e-2)
+
+
+def test_a_frozen_a_keeps_no_input(device):
+    model, shapes = one_projection(device, trains_a=False), []
+    x = torch.randn(26, 64, device=device, dtype=BF16, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: shapes.append(y.shape), lambda y: y):
+        model(x)
+    assert (26, 4) in shapes
+    assert x.shape not in shapes
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(BF16, 72), (F32, 72), (BF16, 70)])
+def test_only_adapters_with_kernels_run_ahead(dtype, width, device, kernels, monkeypatch):
+    functions = []
+    monkeypatch.setattr("warpfit._ir.running.COMPILED_AHEAD", (device.type,))
+    monkeypatch.setattr(compile_ahead, "_run", lambda function, *_: functions.append(function))
+    dense = nn.Sequential(nn.Linear(width, 40)).to(device, dtype)
+    adapted.adapt(dense, target_modules=["0"])(torch.randn(5, width, device=device, dtype=dtype))
+    assert bool(functions) == ((dtype, width) == (BF16, 72))
+
+
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(24, 40), nn.Linear(40, 24)
+
+    def forward(self, x):
+        for _ in range(4):
+            x = self.down(self.up(x).tanh())
+        return x
+
+
+class TestReplay:
+    """A tape stands in for CUDA Graphs. It sees only PyTorch's ops."""
+
+    @pytest.fixture(autouse=True)
+    def _tape(self, monkeypatch):
+        stream = SimpleNamespace(record_event=lambda: SimpleNamespace(query=lambda: True))
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 1))
+        monkeypatch.setattr(layers.cuda, "current_stream", lambda _: 0)
+        monkeypatch.setattr(layers, "Recorder", Tape)
+        monkeypatch.setattr(layers, "_stream_owner", Tape)
+        monkeypatch.setattr(core, "DEVICE_TYPES", ("cpu",))
+
+        def expand(y, *fields):
+            y.copy_(Weight4Bit(y.shape, *fields).reference())
+            self.addresses.append(y.data_ptr())
+
+        self.addresses = []
+        monkeypatch.setattr(quantized, "builtin", lambda _: expand)
+
+    def captured(self):
+        """Returns 4-bit weights, and a function that replays a layer with them."""
+        module, codes = nn.Module(), torch.randint(256, (64,), dtype=torch.uint8)
+        weight = Weight4Bit(torch.Size((8, 16)), 64, codes, torch.randn(16), torch.rand(2))
+
+        def body(x, weight):
+            return linear.linear(x, [weight], [None])
+
+        def call(x):
+            return layers.run(module, x, body, x, weight)
+
+        for _ in range(3):
+            self.addresses.clear()
+            call(torch.randn(4, 16, requires_grad=True))
+        return weight, call
+
+    def test_each_replay_draws_new_masks(self):
+        model = adapted.adapt(Chain().bfloat16(), target_modules=["up", "down"], lora_dropout=0.5)
+        x = torch.randn(5, 24, dtype=BF16)
+
+        def run(seed):
+            torch.manual_seed(seed)
+            model.zero_grad()
+            model(x).sum().backward()
+            return gradients(model)
+
+        plain, before = [run(0), run(1)], warpfit.stats()["graph_replays"]
+        assert_near([run(0), run(1)], plain, 1e-2)
+        assert warpfit.stats()["graph_replays"] == before + 4
+
+    def test_layers_expand_their_weights_in_the_same_memory(self):
+        kept = [(*self.captured(), *self.addresses) for _ in range(2)]
+        assert len({address for _, _, *addresses in kept for address in addresses}) == 1
+        x = torch.randn(4, 16, requires_grad=True)
+        for weight, call, *_ in kept:
+            assert_near(call(x), x @ weight.reference().view(8, 16).T, 1e-5)
+
+    def test_4_bit_weights_that_move_between_the_passes(self):
+        weight, call = self.captured()
+        y = call(x := torch.randn(4, 16, requires_grad=True))
+        home, weight.codes.data = weight.codes.data, weight.codes.clone()
+        home.zero_()
+        y.sum().backward()
+        assert_near(x.grad[0], weight.reference().view(8, 16).sum(0), 1e-5)
+
+
 @pytest.mark.usefixtures("bitsandbytes")
 class Test4Bit:
     def models(self, device, prepared, quantization, **settings):
@@ -292,6 +510,21 @@ class Test4Bit:
     def test_f32_adapters_keep_their_f32_inputs(self, device):
         small, dense = self.models(device, True, {"quant_type": "nf4"})
         assert_runs_whole(small, step(device), {"expand_4bit"}, dense)
+
+    def test_a_reentrant_recomputation_of_a_first_call(self, device):
+        dense = tiny_models.model("llama-3.1-8b", device, BF16, mlp_bias=True, num_hidden_layers=1)
+        model, outcomes = adapted.quantize(dense, quant_type="nf4"), []
+        peft.prepare_model_for_kbit_training(model, False)
+        model = adapted.adapt(model, lora_dropout=0.5)
+        for reentrant in (True, False):
+            (twin := copy.deepcopy(model)).gradient_checkpointing_enable(
+                {"use_reentrant": reentrant}
+            )
+            twin.enable_input_require_grads()
+            torch.manual_seed(0)
+            step(device, BF16)(twin)
+            outcomes.append(gradients(twin))
+        assert_near(*outcomes, 5e-2)
 
     def test_no_expanded_weight_outlives_its_product(self, device, monkeypatch):
         model, _ = self.models(device, False, {"quant_type": "nf4"})

@@ -5,6 +5,7 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from warpfit._compile import store
 from warpfit._compile.layer.program import STOCK, Program, Runner
 from warpfit._core import ledger, runtime, switch, verify
 from warpfit._core.errors import Error
+from warpfit._ops.dropout import counting_draws
 from warpfit._trace.adapters import Adapters
 from warpfit._trace.guards import MISS
 
@@ -26,9 +28,12 @@ _Outcome = tuple[Any, Runner | None]  # a call's result or STOCK, and the runner
 _MOST_PROGRAMS = 128
 _MOST_HINTS = 4096
 _MOST_TRACES_PER_MODULE = 24
+_BY_PARTS = "by parts"
 
 # PyTorch has one stack of pre-dispatch modes for all threads.
 _building = threading.RLock()
+# Whether a reentrant checkpoint is recomputing a call whose program drew seeds.
+_is_redrawing = ContextVar("warpfit_redrawing", default=False)
 
 
 class Region:
@@ -74,16 +79,30 @@ class Region:
         """The two passes run different programs, which draw alike. Stock draws other masks."""
         place = self, id(_module(args))
         if not is_replay:
-            result, runner = self._run(args, kwargs)
-            notes[place] = None if result is STOCK else runner
+            first_calls = notes.get(checkpoints.FIRST_CALLS)
+            with counting_draws() as draws:
+                result, _ = self._run(args, kwargs)
+            # The next program would take in a part that has now drawn stock's masks.
+            notes[place, _BY_PARTS] = notes.get(checkpoints.FIRST_CALLS) != first_calls
+            notes.setdefault(place, set()).update([] if result is STOCK else [len(draws)])
             return result
-        if (first := notes.get(place)) is None:
+        if place not in notes and _is_redrawing.get():  # It was a part of a program then.
+            return self._run(args, kwargs, is_on=True)[0]
+        if not (counts := notes.get(place)):
             return STOCK
-        result, _ = self._run(args, kwargs, is_on=True)
-        if result is STOCK and first.draws_seeds:
+        token = _is_redrawing.set(any(counts))
+        try:
+            with counting_draws() as draws:
+                result = STOCK if notes[place, _BY_PARTS] else self._run(args, kwargs, True)[0]
+                if result is STOCK and any(counts):  # The programs of its parts may draw alike.
+                    result = self.stock(*args, **kwargs)
+        finally:
+            _is_redrawing.reset(token)
+        if len(draws) not in counts:
             raise Error(
                 f"{self.subject(args)} cannot draw its adapters' dropout masks again, as a hook or "
-                "a mode has come since its forward pass. Checkpoint it with use_reentrant=False."
+                "a mode has come or gone since its forward pass. Checkpoint it with "
+                "use_reentrant=False."
             )
         return result
 

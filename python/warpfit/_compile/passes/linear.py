@@ -23,6 +23,7 @@ from warpfit._ir.graph import (
 )
 from warpfit._ir.rules import rule
 from warpfit._ops.activation import geglu, swiglu
+from warpfit._ops.dropout import draw_seed
 from warpfit._ops.linear import MATVEC_WEIGHTS, linear
 from warpfit._ops.patterns import ANY, Capture, call, settings, tensors
 from warpfit._ops.rms_norm import rms_norm
@@ -168,6 +169,8 @@ def _joined(before: Node, parts: list[Any], like: Any, **options: Any) -> Node:
     adapters = [each.kwargs.get("adapters", [None])[0] for each in parts]
     for _, _, seed, *_ in filter(None, adapters):
         options["adapters"] = adapters
-        if seed is not None:
-            before.prepend(seed)
+        if seed is not None:  # Seeds keep their order, in which the parts' own programs draw too.
+            for draw in before.graph.find_nodes(op="call_function", target=draw_seed):
+                if before < draw <= seed:
+                    before.prepend(draw)
     return insert(before, linear, x, weights, biases, None, like=like, **options)

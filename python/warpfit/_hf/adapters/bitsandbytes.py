@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit._compat import modes
+from warpfit._compat import checkpoints, modes
 from warpfit._compat.capture import capturing
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._hf import names, patching
@@ -36,10 +36,11 @@ def weight_of(module: Any) -> Weight4Bit | None:
     weight, bias, dtype = module.weight, module.bias, module.compute_dtype
     state = getattr(weight, "quant_state", None)
     # The module's first call may still change its dtypes.
-    is_settled = getattr(module, names.COMPUTE_DTYPE_IS_SET) and dtype in KERNEL_DTYPES
-    if not is_settled or (bias is not None and bias.dtype is not dtype):
+    is_set = getattr(module, names.COMPUTE_DTYPE_IS_SET)
+    if not is_set or (bias is not None and bias.dtype is not dtype):
+        checkpoints.note_first_call()
         return None
-    if state is None or getattr(state, names.REPACKED_FOR_CPU, False):
+    if dtype not in KERNEL_DTYPES or state is None or getattr(state, names.REPACKED_FOR_CPU, False):
         return None
     if (found := described(weight, state)) is None:
         return None
