@@ -22,10 +22,11 @@ struct Card {
 class Cards : public testing::TestWithParam<Card> {
  protected:
   /// `sizes` is the inside of a workload's line, and lacks only `Elem`.
-  static void expect_fit(const Blueprint& blueprint, const std::string& sizes) {
+  static void expect_fit(const Blueprint& blueprint, const std::string& sizes,
+                         std::initializer_list<const char*> dtypes = {"f32", "f16"}) {
     const Target target = cuda::offline_target(GetParam().arch);
     ASSERT_EQ(target.shared_bytes, GetParam().shared_kib * 1024);
-    for (const char* dtype : {"f32", "f16"}) {
+    for (const char* dtype : dtypes) {
       const std::string line = fmt::format(R"(any.size = {{ {}, Elem = "{}" }})", sizes, dtype);
       const auto calls = calls_of(blueprint.declaration, parse_workload(line, "line").at(0), {});
       const Scope& scope = calls.at(0)->call().scope;
@@ -55,6 +56,21 @@ TEST_P(Cards, HoldTheLossAtEveryVocabulary) {
   }
 }
 
+TEST_P(Cards, HoldAnAdaptersProductsAtEveryRank) {
+  const Blueprint blueprint = Blueprint::builtin("_low_rank_reduce");
+  // Only bf16 is split in two pieces, and Turing has no tensor cores for it.
+  const int pieces = GetParam().arch == std::string("sm_75") ? 1 : 2;
+  for (const int rows : {1, 4096}) {
+    for (int rank = 1; rank <= 64; ++rank) {
+      expect_fit(blueprint,
+                 fmt::format(R"(rows = {}, COLS = 64, RANK = {}, Small = "f32", PIECES = {}, )"
+                             "HAS_B = 1, HAS_T = 1, HAS_S = 1, HAS_DB = 1",
+                             rows, rank, pieces),
+                 {"f16"});
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, Cards,
                          testing::Values(Card{"T4", "sm_75", 64}, Card{"A100", "sm_80", 163},
                                          Card{"RTX4090", "sm_89", 99}, Card{"H100", "sm_90", 227},
@@ -70,7 +86,8 @@ TEST(BuiltIns, NoOthersAskForDynamicSharedMemory) {
       if (!stage.shared.symbols().empty() || stage.shared({}) != 0) names.insert(name);
     }
   }
-  EXPECT_THAT(names, testing::ElementsAre("cross_entropy", "delta_rule", "delta_rule_backward"));
+  EXPECT_THAT(names, testing::ElementsAre("_low_rank_reduce", "cross_entropy", "delta_rule",
+                                          "delta_rule_backward"));
 }
 
 }  // namespace
