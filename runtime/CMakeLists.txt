@@ -3,6 +3,7 @@ add_subdirectory(backend/host)
 # Everything but the C boundary, so that tests can reach inside.
 add_library(warpfit_core STATIC
   backend/cuda/cuda.cpp backend/cuda/driver.cpp backend/cuda/graph.cpp backend/cuda/nvrtc.cpp
+  backend/cuda/params.cpp
   deploy/artifacts.cpp deploy/entry.cpp deploy/prewarm.cpp deploy/recorder.cpp deploy/stand_in.cpp
   deploy/workload.cpp
   dispatch/recording.cpp dispatch/region.cpp dispatch/runtime.cpp dispatch/settings.cpp

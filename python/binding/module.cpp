@@ -137,7 +137,7 @@ class Kernel {
                                                    const py::function& run_template,
                                                    const py::function& run_library,
                                                    const py::function& check_library,
-                                                   bool counts_host_time) const {
+                                                   bool counts_host_time, int sustained_ms) const {
     Sides sides{{}, run_template, run_library, check_library};
     Arguments args(parameters_, values);
     const wf_contest contest{.size = sizeof(contest),
@@ -148,7 +148,7 @@ class Kernel {
                              .run_template = Sides::call<&Sides::run_template>,
                              .context = &sides,
                              .counts_host_time = counts_host_time ? 1 : 0,
-                             .reserved = 0};
+                             .sustained_ms = sustained_ms};
     wf_verdict verdict = WF_VERDICT_NONE;
     sides.check(without_gil(
         [&] { return wf_template_contest(get(), args.data(), args.size(), &contest, &verdict); }));
@@ -293,7 +293,7 @@ void define_kernel(py::module_& module) {
       .def("headers", &Kernel::headers)
       .def("evaluate", &Kernel::evaluate)
       .def("contest", &Kernel::contest, "values"_a, "name"_a, py::kw_only(), "run_template"_a,
-           "run_library"_a, "check_library"_a, "counts_host_time"_a)
+           "run_library"_a, "check_library"_a, "counts_host_time"_a, "sustained_ms"_a = 0)
       .def("output", &Kernel::output)
       .def("configurations",
            [](const Kernel& kernel, const py::tuple& values) {

@@ -161,7 +161,7 @@ wf_status wf_template_contest(wf_template* kernel, const wf_arg* args, size_t co
     const wf_contest options = read_options(required(contest, "contest"));
     required(options.name, "name");
     required(options.run_library, "run_library");
-    if (options.reserved != 0) refuse_unknown_option();
+    if (options.sustained_ms < 0) refuse_unknown_option();
     *verdict = inner.contest(given, options);
   });
 }

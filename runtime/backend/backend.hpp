@@ -60,6 +60,7 @@ struct Launch {
   bool dependent;                     ///< May start before the previous kernel ends.
   std::span<const uint64_t> params;   ///< The bytes of the entry's Params struct.
   std::span<const Pointer> pointers;  ///< Null addresses are not listed.
+  uint32_t tensor_maps = 0;           ///< How many TensorMapFields `params` begins with.
 };
 
 /// Launches recorded by Backend::capture. The caller keeps their modules and memory alive.

@@ -145,6 +145,7 @@ wf_verdict Template::contest(Args args, const wf_contest& contest) {
       .call = scratch,
       .stream = contest.stream,
       .counts_host_time = contest.counts_host_time != 0,
+      .sustained_seconds = 1e-3 * contest.sustained_ms,
       .run_template = contest.run_template != nullptr
                           ? callback(contest.run_template, contest.context)
                           : own_call(WF_TUNING_NEVER),

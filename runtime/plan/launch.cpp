@@ -1,15 +1,18 @@
 #include "runtime/plan/launch.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "runtime/spec/fields.hpp"
 #include "runtime/support/error.hpp"
+#include "runtime/support/tensor_map.hpp"
 
 namespace warpfit::core {
 namespace {
 
 constexpr std::array<int64_t, 3> kMaxGrid{INT32_MAX, 65535, 65535};
+constexpr uint32_t kTensorMapAlignment = 64 / sizeof(uint64_t);
 
 /// A member of the lists that has work to do.
 struct Member {
@@ -24,6 +27,10 @@ class ParamsWriter {
   void write(Launch& launch, std::span<const Member> members) {
     words_used_ = pointers_used_ = 0;
     for (const Field& field : stage_.stage.fields) {
+      if (field.kind == Field::Kind::kTensorMap)
+        put_tensor_map(stage_.declaration.tensor_maps[field.index]);
+    }
+    for (const Field& field : stage_.stage.fields) {
       if (field.per_member) {
         put_each(members, 0, [&](const Member& member) { put_of_member(field, member.index); });
       } else {
@@ -32,6 +39,7 @@ class ParamsWriter {
     }
     // Unused places lie beyond every block, so the kernel's search never lands on them.
     put_each(members, INT64_MAX, [&](const Member& member) { put(member.first_block); });
+    while (launch.tensor_maps != 0 && words_used_ % kTensorMapAlignment != 0) put(0);
     launch.params = {words_.data(), words_used_};
     launch.pointers = {pointers_.data(), pointers_used_};
   }
@@ -54,6 +62,27 @@ class ParamsWriter {
     for (size_t axis = 0; axis + 1 < parameter.axes.size(); ++axis) put(tensor.strides[axis]);
   }
 
+  void put_tensor_map(const TensorMap& map) {
+    const Parameter& parameter = stage_.declaration.parameters[map.parameter];
+    const BoundTensor& tensor = stage_.call.tensors[map.parameter];
+    const Scope& scope = stage_.call.scope;
+    const Dtype dtype = parameter.type(scope);
+    TensorMapFields fields{};
+    fields.rank = map.box.size();
+    fields.swizzle = map.swizzled ? stage_.declaration.row_bytes(map, scope) : 0;
+    fields.dtype = to_abi(dtype);
+    for (size_t inner = 0; inner < fields.rank; ++inner) {
+      const size_t axis = fields.rank - 1 - inner;
+      fields.sizes[inner] = parameter.axes[axis].size(scope);
+      fields.strides[inner] = (inner == 0 ? 1 : tensor.strides[axis]) * info(dtype).bytes;
+      fields.box[inner] = map.box[axis](scope);
+    }
+    put_address(tensor.bytes == 0 ? 0 : reinterpret_cast<intptr_t>(tensor.data), tensor.bytes,
+                parameter.is_written(), parameter.name, map.parameter);
+    const auto words = std::bit_cast<std::array<int64_t, TensorMapFields::kWords>>(fields);
+    for (const int64_t word : std::span(words).subspan(1)) put(word);
+  }
+
   void put_field(const Field& field) {
     const Declaration& declaration = stage_.declaration;
     const Scope& scope = stage_.call.scope;
@@ -69,6 +98,7 @@ class ParamsWriter {
         return put_address(scope[workspace.symbol], stage_.workspace_sizes[field.index], true,
                            workspace.name);
       }
+      case Field::Kind::kTensorMap:
       case Field::Kind::kBlock:
       case Field::Kind::kListBlock:
         return;

@@ -43,6 +43,7 @@ Plan::Plan(const Declaration& declaration, const Configuration& configuration, M
     launch.cluster = value(stage.cluster);
     launch.shared_bytes = value(stage.shared);
     launch.dependent = stage.dependent;
+    launch.tensor_maps = stage.tensor_maps;
   }
 }
 

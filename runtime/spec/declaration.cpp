@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "runtime/spec/fields.hpp"
+#include "runtime/support/tensor_map.hpp"
 
 namespace warpfit::core {
 namespace {
@@ -51,6 +52,7 @@ class Parser {
     if (line.accept("out")) return tensor(line, WF_ROLE_OUT);
     if (line.accept("inout")) return tensor(line, WF_ROLE_INOUT);
     if (line.accept("workspace")) return workspace(line);
+    if (line.accept("tma")) return tensor_map(line);
     if (line.accept("scalar")) return scalar(line);
     if (line.accept("option")) return option(line);
     if (line.accept("type")) return type_limits(line);
@@ -62,8 +64,8 @@ class Parser {
     if (line.accept("launch")) return launch(line);
     if (line.accept("nvcc")) return static_cast<void>(Flags().read(line));  // The scanner has them.
     line.unexpected(
-        "in, out, inout, workspace, scalar, option, type, let, tune, cpu, require, tolerance, "
-        "launch or nvcc");
+        "in, out, inout, workspace, tma, scalar, option, type, let, tune, cpu, require, "
+        "tolerance, launch or nvcc");
   }
 
   // ---- Arguments ----
@@ -163,6 +165,29 @@ class Parser {
     line.expect(":");
     workspace.type = type(line);
     result_.workspaces.push_back(std::move(workspace));
+  }
+
+  void tensor_map(Tokens& line) {
+    TensorMap map;
+    map.name = line.name("the tensor map's name");
+    line.expect("=");
+    const std::string name = line.name("a tensor");
+    const auto tensor = std::ranges::find(result_.parameters, name, &Parameter::name);
+    if (tensor == result_.parameters.end() || !tensor->is_tensor())
+      line.fail("'{}' is not a tensor argument above this line", name);
+    if (tensor->list || std::ranges::any_of(tensor->axes, &Axis::may_broadcast))
+      line.fail("a tensor map cannot describe a list, or a tensor that may be broadcast");
+    map.parameter = static_cast<uint8_t>(tensor - result_.parameters.begin());
+    line.expect("box");
+    map.box = fixed_arguments(line, TensorMapFields::kMaxRank);
+    if (map.box.size() != tensor->axes.size())
+      line.fail("the box needs a size for each of the {} axes of '{}'", tensor->axes.size(), name);
+    map.swizzled = line.accept("swizzled");
+    declare(line, {map.name, Kind::kTensorMap, {}});
+    result_.tensor_maps.push_back(std::move(map));
+
+    imply(line, R"(SM >= 90 || SM == 0 "TMA needs Hopper or a later card")");
+    imply(line, fmt::format(R"(aligned(16, {}) "TMA reads rows in steps of 16 bytes")", name));
   }
 
   void scalar(Tokens& line) {
@@ -368,16 +393,23 @@ class Parser {
     if (!vec || symbols()[*vec].kind != Kind::kTunable) return;
     std::string tensors;
     for (const Parameter& parameter : result_.parameters) {
-      if (!parameter.is_tensor()) continue;
+      const auto is_of_it = [&](const TensorMap& map) {
+        return &result_.parameters[map.parameter] == &parameter;
+      };
+      if (!parameter.is_tensor() || std::ranges::any_of(result_.tensor_maps, is_of_it)) continue;
       if (symbols()[parameter.symbol].in_key) return;
       tensors += ", " + parameter.name;
     }
-    const std::string text = fmt::format("aligned(VEC{})", tensors);
-    Tokens line(text, launch.place());
-    require(line);
+    if (!tensors.empty()) imply(launch, fmt::format("aligned(VEC{})", tensors));
   }
 
   // ---- Shared pieces ----
+
+  /// Adds a requirement that the line `cause` brings with it.
+  void imply(const Tokens& cause, const std::string& requirement) {
+    Tokens line(requirement, cause.place());
+    require(line);
+  }
 
   Symbols& symbols() { return result_.symbols; }
 

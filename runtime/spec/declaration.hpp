@@ -73,6 +73,14 @@ struct Workspace {
   std::vector<Expression> sizes;
 };
 
+/// A `tma` line: a descriptor with which the copy engine moves boxes of a tensor.
+struct TensorMap {
+  std::string name;
+  uint8_t parameter = 0;
+  std::vector<Expression> box;  ///< A size for each of the tensor's axes.
+  bool swizzled = false;
+};
+
 /// A `let`, which has one value, or a tunable.
 struct Definition {
   SymbolId symbol;
@@ -88,10 +96,18 @@ struct Requirement {
 
 /// What a kernel's parameter is given.
 struct Field {
-  enum class Kind : uint8_t { kTensor, kScalar, kWorkspace, kSymbol, kBlock, kListBlock };
+  enum class Kind : uint8_t {
+    kTensor,
+    kScalar,
+    kWorkspace,
+    kTensorMap,
+    kSymbol,
+    kBlock,
+    kListBlock
+  };
 
   Kind kind;
-  uint8_t index = 0;  ///< Of the parameter, workspace or symbol.
+  uint8_t index = 0;  ///< Of the parameter, workspace, tensor map or symbol.
   bool per_member = false;
 };
 
@@ -105,6 +121,7 @@ struct Stage {
                        ///< template's own file.
   int line = 0;
   std::vector<Field> fields;
+  uint32_t tensor_maps = 0;  ///< How many of the fields are.
   size_t members = 0;  ///< How many members of the lists one launch serves; 0 if it takes no list.
 
   std::array<Expression, 3> grid;
@@ -122,11 +139,17 @@ struct Declaration {
   std::vector<Parameter> parameters;
   std::vector<TypeVariable> types;
   std::vector<Workspace> workspaces;
+  std::vector<TensorMap> tensor_maps;
   std::vector<Definition> definitions;  ///< In order: each may use those before it.
   std::vector<Requirement> requirements;
   std::vector<Stage> stages;
   std::optional<double> tolerance;
   std::vector<SymbolId> key;  ///< The symbols that are in the key.
+
+  /// The bytes in a row of the map's box.
+  [[nodiscard]] int64_t row_bytes(const TensorMap& map, const Scope& scope) const {
+    return map.box.back()(scope) * info(parameters[map.parameter].type(scope)).bytes;
+  }
 };
 
 /// Throws WF_ERROR_TEMPLATE with the file and line.

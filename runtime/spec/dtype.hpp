@@ -10,7 +10,20 @@
 
 namespace warpfit::core {
 
-enum class Dtype : uint8_t { kF32, kBf16, kF16, kI64, kI32, kF64, kI16, kI8, kU8, kBool };
+enum class Dtype : uint8_t {
+  kF32,
+  kBf16,
+  kF16,
+  kI64,
+  kI32,
+  kF64,
+  kI16,
+  kI8,
+  kU8,
+  kBool,
+  kF8E4M3,
+  kF8E5M2
+};
 
 struct DtypeInfo {
   std::string_view name;  ///< In a declaration, and as a type in a kernel.
@@ -18,7 +31,7 @@ struct DtypeInfo {
   uint8_t bytes;
 };
 
-inline constexpr std::array<DtypeInfo, 10> kDtypes{{
+inline constexpr std::array<DtypeInfo, 12> kDtypes{{
     {"f32", WF_FLOAT, 4},
     {"bf16", WF_BFLOAT, 2},
     {"f16", WF_FLOAT, 2},
@@ -29,12 +42,16 @@ inline constexpr std::array<DtypeInfo, 10> kDtypes{{
     {"i8", WF_INT, 1},
     {"u8", WF_UINT, 1},
     {"bool", WF_BOOL, 1},
+    {"f8e4m3", WF_FLOAT8_E4M3, 1},
+    {"f8e5m2", WF_FLOAT8_E5M2, 1},
 }};
 
 constexpr const DtypeInfo& info(Dtype dtype) { return kDtypes[static_cast<size_t>(dtype)]; }
 
+constexpr bool is_f8(Dtype dtype) { return dtype == Dtype::kF8E4M3 || dtype == Dtype::kF8E5M2; }
+
 constexpr bool is_floating(Dtype dtype) {
-  return info(dtype).code == WF_FLOAT || info(dtype).code == WF_BFLOAT;
+  return info(dtype).code == WF_FLOAT || info(dtype).code == WF_BFLOAT || is_f8(dtype);
 }
 
 constexpr wf_dtype to_abi(Dtype dtype) {

@@ -100,7 +100,8 @@ class ExpressionParser {
     const SymbolId id = declared(name);
     const Symbol::Kind kind = symbols_[id].kind;
     if (kind == Symbol::Kind::kTensor || kind == Symbol::Kind::kWorkspace ||
-        kind == Symbol::Kind::kType || kind == Symbol::Kind::kReal) {
+        kind == Symbol::Kind::kType || kind == Symbol::Kind::kReal ||
+        kind == Symbol::Kind::kTensorMap) {
       tokens_.fail("'{}' is not an integer", name);
     }
     result_.varies_ |= symbols_[id].varies;

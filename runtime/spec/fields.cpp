@@ -6,6 +6,9 @@
 namespace warpfit::core {
 namespace {
 
+/// The rest of kMaxWords is enough for every other name.
+constexpr uint32_t kMaxTensorMaps = 12;
+
 /// The template's only kernel or, if it has none itself, the only one that it includes.
 std::string sole_kernel(const TemplateText& text, const Tokens& launch) {
   std::set<std::string> own;
@@ -54,6 +57,8 @@ Field find_field(const std::string& name, const Declaration& declaration, const 
       return {Field::Kind::kScalar, index_in(declaration.parameters, &Parameter::name)};
     case Symbol::Kind::kWorkspace:
       return {Field::Kind::kWorkspace, index_in(declaration.workspaces, &Workspace::name)};
+    case Symbol::Kind::kTensorMap:
+      return {Field::Kind::kTensorMap, index_in(declaration.tensor_maps, &TensorMap::name)};
     default:
       if (is_upper(name[0]))
         kernel.fail(
@@ -142,6 +147,9 @@ void connect_kernel(Stage& stage, const Declaration& declaration, const Template
                         field.index == declaration.symbols.ragged;
     (field.per_member ? member_words : fixed_words) += words;
   }
+  stage.tensor_maps = std::ranges::count(stage.fields, Field::Kind::kTensorMap, &Field::kind);
+  if (stage.tensor_maps > (over_lists ? 0 : kMaxTensorMaps))
+    kernel.fail("a kernel takes at most {} tensor maps, and none beside a list", kMaxTensorMaps);
   if (!over_lists) return;
   if (stage.grid[1].text() != "1" || stage.grid[2].text() != "1") {
     launch.fail("a launch over lists has a grid of one dimension");

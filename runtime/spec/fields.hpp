@@ -8,6 +8,7 @@
 //   a scalar or a symbol  its value
 //   a per-member field    Stage::members of them
 //
+// Tensor maps come before all those, since they are aligned to 64 bytes, and so is then the end.
 // A stage over lists ends with Stage::members more: the first block of each member, counted over
 // the whole list. generate.cpp writes that struct, and plan/launch.cpp fills it.
 namespace warpfit::core {

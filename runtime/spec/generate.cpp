@@ -27,9 +27,22 @@ struct Dialect {
   [[nodiscard]] std::string type(Dtype dtype) const {
     if (is_for_nvcc && dtype == Dtype::kF16) return "__half";
     if (is_for_nvcc && dtype == Dtype::kBf16) return "__nv_bfloat16";
+    if (is_for_nvcc && dtype == Dtype::kF8E4M3) return "struct __nv_fp8_e4m3";
+    if (is_for_nvcc && dtype == Dtype::kF8E5M2) return "struct __nv_fp8_e5m2";
+    if (is_f8(dtype)) return fmt::format("struct {}", info(dtype).name);  // lib/f8.cuh has them.
     return dtype == Dtype::kBool ? "bool" : name(info(dtype).name);
   }
 };
+
+/// The type of a `tma` parameter, which tells lib/tma.cuh the box. The host needs no alignment.
+std::string define_tensor_map(const Declaration& declaration, Dialect dialect) {
+  if (declaration.tensor_maps.empty()) return "";
+  constexpr std::string_view kType =
+      "template <typename T, int SWIZZLE, int... BOX> "
+      "struct alignas(WF_SM ? 64 : 8) TensorMap { unsigned long long words[16]; };";
+  return dialect.is_for_nvcc ? fmt::format("namespace warpfit {{ {} }}\n", kType)
+                             : fmt::format("{}\n", kType);
+}
 
 std::string constants(const Declaration& declaration, const Scope& scope, Dialect dialect) {
   std::string code;
@@ -106,6 +119,14 @@ Member member_for(const Field& field, const Declaration& declaration, const Scop
     const Workspace& workspace = declaration.workspaces[field.index];
     return {fmt::format("{}*", dialect.type(workspace.type(scope))), workspace.name};
   }
+  if (field.kind == Field::Kind::kTensorMap) {
+    const TensorMap& map = declaration.tensor_maps[field.index];
+    std::string type = fmt::format("TensorMap<{}, {}",
+                                   dialect.type(declaration.parameters[map.parameter].type(scope)),
+                                   map.swizzled ? declaration.row_bytes(map, scope) : 0);
+    for (const Expression& size : map.box) type += fmt::format(", {}", size(scope));
+    return {dialect.name(type + ">"), map.name};
+  }
   const Parameter& parameter = declaration.parameters[field.index];
   std::string type = dialect.type(parameter.type(scope));
   if (parameter.role == WF_ROLE_IN) type = "const " + type;
@@ -120,6 +141,7 @@ Member member_for(const Field& field, const Declaration& declaration, const Scop
 std::string entry(const Declaration& declaration, size_t index, const Scope& scope, Dialect dialect,
                   const std::string& file) {
   const Stage& stage = declaration.stages[index];
+  std::string maps;
   std::string members;
   std::string prologue;
   std::vector<std::string> arguments;
@@ -134,7 +156,11 @@ std::string entry(const Declaration& declaration, size_t index, const Scope& sco
     } else {
       const auto [type, name] = member_for(field, declaration, scope, dialect);
       const std::string extent = field.per_member ? fmt::format("[{}]", stage.members) : "";
-      members += fmt::format("alignas(8) {} {}{}; ", type, name, extent);
+      if (field.kind == Field::Kind::kTensorMap) {
+        maps += fmt::format("{} {}; ", type, name);
+      } else {
+        members += fmt::format("alignas(8) {} {}{}; ", type, name, extent);
+      }
       arguments.push_back(fmt::format("params.{}{}", name, field.per_member ? "[wf_member]" : ""));
       names.push_back(name);
     }
@@ -148,14 +174,17 @@ std::string entry(const Declaration& declaration, size_t index, const Scope& sco
   }
   std::string callee = stage.callee;
   if (stage.arguments) {  // They are evaluated where each value has its declared name.
-    for (std::string& name : names) name.insert(0, "auto ");
+    for (size_t i = 0; i < names.size(); ++i) {
+      // The copy engine cannot read a thread's own copy of a descriptor.
+      names[i].insert(0, stage.fields[i].kind == Field::Kind::kTensorMap ? "auto& " : "auto ");
+    }
     callee = fmt::format("[]({}) {{ {}{}; }}", fmt::join(names, ", "), callee, *stage.arguments);
   }
   const int64_t threads = stage.block[0](scope) * stage.block[1](scope) * stage.block[2](scope);
   return fmt::format(
       "#line {}{}\nstruct wf_params_{} {{ {}}}; WF_ENTRY({}, {}, {}, wf_params_{}) {{ {}{}({}); "
       "}}\n",
-      stage.line, file, index, members, entry_symbol(declaration, index), threads,
+      stage.line, file, index, maps + members, entry_symbol(declaration, index), threads,
       stage.occupancy(scope), index, prologue, callee, fmt::join(arguments, ", "));
 }
 
@@ -168,8 +197,9 @@ Source generate_source(const Declaration& declaration, const TemplateText& text,
   std::vector<SourceFile> headers = text.headers;
   const Dialect dialect{text.flags.is_for_nvcc};
   std::string code = fmt::format(
-      "{}{}{}{}#line 1 \"{}\"\n{}", dialect.prelude(), constants(declaration, scope, dialect),
-      define_tested(declaration, text, scope, headers), text.flags.macros, file, text.code);
+      "{}{}{}{}{}#line 1 \"{}\"\n{}", dialect.prelude(), define_tensor_map(declaration, dialect),
+      constants(declaration, scope, dialect), define_tested(declaration, text, scope, headers),
+      text.flags.macros, file, text.code);
   std::string reported;  // The header that diagnostics now name, as #line leaves it.
   for (size_t stage = 0; stage < declaration.stages.size(); ++stage) {
     const std::string& header = declaration.stages[stage].header;

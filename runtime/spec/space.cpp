@@ -70,7 +70,11 @@ class Enumerator {
     if (!meets_requirements_at(index)) return;
     if (index == declaration_.definitions.size()) {
       const auto can_run = [&](const Stage& stage) { return fits(stage); };
-      if (std::ranges::all_of(declaration_.stages, can_run)) found_.push_back({text, scope_});
+      const auto can_copy = [&](const TensorMap& map) { return fits(map); };
+      if (std::ranges::all_of(declaration_.stages, can_run) &&
+          std::ranges::all_of(declaration_.tensor_maps, can_copy)) {
+        found_.push_back({text, scope_});
+      }
       return;
     }
     const Definition& definition = declaration_.definitions[index];
@@ -117,6 +121,22 @@ class Enumerator {
     return within("threads", threads, 1, kMaxThreads) &&
            within("bytes of shared memory", stage.shared(scope_), 0, target_.shared_bytes) &&
            within("blocks in a cluster", stage.cluster(scope_), 1, clusters);
+  }
+
+  bool fits(const TensorMap& map) {
+    std::vector<int64_t> box;
+    box.reserve(map.box.size());
+    for (const Expression& size : map.box) box.push_back(size(scope_));
+    const auto refuse = [&](std::string_view rule) {
+      last_obstacle_ = fmt::format("the box of '{}' is {}, but {}", map.name, box, rule);
+      return false;
+    };
+    if (std::ranges::min(box) < 1 || std::ranges::max(box) > 256)
+      return refuse("TMA allows sizes from 1 to 256");
+    const int64_t row = declaration_.row_bytes(map, scope_);
+    if (map.swizzled && row != 32 && row != 64 && row != 128)
+      return refuse("a swizzled row has 32, 64 or 128 bytes");
+    return row % 16 == 0 || refuse("a row is a multiple of 16 bytes");
   }
 
   const Declaration& declaration_;

@@ -50,6 +50,7 @@ struct Symbol {
     kTunable,
     kLet,
     kWorkspace,  ///< The value is its address.
+    kTensorMap,  ///< It has no value.
   };
 
   std::string name;
@@ -61,7 +62,7 @@ struct Symbol {
   /// Whether it is an integer that is compiled in.
   [[nodiscard]] bool is_constant() const {
     return name[0] >= 'A' && name[0] <= 'Z' && !varies.with_call && kind != Kind::kType &&
-           kind != Kind::kTensor && kind != Kind::kWorkspace;
+           kind != Kind::kTensor && kind != Kind::kWorkspace && kind != Kind::kTensorMap;
   }
 };
 

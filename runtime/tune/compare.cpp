@@ -15,12 +15,15 @@ namespace {
 constexpr size_t kStretchBytes = 256;
 
 /// A few roundings in the coarsest type that the call handles.
-double default_tolerance(const Sample& sample) {
+double default_tolerance(const Declaration& declaration, const Sample& sample) {
   double tolerance = 1e-12;
   for (const SampleTensor& tensor : sample.tensors) {
     if (tensor.dtype == Dtype::kF32) tolerance = std::max(tolerance, 1e-4);
     if (tensor.dtype == Dtype::kF16) tolerance = std::max(tolerance, 0x1p-9);
     if (tensor.dtype == Dtype::kBf16) tolerance = std::max(tolerance, 0x1p-6);
+    // An input of 8 bits is the same for every candidate, and says nothing of their arithmetic.
+    if (is_f8(tensor.dtype) && declaration.parameters[tensor.parameter].is_written())
+      tolerance = std::max(tolerance, tensor.dtype == Dtype::kF8E4M3 ? 0x1p-3 : 0x1p-2);
   }
   return tolerance;
 }
@@ -63,7 +66,7 @@ std::optional<size_t> first_stray(Dtype dtype, std::span<const std::byte> expect
 
 std::optional<std::string> find_difference(const Declaration& declaration, const Sample& sample,
                                            const Results& expected, const Results& actual) {
-  const double tolerance = declaration.tolerance.value_or(default_tolerance(sample));
+  const double tolerance = declaration.tolerance.value_or(default_tolerance(declaration, sample));
   for (size_t i = 0; i < sample.tensors.size(); ++i) {
     const Dtype dtype = sample.tensors[i].dtype;
     if (const auto at = first_stray(dtype, expected[i], actual[i], tolerance)) {

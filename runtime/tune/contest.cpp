@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <tuple>
 
 #include "runtime/plan/queue.hpp"
 #include "runtime/support/stopwatch.hpp"
@@ -25,6 +26,7 @@ constexpr int64_t kStretchElements = 64;
 constexpr int kRounds = 6;
 constexpr double kRoundSeconds = 0.0005;
 constexpr double kMostCalls = 8;
+constexpr double kMostSustainedCalls = 10000;
 /// A search is worth its time only if the default takes between these shares of the library's.
 constexpr double kClearWin = 0.6;
 constexpr double kClearLoss = 1.5;
@@ -76,10 +78,11 @@ class Contest {
 
     request_.run_template();  // A first call costs the host more than any other.
     double seconds = seconds_of(request_.run_template);
-    const double limit = seconds_of(request_.run_library);
+    double limit = seconds_of(request_.run_library);
     if (kClearWin * limit < seconds && seconds < kClearLoss * limit) {
       request_.tune_template();
       seconds = seconds_of(request_.run_template);
+      if (request_.sustained_seconds > 0) std::tie(seconds, limit) = under_load(limit);
     }
     log(WF_LOG_DEBUG, "{} takes {:.2f} us, to the library's {:.2f}", request_.declaration.name,
         seconds * 1e6, limit * 1e6);
@@ -157,6 +160,18 @@ class Contest {
       best = std::min(best, request_.counts_host_time ? std::max(host, device) : device);
     }
     return best;
+  }
+
+  /// The seconds of the template and of the library. The first run only heats the card, and the
+  /// others are in an order that cancels a drift.
+  std::pair<double, double> under_load(double library_seconds) {
+    const int calls = static_cast<int>(
+        std::clamp(request_.sustained_seconds / library_seconds, 1.0, kMostSustainedCalls));
+    const auto run = [&](const Run& side) { return time(side, calls, side).device; };
+    run(request_.run_library);
+    const double first = run(request_.run_template);
+    const double library = run(request_.run_library) + run(request_.run_library);
+    return {(first + run(request_.run_template)) / 2, library / 2};
   }
 
   Timing time(const Run& side, int calls, const Run& lead) {

@@ -15,6 +15,7 @@ struct ContestRequest {
   const Call& call;  ///< Its tensors are scratch.
   Stream stream;
   bool counts_host_time;
+  double sustained_seconds;  ///< Of each timed run. With 0 they are short bursts.
   std::function<void()> run_template;
   std::function<void()> check_template;  ///< Leaves its results in the call's outputs.
   std::function<void()> tune_template;   ///< Searches its configurations now.

@@ -5,6 +5,8 @@ import tempfile
 
 import pytest
 import torch
+from hopper import emulating
+from kernel_spy import spying
 from torch.nn import functional
 
 import warpfit
@@ -70,6 +72,14 @@ def bitsandbytes():
 @pytest.fixture
 def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def hopper():
+    """Such a GPU or else the CPU, on which every template then runs in emulation."""
+    is_there = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    with spying(lambda _, kernel, values: kernel(*values), emulating()):
+        yield torch.device("cuda" if is_there else "cpu")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Any
 from warpfit._core.errors import ArgumentError
 
 _CUDA = 2
-_BOOL = 6
+_DTYPES_OF_ONE_SIZE = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _DTYPE_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 
 
@@ -93,7 +93,7 @@ def dense(value: Any) -> Any:
 
 def empty(beside: Any, code: int, bits: int, shape: Sequence[int]) -> Any:
     """Allocates an array of a DLPack dtype, with the library and the device of `beside`."""
-    name = "bool" if code == _BOOL else f"{_DTYPE_FAMILIES[code]}{bits}"
+    name = _DTYPES_OF_ONE_SIZE.get(code) or f"{_DTYPE_FAMILIES[code]}{bits}"
     if is_torch(beside):
         return beside.new_empty(shape, dtype=getattr(sys.modules["torch"], name))
     return library_of(beside).empty_like(beside, dtype=name, shape=tuple(shape), order="C")

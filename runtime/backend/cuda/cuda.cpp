@@ -7,6 +7,7 @@
 
 #include "runtime/backend/cuda/driver.hpp"
 #include "runtime/backend/cuda/graph.hpp"
+#include "runtime/backend/cuda/params.hpp"
 #include "runtime/support/error.hpp"
 
 namespace warpfit::core::cuda {
@@ -114,9 +115,9 @@ class CudaBackend final : public Backend {
       attribute.value.programmaticStreamSerializationAllowed = 1;
     }
     const ContextScope scope(context_);
-    void* argument = const_cast<uint64_t*>(launch.params.data());
+    EncodedParams params(launch.params, launch.tensor_maps);
     check(driver().LaunchKernelEx(&config, static_cast<CUfunction>(launch.function.handle),
-                                  &argument, nullptr),
+                                  params.arguments(), nullptr),
           "launch the kernel");
     CudaGraph::note(launch, config.hStream);
   }

@@ -27,6 +27,7 @@ namespace warpfit::core::cuda {
   X(FuncGetAttribute, 2020)                 \
   X(FuncSetAttribute, 9000)                 \
   X(LaunchKernelEx, 11060)                  \
+  X(TensorMapEncodeTiled, 12000)            \
   X(MemAlloc, 3020)                         \
   X(MemFree, 3020)                          \
   X(MemGetInfo, 3020)                       \

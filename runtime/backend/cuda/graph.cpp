@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "runtime/backend/cuda/params.hpp"
 #include "runtime/support/error.hpp"
 
 namespace warpfit::core::cuda {
@@ -55,14 +56,14 @@ void CudaGraph::note(const Launch& launch, CUstream stream) {
   std::tie(params.gridDimX, params.gridDimY, params.gridDimZ) = std::tuple_cat(launch.grid);
   std::tie(params.blockDimX, params.blockDimY, params.blockDimZ) = std::tuple_cat(launch.block);
   params.sharedMemBytes = launch.shared_bytes;
-  capturing->nodes_.push_back({*last, params});
+  capturing->nodes_.push_back({*last, params, launch.tensor_maps});
 }
 
 void CudaGraph::rebind(size_t index, std::span<const uint64_t> params) {
   const ContextScope scope(context_);
   Node node = nodes_.at(index);
-  void* argument = const_cast<uint64_t*>(params.data());
-  node.params.kernelParams = &argument;
+  EncodedParams encoded(params, node.tensor_maps);
+  node.params.kernelParams = encoded.arguments();
   check(driver().GraphExecKernelNodeSetParams(executable_.get(), node.handle, &node.params),
         "rebind a graph");
 }

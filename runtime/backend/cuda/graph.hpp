@@ -24,6 +24,7 @@ class CudaGraph final : public Graph {
   struct Node {
     CUgraphNode handle;
     CUDA_KERNEL_NODE_PARAMS params;
+    uint32_t tensor_maps;
   };
 
   void capture(const std::function<void(Stream)>& body);

@@ -43,6 +43,7 @@ WF_API const char* wf_version(void);
 
 enum { WF_CPU = 1, WF_CUDA = 2 };
 enum { WF_INT = 0, WF_UINT = 1, WF_FLOAT = 2, WF_BFLOAT = 4, WF_BOOL = 6 };
+enum { WF_FLOAT8_E4M3 = 10 /* with no infinity */, WF_FLOAT8_E5M2 = 12 };
 
 typedef struct wf_device {
   int32_t type;
@@ -284,7 +285,9 @@ typedef struct wf_contest {
   wf_status (*run_template)(void* context);
   void* context;
   int32_t counts_host_time; /* nonzero: no graph will hide the cost of launching */
-  int32_t reserved;         /* 0 */
+  /* If positive, each side is timed in runs of so many milliseconds. Work on tensor cores needs
+   * that: at its power limit a card slows down, and by more for some kernels than for others. */
+  int32_t sustained_ms;
 } wf_contest;
 
 /* The stored verdict. In WF_MODE_DEFAULT there is none. */

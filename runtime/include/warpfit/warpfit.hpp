@@ -21,6 +21,8 @@ inline constexpr wf_dtype kF64{WF_FLOAT, 64, 1};
 inline constexpr wf_dtype kF32{WF_FLOAT, 32, 1};
 inline constexpr wf_dtype kF16{WF_FLOAT, 16, 1};
 inline constexpr wf_dtype kBf16{WF_BFLOAT, 16, 1};
+inline constexpr wf_dtype kF8E4M3{WF_FLOAT8_E4M3, 8, 1};
+inline constexpr wf_dtype kF8E5M2{WF_FLOAT8_E5M2, 8, 1};
 inline constexpr wf_dtype kI64{WF_INT, 64, 1};
 inline constexpr wf_dtype kI32{WF_INT, 32, 1};
 inline constexpr wf_dtype kI16{WF_INT, 16, 1};

@@ -47,6 +47,8 @@ VALUE(WF_UINT, 1);
 VALUE(WF_FLOAT, 2);
 VALUE(WF_BFLOAT, 4);
 VALUE(WF_BOOL, 6);
+VALUE(WF_FLOAT8_E4M3, 10);
+VALUE(WF_FLOAT8_E5M2, 12);
 
 FIXED(wf_device, 8);
 FIELD(wf_device, 0, type, int32_t);
@@ -202,7 +204,7 @@ VALUE(WF_VERDICT_TEMPLATE, 1);
 VALUE(WF_VERDICT_LIBRARY, 2);
 VALUE(WF_VERDICT_MISMATCH, 3);
 
-GROWS(wf_contest, 64, reserved);
+GROWS(wf_contest, 64, sustained_ms);
 FIELD(wf_contest, 8, name, const char*);
 FIELD(wf_contest, 16, stream, void*);
 FIELD(wf_contest, 24, run_library, wf_status (*)(void*));
@@ -210,7 +212,7 @@ FIELD(wf_contest, 32, check_library, wf_status (*)(void*));
 FIELD(wf_contest, 40, run_template, wf_status (*)(void*));
 FIELD(wf_contest, 48, context, void*);
 FIELD(wf_contest, 56, counts_host_time, int32_t);
-FIELD(wf_contest, 60, reserved, int32_t);
+FIELD(wf_contest, 60, sustained_ms, int32_t);
 
 FUNCTION(wf_verdict_find, wf_status, wf_runtime*, const char*, wf_verdict*);
 FUNCTION(wf_template_contest, wf_status, wf_template*, const wf_arg*, size_t, const wf_contest*,

@@ -105,6 +105,16 @@ TEST_F(Contests, ACloseOneTunesTheTemplate) {
   EXPECT_EQ(runtime.stats().tunes, 1);
 }
 
+TEST_F(Contests, ACloseOneMayBeSettledInLongRuns) {
+  template_pause = library_pause = 10ms;
+  hold(start());
+  const int burst_runs = std::exchange(library_runs, 0);
+  contest.name = "scale_2";
+  contest.sustained_ms = 100;
+  EXPECT_NE(hold(start()), WF_VERDICT_NONE);
+  EXPECT_GE(library_runs, burst_runs + 6);  // Three runs, each after a call that is not timed.
+}
+
 TEST_F(Contests, HostTimeIsHiddenBehindQueuedWorkUnlessItCounts) {
   library_pause = 20ms;
   hold(start());

@@ -45,6 +45,40 @@ TEST_F(Regions, AReplayFollowsItsTensors) {
   EXPECT_EQ(bodies, 2);
 }
 
+TEST_F(Regions, AReplayRewritesTensorMaps) {
+  const Template copy = runtime.parse("copy.cu", R"(
+#pragma warpfit in     x[n]: f32
+#pragma warpfit out    y[n]: f32
+#pragma warpfit tma    from = x box(128)
+#pragma warpfit launch grid(1) block(128) shared(1024)
+#include "lib/tma.cuh"
+__global__ void copy(float* y, const auto& from, i64 n) {
+  struct Shared { float box[128]; Mbarrier loaded; };
+  Shared& shared = aligned_shared<Shared>();
+  if (threadIdx.x == 0) shared.loaded.init(1);
+  publish_mbarriers();
+  if (threadIdx.x == 0) {
+    shared.loaded.arrive_expecting(sizeof(shared.box));
+    load_box(shared.box, from, {0}, shared.loaded);
+  }
+  shared.loaded.wait(0);
+  if (threadIdx.x < n) y[threadIdx.x] = shared.box[threadIdx.x];
+})");
+  try {
+    copy(x, y);
+  } catch (const Error& error) {
+    ASSERT_THAT(error.what(), HasSubstr("TMA needs Hopper"));
+    GTEST_SKIP();
+  }
+  std::vector<Array> inputs;
+  for (int i = 1; i <= 4; ++i) {
+    const wf_tensor& input = inputs.emplace_back(runtime, iota(100, i));
+    region.run({input, y}, [&](void* stream) { copy.call(stream, input, y); });
+    EXPECT_EQ(y.read(), iota(100, i));
+  }
+  EXPECT_EQ(runtime.stats().graph_replays, 3);
+}
+
 TEST_F(Regions, TheTensorsCanBeAVector) {
   std::vector<Array> terms;
   for (int i = 1; i <= 3; ++i) {

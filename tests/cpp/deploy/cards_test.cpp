@@ -82,6 +82,7 @@ TEST(BuiltIns, NoOthersAskForDynamicSharedMemory) {
   std::set<std::string> names;
   for (const std::string& name : Blueprint::builtin_names()) {
     const Blueprint blueprint = Blueprint::builtin(name);
+    if (!blueprint.declaration.tensor_maps.empty()) continue;  // Those are for Hopper alone.
     for (const Stage& stage : blueprint.declaration.stages) {
       if (!stage.shared.symbols().empty() || stage.shared({}) != 0) names.insert(name);
     }

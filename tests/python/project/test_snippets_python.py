@@ -71,7 +71,7 @@ def test_the_ops(launches):
 
 
 def test_a_template_of_ones_own(device, tmp_path, launches):
-    (tmp_path / "scale.cu").write_text(snippet("templates.md", "__global__"))
+    (tmp_path / "scale.cu").write_text(snippet("templates.md", "void scale"))
     x = torch.randn(5000, device=device)
     assert torch.equal(run(snippet("templates.md", "warpfit.Template"), x=x)["y"], 2 * x)
     assert launches() == 1

@@ -22,9 +22,9 @@ foreach(property COMPILE_OPTIONS LINK_OPTIONS)
   set_directory_properties(PROPERTIES ${property} "${options}")
 endforeach()
 
-add_library(warpfit_host MODULE buffers.cpp compiler.cpp emulator.cpp guarded_memory.cpp
-                                intrinsics.cpp linker.cpp shared_memory.cpp signals.cpp table.cpp
-                                worker.cpp)
+add_library(warpfit_host MODULE barriers.cpp buffers.cpp compiler.cpp copy_engine.cpp emulator.cpp
+                                guarded_memory.cpp intrinsics.cpp linker.cpp shared_memory.cpp
+                                signals.cpp table.cpp tensor_cores.cpp worker.cpp)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH host)
 warpfit_embed(warpfit_host host_shim "${host}" "${host}/shim/cuda.cuh" "${host}/shim/math.cuh")
 set_target_properties(warpfit_host PROPERTIES OUTPUT_NAME warpfit-host

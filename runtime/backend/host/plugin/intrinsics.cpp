@@ -26,10 +26,7 @@ constexpr std::array<Variable, kBuiltins> kBuiltin{};  // Only their addresses c
 
 Worker& worker() { return Worker::current(); }
 
-void* dynamic_shared() {
-  constexpr size_t kAlignment = 16;
-  return worker().shared(&kBuiltin[kDynamicShared], worker().launch().shared_bytes, kAlignment);
-}
+void* dynamic_shared() { return worker().dynamic_shared(16); }
 
 const void* variable_address(const Variable* variable) {
   Worker& running = worker();
@@ -50,6 +47,14 @@ void check_alignment(const void* address, unsigned bytes) {
 template <typename Lambda>
 const void* function(Lambda lambda) {
   return reinterpret_cast<const void*>(+lambda);
+}
+
+/// A method of one of the running worker's units, as a plain function.
+template <auto kUnit, auto kMethod>
+const void* method() {
+  return []<typename Unit, typename... Args>(void (Unit::*)(Args...)) {
+    return function([](Args... args) { ((worker().*kUnit).*kMethod)(args...); });
+  }(kMethod);
 }
 
 }  // namespace
@@ -79,6 +84,21 @@ const void* find_intrinsic(const std::string& symbol) {
       {"wf_host_shuffle", function([](uint32_t mask, uint64_t value, unsigned source) {
          return worker().shuffle(mask, value, source);
        })},
+      // The headers in templates/lib that use the rest declare them.
+      {"wf_host_aligned_shared", function([] { return worker().aligned_shared(); })},
+      {"wf_host_mbarrier_init", method<&Worker::barriers, &Barriers::init>()},
+      {"wf_host_mbarrier_arrive", method<&Worker::barriers, &Barriers::arrive>()},
+      {"wf_host_mbarrier_wait", method<&Worker::barriers, &Barriers::wait>()},
+      {"wf_host_named_barrier", method<&Worker::barriers, &Barriers::meet>()},
+      {"wf_host_tma_load", method<&Worker::copy_engine, &CopyEngine::load_box>()},
+      {"wf_host_tma_store", method<&Worker::copy_engine, &CopyEngine::store_box>()},
+      {"wf_host_bulk_load", method<&Worker::copy_engine, &CopyEngine::load_bytes>()},
+      {"wf_host_bulk_add", method<&Worker::copy_engine, &CopyEngine::add_floats>()},
+      {"wf_host_commit_stores", method<&Worker::copy_engine, &CopyEngine::commit_stores>()},
+      {"wf_host_wait_for_stores", method<&Worker::copy_engine, &CopyEngine::wait_for_stores>()},
+      {"wf_host_wgmma", method<&Worker::tensor_cores, &TensorCores::start>()},
+      {"wf_host_wgmma_commit", method<&Worker::tensor_cores, &TensorCores::commit>()},
+      {"wf_host_wgmma_wait", method<&Worker::tensor_cores, &TensorCores::wait>()},
   };
   if (const auto found = intrinsics.find(symbol); found != intrinsics.end()) return found->second;
   // Any other variable that is only declared is an `extern __shared__` array.

@@ -112,6 +112,9 @@ void Worker::start_threads() {
   at_cluster_barrier_ = 0;
   turn_ = 0;
   if (!atomic_users_.empty()) atomic_users_.clear();
+  barriers.reset();
+  copy_engine.reset(!pass_.threads_reversed);
+  tensor_cores.reset();
 }
 
 void Worker::thread_main(Transfer from) noexcept {
@@ -129,6 +132,8 @@ void Worker::thread_main(Transfer from) noexcept {
 // A thread that has returned counts as present at every barrier and meeting.
 void Worker::finish_thread() {
   const Thread& thread = *thread_;
+  copy_engine.check_end(blocks_[thread.rank].live == 1);
+  tensor_cores.check_end();
   Warp& warp = warps_[thread.warp];
   warp.ready &= warp.live &= ~(1U << thread.lane);
   --live_;
@@ -181,19 +186,29 @@ Worker::Thread* Worker::pick_thread() {
 
 void Worker::switch_threads() {
   Thread* next = pick_thread();
+  while (next == nullptr && copy_engine.end_oldest_load()) next = pick_thread();
   if (next == nullptr) {
     wake(&Warp::yielded, 0, warps_.size());
     next = pick_thread();
   }
-  if (next == nullptr) {
-    stop(
-        "deadlock: the threads that are left wait at different barriers, or shuffle with "
-        "different masks");
-  }
+  if (next == nullptr) stop_in_deadlock();
   if (next == thread_) return;
   // Only the fiber that is switched to learns where this one can be resumed, so it stores that.
   const Transfer from = jump_fcontext(next->context, &std::exchange(thread_, next)->context);
   *static_cast<Context*>(from.data) = from.fctx;
+}
+
+void Worker::stop_in_deadlock() {
+  for (size_t warp = 0; warp < warps_.size(); ++warp) {
+    if (warps_[warp].sleeping == 0) continue;
+    thread_ = &threads_[warp * kWarpSize + std::countr_zero(warps_[warp].sleeping)];
+    stop(
+        "deadlock: it waits for a barrier that nothing will complete. A phase, a count of arrivals "
+        "or a count of bytes is wrong");
+  }
+  stop(
+      "deadlock: the threads that are left wait at different barriers, or shuffle with different "
+      "masks");
 }
 
 void Worker::wait_in(uint32_t Warp::* set) {
@@ -212,6 +227,24 @@ void Worker::wake(uint32_t Warp::* set, size_t first_warp, size_t warps) {
 void Worker::yield() {
   wait_in(&Warp::yielded);
   switch_threads();
+}
+
+void Worker::sleep_on(const void* event) {
+  thread_->event = event;
+  wait_in(&Warp::sleeping);
+  switch_threads();
+}
+
+void Worker::signal(const void* event) {
+  for (size_t index = 0; index < warps_.size(); ++index) {
+    Warp& warp = warps_[index];
+    for_each_lane(warp.sleeping, [&](unsigned lane) {
+      if (threads_[index * kWarpSize + lane].event != event) return;
+      warp.sleeping &= ~(1U << lane);
+      warp.ready |= 1U << lane;
+    });
+  }
+  turn_ = 0;
 }
 
 // ---- Barriers ----

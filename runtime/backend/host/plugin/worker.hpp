@@ -9,8 +9,11 @@
 #include <vector>
 
 #include "runtime/backend/backend.hpp"
+#include "runtime/backend/host/plugin/barriers.hpp"
+#include "runtime/backend/host/plugin/copy_engine.hpp"
 #include "runtime/backend/host/plugin/guarded_memory.hpp"
 #include "runtime/backend/host/plugin/shared_memory.hpp"
+#include "runtime/backend/host/plugin/tensor_cores.hpp"
 
 namespace warpfit::core::host {
 
@@ -65,8 +68,15 @@ class Worker {
   [[nodiscard]] unsigned rank() const { return thread_->rank; }
   [[nodiscard]] unsigned lane() const { return thread_->lane; }
   [[nodiscard]] uint32_t live_lanes() const { return warps_[thread_->warp].live; }
+  [[nodiscard]] size_t warp_in_block() const { return thread_->warp % warps_per_block_; }
+  /// Tells the running thread from the others of its cluster.
+  [[nodiscard]] size_t thread_number() const { return thread_ - threads_.data(); }
 
   void* shared(const void* key, size_t bytes, size_t alignment);
+  /// The launch's dynamic shared memory. Whoever asks first decides its alignment.
+  void* dynamic_shared(size_t alignment) { return shared(this, launch_->shared_bytes, alignment); }
+  /// The same, aligned for swizzled tiles. The addresses in wgmma's descriptors count from here.
+  uint8_t* aligned_shared() { return static_cast<uint8_t*>(dynamic_shared(1024)); }
   void* map_shared(const void* address, unsigned rank);
 
   /// Returns how many of the block's threads voted true.
@@ -77,11 +87,20 @@ class Worker {
   uint32_t ballot(uint32_t mask, bool vote);
   /// Lets every other thread go first, as a loop that waits for one of them must.
   void yield();
+  /// Lets a thread go on that the caller has woken, if that comes first in the pass's order.
+  void give_way() { switch_threads(); }
+  /// Waits until `signal` is called with the same address.
+  void sleep_on(const void* event);
+  void signal(const void* event);
 
   /// Notes an atomic whose effect depends on its turn or, without an address, a fence.
   void note_ordering(const void* address);
   /// Ends the launch. The fibers are dropped where they stand: kernels own nothing.
   [[noreturn]] void stop(const char* cause, std::optional<const void*> address = std::nullopt);
+
+  Barriers barriers{*this};
+  CopyEngine copy_engine{*this};
+  TensorCores tensor_cores{*this};
 
  private:
   using Context = boost::context::detail::fcontext_t;
@@ -95,10 +114,11 @@ class Worker {
     uint32_t mask, votes;
     unsigned source;
     uint64_t sent, received;
+    const void* event;  ///< That it sleeps on.
   };
   /// Sets of lanes. A live lane is in just one of the others.
   struct Warp {
-    uint32_t live, ready, meeting, at_block_barrier, at_cluster_barrier, yielded;
+    uint32_t live, ready, meeting, at_block_barrier, at_cluster_barrier, yielded, sleeping;
   };
   struct Block {
     Index index;
@@ -114,6 +134,7 @@ class Worker {
 
   Thread* pick_thread();
   void switch_threads();
+  [[noreturn]] void stop_in_deadlock();
   void wait_in(uint32_t Warp::* set);
   void wake(uint32_t Warp::* set, size_t first_warp, size_t warps);
   void meet(uint32_t mask, uint64_t value, unsigned source);
