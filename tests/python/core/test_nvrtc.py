@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import tomllib
 import torch
 from torch.nn import functional as F
 
@@ -16,6 +17,7 @@ from warpfit import _native
 from warpfit._core import runtime as _runtime
 
 CALLS = Path(__file__).with_name("builtin_calls.toml")
+HOPPER_CALLS = CALLS.with_name("hopper_calls.toml")
 FUSED_HEADERS = Path(__file__).parents[3] / "templates" / "lib" / "fused"
 
 
@@ -44,10 +46,12 @@ def compiler():
 )
 def test_every_builtin_compiles(arch, dtype, tmp_path):
     workload, bundle = tmp_path / "calls.toml", os.fsencode(tmp_path / "kernels.wfb")
-    workload.write_text(CALLS.read_text().replace('"T"', f'"{dtype}"'))
+    calls = CALLS.read_text() + (HOPPER_CALLS.read_text() if arch == "sm_90" else "")
+    workload.write_text(calls.replace('"T"', f'"{dtype}"'))
     compiler().prewarm(os.fsencode(workload), bundle, [], (0, 0), arch.encode(), lambda *_: None)
     compiled = {(record["template"], record["target"]) for record in _native.inspect_cache(bundle)}
-    assert compiled == {(name, arch) for name in _native.builtin_names()}
+    lacking = set() if arch == "sm_90" else tomllib.loads(HOPPER_CALLS.read_text()).keys()
+    assert compiled == {(name, arch) for name in _native.builtin_names() if name not in lacking}
 
 
 def elementwise(x, keys):

@@ -1,4 +1,4 @@
-"""The templates' tests again, under NVIDIA's checks for stray accesses and shared-memory races."""
+"""The templates' tests again, under NVIDIA's checks for stray accesses, races and bad barriers."""
 
 import os
 import shutil
@@ -12,15 +12,17 @@ HERE = Path(__file__).parents[1]
 FILES = {
     "written": ("core/test_templates", "ops/test_step_templates", "ops/test_decode_templates"),
     "linear attention": ("ops/test_hybrid_templates",),
+    "adapters": ("ops/test_adapter_templates",),
+    "hopper": ("ops/test_gemm_templates", "ops/test_attention_templates"),
     "generated": ("codegen/test_generated_ops", "codegen/test_generated_products"),
 }
 # Under racecheck PyTorch's own libraries die in these, whose templates have other cases.
-LEFT_OUT = {"memcheck": (), "racecheck": ("linear_cross", "products_of_halves")}
+LEFT_OUT = {"memcheck": (), "racecheck": ("linear_cross", "products_of_halves"), "synccheck": ()}
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("tool", LEFT_OUT)
 @pytest.mark.parametrize("kernels", FILES)
 def test_compute_sanitizer_finds_nothing(kernels, tool, tmp_path):
     sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer")

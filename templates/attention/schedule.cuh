@@ -1,0 +1,68 @@
+// The order in which a persistent grid takes the blocks of resident tokens: the longest first.
+#pragma once
+
+#include "attention/mask.cuh"
+
+// A block of BLOCK resident tokens, and all the tokens that they meet.
+struct alignas(16) Block {
+  int first;
+  Range partners;
+};
+
+template <int BLOCK>
+__forceinline__ Block block_at(int first, const auto& mask, auto sample_of) {
+  const int last = min(first + BLOCK, mask.tokens) - 1;
+  return {first,
+          {mask.partners(first, sample_of(first)).begin, mask.partners(last, sample_of(last)).end}};
+}
+
+// For a packed row, by BLOCK threads for each block: notes its tokens' samples, and its own place.
+template <int BLOCK>
+__forceinline__ void sort_block(Range* samples, Block* sorted, const auto& mask, const int* offsets,
+                                int bounds) {
+  const auto sample_of = [&](int token) {
+    return find_sample(token, offsets, bounds, mask.tokens);
+  };
+  const auto length = [](Block block) { return block.partners.end - block.partners.begin; };
+  const int token = blockIdx.x * BLOCK + threadIdx.x;
+  if (token < mask.tokens) samples[token] = sample_of(token);
+
+  const Block own = block_at<BLOCK>(blockIdx.x * BLOCK, mask, sample_of);
+  int rank = 0;
+  for (u32 others = 0; others < gridDim.x; others += BLOCK) {
+    const u32 other = others + threadIdx.x;
+    const int lead = other < gridDim.x
+                         ? length(block_at<BLOCK>(other * BLOCK, mask, sample_of)) - length(own)
+                         : -1;
+    rank += __syncthreads_count(lead > 0 || (lead == 0 && other < blockIdx.x));
+  }
+  if (threadIdx.x == 0) sorted[rank] = own;
+}
+
+struct Work : Block {
+  int batch, head;
+};
+
+// Rows of the batch go one after the other, so that their keys stay in the L2. The grid takes every
+// other round backwards, which evens out its blocks' totals without an atomic counter.
+template <Resident RESIDENT, int BLOCK, int HEAD_COUNT>
+struct Schedule {
+  Mask<RESIDENT> mask;
+  const Block* sorted;  // If the row is packed.
+  u32 batch, blocks;
+
+  __forceinline__ bool has(int round) const { return index(round) < batch * blocks * HEAD_COUNT; }
+
+  __forceinline__ Work operator[](int round) const {
+    const u32 row = index(round) / HEAD_COUNT / blocks;
+    const u32 rank = index(round) / HEAD_COUNT - row * blocks;
+    const int first = (RESIDENT == kQueries ? blocks - 1 - rank : rank) * BLOCK;
+    const auto whole_row = [&](int) { return Range{0, mask.tokens}; };
+    return {HAS_OFFSETS ? sorted[rank] : block_at<BLOCK>(first, mask, whole_row), int(row),
+            int(index(round) % HEAD_COUNT)};
+  }
+
+  __forceinline__ u32 index(int round) const {
+    return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  }
+};
