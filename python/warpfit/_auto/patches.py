@@ -9,7 +9,7 @@ from warpfit._auto.discovery import at_import, on_model_class, on_module_class, 
 from warpfit._core import ledger
 from warpfit._hf import attention, backbone, hooks, linear_attention, loss
 from warpfit._hf.generate import patch as generate
-from warpfit._ops import attention_plans
+from warpfit._ops import attention_plans, contests
 
 # A function may be called many times, and must wrap nothing twice. If it raises, its
 # subject stays stock's and the report says why. Rows with the same moment apply in this order.
@@ -18,6 +18,7 @@ PATCHES: tuple[tuple[str, Callable[[Any], None], Callable[..., object]], ...] = 
     ("hooks", at_import, hooks.install),
     ("programs", at_import, modules.hide_from_dynamo),
     ("attention", at_import, attention_plans.install),
+    ("matrix products", at_import, contests.install),
     ("AdamW", at_import, optimizer.patch_adam),
     ("gradient clipping", at_import, optimizer.patch_clipping),
     ("a layer's forward", on_module_class, modules.patch_forward),

@@ -15,6 +15,8 @@ class Card(NamedTuple):
     widens_products: bool
     # SDPA takes grouped heads in any dtype. A GPU's falls to its quadratic kernel without flash.
     always_groups_heads: bool
+    # Hopper's asynchronous tensor cores. Later cards have another kind.
+    has_wgmma: bool = False
 
 
 CPU = Card(has_flash=False, widens_products=False, always_groups_heads=True)
@@ -23,7 +25,12 @@ CPU = Card(has_flash=False, widens_products=False, always_groups_heads=True)
 def of_capability(capability: tuple[int, int]) -> Card:
     """Returns the abilities of a GPU with this compute capability."""
     is_ampere_or_later = capability >= (8, 0)
-    return Card(is_ampere_or_later, is_ampere_or_later, always_groups_heads=False)
+    return Card(
+        is_ampere_or_later,
+        is_ampere_or_later,
+        always_groups_heads=False,
+        has_wgmma=capability == (9, 0),
+    )
 
 
 @functools.cache

@@ -45,6 +45,7 @@ LAYER: Sequence[Pass] = (
     flatten,
     simplify,
     _in_training(skip_padding),
+    applying(linear.fuse_mlp),
 )
 
 # For a layer's call on one token a sequence, in generate().

@@ -51,7 +51,8 @@ def gelu(x: Tensor, approximate: Approximation = "none") -> Tensor:
     return functional.gelu(x, approximate=approximate)
 
 
-def _halves(gate: Tensor, up: Tensor | None) -> Sequence[Tensor]:
+def halves(gate: Tensor, up: Tensor | None) -> Sequence[Tensor]:
+    """Returns the gate and up, which without `up` are the halves of the last axis."""
     if up is not None:
         return gate, up
     if gate.dim() == 0 or gate.shape[-1] % 2:
@@ -63,7 +64,7 @@ def _halves(gate: Tensor, up: Tensor | None) -> Sequence[Tensor]:
 
 def glu(kernels: Kernels, gate: Tensor, up: Tensor | None, *form: str) -> Tensor:
     """Launches the gated activation that `function_of(*form)` names."""
-    gate, up = _halves(gate, up)
+    gate, up = halves(gate, up)
     y = dense_like(gate)
     kernels("glu")(gate, up, y, function_of(*form))
     return y
@@ -74,7 +75,7 @@ def _glu_back(
 ) -> Gradients:
     dgate = dense_like(gate)
     dup = None if up is None else torch.empty_like(dgate)
-    kernels("glu_backward")(dy, *_halves(gate, up), *_halves(dgate, dup), function_of(*form))
+    kernels("glu_backward")(dy, *halves(gate, up), *halves(dgate, dup), function_of(*form))
     return dgate, dup
 
 
@@ -89,12 +90,12 @@ _half = _gate.columns()
 @op(glu, _glu_back, spelling=_half.silu() * _half | _gate.silu() * _up, **_GATED)
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """Computes `silu(gate) * up`. Without `up`, they are the halves of the last axis."""
-    gate, up = _halves(gate, up)
+    gate, up = halves(gate, up)
     return silu(gate) * up
 
 
 @op(glu, _glu_back, spelling=_gelu(_half) * _half | _gelu(_gate) * _up, **_GATED)
 def geglu(gate: Tensor, up: Tensor | None = None, approximate: Approximation = "none") -> Tensor:
     """Computes `gelu(gate) * up`. Without `up`, they are the halves of the last axis."""
-    gate, up = _halves(gate, up)
+    gate, up = halves(gate, up)
     return gelu(gate, approximate) * up

@@ -1,7 +1,8 @@
 """Runs causal attention, with grouped heads and any window, on the kernel that suits the call."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,10 +11,12 @@ from torch.nn import functional
 from warpfit._compat import cards
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import ledger
+from warpfit._core.errors import ArgumentError, Error
 from warpfit._core.fallback import attempt
-from warpfit._ops import attention_plans
+from warpfit._ops import attention_plans, contests, hopper_attention
 from warpfit._ops.blocked_attention import blocked_attention
 from warpfit._ops.boundaries import Boundaries, reach
+from warpfit._ops.hopper_attention import Pattern
 from warpfit._ops.linear import as_autocast
 from warpfit._ops.plain_attention import band, plain_attention
 from warpfit._ops.routing import RECORDED, REFERENCE, Op, route, vjp
@@ -24,6 +27,7 @@ WIDEST_FUSED_HEAD = 256
 
 # The samples' offsets among the queries and among the keys, and the most of each in one sample.
 _Spans = tuple[Tensor | None, Tensor | None, int, int]
+_Result = TypeVar("_Result")
 
 
 def causal_attention(
@@ -38,6 +42,8 @@ def causal_attention(
         return _pytorch(query, key, value, scale, window)  # PyTorch words any error.
 
     if flash_supports(query, key, value):
+        if (output := _on_wgmma(query, key, value, Pattern(scale, window, None, True))) is not None:
+            return output
         if window is None and attention_plans.deserves_plan(query):
             return _pytorch(query, key, value, scale, window)
         by = "flash attention" if window is None else "flash attention with a window"
@@ -62,8 +68,7 @@ def packed_attention(
     """Runs `causal_attention` within each sample."""
     query, key, value = as_autocast(query, key, value)
     if suit_flash(query, key, value):
-        ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
-        return _flash(query, key, value, scale, window, boundaries)
+        return _in_samples(query, key, value, Pattern(scale, window, boundaries, True))
 
     def attend(*sample: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in sample)
@@ -77,9 +82,48 @@ def bidirectional_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float | None, boundaries: Boundaries
 ) -> Tensor:
     """Lets each token see all of its sample, such as an image. The tensors must suit flash."""
-    ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return _flash(query, key, value, scale, None, boundaries, is_causal=False)
+    return _in_samples(query, key, value, Pattern(scale, None, boundaries, False))
+
+
+def _in_samples(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    if (output := _on_wgmma(query, key, value, pattern)) is not None:
+        return output
+    ledger.replaced(SUBJECT, "variable-length flash attention").calls += 1
+    return _flash(query, key, value, *pattern)
+
+
+def _on_wgmma(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor | None:
+    if not contests.are_open(query):
+        return None
+    attend = partial(hopper_attention.attend, query, key, value, pattern, fastest_library)
+    return try_wgmma(attend, query, key, pattern, route(query, key, value) == RECORDED)
+
+
+def try_wgmma(
+    run: Callable[[], _Result], query: Tensor, key: Tensor, pattern: Pattern, trains: bool
+) -> _Result | None:
+    """Returns `run()`, which launches Hopper's template, if that serves a call like this one."""
+    if (kind := hopper_attention.won(query, key, pattern, fastest_library, trains)) is None:
+        return None
+    try:
+        result = run()
+    except ArgumentError:
+        ledger.decline(hopper_attention.NAME, "its rows are not aligned to 16 bytes")
+        return None
+    except Error as error:
+        contests.concede(kind, error)
+        return None
+    ledger.replaced(SUBJECT, hopper_attention.NAME).calls += 1
+    return result
+
+
+def fastest_library(query: Tensor, key: Tensor, value: Tensor, *fields: Any) -> Tensor:
+    """Runs a call with a Pattern's fields on cuDNN, or else on PyTorch's flash kernel."""
+    scale, window, boundaries, _ = fields
+    if window is None and boundaries is None:
+        return _pytorch(query, key, value, scale, None)
+    return _flash(query, key, value, *fields)
 
 
 def suit_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-# Below this much work in a call, either kernel is done before the host has launched the next.
-FEWEST_FLOPS = 2e10
+from warpfit._ops.contests import FEWEST_FLOPS
+
 # Once a shape has done this much work on flash attention, its plan would have paid for itself.
 PAYBACK_FLOPS = 4e14
 

@@ -44,6 +44,19 @@ class Adapter(NamedTuple):
 Adapters = Sequence[Adapter | None]  # with an entry for each of a node's projections
 
 
+class Share(NamedTuple):
+    """Holds the factors of x's gradient, `dS @ A`, for the adapters that one product serves."""
+
+    ds: Tensor
+    a: Tensor
+    members: dict[int, Adapter]  # by their places
+
+    @property
+    def like(self) -> Adapter:
+        """Returns one of them, for the dropout and the precision of all."""
+        return next(iter(self.members.values()))
+
+
 def project(x: Tensor, adapters: Adapters) -> list[Adapter | None]:
     """Returns the adapters with their S. Those without dropout share one product."""
     projected = list(adapters)
@@ -76,30 +89,79 @@ def write_update(y: Tensor, adapter: Adapter, bias: Tensor | None) -> None:
     y.copy_(functional.linear(s, b, bias if bias is None else bias.to(adapter.dtype)))
 
 
-def gradients(
-    x: Any, adapters: Adapters, grads: Sequence[Any], needs: Sequence[Sequence[bool]], dx: Any
-) -> tuple[Tensor | None, list[list[Tensor | None]]]:
-    """Returns the adapters' share of x's gradient, and the gradients of each one's A and B.
-
-    `needs` says for each which of those two are wanted, and x may be None if none is. If x's is
-    wanted, `dx` is a new tensor of its shape, which the kernels may write it to.
-    """
-    total = None
-    found: list[list[Tensor | None]] = [[None, None] for _ in adapters]
+def up_gradients(
+    adapters: Adapters, grads: Sequence[Any], needs_b: Sequence[bool]
+) -> tuple[list[Share], list[Tensor | None]]:
+    """Returns the gradient of each group's S, and those of the B's that need one."""
+    shares, db = [], list[Tensor | None]([None] * len(adapters))
     reached = [None if dy is None else each for each, dy in zip(adapters, grads, strict=True)]
     for group in _groups(reached):
-        parts, members = [], list(group.values())
+        parts = []
         for place, adapter in group.items():
-            ds, found[place][1] = _up_gradients(grads[place], adapter, needs[place][1])
+            ds, db[place] = _up_gradients(grads[place], adapter, needs_b[place])
             parts.append(ds)
-        ds, a = _joined(parts, 1), _joined([each.a for each in members], 0)
-        if any(needs[place][0] for place in group):
-            da = _a_gradient(x, ds, a, members[0])
-            for place, part in zip(group, da.split([len(each.a) for each in members]), strict=True):
-                found[place][0] = part
-        if dx is not None:
-            total = _x_gradient(ds, a, members[0], total, dx)
-    return total, found
+        a = _joined([each.a for each in group.values()], 0)
+        shares.append(Share(_joined(parts, 1), a, group))
+    return shares, db
+
+
+def a_gradients(x: Any, shares: Sequence[Share], needs_a: Sequence[bool]) -> list[Tensor | None]:
+    """Returns the gradients of the A's. x may be None if none of them needs one."""
+    found: list[Tensor | None] = [None] * len(needs_a)
+    for share in shares:
+        if any(needs_a[place] for place in share.members):
+            ranks = [len(each.a) for each in share.members.values()]
+            parts = _a_gradient(x, share.ds, share.a, share.like).split(ranks)
+            for place, part in zip(share.members, parts, strict=True):
+                found[place] = part
+    return found
+
+
+def x_gradient(share: Share, total: Any, dx: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Returns the share of x's gradient plus `total`, in `dx` if that is given."""
+    ds, a, like = share.ds, share.a, share.like
+    if dx is not None and _suits_kernels(dx, len(a), like):
+        if total is not None and total is not dx:
+            total = dx.copy_(total)
+        tensors, adds = (ds.float(), a, None, None, dx), int(total is not None)
+        if _launch("_low_rank_expand", *tensors, adds, like.boost, *_options(dx, like, masks=True)):
+            return dx
+    own = _scaled(ds.to(like.dtype), like.boost).mm(a.to(like.dtype))
+    own = _dropped(own.to(dtype), like)
+    own = own if total is None else total + own
+    return own if dx is None else dx.copy_(own)
+
+
+def is_a_step(adapter: Adapter, x: Tensor) -> bool:
+    """Tells whether its update can be a step of the base product, which has x's precision."""
+    return adapter.dtype is x.dtype
+
+
+def scaled_b(adapter: Adapter) -> Tensor:
+    """Returns the right operand of that step."""
+    return torch.mul(adapter.b, adapter.scale, out=torch.empty_like(adapter.b, dtype=adapter.dtype))
+
+
+def joined_step(adapters: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns the operands of one step for the adapters of neighbouring columns."""
+    s = _joined([each.s for each in adapters], 1).to(dtype)
+    return s, torch.block_diag(*map(scaled_b, adapters))
+
+
+def step_of(shares: Sequence[Share], dx: Tensor) -> tuple[Tensor, ...]:
+    """Returns dS and A, if the shares can be one step of the input gradient. A mask cannot."""
+    is_one = len(shares) == 1 and shares[0].like.seed is None and is_a_step(shares[0].like, dx)
+    return shares[0][:2] if is_one else ()
+
+
+def of_factors(a: Tensor, b: Tensor, s: Tensor | None) -> Adapter:
+    """Returns the adapter that a step with these operands stands for."""
+    return Adapter(a, b, None, s, 1.0, 0.0, a.dtype)
+
+
+def share_of(ds: Tensor, a: Tensor) -> Share:
+    """Returns the share that a step with these operands stands for."""
+    return Share(ds, a, {0: of_factors(a, a.t(), None)})
 
 
 def _up_gradients(dy: Tensor, adapter: Adapter, needs_b: bool) -> tuple[Tensor, Any]:
@@ -124,17 +186,6 @@ def _a_gradient(x: Tensor, ds: Tensor, a: Tensor, like: Adapter) -> Tensor:
             return da
     da = ds.to(like.dtype).t().mm(_dropped(x, like).to(like.dtype))
     return _scaled(da.to(a.dtype), like.boost)
-
-
-def _x_gradient(ds: Tensor, a: Tensor, like: Adapter, total: Any, dx: Tensor) -> Tensor:
-    dx = dx if total is None else total
-    if suit_kernels([ds]) and _suits_kernels(dx, len(a), like):
-        tensors, adds = (ds.float(), a, None, None, dx), int(total is not None)
-        if _launch("_low_rank_expand", *tensors, adds, like.boost, *_options(dx, like, masks=True)):
-            return dx
-    share = _scaled(ds.to(like.dtype), like.boost).mm(a.to(like.dtype))
-    share = _dropped(share.to(dx.dtype), like)
-    return share if total is None else total + share
 
 
 def _groups(adapters: Adapters) -> list[dict[int, Adapter]]:

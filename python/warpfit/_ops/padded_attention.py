@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from warpfit._compat import modes
 from warpfit._core import ledger
-from warpfit._ops import attention
+from warpfit._ops import attention, hopper_attention
 from warpfit._ops.boundaries import Boundaries, reach
 from warpfit._ops.linear import as_autocast
 from warpfit._ops.padding import Padding
@@ -63,7 +63,15 @@ class _SortedFlash(Op):
         q, k, v = _as_tokens(query), _as_tokens(key), _as_tokens(value)
         spans = attention.flash_spans(padding.samples, padding.samples, q.device)
         ctx.options = spans, scale, reach(window, padding.samples.longest)
-        output, log_sums, *ctx.unused = attention.flash_kernel(q, k, v, *ctx.options)
+        pattern = hopper_attention.Pattern(scale, ctx.options[2], padding.samples, True)
+        on_wgmma = functools.partial(hopper_attention.forward, q[None], k[None], v[None], pattern)
+        results = attention.try_wgmma(on_wgmma, query, key, pattern, any(ctx.needs_input_grad))
+        if results is None:
+            ctx.pattern = None
+            output, log_sums, *ctx.unused = attention.flash_kernel(q, k, v, *ctx.options)
+            ledger.replaced(attention.SUBJECT, "variable-length flash attention").calls += 1
+        else:
+            ctx.pattern, output, log_sums = pattern, results[0][0], results[1]
         real, padded = padding.split(output)
         if padding.is_idle and padding.skips_recomputation:
             padded.copy_(real[0])
@@ -72,7 +80,6 @@ class _SortedFlash(Op):
                 padded.copy_(_of_padding(q, k, v, *settings))
         output = output.unsqueeze(0).detach()  # The caller may not change a view from in here.
         ctx.save_for_backward(query, key, value, output, log_sums)
-        ledger.replaced(attention.SUBJECT, "variable-length flash attention").calls += 1
         return output
 
     @staticmethod
@@ -80,8 +87,12 @@ class _SortedFlash(Op):
         *operands, output, log_sums = ctx.saved_tensors
         padding, dy = ctx.settings[-1], dy.squeeze(0)
         tokens = [_as_tokens(x) for x in operands]
-        saved = *tokens, output.squeeze(0), log_sums, *ctx.unused
-        found = attention.flash_gradients(dy, saved, *ctx.options)
+        if ctx.pattern is None:
+            saved = *tokens, output.squeeze(0), log_sums, *ctx.unused
+            found = attention.flash_gradients(dy, saved, *ctx.options)
+        else:
+            saved = *(x[None] for x in tokens), output, log_sums
+            found = [x[0] for x in hopper_attention.gradients(dy[None], saved, ctx.pattern)]
         for each in found:
             each[padding.real_tokens :].zero_()
         if not padding.is_idle:

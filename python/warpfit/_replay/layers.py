@@ -20,7 +20,7 @@ from warpfit._compat.capture import capturing, kernel_switches
 from warpfit._compat.tensors import PLAIN_TYPES, use_count
 from warpfit._core import ledger
 from warpfit._core.errors import Declined
-from warpfit._ops.linear import postpone
+from warpfit._ops.gemm import outer_sum, postpone
 from warpfit._ops.quantized import Weight4Bit
 from warpfit._ops.routing import suit_kernels
 from warpfit._replay.core import Graph, Policy, Slot, StaticInputs
@@ -213,8 +213,7 @@ class _Graphs:
         taken = [None if each is None else each.clone() for each in self.backward.replay()]
         with modes.without_autocast():
             for index, left, right in self.products:
-                rest = taken[index]
-                taken[index] = left.mm(right) if rest is None else rest.addmm_(left, right)
+                taken[index] = outer_sum(left, right, taken[index])
         return taken
 
 

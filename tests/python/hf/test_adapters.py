@@ -25,7 +25,7 @@ import warpfit.auto
 from warpfit import _native
 from warpfit._compile.passes import compile_ahead
 from warpfit._core import runtime
-from warpfit._ops import linear, lora, quantized
+from warpfit._ops import gemm, linear, lora, quantized
 from warpfit._ops.quantized import Weight4Bit
 from warpfit._replay import core, layers
 
@@ -283,8 +283,8 @@ def test_dora_with_dropout_which_feeds_a_second_base_product(device):
 
 def test_a_recomputation_stops_before_the_last_base_product(device, monkeypatch):
     model, products = adapted.model(device), []
-    stock = linear.product
-    monkeypatch.setattr(linear, "product", lambda *args: products.append(1) or stock(*args))
+    stock = gemm.product
+    monkeypatch.setattr(gemm, "product", lambda *args: products.append(1) or stock(*args))
     x = torch.randn(2, 13, 64, device=device, dtype=BF16, requires_grad=True)
     y = checkpoint(model.base_model.model.model.layers[0].mlp, x, use_reentrant=False)
     assert len(products) == 3
@@ -310,6 +310,23 @@ def test_far_less_is_saved_than_by_stock(device):
     ours = saved_bytes(model, tokens)
     with warpfit.disabled():
         assert ours < 0.5 * saved_bytes(model, tokens)
+
+
+@pytest.mark.parametrize("family", ["qwen3-4b", "phi-4-mini"])
+def test_a_gated_activation_is_made_again_for_its_adapter(family, device):
+    mlp = adapted.model(device, family=family).base_model.model.model.layers[0].mlp
+    x, widths = torch.randn(26, 64, device=device, dtype=BF16, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: widths.append(x.shape) or x, lambda x: x
+    ):
+        mlp(x)
+    assert sum(shape[1] for shape in widths if shape[0] == 26 and shape[1] >= 128) == 2 * 128
+
+    def run(twin):
+        (y := twin(x.detach().to(twin.down_proj.weight).requires_grad_())).square().sum().backward()
+        return y.detach()
+
+    assert_as_accurate_as_stock(mlp, run)
 
 
 class Written(nn.Module):

@@ -1,19 +1,15 @@
 """Each route of attention and of the loss, on the CPU, with the refusals of a card imitated."""
 
-import itertools
-
 import pytest
 import references
 import tiny_models
 import torch
 from batches import RIGHT, padded, qwen
+from imitated_cards import CPU, SDPA, imitate
 from steps import Rows, assert_like_stock, assert_near
 from test_attention import by_formula, operands, with_gradients
-from torch.nn import functional
 
-import warpfit.auto
 from warpfit import ops
-from warpfit._compat import cards
 from warpfit._ops import attention
 from warpfit._ops.boundaries import Boundaries
 from warpfit._ops.padded_attention import padded_attention
@@ -27,77 +23,12 @@ CAPABILITIES = {
     "RTX 5090": (12, 0),
 }
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-CPU = torch.device("cpu")
-SDPA = functional.scaled_dot_product_attention
 
 
 @pytest.fixture(params=CAPABILITIES.values(), ids=CAPABILITIES)
 def card(request, monkeypatch):
-    """Its capability. PyTorch's calls behave as its source says that they do there."""
-    capability = request.param
-
-    def widening(product):
-        def imitation(*operands, out_dtype=None, out=None):
-            if out_dtype is not None:
-                assert capability >= (8, 0), "out_dtype needs sm_80"
-                operands = [x.float() for x in operands]
-            return product(*operands, out=out)
-
-        return imitation
-
-    def sdpa(query, key, value, attn_mask=None, *, enable_gqa=False, **options):
-        mask = attn_mask
-        has_flash = capability >= (8, 0) and query.dtype != torch.float32 and mask is None
-        assert has_flash or not (enable_gqa and warpfit._core.switch.enabled()), (
-            "only the quadratic kernel takes these groups"
-        )
-        return SDPA(query, key, value, mask, enable_gqa=enable_gqa, **options)
-
-    def flash(q, k, v, q_offsets, k_offsets, most_q, most_k, dropout, is_causal, debugs, **options):
-        assert capability >= (8, 0)
-        assert q.dtype != torch.float32
-        assert q.shape[-1] <= 256
-        assert (dropout, debugs) == (0, False)
-        if q_offsets is None:
-            return one_call(q, k, v, is_causal, **options), None
-        spans = (itertools.starmap(slice, itertools.pairwise(x)) for x in (q_offsets, k_offsets))
-        assert q_offsets.diff().max() <= most_q
-        assert k_offsets.diff().max() <= most_k
-        # It then views grouped heads as one token for each sample.
-        assert most_q > 1 or len(q) == len(q_offsets) - 1
-        parts = [
-            one_call(q[None, a], k[None, b], v[None, b], is_causal, **options)[0]
-            for a, b in zip(*spans, strict=True)
-        ]
-        unwritten = q.new_full((len(q) - q_offsets[-1], *q.shape[1:]), torch.nan)
-        return torch.cat([*parts, unwritten]), q.new_empty(q.shape[1], len(q)), None, None, None
-
-    def flash_gradients(dy, q, k, v, output, log_sums, offsets, *rest, **options):
-        *settings, _seed, _unused = rest
-        assert (output.shape, log_sums.shape) == (dy.shape, (q.shape[1], len(q)))
-        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-        with torch.enable_grad():
-            output, *_ = flash(*leaves, offsets, *settings, False, **options)
-        found = torch.autograd.grad(output, leaves, dy)
-        for each in found:
-            each[offsets[-1] :] = torch.nan
-        return found
-
-    def one_call(q, k, v, is_causal, scale, window_size_left, window_size_right):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        window = None if window_size_left is None else window_size_left + 1
-        assert window_size_right == (None if window is None else 0)
-        mask = None if window is None else references.band([q.shape[2]] * 2, window, CPU)
-        options = {"is_causal": is_causal and mask is None, "scale": scale, "enable_gqa": True}
-        return SDPA(q, k, v, mask, **options).transpose(1, 2).contiguous()
-
-    monkeypatch.setattr(cards, "of", lambda _: cards.of_capability(capability))
-    monkeypatch.setattr(torch, "bmm", widening(torch.bmm))
-    monkeypatch.setattr(torch, "addmm", widening(torch.addmm))
-    monkeypatch.setattr(functional, "scaled_dot_product_attention", sdpa)
-    monkeypatch.setattr(torch.ops.aten._flash_attention_forward, "default", flash)
-    monkeypatch.setattr(torch.ops.aten._flash_attention_backward, "default", flash_gradients)
-    return capability
+    imitate(request.param, monkeypatch)
+    return request.param
 
 
 def tolerance(dtype):

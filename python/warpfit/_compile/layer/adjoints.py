@@ -8,8 +8,9 @@ from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._ir.graph import aten
 from warpfit._ir.literals import as_tuple
 from warpfit._ir.plan import Buffer, Step
+from warpfit._ops.gemm import input_gradient, product, weight_gradient
 from warpfit._ops.layout import Layout
-from warpfit._ops.linear import input_gradient, linear, product, weight_gradient
+from warpfit._ops.linear import linear
 from warpfit._ops.spec import OpSpec
 
 if TYPE_CHECKING:
@@ -97,14 +98,17 @@ def _scale(segment: "Segment", step: Step) -> None:
 def _gemms(segment: "Segment", step: Step) -> None:
     (x, weights, biases, residual), text = step.args, segment.text
     padding = step.kwargs.get("padding")
-    for y, weight, bias in zip(_results(step), weights, biases, strict=True):
-        if y is None:
-            continue
+    used = [
+        each for each in zip(_results(step), weights, biases, strict=True) if each[0] is not None
+    ]
+    grads = as_tuple(segment.grad(y) for y, *_ in used)
+    matrices = as_tuple(segment.save(weight, x) for _, weight, _ in used)
+    segment.give(residual, segment.grad(used[0][0]))
+    total = f"{text(padding)}, {segment.grad(x)}, {segment.owns_gradient(x)}"
+    segment.set_gradient(x, f"{text(input_gradient)}({grads}, {matrices}, {total})", "")
+    for y, weight, bias in used:
         segment.run(y, text(Step(product, (x, weight, bias, residual, padding))))
         dy, rows, matrix = segment.grad(y), segment.save(x, weight), segment.save(weight, x)
-        segment.give(residual, dy)
-        total = f"{text(padding)}, {segment.grad(x)}, {segment.owns_gradient(x)}"
-        segment.set_gradient(x, f"{text(input_gradient)}({dy}, {matrix}, {total})", dy)
         dweight = f"{text(weight_gradient)}({matrix}, {dy}, {rows}, {text(padding)})"
         segment.step_back(f"found = {dweight} if {segment.wanted(weight)} else None")
         segment.give(weight, "found", "found")

@@ -17,6 +17,7 @@ from warpfit._ir.calls import OPAQUE, LiveCall
 from warpfit._ir.graph import is_tensor, value
 from warpfit._ir.plan import Buffer, Plan, Step, leaves, plan_of
 from warpfit._ops.dropout import draw_seed
+from warpfit._ops.gated_mlp import activation_of, gated_mlp
 from warpfit._ops.layout import laid_out
 from warpfit._ops.linear import linear
 from warpfit._ops.spec import OpSpec
@@ -114,7 +115,8 @@ def _ops_of(step: Step) -> Iterator[str]:
         yield step.target.name.partition(":")[0]
     elif step.target is linear and "decodes" in step.kwargs:
         yield "project"
-    elif step.target is linear and not _is_dense(step):
+    elif step.target is gated_mlp or (step.target is linear and not _is_dense(step)):
+        yield from [activation_of(step.kwargs["form"]).name] if "form" in step.kwargs else []
         yield from ["lora"] * ("adapters" in step.kwargs)
         yield from ("expand_4bit" for each in step.args[1] if not isinstance(each, Buffer))
     elif step.target is linear and (len(step.args[1]) > 1 or step.args[3] is not None):

@@ -10,7 +10,7 @@ from warpfit._ir.emitter import Emitter
 from warpfit._ir.graph import Symbolic
 from warpfit._ir.literals import is_name
 from warpfit._ir.plan import Buffer, Plan, Step, Variable, leaves
-from warpfit._ops import catalog
+from warpfit._ops import catalog, contests
 from warpfit._ops.linear import linear
 from warpfit._ops.spec import OpSpec
 
@@ -54,7 +54,7 @@ class Writer(Emitter):
             return segments.write(self, step)
         if step.target is linear and len(step.args[1]) == 1 and not (step.args[3] or step.kwargs):
             x, (weight,), (bias,), _ = step.args
-            if isinstance(weight, Buffer):
+            if isinstance(weight, Buffer) and not contests.are_open(weight):
                 step = Step(functional.linear, (x, weight, bias), results=step.results)
         if not isinstance(step.target, OpSpec):
             return super().statement(step)

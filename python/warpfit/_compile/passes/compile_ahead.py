@@ -109,7 +109,11 @@ def _update(x: Tensor, adapters: list[lora.Adapter]) -> None:
 
 def _adapters_backward(x: Tensor, adapters: list[lora.Adapter]) -> None:
     grads = [x.new_empty(len(x), len(each.b)) for each in adapters]
-    lora.gradients(x, adapters, grads, [(True, True)] * len(grads), torch.empty_like(x))
+    shares, _ = lora.up_gradients(adapters, grads, needs := [True] * len(grads))
+    lora.a_gradients(x, shares, needs)
+    dx, total = torch.empty_like(x), None
+    for share in shares:
+        total = lora.x_gradient(share, total, dx, x.dtype)
 
 
 def _backward(spec: Any, needs: Sequence[bool], *args: Any) -> None:

@@ -13,6 +13,7 @@ from warpfit._ir.calls import QUANTIZED_PRODUCT
 from warpfit._ir.graph import (
     aten,
     calls,
+    has_effect,
     insert,
     is_tensor,
     replace,
@@ -22,8 +23,10 @@ from warpfit._ir.graph import (
     value,
 )
 from warpfit._ir.rules import rule
+from warpfit._ops import contests
 from warpfit._ops.activation import geglu, swiglu
 from warpfit._ops.dropout import draw_seed
+from warpfit._ops.gated_mlp import gated_mlp
 from warpfit._ops.linear import MATVEC_WEIGHTS, linear
 from warpfit._ops.patterns import ANY, Capture, call, settings, tensors
 from warpfit._ops.rms_norm import rms_norm
@@ -79,7 +82,8 @@ def share_input(_: Node, x: Node) -> bool:
         if calls(user, linear) and user.args[0] is x and _has_only_parameters(user):
             groups[value(user).dtype, _decodes(user)].append(user)
     for (_dtype, decodes), group in groups.items():
-        shares = torch.is_grad_enabled() or any("adapters" in each.kwargs for each in group)
+        is_adapted = any("adapters" in each.kwargs for each in group)
+        shares = torch.is_grad_enabled() or is_adapted or contests.are_open(value(x))
         most = MATVEC_WEIGHTS if decodes else len(group) if shares else 1
         for some in (group[first : first + most] for first in range(0, len(group), most)):
             if len(some) > 1:
@@ -133,6 +137,44 @@ def cast_operands(node: Node) -> bool:
 
     node.args = fx.map_arg(node.args, cast)
     return True
+
+
+@rule(call(linear, Capture("activation", inner=call(swiglu) | call(geglu)), [ANY]))
+def fuse_mlp(node: Any, activation: Any) -> bool:
+    """Joins a gated MLP, where that saves memory or lets the activation be an epilogue."""
+    like, first = value(activation), _only_source(activation)
+    is_adapted = torch.is_grad_enabled() and "adapters" in node.kwargs
+    if first is None or not (is_adapted or contests.are_open(like)):
+        return False
+    (x, weights, biases, _), (_, last_weight, last_bias, residual) = first.args, node.args
+    joined = x, [*weights, *last_weight], [*biases, *last_bias], residual
+    operands = filter(is_tensor, (x, *joined[1], *joined[2], residual, node))
+    between = (each for each in node.graph.nodes if first < each < node)
+    if not (
+        len(activation.users) == 1
+        and len(like.shape) == 2
+        and first.kwargs.get("padding") is node.kwargs.get("padding")
+        and all(value(each).dtype == like.dtype for each in operands)
+        and not any(has_effect(each) and not calls(each, draw_seed) for each in between)
+    ):
+        return False
+    options = first.kwargs | node.kwargs | {"form": activation.args[2:]}
+    if "adapters" in options:
+        options["adapters"] = [
+            *first.kwargs.get("adapters", [None] * len(weights)),
+            *node.kwargs.get("adapters", [None]),
+        ]
+    replace(node, insert(node, gated_mlp, *joined, like=value(node), **options))
+    return True
+
+
+def _only_source(activation: Any) -> Any:
+    """Returns the Linear node whose results are its operands, in order, and serve nothing else."""
+    parts = [each for each in activation.args[:2] if each is not None]
+    source: Any = parts[0].args[0] if calls(parts[0], operator.getitem) else parts[0]
+    is_bare = source.target is linear and len(source.args[1]) == len(parts) and not source.args[3]
+    is_whole = is_bare and results(source) == parts and all(len(x.users) == 1 for x in parts)
+    return source if is_whole else None
 
 
 def is_plain_norm(node: Any) -> bool:

@@ -1,0 +1,249 @@
+"""Runs the three GEMMs of training, on cuBLAS or on a template that has beaten it.
+
+Each may leave out idle padding, and take in an adapter's product as one more step of its sum.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from warpfit._core import ledger
+from warpfit._core.errors import ArgumentError, Error
+from warpfit._core.runtime import builtin
+from warpfit._ops import contests, lora
+from warpfit._ops.routing import suit_kernels
+
+Factors = tuple[Tensor, Tensor]
+MOST_TERMS = 3  # that one input gradient's template sums
+_POSTPONED = "_warpfit_factors"
+_stock_linear = functional.linear
+
+
+class Contested:
+    """Runs a GEMM's template where that has won, and else `library`, which has its arguments.
+
+    The first of those has a row for each token, and `result` is the place of the first result.
+    """
+
+    def __init__(self, template: str, library: Callable[..., object], result: int = 2) -> None:
+        self._template, self._library, self._result = template, library, result
+
+    def __call__(self, *args: Any) -> None:
+        if (kind := self.won(*args)) is not None:
+            try:
+                builtin(self._template)(*args)
+                ledger.replaced("matrix products", self._template.lstrip("_")).calls += 1
+                return
+            except ArgumentError:  # A view that TMA cannot read, such as one at an odd address.
+                ledger.decline("matrix products", "their rows are not aligned to 16 bytes")
+            except Error as error:
+                contests.concede(kind, error)
+        self._library(*args)
+
+    def won(self, *args: Any) -> contests.Kind | None:
+        """Returns the call's kind if the template serves it. Only the first's dtype is read."""
+        first = args[0]
+        if not contests.are_open(first):
+            return None
+        tensors = [x for x in args if isinstance(x, Tensor)]
+        flops = 2 * first.numel() * args[self._result].shape[-1]
+        is_tiled = all(x.stride(-1) == 1 and x.shape[-1] % 8 == 0 for x in tensors)
+        if not (flops >= contests.FEWEST_FLOPS and is_tiled and suit_kernels(tensors)):
+            return None
+        shapes = [x.shape if isinstance(x, Tensor) else x for x in args]
+        widths = (x[-1] if type(x) is torch.Size else x for x in shapes)
+        # Only the plain GEMMs have an addend, and their result comes third.
+        in_place = next((i for i in range(3, len(args)) if args[i] is args[2]), None)
+        sizes = contests.bucket(len(first)), in_place, *widths
+        kind = contests.Kind(self._template, first.device, first.dtype, sizes)
+        stage = partial(self._match, kind, shapes, in_place)
+        return kind if contests.is_won(kind, flops, stage) else None
+
+    def _match(self, kind: contests.Kind, shapes: Any, in_place: int | None) -> contests.Match:
+        scratch = partial(torch.empty, dtype=kind.dtype, device=kind.device)
+        values = tuple(scratch(x) if type(x) is torch.Size else x for x in shapes)
+        # The check needs an output of its own. cuBLAS would then first copy the addend there.
+        timed = values if in_place is None else (*values[:2], values[in_place], *values[3:])
+        ours, library = builtin(self._template), self._library
+        return contests.Match(
+            values, partial(ours, *timed), partial(library, *timed), partial(library, *values)
+        )
+
+
+def skipped_rows(padding: Any) -> Any:
+    """Returns the padding if the running forward pass is a recomputation that may leave it out."""
+    return (
+        padding if padding is not None and padding.is_idle and padding.skips_recomputation else None
+    )
+
+
+def live_rows(padding: Any, *matrices: Any) -> Sequence[Any]:
+    """Returns the rows of each that the running backward pass needs."""
+    return matrices if padding is None else [*map(padding.live, matrices)]
+
+
+def fill_skipped(padding: Any, *results: Tensor) -> None:
+    """Gives skipped rows values. Zeros have no norm, and a NaN would outlive a gradient of zero."""
+    for live, idle in () if padding is None else map(padding.split, results):
+        idle.copy_(live[0])
+
+
+def zero_idle(padding: Any, *gradients: Tensor) -> None:
+    """Clears the rows that the running backward pass has left out."""
+    for _, idle in map(padding.split, gradients) if padding and padding.is_idle else ():
+        idle.zero_()
+
+
+def product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    padding: Any = None,
+    out: Tensor | None = None,
+    adapter: lora.Adapter | None = None,
+) -> Tensor:
+    """Computes `linear(x, weight, bias)` of one dtype, plus a residual or an adapter's update."""
+    padding = skipped_rows(padding)
+    if out is None and padding is None and not contests.are_open(x):
+        if residual is not None and bias is None:
+            return residual.addmm(x, weight.t())
+        y = _stock_linear(x, weight, bias)
+        return y if residual is None else y.add_(residual)
+    out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
+    x, y, residual, s = live_rows(padding, x, out, residual, adapter and adapter.s)
+    if adapter is None:
+        _forward(x, weight, y, bias, residual)
+    elif lora.is_a_step(adapter, x) and _forward.won(x, weight, y, bias, None, s, adapter.b):
+        _forward(x, weight, y, bias, None, s.to(x.dtype), lora.scaled_b(adapter))
+    else:
+        _update_first(x, weight, y, bias, adapter._replace(s=s))
+    fill_skipped(padding, out)
+    return out
+
+
+def _update_first(x: Tensor, weight: Tensor, y: Tensor, bias: Any, adapter: lora.Adapter) -> None:
+    lora.write_update(y, adapter, bias)
+    _forward(x, weight, y, None, y)
+
+
+@partial(Contested, "_gemm")
+def _forward(x: Tensor, weight: Tensor, y: Tensor, bias: Any, addend: Any, *step: Tensor) -> None:
+    if step:
+        s, b = step
+        _update_first(x, weight, y, bias, lora.of_factors(b.t(), b, s))
+    elif (first := addend if bias is None else bias) is None:
+        torch.mm(x, weight.t(), out=y)
+    else:
+        torch.addmm(first, x, weight.t(), out=y)
+        if bias is not None and addend is not None:
+            y += addend
+
+
+def input_gradient(
+    grads: Sequence[Tensor | None],
+    weights: Sequence[Tensor],
+    padding: Any,
+    total: Tensor | None = None,
+    in_place: bool = True,
+    shares: Sequence[lora.Share] = (),
+) -> Tensor | None:
+    """Sums each `dy @ weight`, the adapters' shares and `total`, where there are any."""
+    terms = [(dy, weight) for dy, weight in zip(grads, weights, strict=True) if dy is not None]
+    if not terms:
+        return total
+    dy, weight = terms[0]
+    is_plain = torch.is_grad_enabled() or not suit_kernels([dy for dy, _ in terms])
+    if is_plain or not (shares or contests.are_open(dy) or (padding and padding.is_idle)):
+        for share in shares:
+            total = lora.x_gradient(share, total, None, dy.dtype)
+        for dy, weight in terms:
+            # vmap has no rule for a product that adds in place.
+            adds = Tensor.addmm_ if in_place and not is_plain else Tensor.addmm
+            total, in_place = dy.mm(weight) if total is None else adds(total, dy, weight), True
+        return total
+
+    is_own = total is not None and in_place
+    dx = total if total is not None and in_place else dy.new_empty(len(dy), weight.shape[1])
+    out, addend = live_rows(padding, dx, None if is_own else total)
+    terms = [(live_rows(padding, dy)[0], weight) for dy, weight in terms]
+    for first in range(0, len(terms), MOST_TERMS):
+        _sum_terms(terms[first : first + MOST_TERMS], out, out if is_own else addend, shares)
+        is_own, shares = True, ()
+    if total is None:
+        zero_idle(padding, dx)
+    elif dx is not total and out is not dx:
+        dx[len(out) :] = total[len(out) :]
+    return dx
+
+
+def _sum_terms(terms: Sequence[Factors], dx: Tensor, addend: Any, shares: Any) -> None:
+    first, others = terms[0], [each for term in terms[1:] for each in term]
+    step = lora.step_of(shares, dx)
+    if step and _input_gradient.won(*first, dx, addend, *step, *others):
+        _input_gradient(*first, dx, addend, *(x.to(dx.dtype) for x in step), *others)
+    else:
+        _input_gradient(*first, dx, _with_shares(shares, dx, addend), None, None, *others)
+
+
+def _with_shares(shares: Sequence[lora.Share], dx: Tensor, addend: Tensor | None) -> Tensor | None:
+    for share in shares:
+        addend = lora.x_gradient(share, addend, dx, dx.dtype)
+    return addend
+
+
+@partial(Contested, "_gemm_input_gradient")
+def _input_gradient(
+    dy: Tensor, weight: Tensor, dx: Tensor, addend: Any, ds: Any, a: Any, *others: Tensor
+) -> None:
+    if ds is not None:
+        addend = _with_shares([lora.share_of(ds, a)], dx, addend)
+    for left, right in (dy, weight), *zip(others[::2], others[1::2], strict=True):
+        torch.mm(left, right, out=dx) if addend is None else torch.addmm(
+            addend, left, right, out=dx
+        )
+        addend = dx
+
+
+def weight_gradient(weight: Any, dy: Any, rows: Tensor, padding: Any = None) -> Tensor | None:
+    """Computes `dy.T @ rows`, unless it is postponed. The weight may be None if it was not kept."""
+    if dy is None:
+        return None
+    dy, rows = live_rows(padding, dy, rows)
+    if not is_postponed(weight):
+        return outer_sum(dy, rows)
+    getattr(weight, _POSTPONED).append((dy, rows.detach()))
+    return None
+
+
+def outer_sum(dy: Tensor, rows: Tensor, total: Tensor | None = None) -> Tensor:
+    """Computes `dy.T @ rows`, or adds that to `total`."""
+    if torch.is_grad_enabled() or not (contests.are_open(dy) and suit_kernels([dy])):
+        return dy.t().mm(rows) if total is None else total.addmm_(dy.t(), rows)
+    out = dy.new_empty(dy.shape[1], rows.shape[1]) if total is None else total
+    _weight_gradient(dy, rows, out, total)
+    return out
+
+
+@partial(Contested, "_gemm_weight_gradient")
+def _weight_gradient(dy: Tensor, x: Tensor, out: Tensor, addend: Any) -> None:
+    torch.mm(dy.t(), x, out=out) if addend is None else torch.addmm(addend, dy.t(), x, out=out)
+
+
+def postpone(weight: Tensor) -> list[Factors]:
+    """Returns a list for backward passes to fill, whose products this leaf's gradient then lacks.
+
+    A CUDA Graph could only write a product into its own memory, from where it must be copied.
+    """
+    postponed: list[Factors] = []
+    setattr(weight, _POSTPONED, postponed)
+    return postponed
+
+
+def is_postponed(weight: Any) -> bool:
+    """Tells whether `postpone` has been called for it."""
+    return hasattr(weight, _POSTPONED)
