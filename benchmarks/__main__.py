@@ -22,6 +22,7 @@ _RUNS = {
     "checkpointed": ("training:run_checkpointed", 300),
     "varying": ("training:run_varying", 300),
     "adapters": ("adapters:run", 300),
+    "tensor-cores": ("tensor_cores:run", 300),
     "decoding": ("decoding:run", 600),
     "deployment": ("deployment:run", 180),
     "hybrid": ("hybrid:run", 300),

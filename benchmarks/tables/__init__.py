@@ -13,6 +13,7 @@ from benchmarks.tables import (
     ops,
     packing,
     targets,
+    tensor_cores,
     training,
 )
 from benchmarks.tables.cells import Table, Tables
@@ -46,7 +47,8 @@ def _failures(rows: list[Row]) -> Table:
 
 
 _TABLES: Tables = {"origins": _origins}
-for _topic in (ops, training, adapters, decoding, deployment, hybrid, packing, fusion, targets):
+_TOPICS = ops, training, adapters, tensor_cores, decoding, deployment, hybrid, packing, fusion
+for _topic in (*_TOPICS, targets):
     _TABLES |= _topic.TABLES
 _TABLES["failures"] = _failures
 

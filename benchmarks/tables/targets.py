@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.rows import Row, of
-from benchmarks.tables import adapters, cells, decoding, fusion, training
+from benchmarks.tables import adapters, cells, decoding, fusion, tensor_cores, training
 from benchmarks.tables.cells import PEERS, Table, Tables
 
 _MAIN = "qwen3-4b"
@@ -303,6 +303,24 @@ def _adapters(saved: _Saved) -> Iterator[Target]:
     yield _at_most(1.15, "Expanding NF4, over a copy", expansion)
 
 
+def _tensor_cores(saved: _Saved) -> Iterator[Target]:
+    def least_gain(start: str, count: int) -> float:
+        cases = [row for row in saved.every("tensor cores") if row["case"].startswith(start)]
+        if len(cases) < count:
+            raise _Unmeasured
+        return min(map(tensor_cores.gain, cases))
+
+    yield _at_least(0.95, "GEMMs, over cuBLAS", partial(least_gain, "GEMM", 15))
+    yield _at_least(1.04, "A gated MLP, over cuBLAS", partial(least_gain, "gated MLP", 1))
+    for case, peer, bound in (
+        ("causal", "cuDNN", 1),
+        ("packed", "flash", 1.4),
+        ("window", "flash", 1.4),
+    ):
+        figure = partial(least_gain, f"attention, {case}, both", 1)
+        yield _at_least(bound, f"Attention, {case}, over {peer}", figure)
+
+
 def _cells(target: Target) -> list[object]:
     need = f"at most {target.high:g}" if target.low < 0 else f"at least {target.low:g}"
     try:
@@ -314,7 +332,7 @@ def _cells(target: Target) -> list[object]:
 
 
 def _targets(rows: list[Row]) -> Table:
-    topics = _ops, _training, _adapters, _decoding, _deployment, _fusion, _hybrid
+    topics = _ops, _training, _adapters, _tensor_cores, _decoding, _deployment, _fusion, _hybrid
     return ["Figure", "Must be", "Is", "Verdict"], [
         _cells(target) for topic in topics for target in topic(_Saved(rows))
     ]
