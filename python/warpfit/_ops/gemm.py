@@ -76,9 +76,7 @@ class Contested:
 
 def skipped_rows(padding: Any) -> Any:
     """Returns the padding if the running forward pass is a recomputation that may leave it out."""
-    return (
-        padding if padding is not None and padding.is_idle and padding.skips_recomputation else None
-    )
+    return padding if padding and padding.is_idle and padding.skips_recomputation else None
 
 
 def live_rows(padding: Any, *matrices: Any) -> Sequence[Any]:
@@ -136,12 +134,17 @@ def _forward(x: Tensor, weight: Tensor, y: Tensor, bias: Any, addend: Any, *step
     if step:
         s, b = step
         _update_first(x, weight, y, bias, lora.of_factors(b.t(), b, s))
-    elif (first := addend if bias is None else bias) is None:
-        torch.mm(x, weight.t(), out=y)
+        return
+    _by_cublas(x, weight.t(), y, addend if bias is None else bias)
+    if bias is not None and addend is not None:
+        y += addend
+
+
+def _by_cublas(left: Tensor, right: Tensor, out: Tensor, addend: Tensor | None) -> None:
+    if addend is None:
+        torch.mm(left, right, out=out)
     else:
-        torch.addmm(first, x, weight.t(), out=y)
-        if bias is not None and addend is not None:
-            y += addend
+        torch.addmm(addend, left, right, out=out)
 
 
 def input_gradient(
@@ -203,9 +206,7 @@ def _input_gradient(
     if ds is not None:
         addend = _with_shares([lora.share_of(ds, a)], dx, addend)
     for left, right in (dy, weight), *zip(others[::2], others[1::2], strict=True):
-        torch.mm(left, right, out=dx) if addend is None else torch.addmm(
-            addend, left, right, out=dx
-        )
+        _by_cublas(left, right, dx, addend)
         addend = dx
 
 
@@ -231,7 +232,7 @@ def outer_sum(dy: Tensor, rows: Tensor, total: Tensor | None = None) -> Tensor:
 
 @partial(Contested, "_gemm_weight_gradient")
 def _weight_gradient(dy: Tensor, x: Tensor, out: Tensor, addend: Any) -> None:
-    torch.mm(dy.t(), x, out=out) if addend is None else torch.addmm(addend, dy.t(), x, out=out)
+    _by_cublas(dy.t(), x, out, addend)
 
 
 def postpone(weight: Tensor) -> list[Factors]:
