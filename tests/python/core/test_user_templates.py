@@ -15,7 +15,7 @@ import warpfit
 from warpfit import _native
 from warpfit._core import runtime
 
-SCALE = snippet("templates.md", "__global__")
+SCALE = snippet("templates.md", "void scale")
 
 ACCUMULATE = """
 #pragma warpfit inout   total[n]: f32

@@ -29,14 +29,19 @@ def reference(q, k, v, sinks, dy, sees, scale, cap, rounded=lambda x: x):
         torch.einsum("bhqk,bqhd->bkhd", *pair).unflatten(2, (groups, -1)).sum(3)
         for pair in ((ds * scale, q), (rounded(p), dy))
     )
-    dsinks = None if sinks is None else -(sinks[:, None] - log_sums).exp() * deltas
-    return log_sums, y, *map(rounded, (dq, dk, dv)), dsinks
+    return log_sums, y, *map(rounded, (dq, dk, dv))
+
+
+def sink_terms(sinks, log_sums, y, dy):
+    """What each token adds to the sinks' gradient. It needs no rounding but that of `y`."""
+    return -(sinks[:, None] - log_sums).exp() * (dy.double() * y.double()).sum(-1).mT
 
 
 def test_the_reference_has_autograds_gradients():
     shapes = (1, 9, 4, 8), (1, 9, 2, 8), (1, 9, 2, 8), (4,), (1, 9, 4, 8)
     *inputs, dy = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
-    _, y, *grads, terms = reference(*inputs, dy, visible(9, None, 4, True, "cpu"), 0.3, 2.0)
+    log_sums, y, *grads = reference(*inputs, dy, visible(9, None, 4, True, "cpu"), 0.3, 2.0)
+    terms = sink_terms(inputs[3], log_sums, y, dy)
     torch.testing.assert_close((*grads, terms.sum((0, 2))), torch.autograd.grad(y, inputs, dy))
 
 
@@ -75,11 +80,13 @@ def check(like, tokens, *, width=128, batch=1, heads=(2, 1), shares=1, offsets=N
     _, *unavoidable = reference(*given, lambda x: x.to(like.dtype).double())
     assert (log_sums - exact_sums).abs().max() < (1e-4 if cap is None else 5e-3)
     dk, dv = (x.double().unflatten(2, (-1, shares)).sum(3) for x in (dk, dv))
-    for ours, right, flash in zip((y, dq, dk, dv, terms), exact, unavoidable, strict=True):
-        if right is not None:
-            error, allowed = ours - right, flash - right
-            assert error.norm() <= 1.2 * allowed.norm() + 1e-4
-            assert error.abs().max() <= 2.5 * allowed.abs().max() + 1e-4
+    for ours, right, flash in zip((y, dq, dk, dv), exact, unavoidable, strict=True):
+        error, allowed = ours - right, flash - right
+        assert error.norm() <= 1.2 * allowed.norm() + 1e-4
+        assert error.abs().max() <= 2.5 * allowed.abs().max() + 1e-4
+    if sinks is not None:
+        right = sink_terms(sinks, exact_sums, y, dy)
+        torch.testing.assert_close(terms.double(), right, rtol=1e-4, atol=1e-5)
 
 
 CASES = {

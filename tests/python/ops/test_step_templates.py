@@ -104,5 +104,6 @@ def test_nvrtc_compiles_the_default_and_it_is_accurate(arch, dtype, gpu_runtime,
         for check in CHECKS:
             check(torch.empty(0, dtype=dtype, device=device))
 
-    families = templates_in("attention", "optim")
+    # test_attention_templates.py has Hopper's two.
+    families = templates_in("attention", "optim") - {"_attention", "_attention_backward"}
     assert compiled_by_nvrtc(check_all, arch, tmp_path, gpu_runtime) >= families

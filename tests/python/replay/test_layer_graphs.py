@@ -13,7 +13,7 @@ from torch import nn
 import warpfit
 import warpfit.auto
 from warpfit._core import ledger
-from warpfit._ops.linear import weight_gradient
+from warpfit._ops.gemm import weight_gradient
 from warpfit._replay import layers
 
 
