@@ -20,6 +20,7 @@ _RUNS = {
     "training": ("training:run_families", 300),
     "short": ("training:run_short", 300),
     "checkpointed": ("training:run_checkpointed", 300),
+    "packed": ("training:run_packed", 300),
     "varying": ("training:run_varying", 300),
     "adapters": ("adapters:run", 300),
     "tensor-cores": ("tensor_cores:run", 300),
@@ -33,7 +34,7 @@ _RUNS = {
     "fusion-programs": ("fusion:run_programs", 240),
 }
 _GPU_ONLY = ("liger", "fla", "unsloth", "unsloth-offloaded")
-_STACKS = ("stock", *_GPU_ONLY, "compile", "reduce-overhead", "warpfit", "optimized")
+_STACKS = ("stock", *_GPU_ONLY, "compile", "reduce-overhead", "warpfit", "tuned", "optimized")
 
 
 def _parse() -> argparse.Namespace:

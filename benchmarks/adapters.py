@@ -111,7 +111,7 @@ def _measure_step(harness: Harness, stack: str, case: Case) -> Iterator[Row]:
         "losses": [job.losses[0], job.losses[-1]],
         **stacks.counts(stack),
     }
-    if HAS_GPU and (stack == "warpfit" or harness.kernels):
+    if HAS_GPU and (stack in stacks.OURS or harness.kernels):
         row |= profile(job, tokens, harness.kernels)
     yield row
 
@@ -141,7 +141,7 @@ def run(harness: Harness) -> None:
         harness.run("expansion", job, **harness.tuned_in_full())
     cache = harness.new_folder()
     for case in cases:
-        for stack in harness.stacks_among("warpfit", *peers_of(case)):
+        for stack in harness.stacks_among(*stacks.OURS, *peers_of(case)):
             job = partial(_measure_step, harness, stack, case)
             offline = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
-            harness.run(f"{case}, {stack}", job, WARPFIT_CACHE=cache, **offline)
+            harness.run(f"{case}, {stack}", job, **harness.settings_of(stack, cache), **offline)

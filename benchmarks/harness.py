@@ -49,6 +49,10 @@ class Harness:
         """The environment in which warpfit tunes every kernel before it is timed."""
         return {"WARPFIT_CACHE": self.new_folder(), "WARPFIT_TUNE_SECONDS": "600"}
 
+    def settings_of(self, stack: str, cache: str) -> dict[str, str]:
+        """Returns the environment of a stack whose warpfit starts from this cache."""
+        return self.tuned_in_full() if stack == "tuned" else {"WARPFIT_CACHE": cache}
+
     def run(self, label: str, job: Job, **environment: str) -> None:
         self._finish(label, self._start(job, environment))
 

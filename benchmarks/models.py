@@ -41,12 +41,12 @@ def import_code_of(names: Iterable[str]) -> None:
         importlib.import_module(module.replace("configuration_", "modeling_"))
 
 
-def build(name: str, **overrides: Any) -> Any:
-    """A bf16 causal LM with SDPA attention, in training mode. Every call gives the same weights."""
+def build(name: str, attention: str = "sdpa", **overrides: Any) -> Any:
+    """Returns a bf16 causal LM in training mode. Every call gives the same weights."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(
-            config_of(name, **overrides), attn_implementation="sdpa", dtype=torch.bfloat16
+            config_of(name, **overrides), attn_implementation=attention, dtype=torch.bfloat16
         )
     return model.train()
 

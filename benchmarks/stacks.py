@@ -11,6 +11,8 @@ from benchmarks import models
 from benchmarks.rows import Row
 
 STACKS = ("stock", "liger", "compile", "warpfit")
+# "tuned" is warpfit in a job that has run for long enough to finish its searches and contests.
+OURS = ("warpfit", "tuned")
 # The stacks that are torch.compile, and their modes.
 COMPILE_MODES = {"compile": "default", "reduce-overhead": "reduce-overhead"}
 
@@ -23,7 +25,7 @@ def build(
     stack: str, name: str, *, varying: bool = False, may_checkpoint: bool = True, **overrides: Any
 ) -> Any:
     """`varying` says that the length will change at every step."""
-    if stack == "warpfit":
+    if stack in OURS:
         importlib.import_module("warpfit.auto")
     elif varying:
         # cuDNN builds a plan for each new length, which takes longer than the step.
@@ -50,7 +52,7 @@ def build(
 
 def counts(stack: str) -> Row:
     """What shows that warpfit's kernels ran, and what they left to stock."""
-    if stack != "warpfit":
+    if stack not in OURS:
         return {}
     import warpfit
     from warpfit._core import ledger

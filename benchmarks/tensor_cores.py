@@ -1,6 +1,5 @@
 """Hopper's templates beside cuBLAS, cuDNN and PyTorch's flash kernel, under sustained load."""
 
-import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,12 +15,13 @@ from benchmarks import machine, models
 from benchmarks.harness import Harness
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
+from benchmarks.samples import packed_lengths
 from warpfit import _native
 from warpfit._core import runtime
 from warpfit._ops import attention, hopper_attention
 from warpfit._ops.boundaries import Boundaries
 
-_TOKENS, _WINDOW, _SHORTEST, _LONGEST = 4096, 1024, 100, 2000
+_TOKENS, _WINDOW = 4096, 1024
 _ROUNDS, _ROUND_SECONDS = 3, 0.1
 
 Work = Callable[[], object]
@@ -153,15 +153,6 @@ def _gated_mlp(harness: Harness, tokens: int) -> Iterator[Row]:
             _launch("_gemm_weight_gradient", *operands)
 
     yield _row(harness, "gated MLP", 18 * x.numel() * inner, {"cuBLAS": by_cublas}, ours)
-
-
-def packed_lengths(tokens: int, seed: int = 0) -> list[int]:
-    """Samples of 100 to 2000 tokens that fill a row of 4096, or the like of that in a shorter."""
-    chance, lengths = random.Random(seed), list[int]()
-    while (left := _TOKENS - sum(lengths)) > _LONGEST:
-        lengths.append(chance.randint(_SHORTEST, min(_LONGEST, left - _SHORTEST)))
-    scaled = [max(each * tokens // _TOKENS, 1) for each in lengths]
-    return [*scaled, tokens - sum(scaled)]
 
 
 def _attention(harness: Harness, tokens: int, case: str) -> Iterator[Row]:

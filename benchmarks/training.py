@@ -1,6 +1,7 @@
 """A full fine-tuning step in bf16 at batch 1, as Transformers' Trainer does it."""
 
 import collections
+import itertools
 import random
 import statistics
 import time
@@ -9,23 +10,30 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers import DataCollatorWithFlattening
 
 from benchmarks import machine, models, stacks
 from benchmarks.harness import Harness, without_compiler_pool
 from benchmarks.kernel_time import busy_microseconds, kernels_of
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
+from benchmarks.samples import packed_lengths
 
-FAMILIES = ("qwen3-4b", "llama-3.1-8b", "mistral-7b", "phi-4-mini", "gemma-4-e4b")
+DENSE = ("qwen3-4b", "llama-3.1-8b", "mistral-7b", "phi-4-mini")
+FAMILIES = (*DENSE, "gemma-4-e4b")
 
 _LONG, _SHORT = 4096, 512
 _WARM_UP_STEPS = 3
-_VARYING_STEPS = 200
+_PACKED_STEPS, _VARYING_STEPS = 9, 200
 
 
 class Job:
-    def __init__(self, model: Any, batch: int = 1, *, autocasts: bool = False) -> None:
+    def __init__(
+        self, model: Any, batch: int = 1, *, autocasts: bool = False, is_packed: bool = False
+    ) -> None:
         self._model, self._batch, self._autocasts = model, batch, autocasts
+        self._is_packed = is_packed
         learned = [p for p in model.parameters() if p.requires_grad]
         self._optimizer = torch.optim.AdamW(learned, lr=1e-5, fused=True)
         self._generator = torch.Generator(DEVICE).manual_seed(0)
@@ -35,16 +43,23 @@ class Job:
         """Returns its seconds."""
         vocabulary, shape = self._model.config.vocab_size, (self._batch, tokens)
         ids = torch.randint(vocabulary, shape, device=DEVICE, generator=self._generator)
+        inputs = self._packed(ids) if self._is_packed else {"input_ids": ids, "labels": ids}
         machine.wait()
         start = time.perf_counter()
         with torch.autocast(DEVICE, torch.bfloat16, enabled=self._autocasts):
-            loss = self._model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss = self._model(**inputs, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self.losses.append(round(loss.item(), 4))
         return time.perf_counter() - start
+
+    def _packed(self, ids: Tensor) -> dict[str, Tensor]:
+        """Cuts the row into samples, differently at each step but alike for every stack."""
+        samples = ids[0].split(packed_lengths(ids.shape[1], seed=len(self.losses)))
+        batch = DataCollatorWithFlattening()([{"input_ids": each.tolist()} for each in samples])
+        return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
 def _compile_peer(stack: str, name: str, tokens: int, is_tiny: bool) -> Iterator[Row]:
@@ -87,7 +102,7 @@ def measure_steady(
         "losses": [job.losses[0], job.losses[-1]],
         **stacks.counts(stack),
     }
-    if HAS_GPU and (stack == "warpfit" or harness.kernels):
+    if HAS_GPU and (stack in stacks.OURS or harness.kernels):
         row |= profile(job, tokens, harness.kernels)
     yield row
 
@@ -105,6 +120,22 @@ def profile(job: Job, tokens: int, count: int) -> Row:
             (round(ns / 1e6, 2), calls[name], name[:160]) for name, ns in totals.most_common(count)
         ]
     return row
+
+
+def _measure_packed(harness: Harness, stack: str, name: str, attention: str) -> Iterator[Row]:
+    model = stacks.build(stack, name, attention=attention, is_tiny=harness.is_tiny)
+    job, tokens = Job(model, is_packed=True), 64 if harness.is_tiny else _LONG
+    seconds = [job.step(tokens) for _ in range(_WARM_UP_STEPS + _PACKED_STEPS)]
+    yield {
+        "part": "packed step",
+        "model": name,
+        "stack": stack,
+        "attention": attention,
+        "checkpointing": model.is_gradient_checkpointing,
+        "ms": round(statistics.median(seconds[_WARM_UP_STEPS:]) * 1e3, 1),
+        "losses": [job.losses[0], job.losses[-1]],
+        **stacks.counts(stack),
+    }
 
 
 def _measure_varying(stack: str, name: str, is_tiny: bool) -> Iterator[Row]:
@@ -141,16 +172,16 @@ def _run_steady(harness: Harness, names: Sequence[str], tokens: int, *others: st
     for name in names:
         cache = harness.new_folder()
         for stack in chosen:
-            states = ["cold"] if stack == "warpfit" else ["warm"]
+            states = ["cold"] if stack in stacks.OURS else ["warm"]
             if (stack, name, tokens) == ("warpfit", models.MAIN, _LONG):
                 states.append("warm")
             for state in states:
                 job = partial(measure_steady, harness, stack, name, tokens, state)
-                harness.run(f"{name}, {stack}", job, WARPFIT_CACHE=cache)
+                harness.run(f"{name}, {stack}", job, **harness.settings_of(stack, cache))
 
 
 def run_families(harness: Harness) -> None:
-    _run_steady(harness, [models.MAIN] if harness.is_tiny else FAMILIES, _LONG)
+    _run_steady(harness, [models.MAIN] if harness.is_tiny else FAMILIES, _LONG, "tuned")
 
 
 def run_short(harness: Harness) -> None:
@@ -164,6 +195,19 @@ def run_checkpointed(harness: Harness) -> None:
     for stack in harness.stacks_among(*stacks.STACKS):
         job = partial(measure_steady, harness, stack, models.MAIN, _LONG, "cold", checkpointed=True)
         harness.run(stack, job, WARPFIT_CACHE=harness.new_folder())
+
+
+def run_packed(harness: Harness) -> None:
+    names = harness.cases_among([models.MAIN] if harness.is_tiny else DENSE)
+    models.import_code_of(names)
+    without_compiler_pool()
+    for name, stack in itertools.product(names, harness.stacks_among(*stacks.STACKS, "tuned")):
+        # SDPA gets a dense mask from Transformers. Flex attention has no backward pass on a CPU.
+        has_choice = HAS_GPU and stack not in stacks.OURS
+        for attention in ("sdpa", "flex_attention") if has_choice else ("sdpa",):
+            job = partial(_measure_packed, harness, stack, name, attention)
+            settings = harness.settings_of(stack, harness.new_folder())
+            harness.run(f"{name}, {stack}, {attention}", job, **settings)
 
 
 def run_varying(harness: Harness) -> None:

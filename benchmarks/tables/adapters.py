@@ -5,6 +5,7 @@ from benchmarks.tables.cells import (
     GRAPHED_PEER,
     PEERS,
     STACKS,
+    TUNED,
     Table,
     Tables,
     by_stack,
@@ -13,7 +14,7 @@ from benchmarks.tables.cells import (
 )
 
 _UNSLOTH = {"unsloth": "Unsloth", "unsloth-offloaded": "Unsloth, offloaded"}
-_COLUMNS = PEERS | GRAPHED_PEER | _UNSLOTH | STACKS
+_COLUMNS = PEERS | GRAPHED_PEER | _UNSLOTH | STACKS | TUNED
 
 
 def peers_beside(ours: Row) -> list[str]:

@@ -6,6 +6,7 @@ from benchmarks.rows import Row
 
 PEERS = {"stock": "Stock", "liger": "Liger", "compile": "torch.compile"}
 STACKS = PEERS | {"warpfit": "warpfit"}
+TUNED = {"tuned": "Once tuned"}
 GRAPHED_PEER = {"reduce-overhead": "With reduce-overhead"}
 
 Table = tuple[Sequence[str], list[Sequence[object]]]
@@ -31,11 +32,13 @@ def gain(ours: Row, figure: str, peers: Iterable[Row]) -> float:
     return float(min(row[figure] for row in peers) / ours[figure])
 
 
-def speedup(group: dict[str, Row], figure: str, peers: Collection[str] = PEERS) -> str:
+def speedup(
+    group: dict[str, Row], figure: str, peers: Collection[str] = PEERS, ours: str = "warpfit"
+) -> str:
     """Nothing unless every peer was measured, since a missing one may be the best."""
-    if any(stack not in group for stack in peers):
+    if any(stack not in group for stack in (ours, *peers)):
         return "-"
-    return f"{gain(group['warpfit'], figure, (group[stack] for stack in peers)):.2f}x"
+    return f"{gain(group[ours], figure, (group[stack] for stack in peers)):.2f}x"
 
 
 def pair(values: Iterable[float] | None, digits: int = 1) -> str:

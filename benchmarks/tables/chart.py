@@ -30,7 +30,7 @@ def _compared(rows: list[Row], part: str, **case: object) -> _Models:
     return {
         str(model): group
         for (model,), group in by_stack(chosen, "model").items()
-        if "stock" in group and len(group) > 2
+        if "stock" in group and len(group.keys() & STACKS) > 2
     }
 
 

@@ -16,7 +16,7 @@ from benchmarks.tables.cells import PEERS, Table, Tables
 _MAIN = "qwen3-4b"
 _DENSE = (_MAIN, "llama-3.1-8b", "mistral-7b", "phi-4-mini")
 _FAMILIES = (*_DENSE, "gemma-4-e4b")
-_PROGRAMS, _MODELS = 30, 3
+_PROGRAMS, _MODELS, _LONG_LORA_CASES = 30, 3, 4
 
 
 class Target(NamedTuple):
@@ -278,6 +278,10 @@ def _hybrid(saved: _Saved) -> Iterator[Target]:
     yield _at_least(0.98, "Packed rows, filled", fill)
 
 
+def _is_long_lora(case: str) -> bool:
+    return ", LoRA, 2" in case and "dropout" not in case
+
+
 def _adapters(saved: _Saved) -> Iterator[Target]:
     def least_gain(figure: str, count: int, chosen: Callable[[str], bool]) -> float:
         ours = [row for row in saved.every("adapter step", stack="warpfit") if chosen(row["case"])]
@@ -290,7 +294,7 @@ def _adapters(saved: _Saved) -> Iterator[Target]:
         return float(times["warpfit"] / times["copy"])
 
     kinds: dict[str, tuple[float, int, Callable[[str], bool]]] = {
-        "LoRA": (1.2, 4, lambda case: ", LoRA, 2" in case and "dropout" not in case),
+        "LoRA": (1.2, _LONG_LORA_CASES, _is_long_lora),
         "QLoRA": (1.25, 2, lambda case: "QLoRA" in case),
         "Dropout and DoRA": (1.25, 2, lambda case: "dropout" in case or "DoRA" in case),
         "LoRA at 512 tokens": (1.25, 2, lambda case: "x 512" in case),
@@ -310,6 +314,21 @@ def _tensor_cores(saved: _Saved) -> Iterator[Target]:
             raise _Unmeasured
         return min(map(tensor_cores.gain, cases))
 
+    def step(model: str) -> float:
+        ours = saved.every("step", stack="tuned", model=model, tokens=4096)[-1]
+        return saved.gain(ours, "ms", PEERS, "model", "tokens")
+
+    def packed_step(model: str) -> float:
+        best = _Saved(training.at_their_best(saved.every("packed step", model=model)))
+        return best.gain(best.every("packed step", stack="tuned")[-1], "ms", PEERS)
+
+    def adapter_step() -> float:
+        tuned = saved.every("adapter step", stack="tuned")
+        ours = [row for row in tuned if _is_long_lora(row["case"])]
+        if len(ours) < _LONG_LORA_CASES:
+            raise _Unmeasured
+        return min(saved.gain(row, "ms", ["warpfit"], "case") for row in ours)
+
     yield _at_least(0.95, "GEMMs, over cuBLAS", partial(least_gain, "GEMM", 15))
     yield _at_least(1.04, "A gated MLP, over cuBLAS", partial(least_gain, "gated MLP", 1))
     for case, peer, bound in (
@@ -319,6 +338,11 @@ def _tensor_cores(saved: _Saved) -> Iterator[Target]:
     ):
         figure = partial(least_gain, f"attention, {case}, both", 1)
         yield _at_least(bound, f"Attention, {case}, over {peer}", figure)
+    for model in _DENSE:
+        yield _at_least(1.12, f"{model} step once tuned, over the best peer", partial(step, model))
+        packed = partial(packed_step, model)
+        yield _at_least(1.2, f"{model} packed step once tuned, over the best peer", packed)
+    yield _at_least(1.05, "LoRA once tuned, over its first steps", adapter_step)
 
 
 def _cells(target: Target) -> list[object]:

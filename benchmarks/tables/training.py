@@ -9,6 +9,7 @@ from benchmarks.tables.cells import (
     GRAPHED_PEER,
     PEERS,
     STACKS,
+    TUNED,
     Table,
     Tables,
     by_stack,
@@ -90,6 +91,33 @@ def _first_steps(rows: list[Row]) -> Table:
     ]
 
 
+def at_their_best(rows: list[Row]) -> list[Row]:
+    """Keeps each stack's packed step with the attention that suits it best."""
+    best: dict[tuple[str, str], Row] = {}
+    latest = {(row["model"], row["stack"], row["attention"]): row for row in rows}
+    for row in latest.values():
+        case = row["model"], row["stack"]
+        best[case] = min(best.get(case, row), row, key=lambda each: each["ms"])
+    return list(best.values())
+
+
+def _tuned_steps(rows: list[Row]) -> Table:
+    whole = [row for row in of("step", rows) if (row["stack"], row["cache"]) != ("warpfit", "warm")]
+    samples = {"one": [row for row in whole if row["tokens"] > _SHORT]}
+    samples["packed"] = at_their_best(of("packed step", rows))
+    columns = STACKS | TUNED
+
+    def text(row: Row) -> str:
+        return f"{row['ms']:.0f}{' (flex)' * (row.get('attention') == 'flex_attention')}"
+
+    return ["Model", "Samples", *columns.values(), "Over the best peer"], [
+        [model, label, *cells_of(group, text, columns), speedup(group, "ms", ours="tuned")]
+        for label, steps in samples.items()
+        for (model,), group in by_stack(steps, "model").items()
+        if "tuned" in group
+    ]
+
+
 def _varying(rows: list[Row]) -> Table:
     spans = {"seconds": "All 200 steps", "last_half_seconds": "The last 100"}
     return ["Steps", *STACKS.values(), "Over the best peer"], [
@@ -102,6 +130,7 @@ def _varying(rows: list[Row]) -> Table:
 TABLES: Tables = {
     "steps": partial(_steps, "step"),
     "checkpointed steps": partial(_steps, "checkpointed step"),
+    "tuned steps": _tuned_steps,
     "losses": _figures(lambda row: pair(row["losses"], 3)),
     "energy": _figures(lambda row: f"{row['mj_per_token']:.1f}"),
     "first steps": _first_steps,

@@ -102,6 +102,21 @@ def test_the_page_names_no_best_peer_while_one_is_missing():
     assert gains("warpfit", "stock", "liger", "compile") == ["4.00x", "2.00x"]
 
 
+def test_a_peers_packed_step_counts_with_its_faster_attention():
+    def step(stack, ms, attention="sdpa"):
+        case = {"part": "packed step", "model": "qwen3-4b", "origin": {}}
+        return case | {"stack": stack, "ms": ms, "attention": attention}
+
+    saved = [step("compile", 220, "flex_attention"), step("compile", 300), step("liger", 260)]
+    saved += [step("stock", 400), step("warpfit", 210), step("tuned", 100), step("tuned", 200)]
+    assert targets(saved)["qwen3-4b packed step once tuned, over the best peer"] == (
+        "1.1",
+        "MISSED",
+    )
+    line = "| qwen3-4b | packed | 400 | 260 | 220 (flex) | 210 | 200 | 1.10x |"
+    assert tables.markdown("tuned steps", saved).splitlines()[-1] == line
+
+
 def test_what_a_call_adds_is_the_median_over_processes():
     saved = [
         {"part": "c++ call", "us": {"wf_call": bare + added, "cuLaunchKernel": bare}}
