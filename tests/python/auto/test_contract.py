@@ -225,6 +225,10 @@ def _of_a_result(self, x):
     return total.mul_(2) + y
 
 
+def _without_a_write(self, x):
+    return self.norm(x) + self.norm(x=x) + sum(self.add_and_norm(x, x * 2))
+
+
 WRITES = {
     "augmented": _augmented,
     "method": lambda self, x: x.add_(self.norm(x)),
@@ -256,16 +260,19 @@ class _Caller(nn.Module):
 def test_a_caller_may_write_to_what_a_program_has_saved(way, checkpointed, device):
     x = torch.randn(3, 5, 32, device=device).bfloat16()
     caller = _Caller(WRITES[way], checkpointed).to(x)
-    for _ in range(3):  # The first step finds the write, and the others rely on that.
+    for _ in range(3):
         seen = compare(forward_and_backward(caller, x), TOLERANCES[torch.bfloat16])
         assert {"_WideNorm", "_AddAndNorm"} & set(seen.replaced)
 
 
-def test_what_no_caller_writes_to_is_copied_in_the_first_step_only(device):
-    norm, x = _WideNorm().to(device), torch.randn(3, 32, device=device, requires_grad=True)
-    is_saved_itself = []
+@pytest.mark.parametrize("way", WRITES)
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_caller_may_start_to_write_in_a_later_step(way, checkpointed, device):
+    x = torch.randn(3, 5, 32, device=device).bfloat16()
+    caller = _Caller(_without_a_write, checkpointed).to(x)
     for _ in range(3):
-        y = norm(x)
-        is_saved_itself.append(y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr())
-        y.sum().backward()
-    assert is_saved_itself == [False, True, True]
+        caller(x).sum().backward()
+    caller.zero_grad()
+    caller.body = WRITES[way]
+    seen = compare(forward_and_backward(caller, x), TOLERANCES[torch.bfloat16])
+    assert {"_WideNorm", "_AddAndNorm"} & set(seen.replaced)

@@ -72,7 +72,7 @@ class Builder:
             plan = Plan(inputs, [step for step in plan.steps if step not in draws], plan.outputs)
         body = writer.function(segments.joined(plan) if trains else plan)
         body[:0] = [f"leave({node.meta['reason']!r})" for node in opaque[:1]]
-        body[-1:-1] = [f"{each} = apart(args, {each!r}, {each}, True)" for each in saved]
+        body[-1:-1] = [f"{each} = apart(args, {each!r}, {each})" for each in saved]
         graph_inputs = _read_by(plan) if is_replayable else []
         return writer.definitions, body, ", ".join(ops), graph_inputs, prologue
 

@@ -4,9 +4,10 @@ import functools
 import linecache
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from warpfit._compile.layer.in_place import Copies
+from warpfit._compile.layer.in_place import apart
 from warpfit._core import ledger, verify
 from warpfit._core.errors import Declined, Error
 from warpfit._core.runtime import builtin
@@ -113,5 +114,5 @@ class Program:
             each.__name__: each for each in (adopt, failed, leave, first_call, builtin, Error)
         }
         scope |= {"__name__": "warpfit", "STOCK": STOCK, "run_layer": layers.run}
-        scope |= {"stock": stock, "entry": None, "apart": Copies().apart}
+        scope |= {"stock": stock, "entry": None, "apart": partial(apart, object())}
         return Runner(self, subject, scope)
