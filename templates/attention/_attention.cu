@@ -1,25 +1,10 @@
 // Flash attention's forward pass on Hopper, with grouped heads (GQA).
-//
-// If CAUSAL, a token sees itself and the `window - 1` before it, or all before it if `window` is 0.
-// `offsets` cut the only row into samples that do not see each other. If CAPPED, a score s becomes
-// cap * tanh(s / cap). A head's sink is one more score in each softmax, with no value.
 #pragma warpfit in      q[batch, tokens, HEADS, DIM]: Elem strided
 #pragma warpfit in      k[batch, tokens, GROUPS, DIM]: Elem strided
 #pragma warpfit in      v[batch, tokens, GROUPS, DIM]: Elem strided
 #pragma warpfit out     y[batch, tokens, HEADS, DIM]: Elem
 #pragma warpfit out     log_sums[batch, HEADS, tokens]: f32
-#pragma warpfit in      offsets[bounds]: i32 optional values(0, tokens) sorted
-#pragma warpfit in      sinks[HEADS]: f32 optional
-#pragma warpfit scalar  scale: f32 = 1
-#pragma warpfit scalar  window: i32 = 0
-#pragma warpfit option  CAUSAL = 1
-#pragma warpfit option  CAPPED = 0
-#pragma warpfit scalar  cap: f32 = 1
-#pragma warpfit type    Elem = bf16, f16
-#pragma warpfit require SM == 90 "wgmma is Hopper's alone"
-#pragma warpfit require (DIM == 64 || DIM == 128 || DIM == 256) && GROUPS > 0 && HEADS % GROUPS == 0
-#pragma warpfit require (batch == 1 || !HAS_OFFSETS) && tokens < 1073741824
-#pragma warpfit require CAUSAL || window == 0
+#include "attention/options.cuh"
 
 #pragma warpfit let     QUERIES = 128
 #pragma warpfit tune    KEYS = DIM == 256 ? 64 : 128, DIM == 64 ? 192 : 160, 96
@@ -34,13 +19,15 @@
 #pragma warpfit let     blocks = ceil_div(tokens, QUERIES)
 #pragma warpfit workspace samples[HAS_OFFSETS * tokens, 2]: i32
 #pragma warpfit workspace sorted[HAS_OFFSETS * blocks, 4]: i32
-#pragma warpfit launch  sort_queries grid(blocks) block(QUERIES) when(HAS_OFFSETS) dependent
+#pragma warpfit launch  sort_blocks<kQueries, QUERIES> grid(blocks) block(QUERIES) \
+                        when(HAS_OFFSETS) dependent
 #pragma warpfit launch  attention grid(min(batch * blocks * HEADS, processors)) block(384) \
                         shared(SHARED_BYTES) occupancy(1) dependent
 
 #include "attention/schedule.cuh"
 #include "attention/strips.cuh"
 #include "lib/pipeline.cuh"
+#include "lib/reduce.cuh"
 
 using Order = Schedule<kQueries, QUERIES, HEADS>;
 
@@ -70,10 +57,11 @@ struct Softmax {
     Floats<2> top = minus_infinity(), shrinkage;
     WF_UNROLL
     for (int i = 0; i < KEYS / 2; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], scores[i / 8][i % 8]);
+    top = reduce_in_warp<4>(top, [](const auto& a, const auto& b) {
+      return map([](float x, float y) { return fmaxf(x, y); }, a, b);
+    });
     WF_UNROLL
     for (int row = 0; row < 2; ++row) {
-      top[row] = fmaxf(top[row], __shfl_xor_sync(~0u, top[row], 1));
-      top[row] = fmaxf(top[row], __shfl_xor_sync(~0u, top[row], 2));
       top[row] = fmaxf(top[row] * to_exponent, most[row]);
       shrinkage[row] = power_of_two(most[row] - top[row]);
     }
@@ -85,15 +73,6 @@ struct Softmax {
       total[i / 2 % 2] += score = power_of_two(score * to_exponent - most[i / 2 % 2]);
     }
     return shrinkage;
-  }
-
-  __forceinline__ Floats<2> row_totals() const {
-    return map(
-        [](float own) {
-          own += __shfl_xor_sync(~0u, own, 1);
-          return own + __shfl_xor_sync(~0u, own, 2);
-        },
-        total);
   }
 };
 
@@ -125,7 +104,7 @@ __forceinline__ void produce(Shared& shared, Order order, const auto& q_map, con
 // and, if the two warpgroups take turns, beside both products of the other.
 __forceinline__ void consume(Shared& shared, Order order, Scaling scaling, const StripMap& y_map,
                              f32* log_sums, const f32* sinks, int consumer) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0);
+  const int warp = consumer_warp();
   const NamedBarrier<256> own_turn{1 + consumer}, other_turn{2 - consumer};
   if (TAKES_TURNS && consumer == 1) other_turn.arrive();
   Slot<1> query_slot;
@@ -199,7 +178,7 @@ __forceinline__ void consume(Shared& shared, Order order, Scaling scaling, const
     }
     start_sums();
 
-    const Floats<2> totals = softmax.row_totals();
+    const Floats<2> totals = sum_in_warp<4>(softmax.total);
     f32* own_sums = log_sums + (i64{work.batch} * HEADS + work.head) * order.mask.tokens;
     WF_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -213,14 +192,6 @@ __forceinline__ void consume(Shared& shared, Order order, Scaling scaling, const
   }
   if (TAKES_TURNS && consumer == 0) own_turn.sync();
   wait_for_stores();
-}
-
-__global__ void sort_queries(const int* offsets, int* samples, int* sorted, i64 bounds, i64 tokens,
-                             int window) {
-  wait_for_previous_kernel();
-  admit_next_kernel();
-  sort_block<QUERIES>(reinterpret_cast<Range*>(samples), reinterpret_cast<Block*>(sorted),
-                      Mask<kQueries>{nullptr, int(tokens), window}, offsets, bounds);
 }
 
 __global__ void attention(const auto& q_map, const auto& k_map, const auto& v_map,
@@ -237,10 +208,7 @@ __global__ void attention(const auto& q_map, const auto& k_map, const auto& v_ma
   publish_mbarriers();
   wait_for_previous_kernel();
   admit_next_kernel();
-  const Order order{{reinterpret_cast<Range*>(samples), int(tokens), window},
-                    reinterpret_cast<Block*>(sorted),
-                    u32(batch),
-                    u32(blocks)};
+  const Order order(samples, sorted, batch, blocks, tokens, window);
   specialize_warps<40>([&] { produce(shared, order, q_map, k_map, v_map); },
                        [&](int consumer) {
                          consume(shared, order, Scaling(scale, cap), y_map, log_sums, sinks,

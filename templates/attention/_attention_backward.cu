@@ -13,19 +13,9 @@
 #pragma warpfit out     dk[batch, tokens, SHARES, DIM]: Elem
 #pragma warpfit out     dv[batch, tokens, SHARES, DIM]: Elem
 #pragma warpfit out     dsinks[batch, HEADS, tokens]: f32 optional
-#pragma warpfit in      offsets[bounds]: i32 optional values(0, tokens) sorted
-#pragma warpfit in      sinks[HEADS]: f32 optional
-#pragma warpfit scalar  scale: f32 = 1
-#pragma warpfit scalar  window: i32 = 0
-#pragma warpfit option  CAUSAL = 1
-#pragma warpfit option  CAPPED = 0
-#pragma warpfit scalar  cap: f32 = 1
-#pragma warpfit type    Elem = bf16, f16
-#pragma warpfit require SM == 90 "wgmma is Hopper's alone"
-#pragma warpfit require (DIM == 64 || DIM == 128 || DIM == 256) && aligned(8, y, dq)
-#pragma warpfit require GROUPS > 0 && SHARES > 0 && SHARES % GROUPS == 0 && HEADS % SHARES == 0
-#pragma warpfit require (batch == 1 || !HAS_OFFSETS) && tokens < 1073741824
-#pragma warpfit require CAUSAL || window == 0
+#include "attention/options.cuh"
+#pragma warpfit require SHARES > 0 && SHARES % GROUPS == 0 && HEADS % SHARES == 0
+#pragma warpfit require aligned(8, y, dq)
 #pragma warpfit require HAS_SINKS || !HAS_DSINKS
 
 #pragma warpfit let     WIDE = DIM == 256
@@ -50,21 +40,14 @@
 #pragma warpfit workspace sorted[HAS_OFFSETS * blocks, 4]: i32
 #pragma warpfit workspace statistics[batch, HEADS, padded, 2]: f32
 #pragma warpfit workspace dq_sums[batch, HEADS, padded, DIM]: f32
-#pragma warpfit launch  sort_keys grid(blocks) block(KEYS) when(HAS_OFFSETS) dependent
+#pragma warpfit launch  sort_blocks<kKeys, KEYS> grid(blocks) block(KEYS) when(HAS_OFFSETS) dependent
 #pragma warpfit launch  prepare_rows grid(batch * HEADS * padded * DIM / 2048) block(256) dependent
 #pragma warpfit launch  attention_backward grid(min(batch * blocks * SHARES, processors)) \
                         block(384) shared(SHARED_BYTES) occupancy(1) dependent
 #pragma warpfit launch  round_dq grid(batch * HEADS * padded * DIM / 4096) block(256) dependent
 
 #include "attention/key_gradients.cuh"
-
-__global__ void sort_keys(const int* offsets, int* samples, int* sorted, i64 bounds, i64 tokens,
-                          int window) {
-  wait_for_previous_kernel();
-  admit_next_kernel();
-  sort_block<KEYS>(reinterpret_cast<Range*>(samples), reinterpret_cast<Block*>(sorted),
-                   Mask<kKeys>{nullptr, int(tokens), window}, offsets, bounds);
-}
+#include "lib/reduce.cuh"
 
 // Finds each query's statistics, and clears its dq. A thread has eight elements.
 __global__ void prepare_rows(Strided<const Elem, 4> dy, const Elem* y, const f32* log_sums,
@@ -85,8 +68,7 @@ __global__ void prepare_rows(Strided<const Elem, 4> dy, const Elem* y, const f32
   for (int half = 0; half < 2; ++half) {
     store(dq_sums + (2 * i64{blockIdx.x} + half) * 1024 + 4 * threadIdx.x, Floats<4>(0));
   }
-  WF_UNROLL
-  for (int apart = kTeam / 2; apart > 0; apart /= 2) delta += __shfl_xor_sync(~0u, delta, apart);
+  delta = sum_in_warp<kTeam>(Floats<1>(delta))[0];
   if (col != 0) return;
 
   const float log_sum = token < tokens ? log_sums[line * tokens + token] : 0;
@@ -110,10 +92,7 @@ __global__ void attention_backward(const auto& q_map, const auto& dy_map, const 
   }
   publish_mbarriers();
   wait_for_previous_kernel();
-  const Order order{{reinterpret_cast<Range*>(samples), int(tokens), window},
-                    reinterpret_cast<Block*>(sorted),
-                    u32(batch),
-                    u32(blocks)};
+  const Order order(samples, sorted, batch, blocks, tokens, window);
   const u32 query_blocks = padded / QUERIES;
   specialize_warps<24>(
       [&] {

@@ -73,16 +73,8 @@ __forceinline__ void produce(Shared& shared, Order order, u32 query_blocks, cons
   }
 }
 
-// A fragment that has one value in each column.
 __forceinline__ Floats<8> by_col(const f32* values) {
-  Floats<8> fragment;
-  WF_UNROLL
-  for (int i = 0; i < 8; i += 2) {
-    const Floats<2> pair = load<2>(values + fragment_col(i));
-    fragment[i] = pair[0];
-    fragment[i + 1] = pair[1];
-  }
-  return fragment;
+  return fragment_of_cols([&](int col) { return load<2>(values + col); });
 }
 
 // Adds a warp's dQ to the sums, which lie as its lanes hold them: 16 x 8 elements at a time.
@@ -115,7 +107,7 @@ __forceinline__ void add_dq(f32* to, const Accumulator<kDqCols>& dq, Chunk (&buf
 __forceinline__ void consume(Shared& shared, Order order, u32 query_blocks, float scale, float cap,
                              const StripMap& dk_map, const StripMap& dv_map, f32* dq_sums,
                              int consumer) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0);
+  const int warp = consumer_warp();
   const int own_key = WIDE ? 0 : 64 * consumer, own_row = own_key + warp % 4 * 16;
   const int own_query = WIDE ? kOwnQueries * consumer : 0, own_col = WIDE ? kOwnCols * consumer : 0;
   const int dq_row = QUERIES > 64 ? 64 * consumer : 0,

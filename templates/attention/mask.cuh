@@ -10,8 +10,7 @@ struct alignas(8) Range {
   int begin, end;
 };
 
-// A token outside all samples is one of its own. Whatever the offsets hold, the range is in the
-// row.
+// A token outside all samples is one of its own. Whatever the offsets, the range is in the row.
 __forceinline__ Range find_sample(int token, const int* offsets, int bounds, int tokens) {
   int passed = 0;
   for (int left = bounds; passed < left;) {

@@ -6,6 +6,7 @@
 // A block of BLOCK resident tokens, and all the tokens that they meet.
 struct alignas(16) Block {
   int first;
+  int zero;  // In place of padding, which would reach memory with no defined value.
   Range partners;
 };
 
@@ -13,19 +14,23 @@ template <int BLOCK>
 __forceinline__ Block block_at(int first, const auto& mask, auto sample_of) {
   const int last = min(first + BLOCK, mask.tokens) - 1;
   return {first,
+          0,
           {mask.partners(first, sample_of(first)).begin, mask.partners(last, sample_of(last)).end}};
 }
 
 // For a packed row, by BLOCK threads for each block: notes its tokens' samples, and its own place.
-template <int BLOCK>
-__forceinline__ void sort_block(Range* samples, Block* sorted, const auto& mask, const int* offsets,
-                                int bounds) {
+template <Resident RESIDENT, int BLOCK>
+__global__ void sort_blocks(const int* offsets, int* samples, int* sorted, i64 bounds, i64 tokens,
+                            int window) {
+  wait_for_previous_kernel();
+  admit_next_kernel();
+  const Mask<RESIDENT> mask{nullptr, int(tokens), window};
   const auto sample_of = [&](int token) {
     return find_sample(token, offsets, bounds, mask.tokens);
   };
   const auto length = [](Block block) { return block.partners.end - block.partners.begin; };
   const int token = blockIdx.x * BLOCK + threadIdx.x;
-  if (token < mask.tokens) samples[token] = sample_of(token);
+  if (token < mask.tokens) reinterpret_cast<Range*>(samples)[token] = sample_of(token);
 
   const Block own = block_at<BLOCK>(blockIdx.x * BLOCK, mask, sample_of);
   int rank = 0;
@@ -36,7 +41,7 @@ __forceinline__ void sort_block(Range* samples, Block* sorted, const auto& mask,
                          : -1;
     rank += __syncthreads_count(lead > 0 || (lead == 0 && other < blockIdx.x));
   }
-  if (threadIdx.x == 0) sorted[rank] = own;
+  if (threadIdx.x == 0) reinterpret_cast<Block*>(sorted)[rank] = own;
 }
 
 struct Work : Block {
@@ -50,6 +55,14 @@ struct Schedule {
   Mask<RESIDENT> mask;
   const Block* sorted;  // If the row is packed.
   u32 batch, blocks;
+
+  // `samples` and `sorted` are what sort_blocks has written.
+  __forceinline__ Schedule(const int* samples, const int* sorted, u32 batch, u32 blocks, int tokens,
+                           int window)
+      : mask{reinterpret_cast<const Range*>(samples), tokens, window},
+        sorted(reinterpret_cast<const Block*>(sorted)),
+        batch(batch),
+        blocks(blocks) {}
 
   __forceinline__ bool has(int round) const { return index(round) < batch * blocks * HEAD_COUNT; }
 

@@ -2,9 +2,8 @@
 //
 // An epilogue is a type with:
 //   inputs[kInputs], outputs[kOutputs]   the maps of the tensors that it reads and writes
-//   operator()(col, sums, in, out)       makes a fragment of each output, from one of each input
-//   and
-//                                        of each of the PARTS of the sums
+//   operator()(col, sums, in, out)       makes a fragment of each output, from one of each
+//                                        input and of each of the PARTS of the sums
 //
 // A chunk's inputs arrive by TMA in the buffers from which its outputs then leave. Each warp has
 // its own SETS of those, so it waits for no other.

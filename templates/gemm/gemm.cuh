@@ -37,7 +37,7 @@ __forceinline__ void produce(Shared<Stage>& shared, Schedule schedule, const aut
 template <typename Stage, typename Epilogue>
 __forceinline__ void consume(Shared<Stage>& shared, Schedule schedule, int steps,
                              const Epilogue& epilogue, int consumer) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0);
+  const int warp = consumer_warp();
   const int first_row = PINGPONG ? 0 : consumer * SLABS * 64;
   const NamedBarrier<256> own_turn{1 + consumer}, other_turn{2 - consumer};
   ChunkStream stream(epilogue, shared.sets[warp], shared.loaded[warp]);

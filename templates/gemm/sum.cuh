@@ -5,14 +5,7 @@
 
 // A fragment of a vector that has an element for each column. `cols` is even.
 __forceinline__ Fragment across_rows(const Elem* vector, int col, int cols) {
-  Fragment fragment;
-  WF_UNROLL
-  for (int i = 0; i < 8; i += 2) {
-    const Floats<2> pair = load<2>(vector + min(col + fragment_col(i), cols - 2));
-    fragment[i] = pair[0];
-    fragment[i + 1] = pair[1];
-  }
-  return fragment;
+  return fragment_of_cols([&](int own) { return load<2>(vector + min(col + own, cols - 2)); });
 }
 
 // The addend may be the output itself.

@@ -83,3 +83,6 @@ __forceinline__ void specialize_warps(auto produce, auto consume) {
     consume(warp / 4 - 1);
   }
 }
+
+// Inside `consume`: the warp's number among the eight of both consumers.
+__forceinline__ int consumer_warp() { return __shfl_sync(~0u, threadIdx.x / 32 - 4, 0); }

@@ -54,6 +54,18 @@ struct SharedTile {
 __forceinline__ int fragment_row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
 __forceinline__ int fragment_col(int i) { return threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2; }
 
+// A fragment that has one value in each column. `pair_at(col)` gives those of two neighbours.
+__forceinline__ Floats<8> fragment_of_cols(auto pair_at) {
+  Floats<8> fragment;
+  WF_UNROLL
+  for (int i = 0; i < 8; i += 2) {
+    const Floats<2> pair = pair_at(fragment_col(i));
+    fragment[i] = pair[0];
+    fragment[i + 1] = pair[1];
+  }
+  return fragment;
+}
+
 // The row of eight elements that this lane names to stmatrix or ldmatrix.
 template <typename T, int ROWS, int COLS>
 __forceinline__ T* wf_fragment_piece(SharedTile<T, ROWS, COLS>& tile, int row, int col) {
