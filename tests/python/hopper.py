@@ -4,14 +4,13 @@ import functools
 
 import torch
 
-from warpfit import _native
 from warpfit._core import runtime
 
 
 @functools.cache
 def emulating():
     """A runtime that runs a CPU tensor's kernels as an sm_90 would, and a GPU's on the GPU."""
-    return _native.Runtime(emulate=True, nvrtc_dirs=runtime.nvrtc_folders())
+    return runtime.create(emulate=True)
 
 
 def random(*shape, like):

@@ -170,13 +170,13 @@ def input_gradient(
             total, in_place = dy.mm(weight) if total is None else adds(total, dy, weight), True
         return total
 
-    is_own = total is not None and in_place
     dx = total if total is not None and in_place else dy.new_empty(len(dy), weight.shape[1])
-    out, addend = live_rows(padding, dx, None if is_own else total)
+    out, addend = live_rows(padding, dx, total)
+    addend = out if dx is total else addend  # A contest tells a sum in place by identity.
     terms = [(live_rows(padding, dy)[0], weight) for dy, weight in terms]
     for first in range(0, len(terms), MOST_TERMS):
-        _sum_terms(terms[first : first + MOST_TERMS], out, out if is_own else addend, shares)
-        is_own, shares = True, ()
+        _sum_terms(terms[first : first + MOST_TERMS], out, addend, shares)
+        addend, shares = out, ()
     if total is None:
         zero_idle(padding, dx)
     elif dx is not total and out is not dx:

@@ -15,7 +15,6 @@ from steps import Rows, assert_like_stock, assert_near
 from test_attention import by_formula, operands, with_gradients
 
 import warpfit.auto  # noqa: F401
-from warpfit import _native
 from warpfit._core import runtime
 from warpfit._ops import attention, contests, gemm, hopper_attention, lora
 from warpfit._ops.boundaries import Boundaries
@@ -157,8 +156,7 @@ class TestContests:
     @pytest.fixture
     def held(self, card, tmp_path, monkeypatch):
         """The templates and the verdicts of the contests that have been held."""
-        folders, verdicts = runtime.nvrtc_folders(), []
-        own = _native.Runtime(cache_dir=str(tmp_path), nvrtc_dirs=folders, mode=1, emulate=True)
+        own, verdicts = runtime.create(tmp_path, mode=1, emulate=True), []
         hold = contests._hold
 
         def noting(kind, standing):
