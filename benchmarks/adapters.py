@@ -16,7 +16,7 @@ from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
 from benchmarks.training import Job, profile
 
-_RANK, _WARM_UP_STEPS = 16, 5
+_RANK, _WARM_UP_STEPS = 16, 4
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _NF4 = {"quant_type": "nf4", "compress_statistics": True}
 
@@ -97,7 +97,7 @@ def _measure_step(harness: Harness, stack: str, case: Case) -> Iterator[Row]:
     build = _by_unsloth if stack.startswith("unsloth") else _by_peft
     job = Job(build(harness, stack, case).train(), case.batch, autocasts=True)
     tokens = 16 if harness.is_tiny else case.tokens
-    first, *_ = [job.step(tokens) for _ in range(_WARM_UP_STEPS)]
+    warm_up = job.warm_up(stack, tokens, _WARM_UP_STEPS)
     machine.forget_peak()
     seconds = [job.step(tokens) for _ in range(7 if case.batch > 1 else 20)]
     row = {
@@ -106,7 +106,7 @@ def _measure_step(harness: Harness, stack: str, case: Case) -> Iterator[Row]:
         "stack": stack,
         "peers": peers_of(case),
         "ms": round(statistics.median(seconds) * 1e3, 1),
-        "first_step_s": round(first, 2),
+        **warm_up,
         "peak_gib": machine.peak_gib(),
         "losses": [job.losses[0], job.losses[-1]],
         **stacks.counts(stack),

@@ -50,6 +50,11 @@ def build(
     return model
 
 
+def is_compiling(stack: str) -> bool:
+    """Tells whether kernels that will change the stack's speed are still on their way."""
+    return stack in OURS and bool(importlib.import_module("warpfit._ops.contests").are_compiling())
+
+
 def counts(stack: str) -> Row:
     """What shows that warpfit's kernels ran, and what they left to stock."""
     if stack not in OURS:

@@ -33,7 +33,7 @@ class Job:
         self, model: Any, batch: int = 1, *, autocasts: bool = False, is_packed: bool = False
     ) -> None:
         self._model, self._batch, self._autocasts = model, batch, autocasts
-        self._is_packed = is_packed
+        self._is_packed, self.packing_seed = is_packed, 100
         learned = [p for p in model.parameters() if p.requires_grad]
         self._optimizer = torch.optim.AdamW(learned, lr=1e-5, fused=True)
         self._generator = torch.Generator(DEVICE).manual_seed(0)
@@ -55,9 +55,19 @@ class Job:
         self.losses.append(round(loss.item(), 4))
         return time.perf_counter() - start
 
+    def warm_up(self, stack: str, tokens: int, steps: int = _WARM_UP_STEPS) -> Row:
+        """Runs so many steps after the last of the stack's compiles in the background."""
+        seconds, left = [self.step(tokens)], steps - 1
+        while left:
+            left = steps if stacks.is_compiling(stack) else left - 1
+            seconds.append(self.step(tokens))
+        first, total = round(seconds[0], 2), round(sum(seconds), 1)
+        return {"first_step_s": first, "warm_up_steps": len(seconds), "warm_up_s": total}
+
     def _packed(self, ids: Tensor) -> dict[str, Tensor]:
         """Cuts the row into samples, differently at each step but alike for every stack."""
-        samples = ids[0].split(packed_lengths(ids.shape[1], seed=len(self.losses)))
+        samples = ids[0].split(packed_lengths(ids.shape[1], seed=self.packing_seed))
+        self.packing_seed += 1
         batch = DataCollatorWithFlattening()([{"input_ids": each.tolist()} for each in samples])
         return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
@@ -84,7 +94,7 @@ def measure_steady(
     if checkpointed:
         model.gradient_checkpointing_enable()
     job = Job(model)
-    first, *_ = [job.step(tokens) for _ in range(_WARM_UP_STEPS)]
+    warm_up = job.warm_up(stack, tokens)
     machine.forget_peak()
     before = machine.millijoules()
     seconds = [job.step(tokens) for _ in range(20 if tokens == _SHORT else 7)]
@@ -96,7 +106,7 @@ def measure_steady(
         "cache": cache,
         "checkpointing": model.is_gradient_checkpointing,
         "ms": round(statistics.median(seconds) * 1e3, 1),
-        "first_step_s": round(first, 2),
+        **warm_up,
         "peak_gib": machine.peak_gib(),
         "mj_per_token": round((machine.millijoules() - before) / (len(seconds) * tokens), 1),
         "losses": [job.losses[0], job.losses[-1]],
@@ -125,14 +135,16 @@ def profile(job: Job, tokens: int, count: int) -> Row:
 def _measure_packed(harness: Harness, stack: str, name: str, attention: str) -> Iterator[Row]:
     model = stacks.build(stack, name, attention=attention, is_tiny=harness.is_tiny)
     job, tokens = Job(model, is_packed=True), 64 if harness.is_tiny else _LONG
-    seconds = [job.step(tokens) for _ in range(_WARM_UP_STEPS + _PACKED_STEPS)]
+    job.warm_up(stack, tokens)
+    job.packing_seed = 0  # Some stacks have taken more steps than others.
+    seconds = [job.step(tokens) for _ in range(_PACKED_STEPS)]
     yield {
         "part": "packed step",
         "model": name,
         "stack": stack,
         "attention": attention,
         "checkpointing": model.is_gradient_checkpointing,
-        "ms": round(statistics.median(seconds[_WARM_UP_STEPS:]) * 1e3, 1),
+        "ms": round(statistics.median(seconds) * 1e3, 1),
         "losses": [job.losses[0], job.losses[-1]],
         **stacks.counts(stack),
     }

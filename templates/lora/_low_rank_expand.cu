@@ -4,7 +4,7 @@
 //
 // A warp keeps its columns of the small matrix in registers, and goes down the rows. It hands them
 // to the tensor cores in an order that leaves each lane with eight neighbours: one 16-byte store.
-#pragma warpfit in      s[rows, RANK]: f32 strided
+#pragma warpfit in      s[rows, RANK]: Narrow strided
 #pragma warpfit in      a[RANK, COLS]: Small optional
 #pragma warpfit in      b[COLS, RANK]: Small optional
 #pragma warpfit in      bias[COLS]: Elem optional
@@ -16,6 +16,7 @@
 #pragma warpfit scalar  threshold: i32 = 0
 #pragma warpfit type    Elem = f16, bf16
 #pragma warpfit type    Small = f32, f16, bf16
+#pragma warpfit type    Narrow = f32, f16, bf16
 #pragma warpfit require SM > 0 "it needs tensor cores, or their emulation"
 #pragma warpfit require COLS > 0 && COLS % 8 == 0 && aligned(8, y, bias) && RANK > 0 && RANK <= 64
 #pragma warpfit require HAS_A + HAS_B == 1 && PIECES >= 1 && PIECES <= 2
@@ -64,7 +65,7 @@ __forceinline__ void multiply_add(Floats<4>& sums, const Ranks (&rows)[2], const
   }
 }
 
-__global__ void low_rank_expand(Strided<const float, 2> s, const Small* a, const Small* b,
+__global__ void low_rank_expand(Strided<const Narrow, 2> s, const Small* a, const Small* b,
                                 const Elem* bias, Elem* __restrict__ y, float factor,
                                 const i64* seed, u32 threshold, i64 rows, i64 across) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -89,7 +90,8 @@ __global__ void low_rank_expand(Strided<const float, 2> s, const Small* a, const
     WF_UNROLL
     for (int i = 0; i < DEPTH * 2; ++i) {
       const i64 row = first + g + i % 2 * 8;
-      own[i / 2][i % 2] = Ranks::read(i / 2, row < rows, [&](int at) { return s.row(row)[at]; });
+      own[i / 2][i % 2] =
+          Ranks::read(i / 2, row < rows, [&](int at) -> float { return s.row(row)[at]; });
     }
     WF_UNROLL
     for (int group = 0; group < GROUPS; ++group) {

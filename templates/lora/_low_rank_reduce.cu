@@ -9,8 +9,8 @@
 #pragma warpfit in      x[rows, COLS]: Elem
 #pragma warpfit in      a[RANK, COLS]: Small optional
 #pragma warpfit in      b[COLS, RANK]: Small optional
-#pragma warpfit out     t[rows, RANK]: f32 optional
-#pragma warpfit in      s[rows, RANK]: f32 strided optional
+#pragma warpfit out     t[rows, RANK]: Narrow strided optional
+#pragma warpfit in      s[rows, RANK]: Narrow strided optional
 #pragma warpfit out     da[RANK, COLS]: Small optional
 #pragma warpfit out     db[COLS, RANK]: Small optional
 #pragma warpfit scalar  factor: f32 = 1
@@ -19,6 +19,7 @@
 #pragma warpfit scalar  threshold: i32 = 0
 #pragma warpfit type    Elem = f16, bf16
 #pragma warpfit type    Small = f32, f16, bf16
+#pragma warpfit type    Narrow = f32, f16, bf16
 #pragma warpfit require SM > 0 "it needs tensor cores, or their emulation"
 #pragma warpfit require COLS > 0 && COLS % 8 == 0 && aligned(8, x) && RANK > 0 && RANK <= 64
 #pragma warpfit require HAS_A + HAS_B == HAS_T && HAS_DA + HAS_DB == HAS_S && PIECES >= 1 && PIECES <= 2
@@ -38,7 +39,8 @@
 #pragma warpfit let     splits = clamp(BLOCKS * processors / max(bands, 1), 1, ceil_div(COLS, 2 * STEP))
 #pragma warpfit workspace along[HAS_T * splits, rows, RANK]: f32
 #pragma warpfit workspace down[HAS_S * bands, COLS, RANK]: f32
-#pragma warpfit launch  low_rank_partials grid(bands, splits) block(32 * WARPS) shared(BYTES)
+#pragma warpfit launch  low_rank_partials grid(bands, splits) block(32 * WARPS) shared(BYTES) \
+                        dependent
 #pragma warpfit launch  low_rank_totals grid(ceil_div((HAS_T * rows + HAS_S * COLS) * RANK, 256)) \
                         block(256) dependent
 
@@ -98,7 +100,7 @@ __forceinline__ void sum_down(const Tile& tile, int col, const Rows* s, int firs
 }
 
 __global__ void low_rank_partials(const Elem* x, const Small* a, const Small* b,
-                                  Strided<const float, 2> s, const i64* seed, u32 threshold,
+                                  Strided<const Narrow, 2> s, const i64* seed, u32 threshold,
                                   float* __restrict__ along, float* __restrict__ down, i64 rows) {
   Tile* const tiles = dynamic_shared<Tile>();
   Columns* const columns = reinterpret_cast<Columns*>(tiles + STAGES);  // For two steps.
@@ -106,6 +108,7 @@ __global__ void low_rank_partials(const Elem* x, const Small* a, const Small* b,
   const i64 top = i64{blockIdx.x} * kRows;
   const int begin = blockIdx.y * kSteps / gridDim.y, end = (blockIdx.y + 1) * kSteps / gridDim.y;
   const int warp = threadIdx.x / 32;
+  wait_for_previous_kernel();
   const Dropout dropout{HAS_SEED ? *seed : 0, threshold};
 
   const auto fetch = [&](int step) {
@@ -131,7 +134,8 @@ __global__ void low_rank_partials(const Elem* x, const Small* a, const Small* b,
   hold(begin);
   if constexpr (HAS_S) {
     for_share<kRows, PADDED>([&](int, int row, int rank) {
-      store_pieces(band, row, rank, top + row < rows && rank < RANK ? s.row(top + row)[rank] : 0);
+      const bool is_real = top + row < rows && rank < RANK;
+      store_pieces(band, row, rank, is_real ? float(s.row(top + row)[rank]) : 0);
     });
   }
 
@@ -188,12 +192,13 @@ __forceinline__ float total_of(const volatile float* first, i64 stride, int part
   return sum(totals);
 }
 
-__global__ void low_rank_totals(float* along, float* down, float* t, Small* da, Small* db,
+__global__ void low_rank_totals(float* along, float* down, Strided<Narrow, 2> t, Small* da, Small* db,
                                 float factor, i64 rows, i64 bands, i64 splits) {
   const i64 i = blockIdx.x * i64{256} + threadIdx.x, in_t = HAS_T * rows * RANK;
   wait_for_previous_kernel();
+  admit_next_kernel();
   if (i < in_t) {
-    t[i] = factor * total_of(along + i, in_t, splits);
+    t.row(i / RANK)[i % RANK] = Narrow(factor * total_of(along + i, in_t, splits));
   } else if (HAS_S && i - in_t < COLS * RANK) {
     (HAS_DA ? da : db)[i - in_t] = Small(factor * total_of(down + i - in_t, COLS * RANK, bands));
   }

@@ -1,10 +1,14 @@
 """What stands in for a recorder of CUDA Graphs where there is no GPU."""
 
 import contextlib
+import weakref
+from types import SimpleNamespace
 
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from warpfit._replay import layer_memory, layers
 
 
 class Tape(TorchDispatchMode):
@@ -52,3 +56,19 @@ class Tape(TorchDispatchMode):
             made = [x.data for x in pytree.tree_leaves(result)] if result_is_new else []
             self._ops.append((op, *memory, made))
         return result
+
+
+IDLE_CARD = SimpleNamespace(is_starved=True, free_memory=1.0)
+
+
+def tape_layers(monkeypatch, card=IDLE_CARD):
+    """Has layers on the CPU captured on tapes, as if they ran on that card."""
+    event = SimpleNamespace(query=lambda: card.is_starved)
+    stream = SimpleNamespace(record_event=lambda: event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (card.free_memory, 1))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    monkeypatch.setattr(layers.cuda, "current_stream", lambda _: 0)
+    monkeypatch.setattr(layer_memory, "Recorder", Tape)
+    monkeypatch.setattr(layer_memory, "_stream_owner", Tape)
+    monkeypatch.setattr(layer_memory, "_in_use", weakref.WeakValueDictionary())

@@ -35,6 +35,13 @@ class VersionProbe:
         return self._twin._version != self._first
 
 
+def shadow_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns zeros with the tensor's history and no memory, through which gradients reach it."""
+    shadow: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor.contiguous(), tensor.shape)
+    shadow.data = tensor.new_zeros(()).expand(tensor.shape)
+    return shadow
+
+
 def use_count(tensor: torch.Tensor) -> int:
     """Returns how many references C++ holds to the tensor, such as autograd's if it is saved."""
     return tensor._use_count()  # type: ignore[attr-defined,no-any-return]

@@ -1,9 +1,11 @@
 """Chooses between Hopper's templates and the libraries, for each kind of call.
 
-A kind starts on the library, so a first step compiles nothing. From time to time the kind that has
-done the most work is timed both ways, under sustained load, and its verdict is stored.
+A kind starts on the library, so a first step waits for no compiler. If it fills the GPU, its
+template is compiled in the background and then takes over. From time to time the kind that has done
+the most work is timed both ways, under sustained load, and its verdict is stored.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -19,14 +21,14 @@ from warpfit._compat import cards, modes
 from warpfit._compat.capture import capturing
 from warpfit._core import ledger, runtime
 from warpfit._core.errors import Error
+from warpfit._ops.spec import Kernels
 
-# Where the templates may run. A wrong barrier would hang a job, so "cuda" belongs here only once
-# their tests have passed on a card.
-DEVICE_TYPES: tuple[str, ...] = ()
+DEVICE_TYPES = ("cuda",)
 # Below this much work in a call, either kernel is done before the host has launched the next.
 FEWEST_FLOPS = 2e10
 _SECONDS_APART = 40  # A contest takes about two, most of them in the compiler.
 _SUSTAINED_MS = 20
+_NICENESS = 10
 
 
 class Match(NamedTuple):
@@ -36,6 +38,11 @@ class Match(NamedTuple):
     run_template: Callable[[], object]
     run_library: Callable[[], object]
     check_library: Callable[[], object]
+    # Makes the template side's calls, of the templates that it is given.
+    rehearse: Callable[[Kernels], object]
+
+
+Stage = Callable[[torch.device], Match]  # It holds none of a call's tensors.
 
 
 class Kind(NamedTuple):
@@ -50,12 +57,20 @@ class Kind(NamedTuple):
     waits_for_step: bool = False
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Standing:
     name: str
     is_won: bool | None
     flops: float = 0  # since the last contest
-    stage: Callable[[], Match] | None = None
+    stage: Stage | None = None
+    is_replayed: bool = False  # A CUDA Graph makes calls that are not counted.
+    compiler: threading.Thread | None = None
+    is_compiled: bool = False
+    is_presumed: bool = False  # to win
+
+    @property
+    def serves(self) -> bool:
+        return self.is_presumed if self.is_won is None else self.is_won
 
 
 @dataclasses.dataclass
@@ -63,6 +78,8 @@ class _Pace:
     last: float | None = None  # when the last contest ended, or the first kind began to wait
     spent: float = 0
     has_steps: bool = False
+    generation: int = 0
+    compiling: list[_Standing] = dataclasses.field(default_factory=list)
 
 
 _standings: dict[Kind, _Standing] = {}
@@ -78,8 +95,7 @@ def install() -> None:
 def are_open(like: Any) -> bool:
     """Tells whether the templates may serve a tensor of this one's dtype and device."""
     return (
-        bool(DEVICE_TYPES)
-        and like.dtype in (torch.bfloat16, torch.float16)
+        like.dtype in (torch.bfloat16, torch.float16)
         and (device := like.device).type in DEVICE_TYPES
         and (device.type != "cuda" or cards.of(device).has_wgmma)
         # When a route starts depends on the clock, and attention adds with atomics.
@@ -92,14 +108,29 @@ def bucket(size: int) -> int:
     return (3 * size).bit_length()
 
 
-def is_won(kind: Kind, flops: float, stage: Callable[[], Match]) -> bool:
-    """Tells whether the template serves this call. `stage` must hold none of the call's tensors."""
+def is_won(kind: Kind, flops: float, stage: Stage, *, fills_gpu: bool) -> bool:
+    """Tells whether the template serves this call."""
     standing = _standings.get(kind) or _standings.setdefault(kind, _recalled(kind))
     if standing.is_won is None and not _holding.locked():
         standing.flops, standing.stage = standing.flops + flops, stage
+        standing.is_replayed = standing.is_replayed or capturing(kind.device)
+        if fills_gpu and standing.compiler is None:
+            standing.compiler = threading.Thread(target=_compile, args=(standing, stage))
+            standing.compiler.start()
+            _pace.compiling.append(standing)
         if not _pace.has_steps:
             _review(is_at_step=False)
-    return bool(standing.is_won)
+    return standing.serves
+
+
+def generation() -> int:
+    """Returns a number that grows when a CUDA Graph of these calls had better be captured again."""
+    return _pace.generation
+
+
+def are_compiling() -> bool:
+    """Tells whether some kinds are about to go over to their templates."""
+    return bool(_pace.compiling)
 
 
 def concede(kind: Kind, error: Error) -> None:
@@ -117,6 +148,29 @@ def _recalled(kind: Kind) -> _Standing:
     return _Standing(name, None if runtime.mode() == "tune" else False)
 
 
+def _compile(standing: _Standing, stage: Stage) -> None:
+    """Fills the cache with the default configurations, for which only layouts are read."""
+
+    def compiler_of(name: str) -> Callable[..., None]:
+        return lambda *values: runtime.builtin(name).compile(values, "sm_90")
+
+    os.nice(_NICENESS)  # On Linux that is this thread's alone.
+    with contextlib.suppress(Error):  # The contest will meet it again, and report it.
+        stage(torch.device("cpu")).rehearse(compiler_of)
+        standing.is_compiled = True
+
+
+def _presume_wins(may_switch: Callable[[Kind], bool]) -> None:
+    """Gives the compiled kinds to their templates, all at once, so that graphs change only once."""
+    if any(each.compiler and each.compiler.is_alive() for each in _pace.compiling):
+        return
+    for kind, standing in list(_standings.items()):
+        if standing in _pace.compiling and may_switch(kind):
+            _pace.compiling.remove(standing)
+            standing.is_presumed = standing.is_compiled
+            _pace.generation += 1
+
+
 def _after_optimizer_step(*_: Any) -> None:
     if not torch.compiler.is_compiling() and _standings:
         _pace.has_steps = True
@@ -130,39 +184,51 @@ def _is_due() -> bool:
 
 
 def _review(*, is_at_step: bool) -> None:
-    if not (_is_due() and _holding.acquire(blocking=False)):
-        return
-    try:
-        waiting = [
-            (kind, standing)
-            for kind, standing in list(_standings.items())
-            if standing.is_won is None and standing.flops > 0
-            if (is_at_step or not kind.waits_for_step) and not capturing(kind.device)
-        ]
-        for kind, standing in sorted(waiting, key=lambda each: -each[1].flops):
-            standing.flops = 0
+    def may_switch(kind: Kind) -> bool:
+        return (is_at_step or not kind.waits_for_step) and not capturing(kind.device)
+
+    if (_is_due() or _pace.compiling) and _holding.acquire(blocking=False):
+        try:
+            _presume_wins(may_switch)
             if _is_due():
-                start = time.monotonic()
-                _hold(kind, standing)
-                _pace.last = time.monotonic()
-                _pace.spent += _pace.last - start
-    finally:
-        _holding.release()
+                _hold_those_due(may_switch)
+        finally:
+            _holding.release()
+
+
+def _hold_those_due(may_switch: Callable[[Kind], bool]) -> None:
+    waiting = [
+        (kind, standing)
+        for kind, standing in list(_standings.items())
+        if standing.is_won is None and standing.flops > 0 and may_switch(kind)
+    ]
+    for place, (kind, standing) in enumerate(sorted(waiting, key=lambda each: -each[1].flops), 1):
+        standing.flops *= standing.is_replayed
+        if _is_due():
+            start, served = time.monotonic(), standing.serves
+            _hold(kind, standing)
+            _pace.last = time.monotonic()
+            _pace.spent += _pace.last - start
+            # The configurations that the searches have found can wait for the last of them.
+            _pace.generation += standing.serves != served or place == len(waiting)
 
 
 def _hold(kind: Kind, standing: _Standing) -> None:
     assert standing.stage is not None
     try:
         with torch.inference_mode(False), torch.no_grad(), modes.without_autocast():
-            values, *sides = standing.stage()
+            match = standing.stage(kind.device)
             verdict = runtime.builtin(kind.template).contest(
-                values,
+                match.values,
                 standing.name,
-                **dict(zip(Match._fields[1:], sides, strict=True)),
+                run_template=match.run_template,
+                run_library=match.run_library,
+                check_library=match.check_library,
                 counts_host_time=False,
                 sustained_ms=_SUSTAINED_MS,
             )
     except torch.OutOfMemoryError:
+        standing.flops = 0
         return
     except Error as error:
         concede(kind, error)

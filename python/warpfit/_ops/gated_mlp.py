@@ -81,12 +81,12 @@ def _in_epilogue(first: Projections, gate: Tensor, up: Any, form: Sequence[str])
     if are_steps:  # Their shapes are enough to ask with.
         rank = sum(len(each.a) for each in adapters if each is not None)
         step = x.new_empty(len(x), rank), *x.new_empty(2, y.shape[1], rank)
-    if not _forward.won(*args, *step):
+    if (kind := _forward.won(*args, *step)) is None:
         return None
     if are_steps:
-        s, b = lora.joined_step(adapters, x.dtype)
+        s, b = lora.joined_step(adapters)
         step = s[: len(x)], *b.chunk(2)
-    _forward(*args, *step)
+    _forward.launch(kind, *args, *step)
     gemm.fill_skipped(padding, y, *outputs)
     return y
 
@@ -157,9 +157,10 @@ def _through_activation(
     step = lora.step_of(backward.shares, dy)
     matrix, activation = dense(weight, dy), tensors[2] if remakes else None
     is_simple = contests.are_open(dy) and (step or not backward.shares)
-    if is_simple and _backward.won(dy, matrix, *tensors, function, activation, *step):
+    if is_simple and (kind := _backward.won(dy, matrix, *tensors, function, activation, *step)):
         activation = dense_like(tensors[0]) if remakes else None
-        _backward(dy, matrix, *tensors, function, activation, *(x.to(dy.dtype) for x in step))
+        step = tuple(x.to(dy.dtype) for x in step)
+        _backward.launch(kind, dy, matrix, *tensors, function, activation, *step)
     else:
         activation = gemm.input_gradient([dy], [matrix], None, shares=backward.shares)
         builtin("glu_backward")(activation, *tensors, function, activation if remakes else None)

@@ -19,6 +19,7 @@ from warpfit._ops.routing import suit_kernels
 
 Factors = tuple[Tensor, Tensor]
 MOST_TERMS = 3  # that one input gradient's template sums
+_ONE_WAVE = 120 * 128 * 256  # So many results give nearly every multiprocessor a tile.
 _POSTPONED = "_warpfit_factors"
 _stock_linear = functional.linear
 
@@ -33,44 +34,61 @@ class Contested:
         self._template, self._library, self._result = template, library, result
 
     def __call__(self, *args: Any) -> None:
-        if (kind := self.won(*args)) is not None:
-            try:
-                builtin(self._template)(*args)
-                ledger.replaced("matrix products", self._template.lstrip("_")).calls += 1
-                return
-            except ArgumentError:  # A view that TMA cannot read, such as one at an odd address.
-                ledger.decline("matrix products", "their rows are not aligned to 16 bytes")
-            except Error as error:
-                contests.concede(kind, error)
-        self._library(*args)
+        if (kind := self.won(*args)) is None:
+            self._library(*args)
+        else:
+            self.launch(kind, *args)
 
     def won(self, *args: Any) -> contests.Kind | None:
         """Returns the call's kind if the template serves it. Only the first's dtype is read."""
         first = args[0]
         if not contests.are_open(first):
             return None
-        tensors = [x for x in args if isinstance(x, Tensor)]
-        flops = 2 * first.numel() * args[self._result].shape[-1]
-        is_tiled = all(x.stride(-1) == 1 and x.shape[-1] % 8 == 0 for x in tensors)
-        if not (flops >= contests.FEWEST_FLOPS and is_tiled and suit_kernels(tensors)):
+        (rows, depth), result = first.shape, args[self._result].shape
+        if (flops := 2 * rows * depth * result[1]) < contests.FEWEST_FLOPS:
             return None
-        shapes = [x.shape if isinstance(x, Tensor) else x for x in args]
-        widths = (x[-1] if type(x) is torch.Size else x for x in shapes)
+        shapes, tensors = list(args), []
+        for place, x in enumerate(args):
+            if isinstance(x, Tensor):
+                shapes[place] = shape = x.shape
+                tensors.append(x)
+                if shape[-1] % 8 or x.stride(-1) != 1:
+                    return None
+        if not suit_kernels(tensors):
+            return None
         # Only the plain GEMMs have an addend, and their result comes third.
         in_place = next((i for i in range(3, len(args)) if args[i] is args[2]), None)
-        sizes = contests.bucket(len(first)), in_place, *widths
+        widths = [x[-1] if type(x) is torch.Size else x for x in shapes]
+        sizes = contests.bucket(rows), in_place, *widths
         kind = contests.Kind(self._template, first.device, first.dtype, sizes)
-        stage = partial(self._match, kind, shapes, in_place)
-        return kind if contests.is_won(kind, flops, stage) else None
+        stage, fills_gpu = partial(self._match, kind, shapes, in_place), result.numel() >= _ONE_WAVE
+        return kind if contests.is_won(kind, flops, stage, fills_gpu=fills_gpu) else None
 
-    def _match(self, kind: contests.Kind, shapes: Any, in_place: int | None) -> contests.Match:
-        scratch = partial(torch.empty, dtype=kind.dtype, device=kind.device)
+    def launch(self, kind: contests.Kind, *args: Any) -> None:
+        """Runs a call whose kind `won` has returned."""
+        try:
+            builtin(self._template)(*args)
+            ledger.replaced("matrix products", self._template.lstrip("_")).calls += 1
+            return
+        except ArgumentError:  # A view that TMA cannot read, such as one at an odd address.
+            ledger.decline("matrix products", "their rows are not aligned to 16 bytes")
+        except Error as error:
+            contests.concede(kind, error)
+        self._library(*args)
+
+    def _match(
+        self, kind: contests.Kind, shapes: Any, in_place: int | None, device: torch.device
+    ) -> contests.Match:
+        scratch = partial(torch.empty, dtype=kind.dtype, device=device)
         values = tuple(scratch(x) if type(x) is torch.Size else x for x in shapes)
         # The check needs an output of its own. cuBLAS would then first copy the addend there.
         timed = values if in_place is None else (*values[:2], values[in_place], *values[3:])
-        ours, library = builtin(self._template), self._library
         return contests.Match(
-            values, partial(ours, *timed), partial(library, *timed), partial(library, *values)
+            values,
+            run_template=partial(builtin(self._template), *timed),
+            run_library=partial(self._library, *timed),
+            check_library=partial(self._library, *values),
+            rehearse=lambda kernels: kernels(self._template)(*timed),
         )
 
 
@@ -114,10 +132,11 @@ def product(
         return y if residual is None else y.add_(residual)
     out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
     x, y, residual, s = live_rows(padding, x, out, residual, adapter and adapter.s)
+    operands = x, weight, y, bias, residual
     if adapter is None:
-        _forward(x, weight, y, bias, residual)
-    elif lora.is_a_step(adapter, x) and _forward.won(x, weight, y, bias, None, s, adapter.b):
-        _forward(x, weight, y, bias, None, s.to(x.dtype), lora.scaled_b(adapter))
+        _forward(*operands)
+    elif lora.is_a_step(adapter, x) and (kind := _forward.won(*operands, s, adapter.b)):
+        _forward.launch(kind, *operands, s, lora.scaled_b(adapter))
     else:
         _update_first(x, weight, y, bias, adapter._replace(s=s))
     fill_skipped(padding, out)
@@ -187,8 +206,8 @@ def input_gradient(
 def _sum_terms(terms: Sequence[Factors], dx: Tensor, addend: Any, shares: Any) -> None:
     first, others = terms[0], [each for term in terms[1:] for each in term]
     step = lora.step_of(shares, dx)
-    if step and _input_gradient.won(*first, dx, addend, *step, *others):
-        _input_gradient(*first, dx, addend, *(x.to(dx.dtype) for x in step), *others)
+    if step and (kind := _input_gradient.won(*first, dx, addend, *step, *others)):
+        _input_gradient.launch(kind, *first, dx, addend, step[0], step[1].to(dx.dtype), *others)
     else:
         _input_gradient(*first, dx, _with_shares(shares, dx, addend), None, None, *others)
 

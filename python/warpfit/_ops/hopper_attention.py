@@ -12,6 +12,7 @@ from warpfit._core.runtime import builtin
 from warpfit._ops import contests
 from warpfit._ops.boundaries import Boundaries
 from warpfit._ops.routing import Op, vjp
+from warpfit._ops.spec import Kernels
 
 NAME = "flash attention on wgmma"
 WIDTHS = 64, 128, 256
@@ -49,7 +50,8 @@ def won(query: Tensor, key: Tensor, pattern: Pattern, library: Library, trains: 
     sizes = heads, key.shape[1], width, window, is_causal, *lengths
     kind = contests.Kind("_attention", query.device, query.dtype, sizes, waits_for_step=trains)
     stage = partial(_match, kind, tokens, count, pattern._replace(boundaries=None), library)
-    return kind if contests.is_won(kind, flops, stage) else None
+    fills_gpu = heads * tokens >= 128 * _ENOUGH_BLOCKS
+    return kind if contests.is_won(kind, flops, stage, fills_gpu=fills_gpu) else None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, library: Library) -> Tensor:
@@ -67,7 +69,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> tuple[Tensor, 
     return y, log_sums
 
 
-def gradients(dy: Tensor, saved: Sequence[Tensor], pattern: Pattern) -> list[Tensor]:
+def gradients(
+    dy: Tensor, saved: Sequence[Tensor], pattern: Pattern, kernels: Kernels = builtin
+) -> list[Tensor]:
     """Returns those of q, k and v, from them and the results of `forward`."""
     *tensors, log_sums = saved
     q, k, v, y = (_as_rows(x, pattern) for x in tensors)
@@ -82,7 +86,7 @@ def gradients(dy: Tensor, saved: Sequence[Tensor], pattern: Pattern) -> list[Ten
         q.new_empty(q.shape),
         (k.new_empty(batch, tokens, groups * shares, width) for _ in "kv"),
     )
-    builtin("_attention_backward")(
+    kernels("_attention_backward")(
         *(_as_rows(dy.contiguous(), pattern), q, k, v, y, log_sums, dq, dk, dv, None),
         *_settings(pattern, q.device),
     )
@@ -124,17 +128,17 @@ class _Attention(Op):
 
 
 def _match(
-    kind: Any, tokens: int, count: int, pattern: Pattern, library: Library
+    kind: Any, tokens: int, count: int, pattern: Pattern, library: Library, device: torch.device
 ) -> contests.Match:
     (heads, groups, width, *_, is_dense), trains = kind.sizes, kind.waits_for_step
     if not is_dense:  # They are the offsets that the contest invents.
         lengths = [tokens * (i + 1) // count - tokens * i // count for i in range(count)]
-        pattern = pattern._replace(boundaries=Boundaries(lengths, kind.device))
+        pattern = pattern._replace(boundaries=Boundaries(lengths, device))
     rows = (count, tokens // count) if is_dense else (1, tokens)
-    scratch = partial(torch.empty, dtype=kind.dtype, device=kind.device)
+    scratch = partial(torch.empty, dtype=kind.dtype, device=device)
     q, y, k, v = (scratch(*rows, each, width) for each in (heads, heads, groups, groups))
     log_sums = scratch(rows[0], heads, rows[1], dtype=torch.float32)
-    values = q, k, v, y, log_sums, *_settings(pattern, kind.device)
+    values = q, k, v, y, log_sums, *_settings(pattern, device)
     leaves = [x.transpose(1, 2).requires_grad_(trains) for x in (q, k, v)]
 
     def both_passes(route: Callable[..., Tensor], *settings: Any) -> None:
@@ -150,9 +154,15 @@ def _match(
             with runtime.tuned_at_once():
                 gradients(q, values[:5], pattern)
 
+    def rehearse(kernels: Kernels) -> None:
+        kernels("_attention")(*values)
+        if trains:
+            gradients(q, values[:5], pattern, kernels)
+
     return contests.Match(
         values,
         partial(both_passes, attend, pattern, library),
         partial(both_passes, library, *pattern),
         check_library,
+        rehearse,
     )

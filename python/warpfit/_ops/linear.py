@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit._compat.tensors import KERNEL_DTYPES
+from warpfit._compat.tensors import KERNEL_DTYPES, shadow_of
 from warpfit._core.runtime import builtin
 from warpfit._ops import contests, gemm, lora
 from warpfit._ops.activation import function_of, glu
@@ -86,7 +86,8 @@ class Projections:
     def record(self, residual: Tensor | None) -> tuple[Tensor, ...]:
         """Returns the results, which have their autograd node but no values yet."""
         only_b = any(each and each.b.requires_grad > each.a.requires_grad for each in self.adapters)
-        shadow = _Shadow.apply(self.x) if only_b and self.x.requires_grad else None
+        # Such a node does not keep x, but a second derivative must still reach it.
+        shadow = shadow_of(self.x) if only_b and self.x.requires_grad else None
         return _Linear.record((self, shadow), self.x, residual, *self.operands())  # type: ignore[no-any-return]
 
     def fill(self, results: Sequence[Tensor], residual: Tensor | None) -> None:
@@ -103,7 +104,7 @@ class Projections:
 
 
 def dense(weight: Any, like: Tensor) -> Tensor:
-    """Returns the weight as a matrix. One in 4 bits may overwrite the last that was expanded."""
+    """Returns the weight as a matrix."""
     return weight.expanded(like.dtype) if type(weight) is Weight4Bit else weight
 
 
@@ -127,18 +128,6 @@ def _with_stock_node(x: Tensor, weight: Tensor, bias: Any, residual: Tensor | No
     total = residual.addmm(x, weight.detach().t())
     total.register_hook(partial(gemm.weight_gradient, weight, rows=x))
     return total
-
-
-class _Shadow(torch.autograd.Function):
-    """Gives zeros with x's history and no memory, through which a second derivative reaches x."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.new_zeros(()).expand_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        return grads[0]
 
 
 def save_projections(ctx: Any, projections: Projections, *first: Any, shadow: Any = None) -> None:

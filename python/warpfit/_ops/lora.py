@@ -30,7 +30,7 @@ class Adapter(NamedTuple):
     a: Tensor
     b: Tensor
     seed: Tensor | None  # of its dropout
-    s: Any  # `project` fills it in.
+    s: Any  # `project` fills it in, in `dtype`.
     scale: float
     rate: float
     dtype: torch.dtype  # that stock computes it in
@@ -72,7 +72,7 @@ def project(x: Tensor, adapters: Adapters) -> list[Adapter | None]:
 def down(x: Tensor, a: Tensor, like: Adapter) -> Tensor:
     """Computes S, with the dropout and the precision of that adapter."""
     if _suits_kernels(x, len(a), like):
-        s = x.new_empty(len(x), len(a), dtype=torch.float32)
+        s = x.new_empty(x.shape[0], a.shape[0], dtype=like.dtype)
         tensors = x, a, None, s, None, None, None
         if _launch("_low_rank_reduce", *tensors, like.boost, *_options(x, like, masks=True)):
             return s
@@ -82,10 +82,10 @@ def down(x: Tensor, a: Tensor, like: Adapter) -> Tensor:
 def write_update(y: Tensor, adapter: Adapter, bias: Tensor | None) -> None:
     """Sets y to the update plus the bias, for the base product to add to."""
     if _suits_kernels(y, len(adapter.a), adapter):
-        tensors = adapter.s.float(), None, adapter.b, bias, y
+        tensors = adapter.s, None, adapter.b, bias, y
         if _launch("_low_rank_expand", *tensors, 0, adapter.scale, *_options(y, adapter)):
             return
-    s, b = (adapter.s * adapter.scale).to(adapter.dtype), adapter.b.to(adapter.dtype)
+    s, b = adapter.s * adapter.scale, adapter.b.to(adapter.dtype)
     y.copy_(functional.linear(s, b, bias if bias is None else bias.to(adapter.dtype)))
 
 
@@ -96,12 +96,10 @@ def up_gradients(
     shares, db = [], list[Tensor | None]([None] * len(adapters))
     reached = [None if dy is None else each for each, dy in zip(adapters, grads, strict=True)]
     for group in _groups(reached):
-        parts = []
-        for place, adapter in group.items():
-            ds, db[place] = _up_gradients(grads[place], adapter, needs_b[place])
-            parts.append(ds)
-        a = _joined([each.a for each in group.values()], 0)
-        shares.append(Share(_joined(parts, 1), a, group))
+        ds, gradients = _up_gradients(group, grads, needs_b)
+        for place, gradient in zip(group, gradients, strict=True):
+            db[place] = gradient
+        shares.append(Share(ds, _joined([each.a for each in group.values()], 0), group))
     return shares, db
 
 
@@ -123,10 +121,10 @@ def x_gradient(share: Share, total: Any, dx: Tensor | None, dtype: torch.dtype) 
     if dx is not None and _suits_kernels(dx, len(a), like):
         if total is not None and total is not dx:
             total = dx.copy_(total)
-        tensors, adds = (ds.float(), a, None, None, dx), int(total is not None)
+        tensors, adds = (ds, a, None, None, dx), int(total is not None)
         if _launch("_low_rank_expand", *tensors, adds, like.boost, *_options(dx, like, masks=True)):
             return dx
-    own = _scaled(ds.to(like.dtype), like.boost).mm(a.to(like.dtype))
+    own = _scaled(ds, like.boost).mm(a.to(like.dtype))
     own = _dropped(own.to(dtype), like)
     own = own if total is None else total + own
     return own if dx is None else dx.copy_(own)
@@ -142,9 +140,9 @@ def scaled_b(adapter: Adapter) -> Tensor:
     return torch.mul(adapter.b, adapter.scale, out=torch.empty_like(adapter.b, dtype=adapter.dtype))
 
 
-def joined_step(adapters: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def joined_step(adapters: Sequence[Any]) -> tuple[Tensor, Tensor]:
     """Returns the operands of one step for the adapters of neighbouring columns."""
-    s = _joined([each.s for each in adapters], 1).to(dtype)
+    s = _joined([each.s for each in adapters], 1)
     return s, torch.block_diag(*map(scaled_b, adapters))
 
 
@@ -164,27 +162,42 @@ def share_of(ds: Tensor, a: Tensor) -> Share:
     return Share(ds, a, {0: of_factors(a, a.t(), None)})
 
 
-def _up_gradients(dy: Tensor, adapter: Adapter, needs_b: bool) -> tuple[Tensor, Any]:
-    """Returns the gradients of S and of B, from one read of dy."""
-    b, s = adapter.b, adapter.s[: len(dy)]
-    if _suits_kernels(dy := dy.contiguous(), len(adapter.a), adapter):
-        ds = dy.new_empty(s.shape, dtype=torch.float32)
-        db = b.new_empty(b.shape) if needs_b else None
-        tensors = dy, None, b, ds, s.float() if needs_b else None, None, db
-        if _launch("_low_rank_reduce", *tensors, adapter.scale, *_options(dy, adapter)):
+def _up_gradients(
+    group: dict[int, Adapter], grads: Sequence[Any], needs_b: Sequence[bool]
+) -> tuple[Tensor, Sequence[Any]]:
+    """Returns the gradients of the group's S and of each B. The kernel reads a dy only once."""
+    calls = [(grads[place].contiguous(), each, needs_b[place]) for place, each in group.items()]
+    ranks = [each.a.shape[0] for each in group.values()]
+    if all(_suits_kernels(dy, each.a.shape[0], each) for dy, each, _ in calls):
+        ds = calls[0][1].s.new_empty(rows := calls[0][0].shape[0], sum(ranks))
+        db = [each.b.new_empty(each.b.shape) if needs else None for _, each, needs in calls]
+        parts = zip(calls, ds.split_with_sizes(ranks, 1), db, strict=True)
+        if all(
+            _launch(
+                "_low_rank_reduce",
+                *(dy, None, each.b, own_ds, each.s[:rows] if needs else None, None, own_db),
+                *(each.scale, *_options(dy, each)),
+            )
+            for (dy, each, needs), own_ds, own_db in parts
+        ):
             return ds, db
-    dy = dy.to(adapter.dtype)
-    db = _scaled(dy.t().mm(s.to(adapter.dtype)).to(b.dtype), adapter.scale) if needs_b else None
+    ds_parts, db_parts = zip(*(_up_products(*call) for call in calls), strict=True)
+    return _joined(list(ds_parts), 1), db_parts
+
+
+def _up_products(dy: Tensor, adapter: Adapter, needs_b: bool) -> tuple[Tensor, Any]:
+    b, s, dy = adapter.b, adapter.s[: len(dy)], dy.to(adapter.dtype)
+    db = _scaled(dy.t().mm(s).to(b.dtype), adapter.scale) if needs_b else None
     return _scaled(dy.mm(b.to(adapter.dtype)), adapter.scale), db
 
 
 def _a_gradient(x: Tensor, ds: Tensor, a: Tensor, like: Adapter) -> Tensor:
     if _suits_kernels(x, len(a), like) and suit_kernels([ds]):
         da = a.new_empty(a.shape)
-        tensors = x, None, None, None, ds.float(), da, None
+        tensors = x, None, None, None, ds, da, None
         if _launch("_low_rank_reduce", *tensors, like.boost, *_options(x, like, masks=True)):
             return da
-    da = ds.to(like.dtype).t().mm(_dropped(x, like).to(like.dtype))
+    da = ds.t().mm(_dropped(x, like).to(like.dtype))
     return _scaled(da.to(a.dtype), like.boost)
 
 

@@ -24,7 +24,6 @@ class Weight4Bit:
     absmax: Tensor  # in float32, or as codes of their own
     # For such codes: their table, scales and offset.
     nested: tuple[Tensor, ...] = ()
-    room: Tensor | None = None  # to expand it in, with a float32 for each weight
 
     def numel(self) -> int:
         """Returns the number of weights."""
@@ -36,11 +35,8 @@ class Weight4Bit:
         return self.shape, self.block, *map(Tensor.data_ptr, tensors)
 
     def expanded(self, dtype: torch.dtype) -> Tensor:
-        """Returns the weights as a matrix, which is new unless they have been given a room."""
-        if self.room is None:
-            y = self.table.new_empty(self.numel(), dtype=dtype)
-        else:
-            y = self.room.view(dtype)[: self.numel()]
+        """Returns the weights as a new matrix."""
+        y = self.table.new_empty(self.numel(), dtype=dtype)
         absmax = (None, self.absmax, *self.nested) if self.nested else (self.absmax,)
         try:
             builtin("_expand_4bit")(y, self.block, self.codes, self.table, *absmax)

@@ -42,9 +42,10 @@ class StaticInputs:
         pinned: Iterable[int] = (),
         *,
         in_batches: bool = False,
+        buffer_for: Callable[[int, Tensor], Tensor] = lambda _, like: like.detach().clone(),
     ) -> None:
         with torch.inference_mode(False):  # A replay may come outside of it.
-            self.buffers = {place: values[place].detach().clone() for place in copied}
+            self.buffers = {place: buffer_for(place, values[place]) for place in copied}
         self.pinned = list(pinned)
         self._addresses = [_address(values[place]) for place in self.pinned]
         places, buffers = list(self.buffers), list(self.buffers.values())
@@ -59,7 +60,7 @@ class StaticInputs:
         """Tells whether the pinned values lie where they did."""
         return [_address(values[place]) for place in self.pinned] == self._addresses
 
-    def load(self, values: Sequence[Any]) -> None:
+    def load(self, values: Sequence[Any] | dict[int, Tensor]) -> None:
         """Copies a call's values into the buffers."""
         if self._batches:
             for places, buffers in self._batches:

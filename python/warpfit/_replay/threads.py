@@ -11,8 +11,8 @@ import torch
 
 from warpfit._compat import cuda
 
-# The threads that these packages start feed queues and displays, and draw nothing on a GPU.
-_HELPERS = ("tqdm.", "multiprocessing.", "torch.utils.data.", "ipykernel.", "IPython.")
+# The threads that these packages start feed queues and displays or compile, and draw nothing.
+_HELPERS = ("tqdm.", "multiprocessing.", "torch.utils.data.", "ipykernel.", "IPython.", "warpfit.")
 # A capture may itself be waiting for the thread that waits for it, as for autograd's.
 _PATIENCE_SECONDS = 30.0
 

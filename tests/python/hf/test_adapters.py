@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-from types import SimpleNamespace
 
 import adapted
 import peft
@@ -15,7 +14,7 @@ from against_stock import compare, watching
 from batches import PADDING, RIGHT, SKIPPED, gradients, padded
 from kernel_spy import spying
 from steps import Rows, assert_like_stock, assert_near
-from tape import Tape
+from tape import tape_layers
 from torch import nn
 from torch.nn.functional import linear as project
 from torch.utils.checkpoint import checkpoint
@@ -431,19 +430,12 @@ class TestReplay:
 
     @pytest.fixture(autouse=True)
     def _tape(self, monkeypatch):
-        stream = SimpleNamespace(record_event=lambda: SimpleNamespace(query=lambda: True))
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 1))
-        monkeypatch.setattr(layers.cuda, "current_stream", lambda _: 0)
-        monkeypatch.setattr(layers, "Recorder", Tape)
-        monkeypatch.setattr(layers, "_stream_owner", Tape)
+        tape_layers(monkeypatch)
         monkeypatch.setattr(core, "DEVICE_TYPES", ("cpu",))
 
         def expand(y, *fields):
             y.copy_(Weight4Bit(y.shape, *fields).reference())
-            self.addresses.append(y.data_ptr())
 
-        self.addresses = []
         monkeypatch.setattr(quantized, "builtin", lambda _: expand)
 
     def captured(self):
@@ -458,29 +450,28 @@ class TestReplay:
             return layers.run(module, x, body, x, weight)
 
         for _ in range(3):
-            self.addresses.clear()
             call(torch.randn(4, 16, requires_grad=True))
         return weight, call
 
-    def test_each_replay_draws_new_masks(self):
+    @pytest.mark.parametrize("is_checkpointed", [False, True])
+    def test_each_replay_draws_new_masks(self, is_checkpointed):
         model = adapted.adapt(Chain().bfloat16(), target_modules=["up", "down"], lora_dropout=0.5)
         x = torch.randn(5, 24, dtype=BF16)
 
         def run(seed):
             torch.manual_seed(seed)
             model.zero_grad()
-            model(x).sum().backward()
+            y = checkpoint(model, x, use_reentrant=False) if is_checkpointed else model(x)
+            y.sum().backward()
             return gradients(model)
 
         plain, before = [run(0), run(1)], warpfit.stats()["graph_replays"]
         assert_near([run(0), run(1)], plain, 1e-2)
         assert warpfit.stats()["graph_replays"] == before + 4
 
-    def test_layers_expand_their_weights_in_the_same_memory(self):
-        kept = [(*self.captured(), *self.addresses) for _ in range(2)]
-        assert len({address for _, _, *addresses in kept for address in addresses}) == 1
+    def test_each_layer_expands_its_own_weights(self):
         x = torch.randn(4, 16, requires_grad=True)
-        for weight, call, *_ in kept:
+        for weight, call in [self.captured() for _ in range(2)]:
             assert_near(call(x), x @ weight.reference().view(8, 16).T, 1e-5)
 
     def test_4_bit_weights_that_move_between_the_passes(self):

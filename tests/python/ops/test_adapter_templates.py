@@ -39,12 +39,12 @@ def assert_within(ours, exact, bound):
     assert (ours.double() - exact).abs().max() <= 8 * bound * exact.abs().max()
 
 
-def reduce(like, rows, cols, rank, *, of, pieces=1, masked=False, small=F32):
+def reduce(like, rows, cols, rank, *, of, pieces=1, masked=False, small=F32, narrow=F32):
     x = random(rows, cols, like=like)
     seed = torch.tensor([-(3**39)], device=like.device) if masked else None
     matrix = random(rank, cols, like=like.to(small))
-    s = random(rows, rank + 3, like=like.float())[:, 3:]
-    t, d = torch.empty_like(s.contiguous()), torch.empty_like(matrix)
+    s = random(rows, rank + 3, like=like.to(narrow))[:, 3:]
+    t, d = s.new_empty(rows, rank + 1)[:, 1:], torch.empty_like(matrix)
     b, db = matrix.T.contiguous(), torch.empty_like(d.T.contiguous())
     tensors = {
         "a": (matrix, None, t, None, None, None),
@@ -54,7 +54,9 @@ def reduce(like, rows, cols, rank, *, of, pieces=1, masked=False, small=F32):
     runtime.builtin("_low_rank_reduce")(x, *tensors, 0.5, pieces, seed, THRESHOLD)
     exact, unit = 0.5 * dropped(x.double(), seed), torch.finfo(like.dtype).eps ** pieces / 2
     if of != "da":
-        assert_within(t, exact @ matrix.double().T, unit)
+        assert_within(
+            t, exact @ matrix.double().T, unit + torch.finfo(narrow).eps / 2 * (narrow != F32)
+        )
     if of != "a":
         unit += torch.finfo(small).eps / 2
         assert_within(d if of == "da" else db.T, s.double().T @ exact, unit)
@@ -78,6 +80,7 @@ def expand(like, rows, cols, rank, *, of, pieces=1, masked=False):
         (reduce, BF16, (1, 8, 1), {"of": "a", "masked": True}),
         (reduce, BF16, (70, 136, 5), {"of": "da", "pieces": 2, "masked": True}),
         (reduce, F16, (1030, 72, 16), {"of": "b", "small": F16}),
+        (reduce, BF16, (70, 72, 16), {"of": "b", "narrow": BF16}),
         (reduce, BF16, (65, 264, 64), {"of": "b", "pieces": 2}),
         (expand, BF16, (37, 264, 5), {"of": "b", "pieces": 2}),
         (expand, F16, (1, 8, 1), {"of": "b"}),

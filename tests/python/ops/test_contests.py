@@ -94,7 +94,10 @@ def test_idle_padding_is_left_out_of_a_checkpointed_step(winner):
 
 
 @pytest.mark.parametrize(("autocast", "rate"), [(True, 0.0), (True, 0.1), (False, 0.0)])
-def test_an_adapter_is_a_step_of_its_product_if_it_has_that_precision(autocast, rate, winner):
+def test_an_adapter_is_a_step_of_its_product_if_it_has_that_precision(
+    autocast, rate, winner, monkeypatch
+):
+    monkeypatch.setattr("warpfit._ir.running.COMPILED_AHEAD", ())  # Its launches would count.
     dense, names = tiny_models.model("qwen3-4b", winner, BF16, **SIZES), []
     dense.enable_input_require_grads()
     with spying(lambda name, kernel, values: (names.append(name), kernel(*values))):
@@ -200,6 +203,27 @@ class TestContests:
         (_, verdict), (waiting, decided) = *held, contests._standings
         assert contests._standings[waiting].is_won is None
         assert contests._recalled(decided).is_won is (verdict == "template")
+
+    @pytest.mark.parametrize("fills_gpu", [False, True])
+    def test_templates_that_fill_the_gpu_take_over_once_compiled(
+        self, fills_gpu, held, card, monkeypatch
+    ):
+        if fills_gpu:
+            monkeypatch.setattr(gemm, "_ONE_WAVE", 0)
+            monkeypatch.setattr(hopper_attention, "_ENOUGH_BLOCKS", 0)
+        model = tiny_models.model("qwen3-4b", card, BF16, **SIZES)
+        contests._pace.has_steps, rows = True, Rows()
+        step(tokens(card))(model)
+        for standing in contests._pace.compiling:
+            standing.compiler.join()
+        assert not rows.replaced(PRODUCTS)
+        model.zero_grad()
+        torch.optim.SGD(model.parameters(), 0).step()
+        assert_as_accurate_as_stock(model, step(tokens(card)))
+        assert rows.replaced(PRODUCTS).keys() == (ALL_GEMMS if fills_gpu else set())
+        assert (hopper_attention.NAME in rows.replaced("attention")) == fills_gpu
+        assert (contests.generation() > 0) == fills_gpu
+        assert not held
 
     def test_attention_that_trains_waits_for_an_optimizers_step(self, held, card, monkeypatch):
         monkeypatch.setenv("WARPFIT_TUNE_SECONDS", "inf")

@@ -1,20 +1,24 @@
 """Layers that replay as CUDA Graphs, in the orders of calls that could upset one."""
 
-from types import SimpleNamespace
+import functools
+import weakref
 
 import adapted
 import pytest
 import tiny_models
 import torch
 from steps import assert_like_stock, assert_near
-from tape import Tape
+from tape import tape_layers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import warpfit
 import warpfit.auto
 from warpfit._core import ledger
+from warpfit._ops import contests
 from warpfit._ops.gemm import weight_gradient
-from warpfit._replay import layers
+from warpfit._replay import layer_memory, layers
+from warpfit._replay.layer_graphs import CheckpointedGraphs, KeepingGraphs
 
 
 def loss_of(model, seed, length=13, **options):
@@ -125,10 +129,13 @@ def test_changing_lengths_are_not_captured():
 def test_checkpointed_layers_keep_no_activations_in_graphs(reentrant):
     def steps(model):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        for seed in range(4):
+        for seed in range(8):
             loss_of(model, seed).backward()
+        (loss_of(model, 8) + loss_of(model, 9)).backward()
+        layer = layers._layers.get(model.model.layers[0])
+        assert layer is None or reentrant or type(layer.slot.graph) is CheckpointedGraphs
 
-    assert replays_after_warm_up(steps) == 0
+    assert replays_after_warm_up(steps) == (0 if reentrant else 2 * 2 * 2)
 
 
 @pytest.mark.gpu
@@ -218,11 +225,11 @@ def body(x, table, weight):
     return Projection.apply(x * table, weight).sin()
 
 
+@pytest.mark.parametrize("kind", [KeepingGraphs, CheckpointedGraphs])
 @pytest.mark.parametrize(("backward", "tolerance"), BACKWARDS)
-def test_a_replay_takes_any_backward_pass(backward, tolerance, device, monkeypatch):
+def test_a_replay_takes_any_backward_pass(backward, tolerance, kind, device, monkeypatch):
     if device.type == "cpu":
-        monkeypatch.setattr(layers, "Recorder", Tape)
-        monkeypatch.setattr(layers, "_stream_owner", Tape)
+        tape_layers(monkeypatch)
     torch.manual_seed(0)
     x, table, weight = torch.randn(3, 4, 4, device=device).unbind()
     values, hooked = (x.requires_grad_(), table, nn.Parameter(weight)), []
@@ -231,8 +238,9 @@ def test_a_replay_takes_any_backward_pass(backward, tolerance, device, monkeypat
     expected = backward(body(*values), leaves)
     calls = len(hooked)
 
-    graphs, before = layers._Graphs(body, values, x.device), warpfit.stats()["graph_replays"]
-    assert_near(backward(layers._replay(graphs, *values), leaves), expected, tolerance)
+    graphs = kind(body, values, layer_memory.LayerMemory(x.device))
+    before = warpfit.stats()["graph_replays"]
+    assert_near(backward(graphs.run(values), leaves), expected, tolerance)
     assert warpfit.stats()["graph_replays"] > before
     assert len(hooked) == 2 * calls
 
@@ -245,16 +253,16 @@ class TapedLayer:
     def __init__(self):
         self.weight = nn.Parameter(torch.randn(4, 4))
 
-    def __call__(self, rows=4):
+    def __call__(self, rows=4, within=lambda run, x: run(x)):
         """Returns the call's backward pass, which checks the call and counts all its replays."""
         x, table = torch.randn(rows, 4, requires_grad=True), torch.randn(rows, 4)
         before = warpfit.stats()["graph_replays"]
-        output = layers.run(self, x, body, x, table, self.weight)
+        output = within(lambda x: layers.run(self, x, body, x, table, self.weight), x)
         replays = warpfit.stats()["graph_replays"] - before
 
         def backward():
             before = warpfit.stats()["graph_replays"]
-            outputs = output, body(x, table, self.weight)
+            outputs = output, within(lambda x: body(x, table, self.weight), x)
             assert_near(
                 *([y, torch.autograd.grad(y.sum(), (x, self.weight))] for y in outputs), 1e-5
             )
@@ -266,13 +274,7 @@ class TapedLayer:
 @pytest.fixture
 def layer(monkeypatch):
     made = TapedLayer()
-    event = SimpleNamespace(query=lambda: made.is_starved)
-    stream = SimpleNamespace(record_event=lambda: event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(layers.cuda, "current_stream", lambda _: 0)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (made.free_memory, 1))
-    monkeypatch.setattr(layers, "Recorder", Tape)
-    monkeypatch.setattr(layers, "_stream_owner", Tape)
+    tape_layers(monkeypatch, made)
     monkeypatch.setattr(ledger, "_entries", {})
     return made
 
@@ -299,6 +301,47 @@ def test_a_layer_s_graphs_wait_for_their_backward_pass(layer):
     assert [layer()() for _ in range(2)] == [0, 0]
     assert [backward() for backward in (layer(), layer())] == [2, 0]
     assert layer()() == 2
+
+
+def test_a_graph_does_not_write_over_the_activations_of_a_later_one(layer):
+    later = TapedLayer()
+    assert [each()() for each in (layer, later) * 3] == [0] * 4 + [2] * 2
+    assert [backward() for backward in (layer(), later())] == [2, 2]
+    assert [backward() for backward in (later(), layer())] == [2, 0]
+
+
+def test_a_new_length_gives_back_the_memory_of_all_layers(layer):
+    other = TapedLayer()
+    assert [each()() for each in (layer, other) * 3] == [0] * 4 + [2] * 2
+    finished = layer()  # It goes on holding the output.
+    assert finished() == 2
+    memory = weakref.ref(layer_memory.LayerMemory.of(torch.device("cpu")))
+    assert memory() is not None
+    layer(5)()
+    assert memory() is None
+
+
+def test_a_layer_is_captured_again_when_a_template_takes_over(layer, monkeypatch):
+    assert [layer()() for _ in range(3)] == [0, 0, 2]
+    monkeypatch.setattr(contests, "_pace", contests._Pace(generation=contests.generation() + 1))
+    assert [layer()() for _ in range(3)] == [0, 2, 2]
+
+
+checkpointed = functools.partial(checkpoint, use_reentrant=False)
+
+
+def test_a_checkpointed_layer_replays_any_number_of_calls_before_their_backward_passes(layer):
+    assert [layer(within=checkpointed)() for _ in range(3)] == [0, 0, 2]
+    assert [backward() for backward in [layer(within=checkpointed) for _ in range(3)]] == [2] * 3
+    assert not reasons()
+
+
+def test_a_checkpoint_that_goes_on_past_the_layer_is_right_and_ends_its_graphs(layer):
+    def longer(run, x):
+        return checkpointed(lambda x: run(x).square(), x)
+
+    assert [layer(within=longer)() for _ in range(5)] == [0, 0, 2, 0, 0]
+    assert reasons() == ["its checkpoint recomputes more than the layer"]
 
 
 def test_a_layer_that_finds_no_room_says_so_and_tries_no_more(layer):
@@ -343,7 +386,7 @@ def test_a_layer_with_dropout_and_4_bit_weights_is_given_new_seeds_at_each_call(
     def run(module, hidden, body, *values):
         assert layers._is_suitable(values, hidden)
         seeds = [x.item() for x in values if type(x) is torch.Tensor and x.shape == (1,)]
-        calls.append((seeds, layers._signature(body, values)))
+        calls.append((seeds, layers._signature(layers._Call(body, values, hidden, False))))
         output = body(*values)
         assert torch.equal(body(*values), output)
         return output
@@ -361,10 +404,15 @@ def test_a_layer_with_dropout_and_4_bit_weights_is_given_new_seeds_at_each_call(
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("is_checkpointed", [False, True])
 @pytest.mark.parametrize("is_4bit", [False, True])
-def test_replayed_adapters_draw_the_masks_that_plain_ones_do(is_4bit, monkeypatch, bitsandbytes):
+def test_replayed_adapters_draw_the_masks_that_plain_ones_do(
+    is_4bit, is_checkpointed, monkeypatch, bitsandbytes
+):
     def train():
         dense = tiny_models.model("qwen3-4b", "cuda", torch.bfloat16)
+        if is_checkpointed:
+            dense.gradient_checkpointing_enable({"use_reentrant": False})
         model = adapted.adapt(adapted.quantize(dense) if is_4bit else dense, lora_dropout=0.5)
         before = warpfit.stats()["graph_replays"]
         for seed in range(6):

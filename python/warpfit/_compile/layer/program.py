@@ -26,18 +26,16 @@ class Runner:
 
     def __init__(self, program: "Program", subject: str, scope: dict[str, Any]) -> None:
         self._program, self._subject, self._scope = program, subject, scope
-        self.guarded = self._compiled(program)
+        self.guarded = self._compiled(program.source())
         self.draws_seeds = DROPOUT in program.detail.split(", ")
 
     @functools.cached_property
     def unguarded(self) -> _Function:
         """Serves a recomputation, which must run this program whatever has changed since."""
         fetches = [line for line in self._program.guards if not is_check(line)]
-        bare = replace(self._program, guards=fetches or ["pass"], definitions=[], graph_inputs=[])
-        return self._compiled(bare)
+        return self._compiled(replace(self._program, guards=fetches or ["pass"]).entry_source())
 
-    def _compiled(self, program: "Program") -> _Function:
-        source = program.source()
+    def _compiled(self, source: str) -> _Function:
         name = f"<warpfit program {hash(source) & 0xFFFFFFFF:08x} for {self._subject}>"
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
         exec(compile(source, name, "exec"), self._scope)
@@ -60,12 +58,17 @@ class Program:
 
     def source(self) -> str:
         """Writes the module that defines `run(args, kwargs)`."""
-        definitions, body = self.definitions, self.body or ["return STOCK"]
+        lines = list(self.definitions)
         if inputs := ", ".join(self.graph_inputs):
-            definitions = [*definitions, f"def body({inputs}):", *(f"    {line}" for line in body)]
+            lines += [f"def body({inputs}):", *(f"    {line}" for line in self.body)]
+        return "\n".join([*lines, self.entry_source()])
+
+    def entry_source(self) -> str:
+        """Writes `run` alone, without what it calls."""
+        body = self.body or ["return STOCK"]
+        if inputs := ", ".join(self.graph_inputs):
             body = [f"return run_layer(args[0], {self.graph_inputs[0]}, body, {inputs})"]
         lines = [
-            *definitions,
             "def run(args, kwargs):",
             "    try:",
             *(f"        {line}" for line in self.guards),

@@ -98,7 +98,7 @@ def _project(options: dict[str, Any], *args: Any) -> None:
 def _adapt(function: Callable[..., Any], x: Tensor, fields: Sequence[Any]) -> None:
     rows = x.flatten(0, -2)
     adapters = [lora.Adapter(*each) for each in fields if each is not None]
-    s = [rows.new_empty(len(rows), len(each.a), dtype=torch.float32) for each in adapters]
+    s = [rows.new_empty(len(rows), len(each.a), dtype=each.dtype) for each in adapters]
     function(rows, [each._replace(s=own) for each, own in zip(adapters, s, strict=True)])
 
 
