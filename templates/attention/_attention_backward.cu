@@ -23,7 +23,7 @@
 #pragma warpfit let     QUERIES = DIM == 64 ? 128 : 64
 #pragma warpfit let     BUFFERS = WIDE ? 1 : 2
 #pragma warpfit tune    STAGES = 2, 3
-#pragma warpfit tune    BULK_ADDS = !WIDE, WIDE
+#pragma warpfit tune    BULK_ADDS = WIDE, !WIDE
 #pragma warpfit let     SHARED_BYTES = 2 * (KEYS + STAGES * QUERIES) * DIM * 2 + \
                                        2 * KEYS * QUERIES * 2 + 8 * BUFFERS * 2048 + \
                                        ceil_div(STAGES * QUERIES * 8 + 64, 1024) * 1024

@@ -48,13 +48,15 @@ struct Work : Block {
   int batch, head;
 };
 
-// Rows of the batch go one after the other, so that their keys stay in the L2. The grid takes every
-// other round backwards, which evens out its blocks' totals without an atomic counter.
+// The grid takes every other round backwards, which evens out its blocks' totals without an atomic
+// counter. Rows of the batch go together in sections: enough for that, but few enough for the L2.
 template <Resident RESIDENT, int BLOCK, int HEAD_COUNT>
 struct Schedule {
+  static constexpr u32 kSectionRounds = 8;
+
   Mask<RESIDENT> mask;
   const Block* sorted;  // If the row is packed.
-  u32 batch, blocks;
+  u32 batch, blocks, section_rows;
 
   // `samples` and `sorted` are what sort_blocks has written.
   __forceinline__ Schedule(const int* samples, const int* sorted, u32 batch, u32 blocks, int tokens,
@@ -62,13 +64,16 @@ struct Schedule {
       : mask{reinterpret_cast<const Range*>(samples), tokens, window},
         sorted(reinterpret_cast<const Block*>(sorted)),
         batch(batch),
-        blocks(blocks) {}
+        blocks(blocks),
+        section_rows((kSectionRounds * gridDim.x - 1) / (blocks * HEAD_COUNT) + 1) {}
 
   __forceinline__ bool has(int round) const { return index(round) < batch * blocks * HEAD_COUNT; }
 
   __forceinline__ Work operator[](int round) const {
-    const u32 row = index(round) / HEAD_COUNT / blocks;
-    const u32 rank = index(round) / HEAD_COUNT - row * blocks;
+    const u32 top = index(round) / HEAD_COUNT / (section_rows * blocks) * section_rows;
+    const u32 within = index(round) / HEAD_COUNT - top * blocks;
+    const u32 rows = min(batch - top, section_rows), rank = within / rows;
+    const u32 row = top + within - rank * rows;
     const int first = (RESIDENT == kQueries ? blocks - 1 - rank : rank) * BLOCK;
     const auto whole_row = [&](int) { return Range{0, mask.tokens}; };
     return {HAS_OFFSETS ? sorted[rank] : block_at<BLOCK>(first, mask, whole_row), int(row),

@@ -5,7 +5,7 @@
 //
 // With a seed, x is read through that dropout mask. Tensor cores take 16 bits, so with PIECES = 2 a
 // small operand is split into its rounded value and the rest, which keeps f32 adapters precise.
-// Blocks leave partial sums for a second launch: no atomics, so every run gives the same bits.
+// Blocks leave partial sums for a last launch: no atomics, so every run gives the same bits.
 #pragma warpfit in      x[rows, COLS]: Elem
 #pragma warpfit in      a[RANK, COLS]: Small optional
 #pragma warpfit in      b[COLS, RANK]: Small optional
@@ -27,18 +27,20 @@
 // A taller block leaves fewer partial sums down the columns.
 #pragma warpfit tune    WARPS = bucket(rows) < 1024 ? 4 : HAS_S ? 16 : 8, 8, 4
 #pragma warpfit tune    STEP = 64, 128
-#pragma warpfit tune    STAGES = 4, 3, 2
-#pragma warpfit tune    BLOCKS = WARPS == 16 ? 1 : 2, 4
+#pragma warpfit tune    STAGES = 4, 3, 2, 6
+#pragma warpfit tune    BLOCKS = WARPS == 16 ? 1 : 2, 1, 4
 #pragma warpfit let     PADDED = ceil_div(RANK, 16) * 16
-#pragma warpfit let     BYTES = 32 * STAGES * WARPS * (STEP + 8) + \
-                                4 * PIECES * HAS_T * PADDED * (STEP + 8) + \
+#pragma warpfit let     BYTES = 2 * STAGES * (16 * WARPS + PIECES * HAS_T * PADDED) * (STEP + 8) + \
                                 32 * PIECES * HAS_S * WARPS * (PADDED + 8)
 #pragma warpfit require BYTES <= shared_limit
 
 #pragma warpfit let     bands = ceil_div(rows, 16 * WARPS)
 #pragma warpfit let     splits = clamp(BLOCKS * processors / max(bands, 1), 1, ceil_div(COLS, 2 * STEP))
+#pragma warpfit workspace rounded_small[HAS_T * PIECES, RANK, COLS]: Elem
 #pragma warpfit workspace along[HAS_T * splits, rows, RANK]: f32
 #pragma warpfit workspace down[HAS_S * bands, COLS, RANK]: f32
+#pragma warpfit launch  low_rank_round grid(ceil_div(RANK * COLS, 8 * 128)) block(128) when(HAS_T) \
+                        dependent
 #pragma warpfit launch  low_rank_partials grid(bands, splits) block(32 * WARPS) shared(BYTES) \
                         dependent
 #pragma warpfit launch  low_rank_totals grid(ceil_div((HAS_T * rows + HAS_S * COLS) * RANK, 256)) \
@@ -53,14 +55,31 @@ using Tile = RowMajor<Elem, kRows, STEP>;
 using Columns = RowMajor<Elem, PADDED, STEP>;  // A step's part of a, or of b.T.
 using Rows = RowMajor<Elem, kRows, PADDED>;    // A band's part of s.
 
-template <typename Matrix>
-__forceinline__ void store_pieces(Matrix* pieces, int row, int col, float value) {
+// Calls `take(piece, rounded)` for pieces whose sum is the values.
+template <int N>
+__forceinline__ void split(Floats<N> values, auto take) {
   WF_UNROLL
   for (int piece = 0; piece < PIECES; ++piece) {
-    const Elem rounded(value);
-    *element(pieces[piece], row, col) = rounded;
-    value -= rounded;
+    take(piece, narrow<Elem>(values));
+    values -= rounded<Elem>(values);
   }
+}
+
+// Every band reads all of the small matrix, which so can come by asynchronous copies as x does.
+// Loads into registers would return behind those, and take the depth out of their pipeline.
+__global__ void low_rank_round(const Small* a, const Small* b, Elem* rounded_small) {
+  wait_for_previous_kernel();
+  admit_next_kernel();
+  const u32 i = blockIdx.x * 128 + threadIdx.x;
+  if (i >= RANK * COLS / 8) return;
+  const int rank = HAS_A ? i / (COLS / 8) : i % RANK, col = 8 * (HAS_A ? i % (COLS / 8) : i / RANK);
+  Floats<8> values;
+  WF_UNROLL
+  for (int j = 0; j < 8; ++j)
+    values[j] = HAS_A ? a[rank * COLS + col + j] : b[(col + j) * RANK + rank];
+  split(values, [&](int piece, const auto& pack) {
+    store_pack(rounded_small + (piece * RANK + rank) * COLS + col, pack);
+  });
 }
 
 // Calls `visit(i, row, col)` for this thread's share of a matrix, COUNT elements at a time.
@@ -73,76 +92,75 @@ __forceinline__ void for_share(auto visit) {
   }
 }
 
-// Calls `visit(i, rank, col)` for this thread's share of `Columns`, in the order of memory.
-__forceinline__ void for_columns(auto visit) {
-  if constexpr (HAS_A) {
-    for_share<PADDED, STEP>(visit);
-  } else if constexpr (HAS_B) {
-    for_share<STEP, PADDED>([&](int i, int col, int rank) { visit(i, rank, col); });
-  }
-}
-
-// A band's share of da or db for 16 columns of a tile, which are x's from `first` on.
-__forceinline__ void sum_down(const Tile& tile, int col, const Rows* s, int first, float* sums) {
-  Strip<PADDED> strip = 0;
+// A band's share of da or db for 16 ranks and 16 columns of a tile, which is x's from `left` on.
+__forceinline__ void sum_down(const Tile& tile, int left, int col, const Rows* s, int first_rank,
+                              float* sums) {
+  Strip<16> strip = 0;
   WF_UNROLL
   for (int row = 0; row < kRows; row += 16) {
-    const auto left = load_strip<16>(view(tile, row, col).transposed());
+    const auto columns = load_strip<16>(view(tile, row, col).transposed());
     WF_UNROLL
     for (int piece = 0; piece < PIECES; ++piece) {
-      strip = add_product(strip, left, view(s[piece], row));
+      strip = add_product(strip, columns, view(s[piece], row, first_rank));
     }
   }
-  for_strip<PADDED>([&](int i, int own, int rank) {
-    own += first;
+  for_strip<16>([&](int i, int own, int rank) {
+    own += left + col, rank += first_rank;
     if (own < COLS && rank < RANK) sums[HAS_DB ? own * RANK + rank : rank * COLS + own] = strip[i];
   });
 }
 
-__global__ void low_rank_partials(const Elem* x, const Small* a, const Small* b,
-                                  Strided<const Narrow, 2> s, const i64* seed, u32 threshold,
-                                  float* __restrict__ along, float* __restrict__ down, i64 rows) {
+__global__ void low_rank_partials(const Elem* x, Elem* rounded_small, Strided<const Narrow, 2> s,
+                                  const i64* seed, u32 threshold, float* __restrict__ along,
+                                  float* __restrict__ down, i64 rows) {
   Tile* const tiles = dynamic_shared<Tile>();
-  Columns* const columns = reinterpret_cast<Columns*>(tiles + STAGES);  // For two steps.
-  Rows* const band = reinterpret_cast<Rows*>(columns + 2 * PIECES * HAS_T);
+  Columns* const columns = reinterpret_cast<Columns*>(tiles + STAGES);
+  Rows* const band = reinterpret_cast<Rows*>(columns + STAGES * PIECES * HAS_T);
   const i64 top = i64{blockIdx.x} * kRows;
   const int begin = blockIdx.y * kSteps / gridDim.y, end = (blockIdx.y + 1) * kSteps / gridDim.y;
   const int warp = threadIdx.x / 32;
-  wait_for_previous_kernel();
-  const Dropout dropout{HAS_SEED ? *seed : 0, threshold};
 
-  const auto fetch = [&](int step) {
+  const auto fetch_wide = [&](int step) {
     for_share<kRows, STEP, 8>([&](int, int row, int col) {
       const int own = step * STEP + col;
       if (step >= end) return;
       copy_async(element(tiles[step % STAGES], row, col), x + (top + row) * COLS + own,
                  top + row < rows && own < COLS);
     });
+  };
+  const auto fetch_small = [&](int step) {
+    for_share<HAS_T * PIECES * PADDED, STEP, 8>([&](int, int row, int col) {
+      const int piece = row / PADDED, rank = row % PADDED, own = step * STEP + col;
+      if (step >= end) return;
+      copy_async(element(columns[step % STAGES * PIECES + piece], rank, col),
+                 rounded_small + (piece * RANK + rank) * COLS + own, rank < RANK && own < COLS);
+    });
     end_copy_group();
   };
-  // The small matrix has to be rounded, so it comes through registers, a step ahead.
-  Small held[(PADDED * STEP + kThreads - 1) / kThreads];
-  const auto hold = [&](int step) {
-    for_columns([&](int i, int rank, int col) {
-      col += step * STEP;
-      const Small* const from = HAS_A ? a + rank * COLS + col : b + col * RANK + rank;
-      held[i] = rank < RANK && col < COLS ? *from : Small(0.f);
-    });
-  };
 
-  for (int step = begin; step < begin + STAGES - 1; ++step) fetch(step);
-  hold(begin);
-  if constexpr (HAS_S) {
-    for_share<kRows, PADDED>([&](int, int row, int rank) {
-      const bool is_real = top + row < rows && rank < RANK;
-      store_pieces(band, row, rank, is_real ? float(s.row(top + row)[rank]) : 0);
-    });
+  // low_rank_round admits this kernel only when all but its own result is there.
+  if constexpr (!HAS_T) wait_for_previous_kernel();
+  const Dropout dropout{HAS_SEED ? *seed : 0, threshold};
+  Floats<2> held[kRows * PADDED / 2 / kThreads];
+  for_share<HAS_S * kRows, PADDED, 2>([&](int i, int row, int rank) {
+    WF_UNROLL
+    for (int j = 0; j < 2; ++j) {
+      held[i][j] = top + row < rows && rank + j < RANK ? float(s.row(top + row)[rank + j]) : 0;
+    }
+  });
+  for (int step = begin; step < begin + STAGES - 1; ++step) {
+    fetch_wide(step);
+    if (HAS_T && step == begin) wait_for_previous_kernel();
+    fetch_small(step);
   }
+  for_share<HAS_S * kRows, PADDED, 2>([&](int i, int row, int rank) {
+    split(held[i],
+          [&](int piece, auto pair) { store_pack(element(band[piece], row, rank), pair); });
+  });
 
   Strip<PADDED> sums = 0;
   for (int step = begin; step < end; ++step) {
     Tile& tile = tiles[step % STAGES];
-    Columns* const pieces = columns + step % 2 * PIECES;
     wait_for_copy_groups<STAGES - 2>();
     if constexpr (HAS_SEED) {  // A thread sees its own copies before the barrier.
       for_share<kRows, STEP, 8>([&](int, int row, int col) {
@@ -151,21 +169,21 @@ __global__ void low_rank_partials(const Elem* x, const Small* a, const Small* b,
         store_pack(pack, dropout(load_pack<8>(pack), index));
       });
     }
-    for_columns([&](int i, int rank, int col) { store_pieces(pieces, rank, col, held[i]); });
     __syncthreads();
-    fetch(step + STAGES - 1);
-    hold(step + 1);
+    fetch_wide(step + STAGES - 1);
+    fetch_small(step + STAGES - 1);
 
+    if constexpr (HAS_S) {
+      for (int part = warp; part < STEP / 16 * (PADDED / 16); part += WARPS) {
+        sum_down(tile, step * STEP, part % (STEP / 16) * 16, band, part / (STEP / 16) * 16,
+                 down + i64{blockIdx.x} * COLS * RANK);
+      }
+    }
     if constexpr (HAS_T) {
       const auto left = load_strip<STEP>(view(tile, 16 * warp));
       WF_UNROLL
       for (int piece = 0; piece < PIECES; ++piece) {
-        sums = add_product(sums, left, view(pieces[piece]).transposed());
-      }
-    }
-    if constexpr (HAS_S) {
-      for (int col = 16 * warp; col < STEP; col += 16 * WARPS) {
-        sum_down(tile, col, band, step * STEP + col, down + i64{blockIdx.x} * COLS * RANK);
+        sums = add_product(sums, left, view(columns[step % STAGES * PIECES + piece]).transposed());
       }
     }
   }
@@ -180,7 +198,7 @@ __global__ void low_rank_partials(const Elem* x, const Small* a, const Small* b,
 
 // Latency is the whole cost of this sum, so several loads are in flight together.
 __forceinline__ float total_of(const volatile float* first, i64 stride, int parts) {
-  constexpr int kInFlight = 8;
+  constexpr int kInFlight = 16;
   Floats<kInFlight> totals = 0;
   for (int part = 0; part < parts; part += kInFlight) {
     Floats<kInFlight> terms;
@@ -192,8 +210,8 @@ __forceinline__ float total_of(const volatile float* first, i64 stride, int part
   return sum(totals);
 }
 
-__global__ void low_rank_totals(float* along, float* down, Strided<Narrow, 2> t, Small* da, Small* db,
-                                float factor, i64 rows, i64 bands, i64 splits) {
+__global__ void low_rank_totals(float* along, float* down, Strided<Narrow, 2> t, Small* da,
+                                Small* db, float factor, i64 rows, i64 bands, i64 splits) {
   const i64 i = blockIdx.x * i64{256} + threadIdx.x, in_t = HAS_T * rows * RANK;
   wait_for_previous_kernel();
   admit_next_kernel();

@@ -36,7 +36,7 @@ class VersionProbe:
 
 
 def shadow_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns zeros with the tensor's history and no memory, through which gradients reach it."""
+    """Returns zeros with no memory, through which gradients reach the tensor as it is now."""
     shadow: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor.contiguous(), tensor.shape)
     shadow.data = tensor.new_zeros(()).expand(tensor.shape)
     return shadow

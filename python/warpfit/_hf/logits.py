@@ -6,6 +6,7 @@ elements. If nobody does, the head's gradients come from the loss, a chunk of lo
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +46,8 @@ def lazy_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
         and len({(x.dtype, x.device) for x in operands if x is not None}) == 1
         and runtime.unavailable(hidden.device) is None
     )
-    rows = logits_memory.chunk_rows(hidden.shape[:-1].numel(), operands[1]) if is_usual else None
+    tokens = hidden.shape[:-1].numel()
+    rows = logits_memory.chunk_rows(tokens, operands[1], head) if is_usual else None
     if rows is None:
         return functional.linear(*operands)
     # The logits may be read after the weights have changed, which no version counter need show.
@@ -54,7 +56,9 @@ def lazy_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
         for x, given in zip(operands, (hidden, weight, bias), strict=True)
     ]
     trained = tuple(x is not None and x.requires_grad for x in operands)
-    projection = _Projection(own, trained, rows, capture.capturing(hidden.device))
+    projection = _Projection(
+        weakref.ref(head), own, trained, rows, capture.capturing(hidden.device)
+    )
     if (call := calls.current.get()) is not None:
         call.has_deferred_logits = True
     logits: Tensor = _LazyLinear.apply(*operands, projection)
@@ -63,6 +67,7 @@ def lazy_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
 
 @dataclass(eq=False)
 class _Projection:
+    head: "weakref.ref[nn.Linear]"
     operands: list[Any]  # copies of the hidden states, the weight and the bias
     are_trained: tuple[bool, ...]
     chunk_rows: int
@@ -84,6 +89,8 @@ class LazyLogits(LazyTensor):
         source = self.recipe.source
         if isinstance(source, Tensor):
             return source
+        if (head := source.head()) is not None:
+            logits_memory.read_heads.add(head)
         with torch.autocast(self.device.type, enabled=False):
             value = functional.linear(*source.operands)
         for op, *arguments in self.recipe.steps:

@@ -93,7 +93,7 @@ def _lazy_head(model: Any, labels: object) -> dict[nn.Module, Function]:
     head = model.get_output_embeddings()
     weight = getattr(head, "weight", None)
     is_matrix = isinstance(weight, Tensor) and weight.dim() == 2 and not weight.is_meta
-    if not is_matrix or logits_memory.chunk_rows(labels.numel(), head.weight) is None:
+    if not is_matrix or logits_memory.chunk_rows(labels.numel(), head.weight, head) is None:
         return {}
     obstacles = {
         "the model has another loss function": getattr(model, names.LOSS_FUNCTION) is not install(),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpfit._compat.tensors import shadow_of
 from warpfit._compat.modes import is_graph_retained
 from warpfit._core.errors import ArgumentError
 from warpfit._core.runtime import builtin
@@ -118,18 +119,6 @@ class _RowLosses(Op):
         return ctx.criterion.plain_gradient(*ctx.saved_tensors, dlosses), None, None
 
 
-class _Edge(torch.autograd.Function):
-    """Gives zeros through which gradients reach a tensor as it is now, whatever becomes of it."""
-
-    @staticmethod
-    def forward(_: Any, x: Tensor) -> Tensor:
-        return x.new_zeros(()).expand_as(x)
-
-    @staticmethod
-    def backward(_: Any, dy: Tensor) -> Tensor:
-        return dy
-
-
 class _SummedLoss(Op):
     """Finds the logits' gradient while it reads them for the loss, so that they may change."""
 
@@ -183,7 +172,7 @@ def model_loss(logits: Tensor, labels: Tensor, divisor: Divisor, ignore_index: i
     if logits.dtype is torch.float16:  # The gradient underflows unless it waits for the loss scale.
         losses: Tensor = _RowLosses.record(logits.clone(), labels, criterion)
         return losses.sum() * factor
-    loss: Tensor = _SummedLoss.record(logits, labels, factor, (criterion, _Edge.apply(logits)))
+    loss: Tensor = _SummedLoss.record(logits, labels, factor, (criterion, shadow_of(logits)))
     return loss
 
 

@@ -67,28 +67,33 @@ def _activate(first: Projections, gate: Tensor, up: Tensor | None, form: Sequenc
 
 def _in_epilogue(first: Projections, gate: Tensor, up: Any, form: Sequence[str]) -> Tensor | None:
     x, weights, adapters = first.x, first.weights, first.adapters
-    is_dense = all(isinstance(each, Tensor) for each in weights)
     are_steps = all(each is not None and lora.is_a_step(each, x) for each in adapters)
     has_bias = any(each is not None for each in first.biases)
-    if not (contests.are_open(x) and is_dense and (are_steps or not any(adapters))) or has_bias:
+    if not (contests.are_open(x) and (are_steps or not any(adapters))) or has_bias:
         return None
     outputs = halves(gate.detach(), None if up is None else up.detach())
     padding, y = gemm.skipped_rows(first.padding), x.new_empty(outputs[0].shape)
     are_saved = gate.requires_grad or (up is not None and up.requires_grad)
     x, *live = gemm.live_rows(padding, x, y, *(outputs if are_saved else (None, None)))
-    args = x, *(weights if len(weights) > 1 else weights[0].chunk(2)), *live, function_of(*form)
-    step: Sequence[Tensor] = ()
-    if are_steps:  # Their shapes are enough to ask with.
+    rest, step = (*live, function_of(*form)), list[Tensor]()
+    # The shapes of what has yet to be computed are enough to ask with.
+    shaped = [each if isinstance(each, Tensor) else x.new_empty(each.shape) for each in weights]
+    if are_steps:
         rank = sum(len(each.a) for each in adapters if each is not None)
-        step = x.new_empty(len(x), rank), *x.new_empty(2, y.shape[1], rank)
-    if (kind := _forward.won(*args, *step)) is None:
+        step = [x.new_empty(len(x), rank), *x.new_empty(2, y.shape[1], rank)]
+    if (kind := _forward.won(x, *_as_two(shaped), *rest, *step)) is None:
         return None
+    del shaped
     if are_steps:
         s, b = lora.joined_step(adapters)
-        step = s[: len(x)], *b.chunk(2)
-    _forward.launch(kind, *args, *step)
+        step = [s[: len(x)], *b.chunk(2)]
+    _forward.launch(kind, x, *_as_two([dense(each, x) for each in weights]), *rest, *step)
     gemm.fill_skipped(padding, y, *outputs)
     return y
+
+
+def _as_two(weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    return weights if len(weights) > 1 else weights[0].chunk(2)
 
 
 @partial(gemm.Contested, "_gemm_glu", result=3)

@@ -376,3 +376,19 @@ def test_the_model_still_pickles_and_keeps_its_signature(model, batch):
 def test_autocast_leaves_a_head_in_float64(model, batch, device):
     with torch.autocast(device.type, torch.bfloat16):
         assert model.double()(**batch).logits.dtype == torch.float64
+
+
+def test_a_frozen_head_is_chunked_until_someone_reads_its_logits(model, device, monkeypatch):
+    monkeypatch.setattr(logits_memory, "SMALL_BYTES", 0)
+    monkeypatch.setattr(logits_memory, "_ROWS_MULTIPLE", 8)
+    model.lm_head.requires_grad_(False)
+    ids, rows = tiny_models.tokens(length=HIDDEN, device=device), Rows()
+
+    def run(twin):
+        outputs = [twin(ids, labels=ids) for _ in range(2)]
+        logits = outputs[1].logits + 0
+        (outputs[0].loss + twin(ids, labels=ids).loss).backward()
+        return logits
+
+    assert_like_stock(model, run, 1e-3)
+    assert rows.replaced(LOSS) == {CHUNKED: 2, "cross_entropy": 1}
