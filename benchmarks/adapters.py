@@ -10,15 +10,20 @@ import torch
 from torch import nn
 
 from benchmarks import machine, models, stacks
-from benchmarks.harness import Harness, without_compiler_pool
+from benchmarks.harness import Harness, Task, without_compiler_pool
 from benchmarks.kernel_time import cold_microseconds, copy_microseconds
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
 from benchmarks.training import Job, profile
+from benchmarks.turns import Turn
 
 _RANK, _WARM_UP_STEPS = 16, 4
+_LOSS_GIB = 10  # for stock's logits of 4096 tokens, their copy in f32 and its gradient
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _NF4 = {"quant_type": "nf4", "compress_statistics": True}
+_UNSLOTH_SETTINGS = dict.fromkeys(
+    ("HF_HUB_OFFLINE", "UNSLOTH_DISABLE_STATISTICS", "UNSLOTH_FORCE_SINGLE_COMPILE_WORKER"), "1"
+)
 
 
 class Case(NamedTuple):
@@ -71,9 +76,11 @@ def _quantize(model: Any) -> None:
     model.is_loaded_in_4bit = True
 
 
-def _by_peft(harness: Harness, stack: str, case: Case) -> Any:
+def _by_peft(harness: Harness, stack: str, case: Case, **overrides: Any) -> Any:
     peft = importlib.import_module("peft")
-    model = stacks.build(stack, case.model, is_tiny=harness.is_tiny, may_checkpoint=False)
+    model = stacks.build(
+        stack, case.model, is_tiny=harness.is_tiny, may_checkpoint=False, **overrides
+    )
     if case.method == "QLoRA":
         _quantize(model)
     if case.is_checkpointed:
@@ -93,26 +100,52 @@ def _by_unsloth(harness: Harness, stack: str, case: Case) -> Any:
     return fast.get_peft_model(model, **_lora(case), **settings)
 
 
-def _measure_step(harness: Harness, stack: str, case: Case) -> Iterator[Row]:
+def _most_gib(stack: str, case: Case) -> float:
+    """Returns a bound on the process's memory. warpfit keeps no graphs on a card that is full."""
+    layers = 0 if case.is_checkpointed else 32 if stack in ("stock", "liger") else 20
+    layers *= 2 if case.method == "DoRA" or case.dropout else 1
+    activations = (_LOSS_GIB + layers) * case.batch * case.tokens / 4096
+    spare = machine.memory_gib() / 3 if HAS_GPU and stack in stacks.OURS else 2
+    return models.weights_gib(case.model) + activations + spare
+
+
+def _compile_peer(harness: Harness, stack: str, case: Case, turn: Turn) -> Iterator[Row]:
+    """Fills Inductor's caches. A first layer differs from the rest: its input has no gradient."""
+    turn.reserve(_LOSS_GIB + 4)
+    job = Job(_by_peft(harness, stack, case, num_hidden_layers=2), case.batch, autocasts=True)
+    job.step(16 if harness.is_tiny else case.tokens)
+    return iter(())
+
+
+def _save_for_unsloth(harness: Harness, name: str, turn: Turn) -> Iterator[Row]:
+    turn.reserve(models.weights_gib(name) + 2)
+    models.saved(name, harness.scratch, is_tiny=harness.is_tiny)
+    return iter(())
+
+
+def _measure_step(harness: Harness, stack: str, case: Case, turn: Turn) -> Iterator[Row]:
+    turn.reserve(_most_gib(stack, case))
     build = _by_unsloth if stack.startswith("unsloth") else _by_peft
     job = Job(build(harness, stack, case).train(), case.batch, autocasts=True)
     tokens = 16 if harness.is_tiny else case.tokens
-    warm_up = job.warm_up(stack, tokens, _WARM_UP_STEPS)
-    machine.forget_peak()
-    seconds = [job.step(tokens) for _ in range(7 if case.batch > 1 else 20)]
-    row = {
-        "part": "adapter step",
-        "case": str(case),
-        "stack": stack,
-        "peers": peers_of(case),
-        "ms": round(statistics.median(seconds) * 1e3, 1),
-        **warm_up,
-        "peak_gib": machine.peak_gib(),
-        "losses": [job.losses[0], job.losses[-1]],
-        **stacks.counts(stack),
-    }
-    if HAS_GPU and (stack in stacks.OURS or harness.kernels):
-        row |= profile(job, tokens, harness.kernels)
+    if stack not in stacks.OURS:  # Ours times its kernels and the host as it warms up.
+        job.warm_up(stack, tokens)
+    with turn.alone():
+        job.warm_up(stack, tokens, _WARM_UP_STEPS if stack in stacks.OURS else 1)
+        machine.forget_peak()
+        seconds = [job.step(tokens) for _ in range(7 if case.batch > 1 else 11)]
+        row = {
+            "part": "adapter step",
+            "case": str(case),
+            "stack": stack,
+            "peers": peers_of(case),
+            "ms": round(statistics.median(seconds) * 1e3, 1),
+            "peak_gib": machine.peak_gib(),
+            "losses": [job.losses[0], job.losses[-1]],
+            **stacks.counts(stack),
+        }
+        if HAS_GPU and harness.kernels:
+            row |= profile(job, tokens, harness.kernels)
     yield row
 
 
@@ -132,16 +165,34 @@ def _measure_expansion(is_tiny: bool) -> Iterator[Row]:
     yield {"part": "expansion", "shape": " x ".join(map(str, shape)), "us": times}
 
 
+def _preparations(harness: Harness, rows: list[tuple[str, Case]]) -> Iterator[Task]:
+    for name in {case.model for stack, case in rows if stack.startswith("unsloth")}:
+        yield Task(f"saving {name}", partial(_save_for_unsloth, harness, name), {})
+    for stack, case in rows:
+        if stack in stacks.COMPILE_MODES:
+            yield Task(f"compiling {case}", partial(_compile_peer, harness, stack, case), {})
+
+
+def _measurements(harness: Harness, rows: list[tuple[str, Case]]) -> Iterator[Task]:
+    cache = harness.new_folder()
+    for stack, case in rows:
+        job = partial(_measure_step, harness, stack, case)
+        environment = harness.settings_of(stack, cache)
+        environment |= _UNSLOTH_SETTINGS
+        first_import = "unsloth" if stack.startswith("unsloth") else ""
+        yield Task(f"{case}, {stack}", job, environment, first_import)
+
+
 def run(harness: Harness) -> None:
     cases = [case for case in CASES if harness.cases_among([str(case)])]
     cases = [case for case in cases if case.model == models.MAIN or not harness.is_tiny]
+    rows = [
+        (x, case) for case in cases for x in harness.stacks_among(*stacks.OURS, *peers_of(case))
+    ]
+    models.import_code_of({case.model for case in cases})
     without_compiler_pool()
     if harness.cases_among(["expansion"]):
         job = partial(_measure_expansion, harness.is_tiny)
         harness.run("expansion", job, **harness.tuned_in_full())
-    cache = harness.new_folder()
-    for case in cases:
-        for stack in harness.stacks_among(*stacks.OURS, *peers_of(case)):
-            job = partial(_measure_step, harness, stack, case)
-            offline = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
-            harness.run(f"{case}, {stack}", job, **harness.settings_of(stack, cache), **offline)
+    harness.run_in_turns(list(_preparations(harness, rows)))
+    harness.run_in_turns(list(_measurements(harness, rows)))

@@ -4,17 +4,30 @@ import importlib
 import json
 import multiprocessing
 import os
+import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from benchmarks import machine
 from benchmarks.rows import Row
+from benchmarks.turns import Turn, in_turns
 
 Job = Callable[[], Iterable[Row]]
 
 processes = multiprocessing.get_context("fork")
+
+
+class Task(NamedTuple):
+    """Is a measurement that takes turns with others."""
+
+    label: str
+    job: Callable[[Turn], Iterable[Row]]
+    environment: dict[str, str]
+    first_import: str = ""  # a package that must come before all others, and so in a new process
 
 
 @dataclass
@@ -54,12 +67,19 @@ class Harness:
         return self.tuned_in_full() if stack == "tuned" else {"WARPFIT_CACHE": cache}
 
     def run(self, label: str, job: Job, **environment: str) -> None:
-        self._finish(label, self._start(job, environment))
+        self._finish(label, self._start(job, environment), self.timeout)
 
     def run_together(self, label: str, jobs: Sequence[Job]) -> None:
-        """For work that is not timed, or that takes turns."""
+        """For work that is not timed, or that waits for the others."""
         for child in [self._start(job, {}) for job in jobs]:
-            self._finish(label, child)
+            self._finish(label, child, self.timeout)
+
+    def run_in_turns(self, tasks: Sequence[Task]) -> None:
+        """Sets up as many side by side as the cores and the GPU's memory allow."""
+        starts = [partial(self._start_task, task) for task in tasks]
+        jobs = max(len(os.sched_getaffinity(0)) - 2, 2)
+        for index, child in in_turns(starts, jobs, machine.memory_gib(), self.timeout):
+            self._finish(tasks[index].label, child, 0)
 
     def save(self, row: Row) -> None:
         with self.results.open("a") as results:
@@ -76,8 +96,27 @@ class Harness:
         child.start()
         return child
 
-    def _finish(self, label: str, child: Any) -> None:
-        child.join(self.timeout)
+    def _start_task(self, task: Task, turn: Turn) -> Any:
+        kind = (
+            multiprocessing.get_context("spawn").Process if task.first_import else processes.Process
+        )
+        job = pickle.dumps(task.job)  # Unpickling it imports its modules.
+        child = kind(target=self._work_in_turn, args=(job, turn, *task[2:]))
+        child.start()
+        return child
+
+    def _work_in_turn(
+        self, job: bytes, turn: Turn, environment: dict[str, str], first_import: str
+    ) -> None:
+        os.setpgid(0, 0)
+        os.environ.update(environment)
+        if first_import:
+            importlib.import_module(first_import)
+        for row in pickle.loads(job)(turn):
+            self.save(row)
+
+    def _finish(self, label: str, child: Any, timeout: float) -> None:
+        child.join(timeout)
         if child.exitcode != 0:
             cause = "timed out" if child.exitcode is None else f"exit code {child.exitcode}"
             child.kill()

@@ -46,6 +46,15 @@ def checked_out_commit() -> str | None:
         return None
 
 
+def memory_gib() -> float:
+    """Returns the smallest card's memory, without starting the driver."""
+    if not HAS_GPU:
+        return math.inf
+    pynvml.nvmlInit()
+    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return float(min(pynvml.nvmlDeviceGetMemoryInfo(card).total for card in cards) / 2**30)
+
+
 def wait() -> None:
     if HAS_GPU:
         torch.cuda.synchronize()

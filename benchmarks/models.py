@@ -33,6 +33,14 @@ def config_of(name: str, *, is_tiny: bool = False, **overrides: Any) -> Any:
     return transformers.AutoConfig.for_model(**settings | overrides)
 
 
+def weights_gib(name: str) -> float:
+    """Returns about the size of a dense model's weights in bf16."""
+    config = config_of(name)
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    layers = config.num_hidden_layers * (heads + 3 * config.intermediate_size)
+    return float(2 * config.hidden_size * (layers + 2 * config.vocab_size) / 2**30)
+
+
 def import_code_of(names: Iterable[str]) -> None:
     """Before forking, so that no child has to."""
     importlib.import_module("torch._dynamo")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit._compat.tensors import shadow_of
 from warpfit._compat.modes import is_graph_retained
+from warpfit._compat.tensors import shadow_of
 from warpfit._core.errors import ArgumentError
 from warpfit._core.runtime import builtin
 from warpfit._ops.foreign import on_arrays
