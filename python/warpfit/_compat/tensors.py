@@ -11,6 +11,8 @@ PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 assert_on_device = torch._assert_async
+# How many references C++ holds to a tensor, such as autograd's if it is saved.
+use_count: Callable[[torch.Tensor], int] = torch.Tensor._use_count  # type: ignore[attr-defined]
 
 
 def groups(tensors: list[torch.Tensor]) -> list[list[int]]:
@@ -35,13 +37,13 @@ class VersionProbe:
         return self._twin._version != self._first
 
 
-def shadow_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns zeros with no memory, through which gradients reach the tensor as it is now."""
-    shadow: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor.contiguous(), tensor.shape)
-    shadow.data = tensor.new_zeros(()).expand(tensor.shape)
+def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns zeros that have the memory of one element."""
+    return tensor.new_zeros(()).expand(tensor.shape)
+
+
+def shadow_of(tensor: torch.Tensor, zeros: torch.Tensor | None = None) -> torch.Tensor:
+    """Returns `zeros_like(tensor)`, through which gradients reach the tensor as it is now."""
+    (shadow,) = tensor.unsafe_chunk(1)  # To autograd this is no view, and has its own version.
+    shadow.data = zeros_like(tensor) if zeros is None else zeros
     return shadow
-
-
-def use_count(tensor: torch.Tensor) -> int:
-    """Returns how many references C++ holds to the tensor, such as autograd's if it is saved."""
-    return tensor._use_count()  # type: ignore[attr-defined,no-any-return]

@@ -1,7 +1,7 @@
 """Updates many tensors by AdamW in one kernel, behind the interface of PyTorch's `adam`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ GROUP_OPTIONS = (
 )
 OPTIONS = frozenset((*GROUP_OPTIONS, "beta1", "beta2", "has_complex", "grad_scale", "found_inf"))
 
-_form = attrgetter("shape", "dtype")
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 
 class Tensors(NamedTuple):
@@ -41,8 +41,14 @@ class Tensors(NamedTuple):
 
     def are_alike(self) -> bool:
         """Tells whether each gradient and moment has its parameter's shape and dtype."""
-        forms = list(map(_form, self.params))
-        return all(list(map(_form, each)) == forms for each in self[1:-1] if each)
+        states = [each for each in self[1:-1] if each]
+        if any(len(each) != len(self.params) for each in states):
+            return False
+        for read in (_shape, _dtype):
+            own = list(map(read, self.params))
+            if not all(all(map(eq, own, map(read, each))) for each in states):
+                return False
+        return True
 
 
 def step(stock: Callable[..., None], tensors: Tensors, options: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ SUBJECT = "gradient clipping"
 def total_norm(tensors: list[Tensor]) -> Tensor | None:
     """Returns the 2-norm of all elements on the first one's device, or None if stock must run."""
     norms = []
-    for group in _groups(tensors):
+    for group in _groups(tensors, are_written=False):
         norm = attempt(SUBJECT, "norm_of_all", group[0].device, _norm, group)
         if norm is None:
             return None
@@ -26,7 +26,7 @@ def total_norm(tensors: list[Tensor]) -> Tensor | None:
 
 def clip(tensors: list[Tensor], max_norm: float, norm: Tensor) -> bool:
     """Scales the tensors down to `max_norm`. False, with nothing changed, if stock has to run."""
-    groups = _groups(tensors)
+    groups = _groups(tensors, are_written=True)
     if not groups or any(runtime.unavailable(group[0].device) for group in groups):
         return False
     factor = torch.clamp(max_norm / (norm + 1e-6), max=1.0).reshape(())
@@ -37,12 +37,13 @@ def clip(tensors: list[Tensor], max_norm: float, norm: Tensor) -> bool:
     return True
 
 
-def _groups(tensors: list[Tensor]) -> list[list[Tensor]]:
+def _groups(tensors: list[Tensor], *, are_written: bool) -> list[list[Tensor]]:
     """Groups the tensors by device and dtype, or returns none unless the kernels take them all."""
     if not tensors:
         return []
     groups = [[tensors[i] for i in indices] for indices in grouped(tensors)]
-    if obstacle := next(filter(None, map(tensor_lists.obstacle, groups)), None):
+    obstacles = (tensor_lists.obstacle(*((x,) if are_written else ((), x))) for x in groups)
+    if obstacle := next(filter(None, obstacles), None):
         ledger.decline(SUBJECT, obstacle)
         return []
     return groups

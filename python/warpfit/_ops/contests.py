@@ -1,8 +1,9 @@
 """Chooses between Hopper's templates and the libraries, for each kind of call.
 
 A kind starts on the library, so a first step waits for no compiler. If it fills the GPU, its
-template is compiled in the background and then takes over. From time to time the kind that has done
-the most work is timed both ways, under sustained load, and its verdict is stored.
+template is compiled in the background and then takes over: at once, if the cache has it. From time
+to time the kind that has done the most work is timed both ways, under sustained load, and its
+verdict is stored.
 """
 
 import contextlib
@@ -29,6 +30,7 @@ FEWEST_FLOPS = 2e10
 _SECONDS_APART = 40  # A contest takes about two, most of them in the compiler.
 _SUSTAINED_MS = 20
 _NICENESS = 10
+_CACHE_SECONDS = 0.1  # Within this a compiler has found its kernels in the cache.
 
 
 class Match(NamedTuple):
@@ -110,13 +112,12 @@ def bucket(size: int) -> int:
 
 def is_won(kind: Kind, flops: float, stage: Stage, *, fills_gpu: bool) -> bool:
     """Tells whether the template serves this call."""
-    standing = _standings.get(kind) or _standings.setdefault(kind, _recalled(kind))
+    standing = _standings.get(kind) or _meet(kind, stage, fills_gpu)
     if standing.is_won is None and not _holding.locked():
         standing.flops, standing.stage = standing.flops + flops, stage
         standing.is_replayed = standing.is_replayed or capturing(kind.device)
         if fills_gpu and standing.compiler is None:
-            standing.compiler = threading.Thread(target=_compile, args=(standing, stage))
-            standing.compiler.start()
+            _start_compiler(standing, stage)
             _pace.compiling.append(standing)
         if not _pace.has_steps:
             _review(is_at_step=False)
@@ -139,6 +140,19 @@ def concede(kind: Kind, error: Error) -> None:
     ledger.decline(kind.template, error)
 
 
+def _meet(kind: Kind, stage: Stage, fills_gpu: bool) -> _Standing:
+    """Starts a new kind on its template if that is in the cache, which spares cuDNN's plan too."""
+    standing = _recalled(kind)
+    is_warm = not (_pace.compiling or runtime.shared().stats()["compiles"])
+    if standing.is_won is None and fills_gpu and is_warm and not _holding.locked():
+        _start_compiler(standing, stage).join(_CACHE_SECONDS)
+        standing.is_presumed = standing.is_compiled
+    known = _standings.setdefault(kind, standing)
+    if known is standing and standing.compiler is not None and not standing.is_presumed:
+        _pace.compiling.append(standing)
+    return known
+
+
 def _recalled(kind: Kind) -> _Standing:
     card = torch.cuda.get_device_name(kind.device) if kind.device.type == "cuda" else "cpu"
     facts = repr((card, torch.__version__, *kind[2:])).encode()
@@ -146,6 +160,12 @@ def _recalled(kind: Kind) -> _Standing:
     if (verdict := runtime.shared().verdict(name)) is not None:
         return _Standing(name, verdict == "template")
     return _Standing(name, None if runtime.mode() == "tune" else False)
+
+
+def _start_compiler(standing: _Standing, stage: Stage) -> threading.Thread:
+    standing.compiler = threading.Thread(target=_compile, args=(standing, stage))
+    standing.compiler.start()
+    return standing.compiler
 
 
 def _compile(standing: _Standing, stage: Stage) -> None:

@@ -5,7 +5,7 @@ Each may leave out idle padding, and take in an adapter's product as one more st
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from warpfit._ops.routing import suit_kernels
 Factors = tuple[Tensor, Tensor]
 MOST_TERMS = 3  # that one input gradient's template sums
 _ONE_WAVE = 120 * 128 * 256  # So many results give nearly every multiprocessor a tile.
+_LONG_ENOUGH = 2048  # With fewer tokens, a template must win its contest before it serves.
 _POSTPONED = "_warpfit_factors"
 _stock_linear = functional.linear
 
@@ -61,7 +62,8 @@ class Contested:
         widths = [x[-1] if type(x) is torch.Size else x for x in shapes]
         sizes = contests.bucket(rows), in_place, *widths
         kind = contests.Kind(self._template, first.device, first.dtype, sizes)
-        stage, fills_gpu = partial(self._match, kind, shapes, in_place), result.numel() >= _ONE_WAVE
+        stage = partial(self._match, kind, shapes, in_place)
+        fills_gpu = rows >= _LONG_ENOUGH and result.numel() >= _ONE_WAVE
         return kind if contests.is_won(kind, flops, stage, fills_gpu=fills_gpu) else None
 
     def launch(self, kind: contests.Kind, *args: Any) -> None:
@@ -236,7 +238,8 @@ def weight_gradient(weight: Any, dy: Any, rows: Tensor, padding: Any = None) -> 
     dy, rows = live_rows(padding, dy, rows)
     if not is_postponed(weight):
         return outer_sum(dy, rows)
-    getattr(weight, _POSTPONED).append((dy, rows.detach()))
+    kind = _weight_gradient.won(dy, rows, weight, None)
+    getattr(weight, _POSTPONED).append(Postponed(dy.t(), rows.detach(), kind))
     return None
 
 
@@ -254,12 +257,31 @@ def _weight_gradient(dy: Tensor, x: Tensor, out: Tensor, addend: Any) -> None:
     _by_cublas(dy.t(), x, out, addend)
 
 
-def postpone(weight: Tensor) -> list[Factors]:
+class Postponed(NamedTuple):
+    """Is a weight's gradient that is yet to be multiplied, by the route that its capture chose."""
+
+    left: Tensor
+    right: Tensor
+    kind: contests.Kind | None
+
+    def added_to(self, total: Tensor | None) -> Tensor:
+        """Computes the product, or adds it to `total`."""
+        left, right, kind = self
+        if total is not None:
+            return outer_sum(left.t(), right, total)
+        if kind is None:
+            return left.mm(right)
+        out = left.new_empty(left.shape[0], right.shape[1])
+        _weight_gradient.launch(kind, left.t(), right, out, None)
+        return out
+
+
+def postpone(weight: Tensor) -> list[Postponed]:
     """Returns a list for backward passes to fill, whose products this leaf's gradient then lacks.
 
     A CUDA Graph could only write a product into its own memory, from where it must be copied.
     """
-    postponed: list[Factors] = []
+    postponed: list[Postponed] = []
     setattr(weight, _POSTPONED, postponed)
     return postponed
 

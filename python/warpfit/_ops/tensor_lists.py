@@ -18,7 +18,7 @@ _nbytes = operator.attrgetter("nbytes")
 
 def obstacle(written: Sequence[Tensor], *others: Sequence[Tensor]) -> str | None:
     """Says why no kernel takes these lists of one group. No loop here runs in Python."""
-    first = written[0]
+    first = (written or others[0])[0]
     if first.dtype not in KERNEL_DTYPES or not (first.is_cuda or first.is_cpu):
         return f"no kernel takes {first.dtype} on {first.device.type}"
     for tensors in (written, *others):
@@ -37,9 +37,10 @@ def obstacle(written: Sequence[Tensor], *others: Sequence[Tensor]) -> str | None
 
 def _overlap(dense: Sequence[Tensor]) -> bool:
     """Whether two share an element, which stock would update twice and a kernel in a race."""
-    spans = zip(map(Tensor.data_ptr, dense), map(_nbytes, dense), strict=True)
-    starts, sizes = zip(*sorted(spans), strict=True)
-    return any(map(operator.gt, map(operator.add, starts, sizes), starts[1:]))
+    starts = list(map(Tensor.data_ptr, dense))
+    # Pairs would be so many objects that Python's collector would run.
+    ends = sorted(map(operator.add, starts, map(_nbytes, dense)))
+    return any(map(operator.gt, ends, sorted(starts)[1:]))
 
 
 def _are_dense(tensors: Sequence[Tensor]) -> bool:

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from warpfit._compat import cuda, modes
 from warpfit._compat.capture import capturing
 from warpfit._compat.fast_paths import multiply_each
-from warpfit._compat.tensors import shadow_of
-from warpfit._ops.gemm import Factors, outer_sum, postpone
+from warpfit._compat.tensors import shadow_of, zeros_like
+from warpfit._ops.gemm import Postponed, postpone
 from warpfit._ops.quantized import Weight4Bit
 from warpfit._ops.routing import suit_kernels
 from warpfit._replay.core import Graph, StaticInputs
@@ -44,7 +44,7 @@ class LayerGraphs(ABC):
         self._quantized = {i: x.signature() for i, x in enumerate(values) if type(x) is Weight4Bit}
         kind = values[self.copied[0]].device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self.products: list[tuple[int, Tensor, Tensor]] = []
+        self.products: list[tuple[int, Postponed]] = []
 
     @abstractmethod
     def saves(self, values: Sequence[Any]) -> list[Tensor]:
@@ -60,12 +60,12 @@ class LayerGraphs(ABC):
 
     def run(self, values: Sequence[Any]) -> Tensor | None:
         """Replays the forward pass, unless the graphs' memory is needed by an earlier call."""
+        saved = self.saves(values)
         with self.memory.lock:
-            output = _record(self, *values)
-            with torch.no_grad():
-                self.inputs.load(values)
-                output.data.copy_(self.forward.replay())
-        return output
+            return _record((self, saved, True), *values) if self._is_free() else None
+
+    def _is_free(self) -> bool:
+        return True
 
     def are_in_place(self, values: Values) -> bool:
         """Tells whether the parameters and the 4-bit weights lie where the graphs read them."""
@@ -78,8 +78,8 @@ class LayerGraphs(ABC):
         with self.memory.lock, modes.without_autocast():
             self._upstream.copy_(upstream)
             taken = _copies(self.backward.replay())
-            for index, left, right in self.products:
-                taken[index] = outer_sum(left, right, taken[index])
+            for index, product in self.products:
+                taken[index] = product.added_to(taken[index])
         return taken
 
     def _leaves(self, inputs: StaticInputs, values: Sequence[Any]) -> list[Any]:
@@ -110,29 +110,27 @@ class KeepingGraphs(LayerGraphs):
 
     def __init__(self, body: Body, values: Sequence[Any], memory: LayerMemory) -> None:
         super().__init__(body, values, memory)
-        self._tracked = [i for i in self.copied if values[i].requires_grad]
+        self._zeros = {i: zeros_like(values[i]) for i in self.copied if values[i].requires_grad}
         self._place, self._lease = memory.new_lease()
         leaves = self._leaves(StaticInputs(values, self.copied, self.parameters), values)
-        postponed: dict[int, list[Factors]] = {
-            i: postpone(leaves[i]) for i in self.parameters if leaves[i].requires_grad
-        }
+        postponed = {i: postpone(leaves[i]) for i in self.parameters if leaves[i].requires_grad}
         self._activations = self._capture(body, leaves, memory.activations, retains=True)
-        for index, factors in postponed.items():
-            self.products += [(index, *map(cuda.unowned, each)) for each in factors]  # type: ignore[misc]
-            factors.clear()
+        for index, products in postponed.items():
+            for left, right, kind in products:
+                unowned = Postponed(cuda.unowned(left), cuda.unowned(right), kind)
+                self.products.append((index, unowned))
+            products.clear()
 
-    def run(self, values: Sequence[Any]) -> Tensor | None:
-        with self.memory.lock:
-            return super().run(values) if self.memory.is_free_from(self._place) else None
+    def _is_free(self) -> bool:
+        return self.memory.is_free_from(self._place)
 
     def saves(self, values: Sequence[Any]) -> list[Tensor]:
         # The buffers have the inputs' values, so a second derivative needs only their history.
-        with torch.enable_grad():
-            shadows = [shadow_of(values[i]) for i in self._tracked]
+        shadows = [shadow_of(values[i], zeros) for i, zeros in self._zeros.items()]
         return [*(values[i] for i in self.parameters), *shadows, self._lease]
 
     def restored(self, saved: Sequence[Tensor]) -> Values:
-        return dict(zip((*self.parameters, *self._tracked), saved, strict=False))
+        return dict(zip((*self.parameters, *self._zeros), saved, strict=False))
 
     def differentiable(self, values: Values) -> Values:
         # These are copies, since the next replay writes over the buffers.
@@ -153,7 +151,7 @@ class CheckpointedGraphs(LayerGraphs):
 
     def recompute(self, values: Sequence[Any]) -> Tensor:
         """Stands for the layer in the caller's recomputation, which ends at its last save."""
-        output = _record(self, *values)
+        output = _record((self, self.saves(values), False), *values)
         # With graphs the layer would now be computed three times in each step.
         self.obstacle = "its checkpoint recomputes more than the layer"
         with torch.no_grad(), _unhooked():
@@ -176,13 +174,17 @@ class CheckpointedGraphs(LayerGraphs):
 
 
 class _Replay(torch.autograd.Function):
-    """Is the node of a replayed call. The graphs fill its result."""
+    """Is the node of a replayed call. A recomputation saves as it does, but replays nothing."""
 
     @staticmethod
-    def forward(ctx: Any, graphs: LayerGraphs, *values: Any) -> Tensor:
-        ctx.save_for_backward(*graphs.saves(values))
+    def forward(ctx: Any, state: tuple[LayerGraphs, list[Tensor], bool], *values: Any) -> Tensor:
+        graphs, saved, replays = state
+        ctx.save_for_backward(*saved)
         ctx.graphs, ctx.others = graphs, {index: values[index] for index in graphs.others}
-        return torch.empty_like(graphs.forward.outputs)
+        if not replays:
+            return torch.empty_like(graphs.forward.outputs)
+        graphs.inputs.load(values)
+        return graphs.forward.replay().clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

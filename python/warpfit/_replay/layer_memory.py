@@ -51,4 +51,4 @@ class LayerMemory:
 
     def is_free_from(self, place: int) -> bool:
         """Tells whether the graph at this place would write over no activations in use."""
-        return all(use_count(lease) == 1 for lease in self._leases[place:])
+        return max(map(use_count, self._leases[place:])) == 1

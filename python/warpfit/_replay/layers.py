@@ -31,6 +31,9 @@ _FIRST_STREAK, _BACKOFF = 2, 4
 _LEAST_FREE_MEMORY = 0.25
 _PURE_KINDS = Tensor, Weight4Bit, nn.Module, int
 
+# Returns the values, with copies of those that the caller may go on to change in place.
+Protect = Callable[[Sequence[Any]], Sequence[Any]]
+
 _capturing = threading.Lock()
 _layers: "weakref.WeakKeyDictionary[nn.Module, _Layer]" = weakref.WeakKeyDictionary()
 
@@ -41,17 +44,21 @@ class _Call:
     values: Sequence[Any]
     hidden: Tensor
     is_checkpointed: bool
+    protect: Protect
     graphs: LayerGraphs | None = None  # that have served it
 
 
-def run(module: nn.Module, hidden: Tensor, body: Body, *values: Any) -> Tensor:
-    """Returns `body(*values)`, which has no effects and reads no tensor but these."""
+def run(module: nn.Module, hidden: Tensor, body: Body, protect: Protect, *given: Any) -> Tensor:
+    """Returns `body(*protect(given))`, which has no effects and reads no tensor but these."""
     journal, place = checkpoints.journal(), (run, id(module))
-    if journal is not None and journal.is_replay:
-        graphs: CheckpointedGraphs | None = journal.recall(place)
-        return body(*values) if graphs is None else graphs.recompute(values)
+    values: Sequence[Any] = given
+    if journal is not None:  # Only here do graphs save the caller's tensors.
+        values, protect = protect(values), tuple
+        if journal.is_replay:
+            graphs: CheckpointedGraphs | None = journal.recall(place)
+            return body(*values) if graphs is None else graphs.recompute(values)
     layer = _layers.get(module) or _layers.setdefault(module, _Layer(type(module).__name__))
-    output: Tensor = layer.run(call := _Call(body, values, hidden, journal is not None))
+    output: Tensor = layer.run(call := _Call(body, values, hidden, journal is not None, protect))
     if journal is not None:
         journal.note(place, call.graphs)
     return output
@@ -68,7 +75,7 @@ class _Layer(Policy):
         self._routes = contests.generation()
 
     def run_plainly(self, call: _Call) -> Tensor:
-        return call.body(*call.values)
+        return call.body(*call.protect(call.values))
 
     def choose(self, call: _Call) -> Callable[[_Call], Tensor] | None:
         slot = self.slot
@@ -166,7 +173,8 @@ def _is_suitable(values: Sequence[Any], hidden: Tensor) -> bool:
         if type(x) in (nn.Parameter, Weight4Bit)
     )
     return (
-        all(type(x) in PLAIN_TYPES and x.device == hidden.device for x in tensors)
+        type(hidden) is Tensor
+        and all(type(x) in PLAIN_TYPES and x.device == hidden.device for x in tensors)
         # Of the live objects that a program may call, only our own attention has no effects.
         and all(isinstance(x, _PURE_KINDS) or hasattr(x, "_warpfit") for x in values)
         and any(x.requires_grad for x in tensors)

@@ -447,7 +447,7 @@ class TestReplay:
             return linear.linear(x, [weight], [None])
 
         def call(x):
-            return layers.run(module, x, body, x, weight)
+            return layers.run(module, x, body, tuple, x, weight)
 
         for _ in range(3):
             call(torch.randn(4, 16, requires_grad=True))

@@ -210,6 +210,7 @@ class TestContests:
     ):
         if fills_gpu:
             monkeypatch.setattr(gemm, "_ONE_WAVE", 0)
+            monkeypatch.setattr(gemm, "_LONG_ENOUGH", 0)
             monkeypatch.setattr(hopper_attention, "_ENOUGH_BLOCKS", 0)
         model = tiny_models.model("qwen3-4b", card, BF16, **SIZES)
         contests._pace.has_steps, rows = True, Rows()
@@ -224,6 +225,29 @@ class TestContests:
         assert (hopper_attention.NAME in rows.replaced("attention")) == fills_gpu
         assert (contests.generation() > 0) == fills_gpu
         assert not held
+
+    def test_a_later_process_starts_on_the_templates_in_its_cache(
+        self, held, card, tmp_path, monkeypatch
+    ):
+        def first_steps_templates():
+            monkeypatch.setattr(contests, "_standings", {})
+            monkeypatch.setattr(contests, "_pace", contests._Pace(has_steps=True))
+            rows = Rows()
+            step(tokens(card))(model)
+            for standing in contests._pace.compiling:
+                standing.compiler.join()
+            return rows.replaced(PRODUCTS).keys(), rows.replaced("attention").keys()
+
+        monkeypatch.setattr(gemm, "_ONE_WAVE", 0)
+        monkeypatch.setattr(gemm, "_LONG_ENOUGH", 0)
+        monkeypatch.setattr(hopper_attention, "_ENOUGH_BLOCKS", 0)
+        monkeypatch.setattr(contests, "_CACHE_SECONDS", 60)
+        model = tiny_models.model("qwen3-4b", card, BF16, **SIZES)
+        assert not first_steps_templates()[0]
+        torch.optim.SGD(model.parameters(), 0).step()
+        step(tokens(card))(model)  # An emulator has kernels of its own to compile.
+        with runtime.replaced_by(runtime.create(tmp_path, mode=1, emulate=True)):
+            assert first_steps_templates() == (ALL_GEMMS, {hopper_attention.NAME})
 
     def test_attention_that_trains_waits_for_an_optimizers_step(self, held, card, monkeypatch):
         monkeypatch.setenv("WARPFIT_TUNE_SECONDS", "inf")

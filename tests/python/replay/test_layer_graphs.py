@@ -21,6 +21,12 @@ from warpfit._replay import layer_memory, layers
 from warpfit._replay.layer_graphs import CheckpointedGraphs, KeepingGraphs
 
 
+@pytest.fixture(autouse=True)
+def _starved_gpu(monkeypatch):
+    """Another process on the same GPU must not decide whether a layer is captured."""
+    monkeypatch.setattr(torch.cuda.Event, "query", lambda _: True)
+
+
 def loss_of(model, seed, length=13, **options):
     ids = tiny_models.tokens(length=length, device="cuda", seed=seed)
     return model(input_ids=ids, labels=ids, use_cache=False, **options).loss
@@ -257,7 +263,7 @@ class TapedLayer:
         """Returns the call's backward pass, which checks the call and counts all its replays."""
         x, table = torch.randn(rows, 4, requires_grad=True), torch.randn(rows, 4)
         before = warpfit.stats()["graph_replays"]
-        output = within(lambda x: layers.run(self, x, body, x, table, self.weight), x)
+        output = within(lambda x: layers.run(self, x, body, tuple, x, table, self.weight), x)
         replays = warpfit.stats()["graph_replays"] - before
 
         def backward():
@@ -365,7 +371,7 @@ def test_a_layer_whose_parameters_move_between_its_passes_says_so(layer):
 def test_a_models_layer_hands_its_body_and_all_that_it_reads_to_the_policy(device, monkeypatch):
     suitable = []
 
-    def run(module, hidden, body, *values):
+    def run(module, hidden, body, protect, *values):
         suitable.append(layers._is_suitable(values, hidden) and hidden is values[0])
         return body(*values)
 
@@ -383,10 +389,10 @@ def test_a_layer_with_dropout_and_4_bit_weights_is_given_new_seeds_at_each_call(
 ):
     calls = []
 
-    def run(module, hidden, body, *values):
+    def run(module, hidden, body, protect, *values):
         assert layers._is_suitable(values, hidden)
         seeds = [x.item() for x in values if type(x) is torch.Tensor and x.shape == (1,)]
-        calls.append((seeds, layers._signature(layers._Call(body, values, hidden, False))))
+        calls.append((seeds, layers._signature(layers._Call(body, values, hidden, False, protect))))
         output = body(*values)
         assert torch.equal(body(*values), output)
         return output

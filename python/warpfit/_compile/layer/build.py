@@ -57,7 +57,7 @@ class Builder:
         opaque = graph.find_nodes(op="call_function", target=OPAQUE)
         pipelines.run(pipelines.DECODE if self._decodes else pipelines.LAYER, graph)
         trains = torch.is_grad_enabled()
-        prologue = list(_own_arguments(graph)) if trains else []
+        copies, prologue = dict(_own_arguments(graph)) if trains else {}, []
         plan = plan_of(graph)
         ops = dict.fromkeys(op for step in plan.steps for op in _ops_of(step))
         if not (ops or self._decodes):
@@ -67,18 +67,18 @@ class Builder:
         is_replayable = trains and is_method and not saved and _is_replayable(plan, graph)
         if is_replayable:  # A graph is given each step's new seeds, as it is given x.
             draws = [step for step in plan.steps if step.target is draw_seed]
-            prologue += [line for step in draws for line in writer.statement(step)]
+            prologue = [line for step in draws for line in writer.statement(step)]
             inputs = {**plan.inputs, **{x.results: writer.text(x.results) for x in draws}}
             plan = Plan(inputs, [step for step in plan.steps if step not in draws], plan.outputs)
         body = writer.function(segments.joined(plan) if trains else plan)
         body[:0] = [f"leave({node.meta['reason']!r})" for node in opaque[:1]]
         body[-1:-1] = [f"{each} = apart(args, {each!r}, {each})" for each in saved]
         graph_inputs = _read_by(plan) if is_replayable else []
-        return writer.definitions, body, ", ".join(ops), graph_inputs, prologue
+        return writer.definitions, body, ", ".join(ops), graph_inputs, prologue, copies
 
 
-def _own_arguments(graph: fx.Graph) -> Iterator[str]:
-    """Gives the traced steps tensors in place of the caller's, and yields the lines that bind them.
+def _own_arguments(graph: fx.Graph) -> Iterator[tuple[str, str]]:
+    """Gives the traced steps tensors in place of the caller's, and yields both their names.
 
     A live call and the result keep the caller's own, to which they may write.
     """
@@ -91,7 +91,7 @@ def _own_arguments(graph: fx.Graph) -> Iterator[str]:
             own.meta = given.meta
             for step in steps:
                 step.replace_input_with(given, own)
-            yield f"{own.target} = apart(args, {given.target!r}, {given.target})"
+            yield str(own.target), str(given.target)
 
 
 def _saved_results(plan: Plan) -> list[Buffer]:

@@ -4,6 +4,7 @@ Stock often saves only a wider copy, as a norm in bfloat16 does, and then allows
 A program saves x as it is, so it must not share x with a caller, who may write in any step.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,3 +27,13 @@ def apart(program: object, args: tuple[Any, ...], name: str, x: Tensor) -> Tenso
         return x.clone() if journal.recall(place).has_changed() else x
     journal.note(place, VersionProbe(x))
     return x
+
+
+def each_apart(
+    program: object, args: tuple[Any, ...], places: Sequence[int], values: Sequence[Any]
+) -> list[Any]:
+    """Returns the values, with those at these places set `apart`."""
+    own = list(values)
+    for place in places:
+        own[place] = apart(program, args, str(place), own[place])
+    return own

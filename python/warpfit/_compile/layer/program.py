@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from warpfit._compile.layer.in_place import apart
+from warpfit._compile.layer.in_place import apart, each_apart
 from warpfit._core import ledger, verify
 from warpfit._core.errors import Declined, Error
 from warpfit._core.runtime import builtin
@@ -55,6 +55,8 @@ class Program:
     # If the body may be replayed as a graph: the variables that it reads, the hidden states first.
     graph_inputs: list[str] = field(default_factory=list)
     prologue: list[str] = field(default_factory=list)  # what no graph may stand for
+    # Each variable that stands for a copy of an argument, and that argument's.
+    copies: dict[str, str] = field(default_factory=dict)
 
     def source(self) -> str:
         """Writes the module that defines `run(args, kwargs)`."""
@@ -65,9 +67,14 @@ class Program:
 
     def entry_source(self) -> str:
         """Writes `run` alone, without what it calls."""
-        body = self.body or ["return STOCK"]
-        if inputs := ", ".join(self.graph_inputs):
-            body = [f"return run_layer(args[0], {self.graph_inputs[0]}, body, {inputs})"]
+        if self.graph_inputs:  # A graph makes its own copies.
+            given = [self.copies.get(name, name) for name in self.graph_inputs]
+            places = tuple(i for i, name in enumerate(self.graph_inputs) if name in self.copies)
+            first = f"args[0], {given[0]}, body, partial(each_apart, args, {places})"
+            body = [f"return run_layer({first}, {', '.join(given)})"]
+        else:
+            body = [f"{own} = apart(args, {x!r}, {x})" for own, x in self.copies.items()]
+            body += self.body or ["return STOCK"]
         lines = [
             "def run(args, kwargs):",
             "    try:",
@@ -117,5 +124,6 @@ class Program:
             each.__name__: each for each in (adopt, failed, leave, first_call, builtin, Error)
         }
         scope |= {"__name__": "warpfit", "STOCK": STOCK, "run_layer": layers.run}
-        scope |= {"stock": stock, "entry": None, "apart": partial(apart, object())}
+        scope |= {"stock": stock, "entry": None, "partial": partial}
+        scope |= {each.__name__: partial(each, object()) for each in (apart, each_apart)}
         return Runner(self, subject, scope)
