@@ -1,5 +1,5 @@
-// The gradients of glu. `dgate` and `dup` may be the halves of one tensor. `y` is the forward
-// pass's result again, for a caller that has not kept it, and may take the place of `dy`.
+// The gradients of glu. `dgate` and `dup` may be the halves of one tensor, or `gate` and `up`. `y` is
+// the forward pass's result again, for a caller that has not kept it, and may be `dy`.
 #pragma warpfit in      dy[rows..., COLS]: Elem strided
 #pragma warpfit in      gate[rows..., COLS]: Elem strided
 #pragma warpfit in      up[rows..., COLS]: Elem strided

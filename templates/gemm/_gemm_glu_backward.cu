@@ -1,5 +1,6 @@
 // The gradients of `gate` and `up` for a projection of x = f(gate) * up, whose own gradient is
-// dy weight + ds a. It can also make x again, for a weight's gradient.
+// dy weight + ds a. It can also make x again, for a weight's gradient. The gradients may take
+// the places of `gate` and `up`.
 #pragma warpfit in      dy[rows, depth]: Elem strided
 #pragma warpfit in      weight[depth, cols]: Elem strided
 #pragma warpfit in      gate[rows, cols]: Elem strided

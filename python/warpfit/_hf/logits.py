@@ -24,6 +24,7 @@ from warpfit._hf import calls, logits_memory
 from warpfit._ops.cross_entropy import Criterion, Divisor, by_row
 from warpfit._ops.head import Head
 from warpfit._ops.linear import as_autocast
+from warpfit._ops.mirror import Mirror
 from warpfit._ops.routing import REFERENCE, Op, route
 
 aten = torch.ops.aten
@@ -51,13 +52,15 @@ def lazy_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
     if rows is None:
         return functional.linear(*operands)
     # The logits may be read after the weights have changed, which no version counter need show.
+    mirror = logits_memory.mirror_of(weight, head) if operands[1] is weight else None
+    exposed: list[Any] = [hidden, None if mirror else weight, bias]
     own = [
-        None if x is None else x.detach().clone() if x is given else x.detach()
-        for x, given in zip(operands, (hidden, weight, bias), strict=True)
+        x if x is None else x.detach().clone() if x is given else x.detach()
+        for x, given in zip(operands, exposed, strict=True)
     ]
     trained = tuple(x is not None and x.requires_grad for x in operands)
     projection = _Projection(
-        weakref.ref(head), own, trained, rows, capture.capturing(hidden.device)
+        weakref.ref(head), own, mirror, trained, rows, capture.capturing(hidden.device)
     )
     if (call := calls.current.get()) is not None:
         call.has_deferred_logits = True
@@ -68,10 +71,16 @@ def lazy_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
 @dataclass(eq=False)
 class _Projection:
     head: "weakref.ref[nn.Linear]"
-    operands: list[Any]  # copies of the hidden states, the weight and the bias
+    tensors: list[Any]  # copies of the hidden states, the weight and the bias
+    mirror: Mirror | None  # With one, the weight is no copy.
     are_trained: tuple[bool, ...]
     chunk_rows: int
     is_captured: bool
+
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns them as they were when the head was called."""
+        hidden, weight, bias = self.tensors
+        return hidden, weight if self.mirror is None else self.mirror.values(weight), bias
 
 
 @dataclass
@@ -92,7 +101,7 @@ class LazyLogits(LazyTensor):
         if (head := source.head()) is not None:
             logits_memory.read_heads.add(head)
         with torch.autocast(self.device.type, enabled=False):
-            value = functional.linear(*source.operands)
+            value = functional.linear(*source.operands())
         for op, *arguments in self.recipe.steps:
             value = op(value, *arguments)
         # Each replay of a graph renews the operands, but not what was computed outside it.
@@ -245,7 +254,7 @@ def chunked_loss(
 ) -> Tensor:
     """Returns the summed loss that `logits.criterion` has given, over `divisor`."""
     projection: Any = logits.recipe.source
-    hidden, weight, bias = projection.operands
+    hidden, weight, bias = projection.operands()
     rows = hidden.reshape(-1, hidden.shape[-1])
     head = Head(rows, weight, bias, labels, criterion, projection.chunk_rows)
     # The clone keeps the recipe, whatever the caller goes on to do to the logits.

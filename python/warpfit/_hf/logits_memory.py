@@ -1,4 +1,4 @@
-"""Decides whether a batch's logits are made at once, and if not how many rows of them are."""
+"""Decides whether a batch's logits are made at once, and if not what memory they may take."""
 
 import functools
 import os
@@ -7,14 +7,20 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from warpfit._compat import checkpoints
+from warpfit._compat import capture, checkpoints
+from warpfit._core.fallback import attempt
+from warpfit._ops.mirror import Mirror
 
 # Logits below this size are stored without a look at the free memory.
 SMALL_BYTES = 256 << 20
 _ROWS_MULTIPLE = 256
+# A weight's copy is cheaper on the GPU, until it takes this share of the memory in use.
+_LEAST_MIRRORED_SHARE = 0.04
 
 # The heads whose deferred logits someone has asked for, which then costs a second product.
 read_heads: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+# None stands for a head whose weight has changed, and so may go on changing.
+_mirrors: "weakref.WeakKeyDictionary[nn.Module, Mirror | None]" = weakref.WeakKeyDictionary()
 
 
 def chunk_rows(rows: int, weight: Tensor, head: nn.Module) -> int | None:
@@ -26,7 +32,7 @@ def chunk_rows(rows: int, weight: Tensor, head: nn.Module) -> int | None:
     if all_bytes > (free := free_bytes(weight.device)) // 4:
         chunk_bytes = free // 8
     elif _are_chunks_free(rows, weight, head):
-        chunk_bytes = SMALL_BYTES
+        chunk_bytes = SMALL_BYTES * 5 // 8
     else:
         return None
     return max(1, chunk_bytes // row_bytes // _ROWS_MULTIPLE) * _ROWS_MULTIPLE
@@ -44,12 +50,37 @@ def _are_chunks_free(rows: int, weight: Tensor, head: nn.Module) -> bool:
     )
 
 
+def mirror_of(weight: Tensor, head: nn.Module) -> Mirror | None:
+    """Returns a frozen weight's copy on the host, where that is worth a wait for the GPU."""
+    device = weight.device
+    if (
+        weight.requires_grad
+        or weight.dtype is torch.float16  # Its backward pass would read the weight again.
+        or capture.capturing(device)
+        or capture.is_step_graphed()
+        or not (Mirror.takes(weight) and _weighs_much(weight))
+    ):
+        return None
+    if head not in _mirrors:
+        _mirrors[head] = attempt("a frozen head's copy", "one on the host", device, Mirror, weight)
+    elif (mirror := _mirrors[head]) is not None and not mirror.matches(weight):
+        _mirrors[head] = None
+    return _mirrors[head]
+
+
+def _weighs_much(x: Tensor) -> bool:
+    return x.is_cuda and x.nbytes > _LEAST_MIRRORED_SHARE * _allocated_bytes(x.device)
+
+
 def free_bytes(device: torch.device) -> int:
     """Returns how much more memory could be allocated on the device."""
     if device.type != "cuda":
         return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"]
-    return _capacity(device) - int(allocated)
+    return _capacity(device) - _allocated_bytes(device)
+
+
+def _allocated_bytes(device: torch.device) -> int:
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"])
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpfit._compat.modes import is_graph_retained
 from warpfit._core import ledger
 from warpfit._core.errors import Error
 from warpfit._core.runtime import builtin
@@ -127,8 +128,9 @@ class _LastProjection(Op):
         backward = Backward(ctx, [dy], activation)
         dgate = dup = None
         if ctx.needs_halves:
-            dgate = dense_like(gate)
-            dup = None if up is None else torch.empty_like(dgate)
+            # Nothing else reads the gate and up, so the last backward pass writes over them.
+            room: Any = dense_like if is_graph_retained() else Tensor.detach
+            dgate, dup = room(gate), None if up is None else room(up)
             remakes = activation is None and ctx.needs_input_grad[6]
             made = _through_activation(
                 backward, halves(gate, up), halves(dgate, dup), ctx.form, remakes

@@ -392,3 +392,46 @@ def test_a_frozen_head_is_chunked_until_someone_reads_its_logits(model, device, 
 
     assert_like_stock(model, run, 1e-3)
     assert rows.replaced(LOSS) == {CHUNKED: 2, "cross_entropy": 1}
+
+
+class TestAFrozenHeadsCopyOnTheHost:
+    @pytest.fixture(autouse=True)
+    def _frozen(self, model, scarce_memory, monkeypatch):
+        monkeypatch.setattr(logits_memory, "_weighs_much", lambda _: True)
+        model.lm_head.requires_grad_(False)
+
+    def test_deferred_logits_hold_no_other(self, model, batch):
+        for _ in range(2):
+            outputs = model(**batch)
+            assert outputs.logits.recipe.source.tensors[1].is_set_to(model.lm_head.weight)
+        assert_like_stock(model, loss_and_backward(**batch))
+
+    @pytest.mark.parametrize(
+        "change",
+        [
+            lambda x: x[3, 5].add_(1),
+            lambda x: x[:, 1::2].neg_(),
+            lambda x: x.copy_(x.roll(1, 0)),
+            lambda x: x.copy_(x.roll(4, 1)),
+        ],
+    )
+    def test_logits_that_are_read_after_a_change_have_the_weight_of_their_call(
+        self, change, model, batch
+    ):
+        def run(twin):
+            outputs = []
+            for _ in range(3):
+                outputs.append(twin(**batch))
+                change(twin.lm_head.weight.data)
+            return [(each.loss.detach(), each.logits.detach() + 0) for each in outputs]
+
+        rows = Rows()
+        assert_like_stock(model, run)
+        assert rows.replaced("a frozen head's copy") == {"one on the host": 1}
+
+    def test_logits_outlive_the_weights_storage(self, model, batch):
+        with warpfit.disabled():
+            expected = model(**batch).logits
+        outputs = model(**batch)
+        model.lm_head.weight.untyped_storage().resize_(0)
+        assert_near(outputs.logits + 0, expected, 1e-5)
