@@ -18,7 +18,7 @@ from benchmarks.training import Job, profile
 from benchmarks.turns import Turn
 
 _RANK, _WARM_UP_STEPS = 16, 4
-_LOSS_GIB = 10  # for stock's logits of 4096 tokens, their copy in f32 and its gradient
+_SHALLOW_GIB = 8
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _NF4 = {"quant_type": "nf4", "compress_statistics": True}
 _UNSLOTH_SETTINGS = dict.fromkeys(
@@ -101,17 +101,17 @@ def _by_unsloth(harness: Harness, stack: str, case: Case) -> Any:
 
 
 def _most_gib(stack: str, case: Case) -> float:
-    """Returns a bound on the process's memory. warpfit keeps no graphs on a card that is full."""
-    layers = 0 if case.is_checkpointed else 32 if stack in ("stock", "liger") else 20
-    layers *= 2 if case.method == "DoRA" or case.dropout else 1
-    activations = (_LOSS_GIB + layers) * case.batch * case.tokens / 4096
-    spare = machine.memory_gib() / 3 if HAS_GPU and stack in stacks.OURS else 2
-    return models.weights_gib(case.model) + activations + spare
+    """Returns a rough bound on a peer's memory, from Qwen3-4B's at 4096 tokens."""
+    layers: float = 3 if case.is_checkpointed else 24 if stack in ("stock", "liger") else 18
+    layers *= 2.2 if case.method == "DoRA" else 1.35 if case.dropout else 1
+    weights, loss = models.weights_gib(case.model), 10 if stack == "stock" else 4
+    activations = layers * (weights / models.weights_gib(models.MAIN)) ** 0.5 + loss
+    return float(weights + 2 + activations * case.batch * case.tokens / 4096)
 
 
-def _compile_peer(harness: Harness, stack: str, case: Case, turn: Turn) -> Iterator[Row]:
-    """Fills Inductor's caches. A first layer differs from the rest: its input has no gradient."""
-    turn.reserve(_LOSS_GIB + 4)
+def _compile(harness: Harness, stack: str, case: Case, turn: Turn) -> Iterator[Row]:
+    """Fills the caches. A first layer differs from the rest: its input has no gradient."""
+    turn.reserve(_SHALLOW_GIB)
     job = Job(_by_peft(harness, stack, case, num_hidden_layers=2), case.batch, autocasts=True)
     job.step(16 if harness.is_tiny else case.tokens)
     return iter(())
@@ -124,16 +124,17 @@ def _save_for_unsloth(harness: Harness, name: str, turn: Turn) -> Iterator[Row]:
 
 
 def _measure_step(harness: Harness, stack: str, case: Case, turn: Turn) -> Iterator[Row]:
-    turn.reserve(_most_gib(stack, case))
+    # warpfit keeps no graphs on a card that is full, so only two others may wait beside it.
+    turn.reserve(machine.memory_gib() / 3.1 if stack in stacks.OURS else _most_gib(stack, case))
     build = _by_unsloth if stack.startswith("unsloth") else _by_peft
     job = Job(build(harness, stack, case).train(), case.batch, autocasts=True)
     tokens = 16 if harness.is_tiny else case.tokens
     if stack not in stacks.OURS:  # Ours times its kernels and the host as it warms up.
-        job.warm_up(stack, tokens)
+        job.warm_up(stack, tokens, 2)
     with turn.alone():
         job.warm_up(stack, tokens, _WARM_UP_STEPS if stack in stacks.OURS else 1)
         machine.forget_peak()
-        seconds = [job.step(tokens) for _ in range(7 if case.batch > 1 else 11)]
+        seconds = [job.step(tokens) for _ in range(5 if case.batch > 1 else 11)]
         row = {
             "part": "adapter step",
             "case": str(case),
@@ -165,34 +166,34 @@ def _measure_expansion(is_tiny: bool) -> Iterator[Row]:
     yield {"part": "expansion", "shape": " x ".join(map(str, shape)), "us": times}
 
 
-def _preparations(harness: Harness, rows: list[tuple[str, Case]]) -> Iterator[Task]:
+def _preparations(harness: Harness, rows: list[tuple[str, Case]], cache: str) -> Iterator[Task]:
     for name in {case.model for stack, case in rows if stack.startswith("unsloth")}:
         yield Task(f"saving {name}", partial(_save_for_unsloth, harness, name), {})
-    for stack, case in rows:
-        if stack in stacks.COMPILE_MODES:
-            yield Task(f"compiling {case}", partial(_compile_peer, harness, stack, case), {})
+    untuned = {"WARPFIT_CACHE": cache, "WARPFIT_TUNE_SECONDS": "0"}  # The GPU is not its own.
+    for wanted in (*stacks.COMPILE_MODES, "warpfit"):
+        for case in (case for stack, case in rows if stack == wanted):
+            job = partial(_compile, harness, wanted, case)
+            yield Task(f"compiling {case}, {wanted}", job, untuned)
 
 
-def _measurements(harness: Harness, rows: list[tuple[str, Case]]) -> Iterator[Task]:
-    cache = harness.new_folder()
-    for stack, case in rows:
-        job = partial(_measure_step, harness, stack, case)
-        environment = harness.settings_of(stack, cache)
-        environment |= _UNSLOTH_SETTINGS
-        first_import = "unsloth" if stack.startswith("unsloth") else ""
-        yield Task(f"{case}, {stack}", job, environment, first_import)
+def _measurement(harness: Harness, stack: str, case: Case, cache: str) -> Task:
+    job = partial(_measure_step, harness, stack, case)
+    environment = harness.settings_of(stack, cache) | _UNSLOTH_SETTINGS
+    return Task(f"{case}, {stack}", job, environment, "unsloth" if "unsloth" in stack else "")
 
 
 def run(harness: Harness) -> None:
     cases = [case for case in CASES if harness.cases_among([str(case)])]
     cases = [case for case in cases if case.model == models.MAIN or not harness.is_tiny]
-    rows = [
-        (x, case) for case in cases for x in harness.stacks_among(*stacks.OURS, *peers_of(case))
-    ]
+    ours = [(stack, case) for case in cases for stack in harness.stacks_among(*stacks.OURS)]
+    peers = [(stack, case) for case in cases for stack in harness.stacks_among(*peers_of(case))]
+    peers.sort(key=lambda row: not row[0].startswith("unsloth"))  # Its start takes the longest.
     models.import_code_of({case.model for case in cases})
     without_compiler_pool()
     if harness.cases_among(["expansion"]):
         job = partial(_measure_expansion, harness.is_tiny)
         harness.run("expansion", job, **harness.tuned_in_full())
-    harness.run_in_turns(list(_preparations(harness, rows)))
-    harness.run_in_turns(list(_measurements(harness, rows)))
+    cache = harness.new_folder()
+    harness.run_in_turns(list(_preparations(harness, ours + peers, cache)))
+    for rows in (ours, peers):
+        harness.run_in_turns([_measurement(harness, *row, cache) for row in rows])
