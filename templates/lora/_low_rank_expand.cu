@@ -1,6 +1,6 @@
 // An adapter's product that writes a wide matrix: y = factor * s @ b.T + bias, or factor * s @ a.
 // With a seed, the product passes through that dropout mask. With ADDS, it is added to y. PIECES is
-// as in _low_rank_reduce.cu.
+// as in pieces.cuh.
 //
 // A warp keeps its columns of the small matrix in registers, and goes down the rows. It hands them
 // to the tensor cores in an order that leaves each lane with eight neighbours: one 16-byte store.

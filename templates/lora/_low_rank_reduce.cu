@@ -1,14 +1,12 @@
 // An adapter's products that read a wide matrix x, both in one read of it:
 //
-//   t = factor * x @ a.T, or x @ b       sums along the rows: S in the forward pass, and dS
+//   t = factor * x @ small.T                 sums along the rows: S in the forward pass, and dS
 //   da = factor * s.T @ x, or db = x.T @ s   sums down the columns
 //
-// With a seed, x is read through that dropout mask. Tensor cores take 16 bits, so with PIECES = 2 a
-// small operand is split into its rounded value and the rest, which keeps f32 adapters precise.
-// Blocks leave partial sums for a last launch: no atomics, so every run gives the same bits.
+// `small` comes from _low_rank_operands.cu. With a seed, x is read through that dropout mask. Blocks
+// leave partial sums for a last launch: no atomics, so every run gives the same bits.
 #pragma warpfit in      x[rows, COLS]: Elem
-#pragma warpfit in      a[RANK, COLS]: Small optional
-#pragma warpfit in      b[COLS, RANK]: Small optional
+#pragma warpfit in      small[LAYERS, RANK, COLS]: Elem strided optional
 #pragma warpfit out     t[rows, RANK]: Narrow strided optional
 #pragma warpfit in      s[rows, RANK]: Narrow strided optional
 #pragma warpfit out     da[RANK, COLS]: Small optional
@@ -21,8 +19,9 @@
 #pragma warpfit type    Small = f32, f16, bf16
 #pragma warpfit type    Narrow = f32, f16, bf16
 #pragma warpfit require SM > 0 "it needs tensor cores, or their emulation"
-#pragma warpfit require COLS > 0 && COLS % 8 == 0 && aligned(8, x) && RANK > 0 && RANK <= 64
-#pragma warpfit require HAS_A + HAS_B == HAS_T && HAS_DA + HAS_DB == HAS_S && PIECES >= 1 && PIECES <= 2
+#pragma warpfit require COLS > 0 && COLS % 8 == 0 && aligned(8, x, small) && RANK > 0 && RANK <= 64
+#pragma warpfit require HAS_SMALL == HAS_T && HAS_DA + HAS_DB == HAS_S
+#pragma warpfit require PIECES >= 1 && PIECES <= 2 && LAYERS == HAS_T * PIECES
 
 // A taller block leaves fewer partial sums down the columns.
 #pragma warpfit tune    WARPS = bucket(rows) < 1024 ? 4 : HAS_S ? 16 : 8, 8, 4
@@ -36,11 +35,8 @@
 
 #pragma warpfit let     bands = ceil_div(rows, 16 * WARPS)
 #pragma warpfit let     splits = clamp(BLOCKS * processors / max(bands, 1), 1, ceil_div(COLS, 2 * STEP))
-#pragma warpfit workspace rounded_small[HAS_T * PIECES, RANK, COLS]: Elem
 #pragma warpfit workspace along[HAS_T * splits, rows, RANK]: f32
 #pragma warpfit workspace down[HAS_S * bands, COLS, RANK]: f32
-#pragma warpfit launch  low_rank_round grid(ceil_div(RANK * COLS, 8 * 128)) block(128) when(HAS_T) \
-                        dependent
 #pragma warpfit launch  low_rank_partials grid(bands, splits) block(32 * WARPS) shared(BYTES) \
                         dependent
 #pragma warpfit launch  low_rank_totals grid(ceil_div((HAS_T * rows + HAS_S * COLS) * RANK, 256)) \
@@ -48,39 +44,13 @@
 
 #include "lib/strip.cuh"
 #include "lora/philox.cuh"
+#include "lora/pieces.cuh"
 
 constexpr int kRows = 16 * WARPS, kThreads = 32 * WARPS, kSteps = (COLS + STEP - 1) / STEP;
 
 using Tile = RowMajor<Elem, kRows, STEP>;
-using Columns = RowMajor<Elem, PADDED, STEP>;  // A step's part of a, or of b.T.
+using Columns = RowMajor<Elem, PADDED, STEP>;  // A step's part of `small`.
 using Rows = RowMajor<Elem, kRows, PADDED>;    // A band's part of s.
-
-// Calls `take(piece, rounded)` for pieces whose sum is the values.
-template <int N>
-__forceinline__ void split(Floats<N> values, auto take) {
-  WF_UNROLL
-  for (int piece = 0; piece < PIECES; ++piece) {
-    take(piece, narrow<Elem>(values));
-    values -= rounded<Elem>(values);
-  }
-}
-
-// Every band reads all of the small matrix, which so can come by asynchronous copies as x does.
-// Loads into registers would return behind those, and take the depth out of their pipeline.
-__global__ void low_rank_round(const Small* a, const Small* b, Elem* rounded_small) {
-  wait_for_previous_kernel();
-  admit_next_kernel();
-  const u32 i = blockIdx.x * 128 + threadIdx.x;
-  if (i >= RANK * COLS / 8) return;
-  const int rank = HAS_A ? i / (COLS / 8) : i % RANK, col = 8 * (HAS_A ? i % (COLS / 8) : i / RANK);
-  Floats<8> values;
-  WF_UNROLL
-  for (int j = 0; j < 8; ++j)
-    values[j] = HAS_A ? a[rank * COLS + col + j] : b[(col + j) * RANK + rank];
-  split(values, [&](int piece, const auto& pack) {
-    store_pack(rounded_small + (piece * RANK + rank) * COLS + col, pack);
-  });
-}
 
 // Calls `visit(i, row, col)` for this thread's share of a matrix, COUNT elements at a time.
 template <int HEIGHT, int WIDTH, int COUNT = 1>
@@ -110,9 +80,9 @@ __forceinline__ void sum_down(const Tile& tile, int left, int col, const Rows* s
   });
 }
 
-__global__ void low_rank_partials(const Elem* x, Elem* rounded_small, Strided<const Narrow, 2> s,
-                                  const i64* seed, u32 threshold, float* __restrict__ along,
-                                  float* __restrict__ down, i64 rows) {
+__global__ void low_rank_partials(const Elem* x, Strided<const Elem, 3> small,
+                                  Strided<const Narrow, 2> s, const i64* seed, u32 threshold,
+                                  float* __restrict__ along, float* __restrict__ down, i64 rows) {
   Tile* const tiles = dynamic_shared<Tile>();
   Columns* const columns = reinterpret_cast<Columns*>(tiles + STAGES);
   Rows* const band = reinterpret_cast<Rows*>(columns + STAGES * PIECES * HAS_T);
@@ -120,26 +90,23 @@ __global__ void low_rank_partials(const Elem* x, Elem* rounded_small, Strided<co
   const int begin = blockIdx.y * kSteps / gridDim.y, end = (blockIdx.y + 1) * kSteps / gridDim.y;
   const int warp = threadIdx.x / 32;
 
-  const auto fetch_wide = [&](int step) {
+  const auto fetch = [&](int step) {
     for_share<kRows, STEP, 8>([&](int, int row, int col) {
       const int own = step * STEP + col;
       if (step >= end) return;
       copy_async(element(tiles[step % STAGES], row, col), x + (top + row) * COLS + own,
                  top + row < rows && own < COLS);
     });
-  };
-  const auto fetch_small = [&](int step) {
     for_share<HAS_T * PIECES * PADDED, STEP, 8>([&](int, int row, int col) {
       const int piece = row / PADDED, rank = row % PADDED, own = step * STEP + col;
       if (step >= end) return;
       copy_async(element(columns[step % STAGES * PIECES + piece], rank, col),
-                 rounded_small + (piece * RANK + rank) * COLS + own, rank < RANK && own < COLS);
+                 small.row(piece, rank) + own, rank < RANK && own < COLS);
     });
     end_copy_group();
   };
 
-  // low_rank_round admits this kernel only when all but its own result is there.
-  if constexpr (!HAS_T) wait_for_previous_kernel();
+  wait_for_previous_kernel();
   const Dropout dropout{HAS_SEED ? *seed : 0, threshold};
   Floats<2> held[kRows * PADDED / 2 / kThreads];
   for_share<HAS_S * kRows, PADDED, 2>([&](int i, int row, int rank) {
@@ -148,11 +115,7 @@ __global__ void low_rank_partials(const Elem* x, Elem* rounded_small, Strided<co
       held[i][j] = top + row < rows && rank + j < RANK ? float(s.row(top + row)[rank + j]) : 0;
     }
   });
-  for (int step = begin; step < begin + STAGES - 1; ++step) {
-    fetch_wide(step);
-    if (HAS_T && step == begin) wait_for_previous_kernel();
-    fetch_small(step);
-  }
+  for (int step = begin; step < begin + STAGES - 1; ++step) fetch(step);
   for_share<HAS_S * kRows, PADDED, 2>([&](int i, int row, int rank) {
     split(held[i],
           [&](int piece, auto pair) { store_pack(element(band[piece], row, rank), pair); });
@@ -170,8 +133,7 @@ __global__ void low_rank_partials(const Elem* x, Elem* rounded_small, Strided<co
       });
     }
     __syncthreads();
-    fetch_wide(step + STAGES - 1);
-    fetch_small(step + STAGES - 1);
+    fetch(step + STAGES - 1);
 
     if constexpr (HAS_S) {
       for (int part = warp; part < STEP / 16 * (PADDED / 16); part += WARPS) {

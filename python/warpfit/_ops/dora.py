@@ -16,7 +16,7 @@ def adapted_norms(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     """
     with torch.no_grad(), without_autocast():
         a, b = a.float(), b.float()
-        across = lora.down(weight, a, lora.Adapter(a, b, None, None, scale, 0.0, torch.float32))
+        across = lora.down(weight, lora.Adapter(a, b, None, None, scale, 0.0, torch.float32))
         rest = torch.addmm(across, b, a.mm(a.t()), beta=2 * scale, alpha=scale**2).mul_(b).sum(1)
         base = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
         return rest.addcmul_(base, base).relu_().sqrt_()

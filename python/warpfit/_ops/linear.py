@@ -136,7 +136,7 @@ def save_projections(ctx: Any, projections: Projections, *first: Any, shadow: An
     ctx.save_for_backward(*first, *(None if type(x) is Weight4Bit else x for x in operands))
     ctx.set_materialize_grads(False)
     ctx.quantized = [x if type(x) is Weight4Bit else None for x in projections.weights]
-    ctx.settings = [each and each[4:] for each in projections.adapters]
+    ctx.settings = [each and each.settings for each in projections.adapters]
     ctx.padding, ctx.shadow = projections.padding, shadow
 
 

@@ -16,12 +16,14 @@ from warpfit._compat import cards
 from warpfit._core import ledger
 from warpfit._core.errors import Error
 from warpfit._core.runtime import builtin
+from warpfit._ops import contests
 from warpfit._ops.dropout import drop, threshold_for
 from warpfit._ops.routing import suit_kernels
 from warpfit._ops.spec import spec_of
 
 KERNEL_DEVICES = ("cuda",)  # They need tensor cores.
 _MOST_RANKS = 64  # Past this the products are bound by arithmetic, and cuBLAS is the better.
+_MOST_MEMBERS = 3  # that one launch rounds
 
 
 class Adapter(NamedTuple):
@@ -34,6 +36,14 @@ class Adapter(NamedTuple):
     scale: float
     rate: float
     dtype: torch.dtype  # that stock computes it in
+    # `project` may fill these in, for the forward pass alone.
+    scaled_b: Tensor | None = None
+    group_step: tuple[Tensor, Tensor] | None = None  # as `joined_step` returns it
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """Returns the fields that follow its first four, and that a backward pass needs."""
+        return self.scale, self.rate, self.dtype
 
     @property
     def boost(self) -> float:
@@ -42,6 +52,8 @@ class Adapter(NamedTuple):
 
 
 Adapters = Sequence[Adapter | None]  # with an entry for each of a node's projections
+# A group's dS, its A's if they have been rounded, and each B's gradient.
+_UpGradients = tuple[Tensor, Tensor | None, Sequence[Any]]
 
 
 class Share(NamedTuple):
@@ -62,21 +74,38 @@ def project(x: Tensor, adapters: Adapters) -> list[Adapter | None]:
     projected = list(adapters)
     for group in _groups(adapters):
         members = list(group.values())
-        whole = down(x, _joined([each.a for each in members], 0), members[0])
-        parts = whole.split_with_sizes([len(each.a) for each in members], 1)
-        for (place, adapter), s in zip(group.items(), parts, strict=True):
-            projected[place] = adapter._replace(s=s)
+        whole, diagonal = _down(x, members, contests.are_open(x) and is_a_step(members[0], x))
+        step, rank, out = None if diagonal is None else (whole, diagonal), 0, 0
+        for place, each in group.items():
+            ranks, outs = (
+                slice(rank, rank := rank + len(each.a)),
+                slice(out, out := out + len(each.b)),
+            )
+            own_b = None if diagonal is None else diagonal[outs, ranks]
+            projected[place] = each._replace(s=whole[:, ranks], scaled_b=own_b, group_step=step)
     return projected
 
 
-def down(x: Tensor, a: Tensor, like: Adapter) -> Tensor:
-    """Computes S, with the dropout and the precision of that adapter."""
-    if _suits_kernels(x, len(a), like):
-        s = x.new_empty(x.shape[0], a.shape[0], dtype=like.dtype)
-        tensors = x, a, None, s, None, None, None
-        if _launch("_low_rank_reduce", *tensors, like.boost, *_options(x, like, masks=True)):
-            return s
-    return _scaled(_dropped(x, like).to(like.dtype).mm(a.to(like.dtype).t()), like.boost)
+def down(x: Tensor, adapter: Adapter) -> Tensor:
+    """Computes its S."""
+    return _down(x, [adapter], False)[0]
+
+
+def _down(x: Tensor, members: list[Adapter], wants_step: bool) -> tuple[Tensor, Tensor | None]:
+    """Computes a group's S. The same launches may also give the right operand of its step."""
+    like, ranks = members[0], sum(each.a.shape[0] for each in members)
+    if _suits_kernels(x, ranks, like):
+        a = x.new_empty(_pieces(x, like), ranks, x.shape[1])
+        outs = sum(each.b.shape[0] for each in members)
+        diagonal = x.new_empty(outs, ranks) if wants_step and ranks % 8 == 0 else None
+        s = x.new_empty(x.shape[0], ranks, dtype=like.dtype)
+        settings = like.boost, *_options(x, like, masks=True)
+        if _round(members, x, a, None, diagonal) and _launch(
+            "_low_rank_reduce", x, a, s, None, None, None, *settings
+        ):
+            return s, diagonal
+    a = _joined([each.a for each in members], 0).to(like.dtype)
+    return _scaled(_dropped(x, like).to(like.dtype).mm(a.t()), like.boost), None
 
 
 def write_update(y: Tensor, adapter: Adapter, bias: Tensor | None) -> None:
@@ -96,10 +125,11 @@ def up_gradients(
     shares, db = [], list[Tensor | None]([None] * len(adapters))
     reached = [None if dy is None else each for each, dy in zip(adapters, grads, strict=True)]
     for group in _groups(reached):
-        ds, gradients = _up_gradients(group, grads, needs_b)
+        ds, a, gradients = _up_gradients(group, grads, needs_b)
         for place, gradient in zip(group, gradients, strict=True):
             db[place] = gradient
-        shares.append(Share(ds, _joined([each.a for each in group.values()], 0), group))
+        a = _joined([each.a for each in group.values()], 0) if a is None else a
+        shares.append(Share(ds, a, group))
     return shares, db
 
 
@@ -109,7 +139,7 @@ def a_gradients(x: Any, shares: Sequence[Share], needs_a: Sequence[bool]) -> lis
     for share in shares:
         if any(needs_a[place] for place in share.members):
             ranks = [len(each.a) for each in share.members.values()]
-            parts = _a_gradient(x, share.ds, share.a, share.like).split(ranks)
+            parts = _a_gradient(x, share.ds, share.like).split(ranks)
             for place, part in zip(share.members, parts, strict=True):
                 found[place] = part
     return found
@@ -137,13 +167,17 @@ def is_a_step(adapter: Adapter, x: Tensor) -> bool:
 
 def scaled_b(adapter: Adapter) -> Tensor:
     """Returns the right operand of that step."""
+    if adapter.scaled_b is not None:
+        return adapter.scaled_b
     return torch.mul(adapter.b, adapter.scale, out=torch.empty_like(adapter.b, dtype=adapter.dtype))
 
 
 def joined_step(adapters: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """Returns the operands of one step for the adapters of neighbouring columns."""
-    s = _joined([each.s for each in adapters], 1)
-    return s, torch.block_diag(*map(scaled_b, adapters))
+    """Returns the operands of one step for all of a node's adapters, side by side."""
+    step: tuple[Tensor, Tensor] | None = adapters[0].group_step
+    if step is not None and step is adapters[-1].group_step:
+        return step
+    return _joined([each.s for each in adapters], 1), torch.block_diag(*map(scaled_b, adapters))
 
 
 def step_of(shares: Sequence[Share], dx: Tensor) -> tuple[Tensor, ...]:
@@ -164,25 +198,31 @@ def share_of(ds: Tensor, a: Tensor) -> Share:
 
 def _up_gradients(
     group: dict[int, Adapter], grads: Sequence[Any], needs_b: Sequence[bool]
-) -> tuple[Tensor, Sequence[Any]]:
-    """Returns the gradients of the group's S and of each B. The kernel reads a dy only once."""
+) -> _UpGradients:
     calls = [(grads[place].contiguous(), each, needs_b[place]) for place, each in group.items()]
-    ranks = [each.a.shape[0] for each in group.values()]
-    if all(_suits_kernels(dy, each.a.shape[0], each) for dy, each, _ in calls):
-        ds = calls[0][1].s.new_empty(rows := calls[0][0].shape[0], sum(ranks))
-        db = [each.b.new_empty(each.b.shape) if needs else None for _, each, needs in calls]
-        parts = zip(calls, ds.split_with_sizes(ranks, 1), db, strict=True)
-        if all(
-            _launch(
-                "_low_rank_reduce",
-                *(dy, None, each.b, own_ds, each.s[:rows] if needs else None, None, own_db),
-                *(each.scale, *_options(dy, each)),
-            )
-            for (dy, each, needs), own_ds, own_db in parts
-        ):
-            return ds, db
+    fits = all(_suits_kernels(dy, each.a.shape[0], each) for dy, each, _ in calls)
+    if fits and (found := _up_kernels(calls)) is not None:
+        return found
     ds_parts, db_parts = zip(*(_up_products(*call) for call in calls), strict=True)
-    return _joined(list(ds_parts), 1), db_parts
+    return _joined(list(ds_parts), 1), None, db_parts
+
+
+def _up_kernels(calls: list[tuple[Tensor, Adapter, bool]]) -> _UpGradients | None:
+    """Computes them with one read of each dy, unless a kernel fails."""
+    (first, like, _), members = calls[0], [each for _, each, _ in calls]
+    outs, ranks = zip(*(each.b.shape for each in members), strict=True)
+    rows, width, pieces = first.shape[0], like.a.shape[1], _pieces(first, like)
+    a = first.new_empty(1, sum(ranks), width) if pieces == 1 and width % 8 == 0 else None
+    if not _round(members, first, a, b := first.new_empty(pieces, max(ranks), sum(outs)), None):
+        return None
+    ds, db = like.s.new_empty(rows, sum(ranks)), []
+    parts = zip(calls, b.split_with_sizes(outs, 2), ds.split_with_sizes(ranks, 1), strict=True)
+    for (dy, each, needs), own_b, own_ds in parts:
+        db.append(each.b.new_empty(each.b.shape) if needs else None)
+        tensors = dy, own_b[:, : each.a.shape[0]], own_ds, each.s[:rows] if needs else None
+        if not _launch("_low_rank_reduce", *tensors, None, db[-1], each.scale, pieces):
+            return None
+    return ds, None if a is None else a[0], db
 
 
 def _up_products(dy: Tensor, adapter: Adapter, needs_b: bool) -> tuple[Tensor, Any]:
@@ -191,25 +231,34 @@ def _up_products(dy: Tensor, adapter: Adapter, needs_b: bool) -> tuple[Tensor, A
     return _scaled(dy.mm(b.to(adapter.dtype)), adapter.scale), db
 
 
-def _a_gradient(x: Tensor, ds: Tensor, a: Tensor, like: Adapter) -> Tensor:
-    if _suits_kernels(x, len(a), like) and suit_kernels([ds]):
-        da = a.new_empty(a.shape)
-        tensors = x, None, None, None, ds, da, None
+def _a_gradient(x: Tensor, ds: Tensor, like: Adapter) -> Tensor:
+    if _suits_kernels(x, ds.shape[1], like) and suit_kernels([ds]):
+        da = like.a.new_empty(ds.shape[1], x.shape[1])
+        tensors = x, None, None, ds, da, None
         if _launch("_low_rank_reduce", *tensors, like.boost, *_options(x, like, masks=True)):
             return da
     da = ds.t().mm(_dropped(x, like).to(like.dtype))
-    return _scaled(da.to(a.dtype), like.boost)
+    return _scaled(da.to(like.a.dtype), like.boost)
+
+
+def _round(members: list[Adapter], wide: Tensor, *results: Tensor | None) -> bool:
+    """Fills the small operands of the group's products with a matrix like `wide`."""
+    matrices = [x for each in members for x in each[:2]]
+    absent = [None] * (2 * _MOST_MEMBERS - len(matrices))
+    pieces, scales = _pieces(wide, members[0]), (each.scale for each in members)
+    return _launch("_low_rank_operands", *matrices, *absent, pieces, *results, *scales)
 
 
 def _groups(adapters: Adapters) -> list[dict[int, Adapter]]:
     """Joins those that one product serves, by their places. Each dropout has its own mask."""
     present = {place: each for place, each in enumerate(adapters) if each is not None}
-    kinds = {(each.dtype, each.a.dtype) for each in present.values()}
+    kinds = {(each.dtype, each.a.dtype, each.b.dtype) for each in present.values()}
     has_dropout = any(each.seed is not None for each in present.values())
     ranks = [len(each.a) for each in present.values()]
     outgrows_kernels = max(ranks, default=0) <= _MOST_RANKS < sum(ranks)
     if len(kinds) == 1 and not (has_dropout or outgrows_kernels):
-        return [present]
+        members = list(present.items())
+        return [dict(members[i : i + _MOST_MEMBERS]) for i in range(0, len(members), _MOST_MEMBERS)]
     return [{place: each} for place, each in present.items()]
 
 
@@ -236,8 +285,12 @@ def _suits_kernels(wide: Tensor, rank: int, like: Adapter) -> bool:
 
 def _options(wide: Tensor, like: Adapter, *, masks: bool = False) -> tuple[Any, ...]:
     """Returns the last arguments of either kernel: the pieces, the seed and the threshold."""
-    pieces = 1 if like.dtype is wide.dtype else 2
+    pieces = _pieces(wide, like)
     return (pieces, like.seed, threshold_for(like.rate)) if masks else (pieces,)
+
+
+def _pieces(wide: Tensor, like: Adapter) -> int:
+    return 1 if like.dtype is wide.dtype else 2
 
 
 def _launch(name: str, *args: Any) -> bool:

@@ -95,6 +95,7 @@ def test_a_layers_adapters_take_so_many_kernels(autocast, rate, device, kernels)
     inputs = 7 if rate else 4
     assert kernels.count("_low_rank_reduce") == 7 + 2 * inputs
     assert kernels.count("_low_rank_expand") == 7 + inputs
+    assert kernels.count("_low_rank_operands") == 2 * inputs
 
 
 def test_f32_adapters_get_gradients_finer_than_their_16_bit_inputs(device, kernels):

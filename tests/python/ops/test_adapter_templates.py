@@ -39,17 +39,38 @@ def assert_within(ours, exact, bound):
     assert (ours.double() - exact).abs().max() <= 8 * bound * exact.abs().max()
 
 
+def in_pieces(x, like, pieces):
+    return torch.stack([x.to(like), (x - x.to(like)).to(like)][:pieces])
+
+
+@pytest.mark.parametrize(("ranks", "pieces"), [((8,), 1), ((16, 8), 1), ((5, 16, 3), 2)])
+def test_a_groups_operands_are_rounded_and_laid_out(ranks, pieces, device):
+    like, scales = torch.empty(0, dtype=BF16, device=device), (2.0, 0.3, -1.5)[: len(ranks)]
+    a = [random(rank, 136, like=like.float()) for rank in ranks]
+    b = [
+        random(out, rank, like=like.float()) for out, rank in zip((72, 8, 24), ranks, strict=False)
+    ]
+    sides = [torch.nn.functional.pad(x, (0, max(ranks) - x.shape[1])).T for x in b]
+    expected = [in_pieces(x, like, pieces) for x in (torch.cat(a), torch.cat(sides, 1))]
+    expected.append(torch.block_diag(*map(torch.mul, b, scales)).to(like))
+    found = [like.new_full(x.shape, torch.nan) for x in expected]
+    matrices = [*itertools.chain(*zip(a, b, strict=True)), *[None] * 4][:6]
+    runtime.builtin("_low_rank_operands")(*matrices, pieces, *found, *scales)
+    assert all(map(torch.equal, found, expected))
+
+
 def reduce(like, rows, cols, rank, *, of, pieces=1, masked=False, small=F32, narrow=F32):
     x = random(rows, cols, like=like)
     seed = torch.tensor([-(3**39)], device=like.device) if masked else None
     matrix = random(rank, cols, like=like.to(small))
     s = random(rows, rank + 3, like=like.to(narrow))[:, 3:]
     t, d = s.new_empty(rows, rank + 1)[:, 1:], torch.empty_like(matrix)
-    b, db = matrix.T.contiguous(), torch.empty_like(d.T.contiguous())
+    db, parts = torch.empty_like(d.T.contiguous()), like.new_empty(pieces, rank + 1, cols + 8)
+    parts = parts[:, 1:, 8:].copy_(in_pieces(matrix, like, pieces))
     tensors = {
-        "a": (matrix, None, t, None, None, None),
-        "da": (None, None, None, s, d, None),
-        "b": (None, b, t, s, None, db),
+        "a": (parts, t, None, None, None),
+        "da": (None, None, s, d, None),
+        "b": (parts, t, s, None, db),
     }[of]
     runtime.builtin("_low_rank_reduce")(x, *tensors, 0.5, pieces, seed, THRESHOLD)
     exact, unit = 0.5 * dropped(x.double(), seed), torch.finfo(like.dtype).eps ** pieces / 2
