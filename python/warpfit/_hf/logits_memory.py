@@ -41,7 +41,7 @@ def chunk_rows(rows: int, weight: Tensor, head: nn.Module) -> int | None:
 def _are_chunks_free(rows: int, weight: Tensor, head: nn.Module) -> bool:
     """Tells whether chunks save more than the weight's copy takes, and add to no gradient."""
     return (
-        rows > weight.shape[1]
+        2 * rows > weight.shape[1] + 2 * _ROWS_MULTIPLE  # Whole logits have a gradient beside them.
         and torch.is_grad_enabled()
         and not weight.requires_grad
         and weight.dtype is not torch.float16  # Its gradient makes the logits a second time.
