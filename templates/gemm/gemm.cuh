@@ -1,4 +1,4 @@
-// A persistent, warp-specialised GEMM for Hopper. space.cuh declares its constants.
+// A persistent, warp-specialised GEMM for Hopper. tiles.cuh declares its constants.
 //
 // One thread feeds a ring of stages by TMA, and two warpgroups multiply, each SLABS times 64 rows.
 // They share a tile, or with PINGPONG take tiles in turn, so that one's epilogue runs beside the

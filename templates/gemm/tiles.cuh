@@ -1,4 +1,4 @@
-// The configurations and the launch that all the GEMMs share.
+// The configurations that all the GEMMs share.
 //
 // A template first declares `rows` and `cols` of its results, the tunables PINGPONG, TILE_M and
 // TILE_N, and of its epilogue how many PARTS of the tile's columns make one result, and through how
@@ -31,6 +31,5 @@
 
 #pragma warpfit let     down = ceil_div(rows, TILE_M * B_SHARERS)
 #pragma warpfit let     across = ceil_div(cols, TILE_COLS * A_SHARERS)
-#pragma warpfit launch  grid(min(down * across, processors / CLUSTER) * CLUSTER) block(384) \
-                        cluster(CLUSTER) shared(SHARED_BYTES) occupancy(1) dependent
+#pragma warpfit let     blocks = min(down * across, processors / CLUSTER) * CLUSTER
 // clang-format on

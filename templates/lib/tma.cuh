@@ -5,10 +5,7 @@
 #pragma once
 
 #include "lib/barriers.cuh"
-
-// What a `tma` line declares. Take it by reference. SWIZZLE is a row's bytes, or 0 for none.
-template <typename T, int SWIZZLE, int... BOX>
-struct TensorMap;
+#include "lib/tensor_map.cuh"
 
 #if !WF_SM
 extern "C" {

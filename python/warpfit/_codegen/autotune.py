@@ -19,6 +19,7 @@ from warpfit._compat.capture import capturing
 from warpfit._core import ledger, runtime
 from warpfit._core.errors import Error
 from warpfit._ir import running
+from warpfit._ops.contests import SUSTAINED_MS
 
 # The devices on which there is a library worth timing. Elsewhere small products take the template.
 TIMED_DEVICE_TYPES = ("cuda",)
@@ -94,7 +95,7 @@ class Match:
                 _shaped(memory[buffer], buffer).copy_(result)
 
         by_library = loaded(self.by_library)
-        values = *(memory[each] for each in self._source.buffers), *self._source.traced_numbers
+        values = _values(self._source, memory.__getitem__)
         with runtime.untuned():
             return self._source.open().contest(
                 values,
@@ -103,7 +104,14 @@ class Match:
                 run_library=by_library,
                 check_library=check_library,
                 counts_host_time=self._is_alone,
+                sustained_ms=SUSTAINED_MS if self._source.matrices else 0,
             )
+
+
+def _values(source: Source, flat: Callable[[Buffer], Tensor]) -> tuple[Any, ...]:
+    """Returns a call's arguments at the traced sizes, from each buffer's memory."""
+    matrices = (flat(buffer).as_strided(*layout) for buffer, *layout in source.matrices)
+    return *map(flat, source.buffers), *source.traced_numbers, *matrices
 
 
 def _shaped(flat: Tensor, buffer: Buffer) -> Tensor:
@@ -121,13 +129,10 @@ def scratch_runs(launches: Sequence[Launch], device: torch.device) -> list[Calla
         return torch.zeros(largest, dtype=torch.uint8, device=device)
 
     def run(launch: Launch) -> None:
-        source = launch.source
-        args: list[Any] = [
-            (written if each in launch.writes else read)[: each.bytes].view(each.dtype)
-            for each in source.buffers
-        ]
-        args += source.traced_numbers
-        source.open()(*args)
+        def flat(each: Buffer) -> Tensor:
+            return (written if each in launch.writes else read)[: each.bytes].view(each.dtype)
+
+        launch.source.open()(*_values(launch.source, flat))
 
     read = block(buffer for each in distinct for buffer in each.reads)
     written = block(buffer for each in distinct for buffer in each.writes)

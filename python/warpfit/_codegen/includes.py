@@ -9,8 +9,10 @@ import hashlib
 import re
 from pathlib import Path
 
-_HEADERS = Path(__file__).with_name("headers")  # In a checkout, a link to templates/lib/fused.
-_INCLUDE = re.compile(r'^#include "(\w+)\.cuh"\n', re.MULTILINE)
+_HEADERS = Path(__file__).with_name("headers")  # In a checkout, a link to templates/.
+_NEIGHBOUR = re.compile(r'^#include "(\w+)\.cuh"\n', re.MULTILINE)
+# One of the written templates' headers stays in its place, which may be inside a namespace.
+_WRITTEN = re.compile(r'^#include "(\w+/\w+\.cuh)"\n', re.MULTILINE)
 
 
 def digest(text: str) -> str:
@@ -26,7 +28,14 @@ def header(topic: str) -> tuple[str, str]:
 
 
 def _joined(topic: str, seen: set[str]) -> str:
-    seen.add(topic)
-    text = (_HEADERS / f"{topic}.cuh").read_text(encoding="utf-8")
-    included = (_joined(each, seen) for each in _INCLUDE.findall(text) if each not in seen)
-    return "".join(f"{each}\n" for each in included) + _INCLUDE.sub("", text)
+    text = _expanded(f"lib/fused/{topic}.cuh", seen)
+    included = (_joined(each, seen) for each in _NEIGHBOUR.findall(text))
+    return "".join(f"{each}\n" for each in included if each) + _NEIGHBOUR.sub("", text)
+
+
+def _expanded(name: str, seen: set[str]) -> str:
+    if name in seen:
+        return ""
+    seen.add(name)
+    text = (_HEADERS / name).read_text(encoding="utf-8")
+    return _WRITTEN.sub(lambda found: _expanded(found[1], seen), text)

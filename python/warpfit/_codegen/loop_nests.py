@@ -36,6 +36,7 @@ class Product(NamedTuple):
     element: Callable[[Scalar, Position], Scalar]  # of the result, from what is handed over
     write: Callable[["LoopNest"], Any]  # makes the Source that has this nest as its epilogue
     work: int  # multiplications
+    needs_epilogue: bool = False  # to have a chance against the library
 
 
 class LoopNest:

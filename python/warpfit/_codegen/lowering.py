@@ -18,7 +18,7 @@ from warpfit._codegen.rules.table import CHECKED, SELECTIVE, VIEWS, Result, rule
 from warpfit._codegen.scalars import C_TYPES
 from warpfit._codegen.sizes import Shape, dense_strides
 from warpfit._codegen.tensors import CHECKS, Alias, Buffer, Reference, Tensor, Unsupported
-from warpfit._compat import pytree
+from warpfit._compat import cards, pytree
 from warpfit._compat.schemas import is_mutable
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core.errors import Declined
@@ -249,7 +249,7 @@ class Lowering:
     def _matmul(self, node: Node, target: Any, *operands: Node) -> Tensor:
         result, args = self._in_memory(node.meta["val"]), self._operands(operands)
         *bias, a, b = args
-        product = products.matmul(result, a, b, *bias)
+        product = products.matmul(result, cards.of(self.device), a, b, *bias)
         self.calls.append(Call(target, args, {}, result.buffer, product=product))
         return result
 

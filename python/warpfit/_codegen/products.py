@@ -16,6 +16,7 @@ from warpfit._codegen.scalars import C_TYPES, Scalar
 from warpfit._codegen.sizes import Shape, divides, hint, product, unknowns_in
 from warpfit._codegen.sources import Draft, Source
 from warpfit._codegen.tensors import Reference, Tensor, broadcast_position, load
+from warpfit._compat.cards import Card
 from warpfit._ir.running import allows_tf32
 
 # Up to here a product takes about as long as the library's host code does.
@@ -24,6 +25,8 @@ SMALL_WORK = 2**27
 _MOST_PLAIN_WORK = 2**23
 # Past here a search takes many seconds, and the largest tile on tensor cores wins it.
 _MOST_TUNED_WORK = 2**34
+# From here on a product gives nearly every multiprocessor of Hopper a tile.
+_FEWEST_HOPPER_RESULTS = 100 * 128 * 128
 # To keep a large GPU busy.
 _FEWEST_TILES, _FEWEST_STRIPS = 120, 2**16
 # Past these, a convolution is better off on tensor cores. Transposed ones waste much of those.
@@ -35,12 +38,16 @@ _SHARED_BYTES_BEFORE_80, _SHARED_BYTES = 64 * 1024, 99 * 1024
 
 
 def _start(
-    nest: LoopNest, name: str, operands: Sequence[Reference], counters: Sequence[str]
+    nest: LoopNest,
+    name: str,
+    operands: Sequence[Reference],
+    counters: Sequence[str],
+    most_lanes: int = 4,
 ) -> Draft:
     """Starts a draft whose axes have the names that the epilogue's parameters will have."""
     axes = [next(iter(index.axes), Axis(1)) for index in nest.position]
     order = LoopOrder(nest, axes[-1])
-    order.lanes = min(order.lanes, 4)
+    order.lanes = min(order.lanes, most_lanes)
     draft = Draft(nest, order, name, [each.buffer for each in operands])
     draft.code.axes = dict(zip(axes, counters, strict=True))
     draft.tune("VEC", [draft.widest_lanes()])
@@ -66,20 +73,9 @@ def _pointer(draft: Draft, operand: Reference) -> str:
 
 
 def matmul(
-    result: Tensor, a: Reference, b: Reference, bias: Reference | None = None
+    result: Tensor, card: Card, a: Reference, b: Reference, bias: Reference | None = None
 ) -> Product | None:
-    """Offers the tiled template, unless the library is sure to win."""
-    terms, outputs = hint(a.shape[-1]), hint(result.numel)
-    # Which side wins depends on the sizes, and a wrong choice can cost a factor of ten.
-    if unknowns_in(result.numel * a.shape[-1]):
-        return None
-    is_exact = result.dtype == torch.float32 and not allows_tf32("matmul")
-    # The library has instructions for 16 bits and TF32 that are twice as fast as the template's,
-    # and splits a long sum over blocks where there are few results.
-    if outputs * terms > SMALL_WORK and not is_exact:
-        return None
-    if terms > 1024 and (outputs < 2**16 or min(map(hint, result.shape[-2:])) < 16):
-        return None
+    """Offers a template, unless the library is sure to win."""
 
     def element(sums: Scalar, at: Position) -> Scalar:
         if bias is None:
@@ -87,8 +83,51 @@ def matmul(
         position = broadcast_position(bias, at)
         return sums + load(bias.buffer, address(position, bias.strides) + bias.offset)
 
+    terms, outputs = hint(a.shape[-1]), hint(result.numel)
+    # Which side wins depends on the sizes, and a wrong choice can cost a factor of ten.
+    if unknowns_in(result.numel * a.shape[-1]):
+        return None
+    is_exact = result.dtype == torch.float32 and not allows_tf32("matmul")
+    # The library has instructions for 16 bits and TF32 that are twice as fast as the tiled
+    # template's, and splits a long sum over blocks where there are few results.
+    if outputs * terms > SMALL_WORK and not is_exact:
+        is_large = card.has_wgmma and outputs >= _FEWEST_HOPPER_RESULTS
+        if not (is_large and _suits_tma(a) and _suits_tma(b)):
+            return None
+        write = partial(_write_hopper_matmul, a=a, b=b)
+        return Product(result, element, write, outputs * terms, needs_epilogue=True)
+    if terms > 1024 and (outputs < 2**16 or min(map(hint, result.shape[-2:])) < 16):
+        return None
     write = partial(_write_matmul, a=a, b=b, is_exact=is_exact)
     return Product(result, element, write, outputs * terms)
+
+
+def _suits_tma(x: Reference) -> bool:
+    """Tells whether it is a 16-bit matrix whose rows, or columns, start every 16 bytes."""
+    numbers = *x.shape, *x.strides, x.offset
+    if len(x.shape) != 2 or x.buffer.dtype.itemsize != 2 or any(map(unknowns_in, numbers)):
+        return False
+    (_, width), (pitch, step) = _as_stored(x)[1:3]
+    return step == 1 and hint(pitch) >= hint(width) and divides(8, pitch, x.offset)
+
+
+def _as_stored(x: Reference) -> Reference:
+    """Returns the matrix, or its transpose if the columns are what lies together."""
+    return x if x.strides[1] == 1 else x._replace(shape=x.shape[::-1], strides=x.strides[::-1])
+
+
+def _write_hopper_matmul(nest: LoopNest, a: Reference, b: Reference) -> Source:
+    counters = ["row", "column"]
+    draft = _start(nest, "matmul", (), counters, most_lanes=8)
+    for name, operand, is_k_major in ("a", a, a.strides[1] == 1), ("b", b, b.strides[1] != 1):
+        draft.matrices.append(stored := _as_stored(operand))
+        draft.declare("in", f"{name}[{stored.shape[0]}, {stored.shape[1]}]: Elem strided")
+        draft.declare("let", f"{name.upper()}_IS_K_MAJOR = {int(is_k_major)}")
+    for name, size in zip(("ROWS", "TERMS", "COLS"), (*a.shape, b.shape[1]), strict=True):
+        draft.declare("let", f"{name} = {size}")
+    draft.own_parameters += ["const auto& a_map", "const auto& b_map", "i64 down", "i64 across"]
+    opening = "hopper::multiply(a_map, b_map, down, across,"
+    return _finish(draft, "hopper_matmul", opening, counters)
 
 
 def _write_matmul(nest: LoopNest, a: Reference, b: Reference, is_exact: bool) -> Source:

@@ -210,5 +210,6 @@ def _with_contests(
                 nest.keep(reader.writes)
                 replacements |= {call: None, reader: Contest(nest, call, reader)}
                 continue
-        replacements[call] = Contest(LoopNest([call.product.result], call.product), call, None)
+        if not call.product.needs_epilogue:
+            replacements[call] = Contest(LoopNest([call.product.result], call.product), call, None)
     return [step for each in order if (step := replacements.get(each, each)) is not None]

@@ -27,7 +27,8 @@ class Launch(NamedTuple):
 
     @property
     def reads(self) -> set[Buffer]:
-        return set(self.source.buffers) - set(self.writes)
+        viewed = (each.buffer for each in self.source.matrices)
+        return {*self.source.buffers, *viewed} - set(self.writes)
 
 
 class Script(Emitter):
@@ -134,7 +135,7 @@ class Script(Emitter):
         args += source.lengths
         if extents := ", ".join(map(sizes.text, source.extents)):
             args.append(Code(f"max({extents}, 0) >= {MOST_NARROW_INDEX}"))
-        yield Step(Code(source.stem), args)
+        yield Step(Code(source.stem), [*args, *source.matrices])
 
     def _laid_out(self, buffers: Iterable[Buffer]) -> Iterator[Step]:
         addressed = (each for each in buffers if each in self._addressed and each.shape)

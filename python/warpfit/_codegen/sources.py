@@ -13,7 +13,7 @@ from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import C_TYPES
 from warpfit._codegen.sizes import Size, Unknown, unknowns_in
 from warpfit._codegen.statements import Statements
-from warpfit._codegen.tensors import CHECKS, Buffer
+from warpfit._codegen.tensors import CHECKS, Buffer, Reference
 from warpfit._core import runtime
 
 _WIDTH = 100
@@ -25,7 +25,10 @@ MOST_NARROW_INDEX = 2**30
 
 @dataclass(frozen=True)
 class Source:
-    """Is a template. A call passes `buffers`, `lengths`, and whether `extents` need 64 bits."""
+    """Is a template.
+
+    A call passes `buffers`, `lengths`, whether `extents` need 64 bits, and then `matrices`.
+    """
 
     name: str
     text: str
@@ -34,6 +37,7 @@ class Source:
     buffers: tuple[Buffer, ...]
     lengths: tuple[Unknown, ...]
     extents: tuple[Size, ...]
+    matrices: tuple[Reference, ...] = ()  # of fixed sizes, which TMA reads
 
     @property
     def stem(self) -> str:
@@ -81,6 +85,8 @@ class Draft:
         words = (re.sub(r"^native_|_with_indices|_legit.*|_data$", "", op) for op in self.ops[:4])
         self.name = "_".join(["fused", *words])[:56].rstrip("_")
         self.workspaces: list[str] = []
+        self.matrices: list[Reference] = []
+        self.own_parameters: list[str] = []  # that its header declares
         self._rows: list[tuple[str, str]] = []
 
     def declare(self, keyword: str, text: str) -> None:
@@ -120,7 +126,8 @@ class Draft:
             *self._functions(in_order, stages),
         ]
         text = "\n".join(lines) + "\n"
-        return Source(self.name, text, header, self.ops, tuple(self.names), in_order, varying)
+        passed = tuple(self.names), in_order, varying, tuple(self.matrices)
+        return Source(self.name, text, header, self.ops, *passed)
 
     def _extents(self) -> list[Size]:
         """No index is more than twice the largest of these."""
@@ -169,7 +176,7 @@ class Draft:
             for buffer, name in self.names.items()
         ]
         parameters += [f"i32* {name}" for name in self.workspaces]
-        parameters += [f"Index {each.name}" for each in lengths]
+        parameters += [f"Index {each.name}" for each in lengths] + self.own_parameters
         if stages == 1:
             return [
                 *_wrapped(f"__global__ void {self.name}(", parameters, ") {"),

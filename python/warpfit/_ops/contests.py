@@ -28,7 +28,7 @@ DEVICE_TYPES = ("cuda",)
 # Below this much work in a call, either kernel is done before the host has launched the next.
 FEWEST_FLOPS = 2e10
 _SECONDS_APART = 40  # A contest takes about two, most of them in the compiler.
-_SUSTAINED_MS = 20
+SUSTAINED_MS = 20
 _NICENESS = 10
 _CACHE_SECONDS = 0.1  # Within this a compiler has found its kernels in the cache.
 
@@ -245,7 +245,7 @@ def _hold(kind: Kind, standing: _Standing) -> None:
                 run_library=match.run_library,
                 check_library=match.check_library,
                 counts_host_time=False,
-                sustained_ms=_SUSTAINED_MS,
+                sustained_ms=SUSTAINED_MS,
             )
     except torch.OutOfMemoryError:
         standing.flops = 0

@@ -2,7 +2,6 @@
 // every lane, so that a generated kernel reads like the formula that it came from.
 #pragma once
 
-// These headers include no other of lib/, which a later release may change.
 template <typename A, typename B>
 constexpr bool kSame = false;
 template <typename T>

@@ -13,6 +13,7 @@ from warpfit import _native
 from warpfit._codegen import autotune, products, sources
 from warpfit._codegen.calls import Call
 from warpfit._codegen.scripts import Script
+from warpfit._compat import cards
 from warpfit._core import runtime
 
 
@@ -121,6 +122,72 @@ def test_products_of_halves_with_gradients(device):
     x = torch.randn(5, 3, 6, 6, device=device, dtype=torch.bfloat16)
     programs = check(model.to(x), x, backward=True)
     assert programs.calls == ["aten.convolution_backward"]
+
+
+class TestOnHopper:
+    @pytest.fixture
+    def card(self, hopper, monkeypatch):
+        """Its device, where any product of 16 bits is large, and its template wins."""
+        monkeypatch.setattr(cards, "of", lambda _: cards.of_capability((9, 0)))
+        monkeypatch.setattr(products, "SMALL_WORK", 0)
+        monkeypatch.setattr(products, "_FEWEST_HOPPER_RESULTS", 0)
+        return hopper
+
+    @staticmethod
+    def on_the_main_loop(programs):
+        return sum("hopper::multiply" in each.source.text for each in programs.launches)
+
+    @pytest.mark.parametrize(
+        ("transposed", "dtype"),
+        [("", torch.bfloat16), ("b", torch.bfloat16), ("a", torch.float16), ("ab", torch.bfloat16)],
+    )
+    def test_operands_of_any_layout_reach_a_generated_epilogue(self, transposed, dtype, card):
+        def function(a, b, bias, gate):
+            a, b = a[8:, 16:], b[:, :-8]
+            y = torch.addmm(bias, *(x.t() if n in transposed else x for n, x in (("a", a), ("b", b))))
+            return F.gelu(y) * gate, y.float() + 1
+
+        rows, terms, columns = 136, 72, 168
+        a = (terms + 8, rows + 16) if "a" in transposed else (rows + 8, terms + 16)
+        b = (columns, terms + 8) if "b" in transposed else (terms, columns + 8)
+        inputs = (torch.randn(x).to(card, dtype) for x in (a, b, (columns,), (rows, 1)))
+        with on_gpu_configurations(arch="sm_90"):
+            programs = check(function, *inputs)
+        assert (self.on_the_main_loop(programs), len(programs.launches)) == (1, 1)
+        assert programs.calls == []
+
+    @pytest.mark.parametrize(("rows", "columns"), [(264, 168), (256, 128)])
+    def test_every_configuration(self, rows, columns, card):
+        x = torch.randn(rows, 72).to(card, torch.bfloat16)
+        with on_gpu_configurations(every=True, arch="sm_90") as ran:
+            check(Then(nn.Linear(72, columns)).to(x), x)
+        assert len(ran) > 8
+
+    def test_an_odd_width_and_a_backward_pass(self, card):
+        model = nn.Sequential(nn.Linear(24, 40), nn.SiLU(), nn.Linear(40, 8), nn.Tanh())
+        model.append(Then(nn.Linear(8, 13)))
+        x = torch.randn(2, 9, 24).to(card, torch.bfloat16)
+        with on_gpu_configurations():
+            assert self.on_the_main_loop(check(model.to(x), x)) == 3
+            assert self.on_the_main_loop(check(model, x, backward=True))
+
+    def test_the_library_keeps_a_bare_product_and_rows_that_tma_cannot_read(self, card):
+        x, odd = (torch.randn(16, width).to(card, torch.bfloat16) for width in (16, 12))
+        with on_gpu_configurations():
+            programs = check(lambda x, odd: (x @ x, (odd @ odd.t()).tanh()), x, odd)
+        assert programs.calls == ["aten.mm"] * 2
+
+    def test_it_has_a_contest_with_the_library(self, card, tmp_path, monkeypatch):
+        monkeypatch.setenv("WARPFIT_MODE", "tune")
+        monkeypatch.setattr(autotune, "TIMED_DEVICE_TYPES", (card.type,))
+        monkeypatch.setattr(autotune, "SUSTAINED_MS", 1)
+        monkeypatch.setattr("warpfit._ir.running.COMPILED_AHEAD", (card.type,))
+        x = torch.randn(16, 24).to(card, torch.bfloat16)
+        with runtime.replaced_by(runtime.create(tmp_path, mode=1, emulate=True)), runtime.untuned():
+            programs = check(Then(nn.Linear(24, 8)).to(x), x)
+        records = _native.inspect_cache(os.fsencode(tmp_path))
+        verdicts = [each["data"] for each in records if each["kind"] == "verdict"]
+        assert verdicts == [b"library" if programs.calls else b"template"]
 
 
 def test_wide_convolutions_are_fed_channels_last(device, monkeypatch):

@@ -168,7 +168,7 @@ class TestContests:
 
         monkeypatch.setenv("WARPFIT_MODE", "tune")
         monkeypatch.setattr(contests, "_hold", noting)
-        monkeypatch.setattr(contests, "_SUSTAINED_MS", 1)
+        monkeypatch.setattr(contests, "SUSTAINED_MS", 1)
         # An emulated search would take minutes.
         monkeypatch.setattr(runtime, "tuned_at_once", runtime.untuned)
         with runtime.replaced_by(own), runtime.untuned():

@@ -1,0 +1,9 @@
+// The configurations and the launch of the written GEMMs.
+#pragma once
+
+#include "gemm/tiles.cuh"
+
+// clang-format off
+#pragma warpfit launch  grid(blocks) block(384) cluster(CLUSTER) shared(SHARED_BYTES) occupancy(1) \
+                        dependent
+// clang-format on
