@@ -4,8 +4,12 @@ import torch
 from torch import Tensor
 
 from warpfit._compat.modes import without_autocast
+from warpfit._core import ledger
+from warpfit._core.errors import Error
+from warpfit._core.runtime import builtin
 from warpfit._ops import lora
 from warpfit._ops.layout import dense_like, widened
+from warpfit._ops.routing import suit_kernels
 from warpfit._ops.spec import Gradients, Kernels, Needs, op
 
 
@@ -17,9 +21,24 @@ def adapted_norms(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     with torch.no_grad(), without_autocast():
         a, b = a.float(), b.float()
         across = lora.down(weight, lora.Adapter(a, b, None, None, scale, 0.0, torch.float32))
+        if (norms := _by_kernel(weight, a, b, across, scale)) is not None:
+            return norms
         rest = torch.addmm(across, b, a.mm(a.t()), beta=2 * scale, alpha=scale**2).mul_(b).sum(1)
         base = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
         return rest.addcmul_(base, base).relu_().sqrt_()
+
+
+def _by_kernel(weight: Tensor, a: Tensor, b: Tensor, across: Tensor, scale: float) -> Tensor | None:
+    tensors = weight, a, b, across
+    are_dense = all(x.is_contiguous() and x.numel() for x in tensors)
+    if not (are_dense and len(a) <= lora.MOST_RANKS and suit_kernels(tensors)):
+        return None
+    try:
+        builtin("_adapted_norms")(*tensors, norms := b.new_empty(len(b)), scale)
+    except Error as error:
+        ledger.decline("DoRA's norms", error)
+        return None
+    return norms
 
 
 def _forward(kernels: Kernels, x: Tensor, factors: Tensor, bias: Tensor | None) -> Tensor:

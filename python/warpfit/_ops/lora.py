@@ -22,7 +22,7 @@ from warpfit._ops.routing import suit_kernels
 from warpfit._ops.spec import spec_of
 
 KERNEL_DEVICES = ("cuda",)  # They need tensor cores.
-_MOST_RANKS = 64  # Past this the products are bound by arithmetic, and cuBLAS is the better.
+MOST_RANKS = 64  # Past this the products are bound by arithmetic, and cuBLAS is the better.
 _MOST_MEMBERS = 3  # that one launch rounds
 
 
@@ -255,7 +255,7 @@ def _groups(adapters: Adapters) -> list[dict[int, Adapter]]:
     kinds = {(each.dtype, each.a.dtype, each.b.dtype) for each in present.values()}
     has_dropout = any(each.seed is not None for each in present.values())
     ranks = [len(each.a) for each in present.values()]
-    outgrows_kernels = max(ranks, default=0) <= _MOST_RANKS < sum(ranks)
+    outgrows_kernels = max(ranks, default=0) <= MOST_RANKS < sum(ranks)
     if len(kinds) == 1 and not (has_dropout or outgrows_kernels):
         members = list(present.items())
         return [dict(members[i : i + _MOST_MEMBERS]) for i in range(0, len(members), _MOST_MEMBERS)]
@@ -269,7 +269,7 @@ def has_kernels(wide: Any, rank: int, like: Adapter) -> bool:
         has_products = device.type != "cuda" or cards.of(device).widens_products
     else:  # Two pieces of f16 would lack the range of an f32 adapter's small gradients.
         has_products = wide.dtype is like.dtype is torch.float16
-    is_sized = 0 < rank <= _MOST_RANKS and wide.shape[-1] % 8 == 0
+    is_sized = 0 < rank <= MOST_RANKS and wide.shape[-1] % 8 == 0
     return has_products and is_sized and device.type in KERNEL_DEVICES
 
 

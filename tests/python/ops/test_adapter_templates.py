@@ -9,7 +9,7 @@ from kernel_spy import run_every_configuration, spying
 from warpfit import _native
 from warpfit._core import runtime
 from warpfit._hf.adapters.bitsandbytes import described
-from warpfit._ops import dropout
+from warpfit._ops import dora, dropout
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 THRESHOLD = dropout.threshold_for(0.25)
@@ -121,6 +121,27 @@ def test_every_configuration_of_the_products(check, of, gpu_runtime, device):
         lambda: check(like, 1030, 392, 20, of=of, pieces=2, masked=True), gpu_runtime
     )
     assert turns > 1
+
+
+@pytest.mark.parametrize("emulates", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "rows", "cols", "rank"), [(BF16, 9, 2056, 16), (F16, 3, 7, 1), (F32, 5, 36, 64)]
+)
+def test_doras_norms(dtype, rows, cols, rank, emulates, device, gpu_runtime):
+    like, names = torch.empty(0, device=device), []
+    weight = random(rows, cols, like=like.to(dtype))
+    a, b = random(rank, cols, like=like), random(rows, rank, like=like)
+    b[0], weight[1, 0] = 0, torch.nan
+
+    def run(name, kernel, values):
+        names.append(name)
+        kernel(*values)
+
+    with spying(run, gpu_runtime if emulates else runtime.shared()):
+        found = dora.adapted_norms(weight, a, b, -0.3)
+    exact = (weight.double() - 0.3 * b.double() @ a.double()).norm(dim=1)
+    torch.testing.assert_close(found, exact.float(), rtol=2e-5, atol=0, equal_nan=True)
+    assert names[-1] == "_adapted_norms"
 
 
 def test_philox_gives_the_published_answer():
