@@ -1,5 +1,5 @@
-// Tensor cores take 16 bits. With PIECES = 2 a small operand is split into its rounded value and the
-// rest, which keeps f32 adapters precise.
+// Tensor cores take 16 bits. With PIECES = 2 a small operand is split into its rounded value and
+// the rest, which keeps f32 adapters precise.
 #pragma once
 
 #include "lib/pack.cuh"

@@ -110,7 +110,7 @@ class Match:
 
 def _values(source: Source, flat: Callable[[Buffer], Tensor]) -> tuple[Any, ...]:
     """Returns a call's arguments at the traced sizes, from each buffer's memory."""
-    matrices = (flat(buffer).as_strided(*layout) for buffer, *layout in source.matrices)
+    matrices = (flat(x.buffer).as_strided(x.shape, x.strides, x.offset) for x in source.matrices)
     return *map(flat, source.buffers), *source.traced_numbers, *matrices
 
 

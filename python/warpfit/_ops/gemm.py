@@ -140,21 +140,25 @@ def product(
     elif lora.is_a_step(adapter, x) and (kind := _forward.won(*operands, s, adapter.b)):
         _forward.launch(kind, *operands, s, lora.scaled_b(adapter))
     else:
-        _update_first(x, weight, y, bias, adapter._replace(s=s))
+        _update_first(*operands, adapter._replace(s=s))
     fill_skipped(padding, out)
     return out
 
 
-def _update_first(x: Tensor, weight: Tensor, y: Tensor, bias: Any, adapter: lora.Adapter) -> None:
+def _update_first(
+    x: Tensor, weight: Tensor, y: Tensor, bias: Any, residual: Any, adapter: lora.Adapter
+) -> None:
     lora.write_update(y, adapter, bias)
     _forward(x, weight, y, None, y)
+    if residual is not None:  # Last, since a small update would be rounded away beside it.
+        y += residual
 
 
 @partial(Contested, "_gemm")
 def _forward(x: Tensor, weight: Tensor, y: Tensor, bias: Any, addend: Any, *step: Tensor) -> None:
     if step:
         s, b = step
-        _update_first(x, weight, y, bias, lora.of_factors(b.t(), b, s))
+        _update_first(x, weight, y, bias, addend, lora.of_factors(b.t(), b, s))
         return
     _by_cublas(x, weight.t(), y, addend if bias is None else bias)
     if bias is not None and addend is not None:

@@ -49,7 +49,8 @@ def linear(
         return _decode(x, weights, biases, residual, norm, gate)
     if adapters or Weight4Bit in map(type, weights):
         rows = x if x.dim() == 2 else x.flatten(0, -2)
-        results = Projections(rows, weights, biases, adapters, padding).run(None)
+        addend = residual if residual is None or rows is x else residual.flatten(0, -2)
+        results = Projections(rows, weights, biases, adapters, padding).run(addend)
         results = results if rows is x else tuple(y.unflatten(0, x.shape[:-1]) for y in results)
     elif x.dim() == 2 and _needs_own_node(x, weights, biases, residual, padding):
         results = Projections(x, weights, biases, (), padding).run(residual)

@@ -1,7 +1,8 @@
 // A matrix product in 16 bits on the written GEMMs' main loop, with a generated epilogue.
 //
 // The template declares its operands `a` and `b` as they lie in memory, whether each IS_K_MAJOR,
-// and ROWS, TERMS and COLS. The launch is not `dependent`: an epilogue's loads may move above a wait.
+// and ROWS, TERMS and COLS. The launch is not `dependent`: an epilogue's loads may move above a
+// wait.
 #pragma once
 
 #include "functions.cuh"
@@ -87,7 +88,8 @@ class ChunkStream<Generated<Finish>> {
 };
 
 template <typename Finish>
-__forceinline__ void multiply(const auto& a_map, const auto& b_map, i64 down, i64 across, Finish finish) {
+__forceinline__ void multiply(const auto& a_map, const auto& b_map, i64 down, i64 across,
+                              Finish finish) {
   gemm<A_IS_K_MAJOR ? kKMajor : kMnMajor, B_IS_K_MAJOR ? kKMajor : kMnMajor>(
       Schedule(down, across), Generated<Finish>{finish}, product(TERMS, a_map, b_map));
 }

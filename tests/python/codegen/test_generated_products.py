@@ -144,7 +144,9 @@ class TestOnHopper:
     def test_operands_of_any_layout_reach_a_generated_epilogue(self, transposed, dtype, card):
         def function(a, b, bias, gate):
             a, b = a[8:, 16:], b[:, :-8]
-            y = torch.addmm(bias, *(x.t() if n in transposed else x for n, x in (("a", a), ("b", b))))
+            y = torch.addmm(
+                bias, *(x.t() if n in transposed else x for n, x in (("a", a), ("b", b)))
+            )
             return F.gelu(y) * gate, y.float() + 1
 
         rows, terms, columns = 136, 72, 168

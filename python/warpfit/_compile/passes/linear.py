@@ -22,6 +22,7 @@ from warpfit._ir.graph import (
     unpack,
     value,
 )
+from warpfit._ir.plan import leaves
 from warpfit._ir.rules import rule
 from warpfit._ops import contests
 from warpfit._ops.activation import geglu, swiglu
@@ -96,16 +97,14 @@ def fuse_residual(node: Node, product: Node, residual: Node) -> bool:
     """Makes a sum the epilogue of the projection that is one of its terms."""
     if not is_tensor(product) or len(product.users) > 1 or residual is product:
         return False
-    if not _is_dense(product):  # A small update would be rounded away in a sum with the residual.
+    # With cuBLAS an adapter's update is the addend, so the residual would still take a pass.
+    if not (_is_dense(product) or contests.are_open(value(node))):
         return False
     is_alike = value(node) == value(product) == value(residual)
     # A sum with what dies here is as cheap as the copy that a GEMM would need.
     pays = _decodes(product) or len(residual.users) > 1 or calls(residual, operator.getitem)
-    if not (
-        is_alike
-        and pays
-        and all(value(x).dtype == value(node).dtype for x in product.all_input_nodes)
-    ):
+    dtypes = {value(x).dtype for x in leaves(product.args, Node) if is_tensor(x)}
+    if not (is_alike and pays and dtypes == {value(node).dtype}):
         return False
     fused = insert(node, linear, *product.args[:3], residual, like=value(node), **product.kwargs)
     replace(node, fused)
