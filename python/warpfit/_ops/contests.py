@@ -6,7 +6,6 @@ to time the kind that has done the most work is timed both ways, under sustained
 verdict is stored.
 """
 
-import contextlib
 import dataclasses
 import hashlib
 import os
@@ -142,9 +141,13 @@ def concede(kind: Kind, error: Error) -> None:
 
 def _meet(kind: Kind, stage: Stage, fills_gpu: bool) -> _Standing:
     """Starts a new kind on its template if that is in the cache, which spares cuDNN's plan too."""
-    standing = _recalled(kind)
-    is_warm = not (_pace.compiling or runtime.shared().stats()["compiles"])
-    if standing.is_won is None and fills_gpu and is_warm and not _holding.locked():
+    standing, mode = _recalled(kind), runtime.mode()
+    is_open = standing.is_won is None
+    if mode == "frozen":
+        standing.is_won = bool(standing.is_won or (is_open and fills_gpu)) and _compiles(stage)
+    elif is_open and mode == "default":
+        standing.is_won = False
+    elif is_open and fills_gpu and _may_start_at_once():
         _start_compiler(standing, stage).join(_CACHE_SECONDS)
         standing.is_presumed = standing.is_compiled
     known = _standings.setdefault(kind, standing)
@@ -153,31 +156,41 @@ def _meet(kind: Kind, stage: Stage, fills_gpu: bool) -> _Standing:
     return known
 
 
+def _may_start_at_once() -> bool:
+    is_cold = _pace.compiling or runtime.shared().stats()["compiles"]
+    # A workload must also list the kernels between the library's calls.
+    return not (is_cold or _holding.locked() or os.environ.get("WARPFIT_RECORD"))
+
+
 def _recalled(kind: Kind) -> _Standing:
     card = torch.cuda.get_device_name(kind.device) if kind.device.type == "cuda" else "cpu"
     facts = repr((card, torch.__version__, *kind[2:])).encode()
     name = f"{kind.template}_{hashlib.sha256(facts).hexdigest()[:16]}"
-    if (verdict := runtime.shared().verdict(name)) is not None:
-        return _Standing(name, verdict == "template")
-    return _Standing(name, None if runtime.mode() == "tune" else False)
+    verdict = runtime.shared().verdict(name)
+    return _Standing(name, None if verdict is None else verdict == "template")
 
 
 def _start_compiler(standing: _Standing, stage: Stage) -> threading.Thread:
-    standing.compiler = threading.Thread(target=_compile, args=(standing, stage))
+    def work() -> None:
+        os.nice(_NICENESS)  # On Linux that is this thread's alone.
+        standing.is_compiled = _compiles(stage)
+
+    standing.compiler = threading.Thread(target=work)
     standing.compiler.start()
     return standing.compiler
 
 
-def _compile(standing: _Standing, stage: Stage) -> None:
-    """Fills the cache with the default configurations, for which only layouts are read."""
+def _compiles(stage: Stage) -> bool:
+    """Finds or compiles the default configurations, for which only layouts are read."""
 
     def compiler_of(name: str) -> Callable[..., None]:
         return lambda *values: runtime.builtin(name).compile(values, "sm_90")
 
-    os.nice(_NICENESS)  # On Linux that is this thread's alone.
-    with contextlib.suppress(Error):  # The contest will meet it again, and report it.
+    try:
         stage(torch.device("cpu")).rehearse(compiler_of)
-        standing.is_compiled = True
+    except Error:  # A contest will meet it again, and report it.
+        return False
+    return True
 
 
 def _presume_wins(may_switch: Callable[[Kind], bool]) -> None:

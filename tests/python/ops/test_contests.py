@@ -108,6 +108,23 @@ def test_an_adapter_is_a_step_of_its_product_if_it_has_that_precision(
     assert ("_gemm_glu_backward" in names) == (autocast and not rate)
 
 
+@pytest.mark.parametrize("is_4bit", [False, True])
+def test_the_residual_joins_an_adapted_product(is_4bit, winner, bitsandbytes):
+    dense, sums = tiny_models.model("qwen3-4b", winner, BF16, **SIZES), []
+    model = adapted.adapt(adapted.quantize(dense) if is_4bit else dense, r=8)
+
+    def note(name, kernel, values):
+        sums.append(name == "_gemm" and sum(x is not None for x in values) == 6)
+        kernel(*values)
+
+    with spying(note):
+        step(tokens(winner), True)(model)  # A 4-bit module's first call is stock's.
+        model.zero_grad()
+        sums.clear()
+        assert_like_stock(model, step(tokens(winner), True), 0.05)
+    assert sum(sums) == 1
+
+
 def test_a_gated_mlp_has_a_second_derivative(winner):
     mlp = tiny_models.model("qwen3-4b", winner, BF16, **SIZES).model.layers[0].mlp
     x, rows = random(26, 64, like=mlp.down_proj.weight), Rows()
@@ -226,8 +243,9 @@ class TestContests:
         assert (contests.generation() > 0) == fills_gpu
         assert not held
 
+    @pytest.mark.parametrize("mode", ["tune", "frozen"])
     def test_a_later_process_starts_on_the_templates_in_its_cache(
-        self, held, card, tmp_path, monkeypatch
+        self, mode, held, card, tmp_path, monkeypatch
     ):
         def first_steps_templates():
             monkeypatch.setattr(contests, "_standings", {})
@@ -246,8 +264,20 @@ class TestContests:
         assert not first_steps_templates()[0]
         torch.optim.SGD(model.parameters(), 0).step()
         step(tokens(card))(model)  # An emulator has kernels of its own to compile.
-        with runtime.replaced_by(runtime.create(tmp_path, mode=1, emulate=True)):
+        monkeypatch.setenv("WARPFIT_MODE", mode)
+        with runtime.replaced_by(runtime.create(tmp_path, emulate=True)):
             assert first_steps_templates() == (ALL_GEMMS, {hopper_attention.NAME})
+            monkeypatch.setenv("WARPFIT_RECORD", str(tmp_path / "workload.toml"))
+            assert bool(first_steps_templates()[0]) == (mode == "frozen")
+
+    def test_a_frozen_process_keeps_the_library_where_it_has_no_template(
+        self, card, tmp_path, monkeypatch
+    ):
+        monkeypatch.setenv("WARPFIT_MODE", "frozen")
+        monkeypatch.setattr(contests, "_recalled", lambda _: contests._Standing("", True))
+        x = random(24, 64, like=torch.empty(0, dtype=BF16, device=card))
+        with runtime.replaced_by(runtime.create(tmp_path, emulate=True)), torch.no_grad():
+            assert torch.equal(gemm.product(x, x, None), x @ x.T)
 
     def test_attention_that_trains_waits_for_an_optimizers_step(self, held, card, monkeypatch):
         monkeypatch.setenv("WARPFIT_TUNE_SECONDS", "inf")

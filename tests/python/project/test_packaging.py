@@ -104,7 +104,9 @@ def test_pip_installs_it(tmp_path, run, source):
         (requirement,) = tmp_path.glob("dist/*.whl")
     run(python, "-m", "pip", "install", requirement, "numpy")
     assert run(python, "-c", SCRIPT, SCALE / "scale.cu") == "42.0\n"
-    assert list(tmp_path.glob("env/lib/*/site-packages/warpfit/_codegen/headers/lib/fused/team.cuh"))
+    assert list(
+        tmp_path.glob("env/lib/*/site-packages/warpfit/_codegen/headers/lib/fused/team.cuh")
+    )
 
     # First NVRTC as a toolkit lays it out, and then from the wheel that PyTorch depends on.
     prewarm = command, "prewarm", SCALE / "work.toml", "--template", SCALE / "scale.cu"
