@@ -132,6 +132,12 @@ def profile(job: Job, tokens: int, count: int) -> Row:
     return row
 
 
+def _compile_packed(stack: str, name: str, attention: str, is_tiny: bool) -> Iterator[Row]:
+    model = stacks.build(stack, name, attention=attention, is_tiny=is_tiny, num_hidden_layers=1)
+    Job(model, is_packed=True).step(64 if is_tiny else _LONG)
+    return iter(())
+
+
 def _measure_packed(harness: Harness, stack: str, name: str, attention: str) -> Iterator[Row]:
     model = stacks.build(stack, name, attention=attention, is_tiny=harness.is_tiny)
     job, tokens = Job(model, is_packed=True), 64 if harness.is_tiny else _LONG
@@ -213,13 +219,19 @@ def run_packed(harness: Harness) -> None:
     names = harness.cases_among([models.MAIN] if harness.is_tiny else DENSE)
     models.import_code_of(names)
     without_compiler_pool()
-    for name, stack in itertools.product(names, harness.stacks_among(*stacks.STACKS, "tuned")):
-        # SDPA gets a dense mask from Transformers. Flex attention has no backward pass on a CPU.
-        has_choice = HAS_GPU and stack not in stacks.OURS
-        for attention in ("sdpa", "flex_attention") if has_choice else ("sdpa",):
-            job = partial(_measure_packed, harness, stack, name, attention)
-            settings = harness.settings_of(stack, harness.new_folder())
-            harness.run(f"{name}, {stack}, {attention}", job, **settings)
+    # SDPA gets a dense mask from Transformers. Flex attention has no backward pass on a CPU.
+    rows = [
+        (stack, name, attention)
+        for name, stack in itertools.product(names, harness.stacks_among(*stacks.STACKS, "tuned"))
+        for attention in ["sdpa", *["flex_attention"] * (HAS_GPU and stack not in stacks.OURS)]
+    ]
+    compiled = [x for x in rows if x[0] == "compile" or (x[0], x[2]) == ("stock", "flex_attention")]
+    jobs = [partial(_compile_packed, *row, harness.is_tiny) for row in compiled]
+    harness.run_together("the peers' compiles", jobs)
+    for stack, name, attention in rows:
+        job = partial(_measure_packed, harness, stack, name, attention)
+        settings = harness.settings_of(stack, harness.new_folder())
+        harness.run(f"{name}, {stack}, {attention}", job, **settings)
 
 
 def run_varying(harness: Harness) -> None:
