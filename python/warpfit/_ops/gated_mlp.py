@@ -146,6 +146,8 @@ class _LastProjection(Op):
         (activation, gate, up), needs = ctx.saved_tensors[:3], ctx.needs_input_grad
         spec, found = activation_of(ctx.form), list[Any]([None, None])
         if ctx.needs_halves:  # The saved activation has no history.
+            # A second derivative's nodes may run after `gradients` has written over these.
+            gate, up = gate.clone(), None if up is None else up.clone()
             activation = spec.reference(gate, up, *ctx.form)
         backward = Backward(ctx, [dy], activation)
         if ctx.needs_halves:

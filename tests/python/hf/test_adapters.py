@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import adapted
 import peft
@@ -574,3 +575,23 @@ class Test4Bit:
         with warpfit.disabled():
             stock = model(ours.sequences).logits[:, prompt.shape[1] - 1 : -1]
         assert_near(torch.stack(ours.logits, 1), stock.float(), 3e-2)
+
+
+def test_a_gradient_penalty_whose_nodes_run_after_the_mlps_own(device):
+    """On a GPU they are made on autograd's thread, which numbers its nodes from zero."""
+    mlp = adapted.model(device, F32).base_model.model.model.layers[0].mlp
+    x = 30 * torch.randn(13, 64, device=device)
+
+    def run(twin):
+        leaf = x.clone().requires_grad_()
+        for _ in range(200):
+            leaf.sum()  # Each takes one of this thread's numbers.
+        score = twin(leaf).sum()
+        with ThreadPoolExecutor(1) as other:
+            (slope,) = other.submit(torch.autograd.grad, score, leaf, create_graph=True).result()
+        (score + slope.square().sum()).backward()
+        return leaf.grad
+
+    with watching() as seen:
+        assert_like_stock(mlp, run)
+    assert "swiglu" in seen.replaced["Qwen3MLP"]
