@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit._compat import cards
+from warpfit._compat import cards, checkpoints
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import ledger
 from warpfit._core.errors import ArgumentError, Error
@@ -94,8 +94,6 @@ def _in_samples(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> 
 
 
 def _on_wgmma(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor | None:
-    if not contests.are_open(query):
-        return None
     attend = partial(hopper_attention.attend, query, key, value, pattern, fastest_library)
     return try_wgmma(attend, query, key, pattern, route(query, key, value) == RECORDED)
 
@@ -103,19 +101,34 @@ def _on_wgmma(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Te
 def try_wgmma(
     run: Callable[[], _Result], query: Tensor, key: Tensor, pattern: Pattern, trains: bool
 ) -> _Result | None:
-    """Returns `run()`, which launches Hopper's template, if that serves a call like this one."""
+    """Returns `run()`, which launches Hopper's template, if that serves a call like this one.
+
+    The two routes save other tensors, so a recomputation takes that of its forward pass.
+    """
+    journal = checkpoints.journal()
+    if journal is not None and journal.is_replay:
+        result = run() if journal.recall(try_wgmma) else None
+    else:
+        result = _if_won(run, query, key, pattern, trains)
+        if journal is not None:
+            journal.note(try_wgmma, result is not None)
+    if result is not None:
+        ledger.replaced(SUBJECT, hopper_attention.NAME).calls += 1
+    return result
+
+
+def _if_won(
+    run: Callable[[], _Result], query: Tensor, key: Tensor, pattern: Pattern, trains: bool
+) -> _Result | None:
     if (kind := hopper_attention.won(query, key, pattern, fastest_library, trains)) is None:
         return None
     try:
-        result = run()
+        return run()
     except ArgumentError:
         ledger.decline(hopper_attention.NAME, "its rows are not aligned to 16 bytes")
-        return None
     except Error as error:
         contests.concede(kind, error)
-        return None
-    ledger.replaced(SUBJECT, hopper_attention.NAME).calls += 1
-    return result
+    return None
 
 
 def fastest_library(query: Tensor, key: Tensor, value: Tensor, *fields: Any) -> Tensor:

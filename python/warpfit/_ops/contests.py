@@ -53,8 +53,7 @@ class Kind(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     sizes: tuple[Any, ...]  # and options, with the number of tokens as its `bucket`
-    # A checkpoint's recomputation must save what its forward pass did. So a route that saves other
-    # tensors than the library's starts only at an optimizer's step, when no backward is pending.
+    # A contest of both passes runs autograd, and so cannot be held in the middle of a step.
     waits_for_step: bool = False
 
 

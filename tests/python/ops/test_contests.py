@@ -13,6 +13,7 @@ from imitated_cards import imitate
 from kernel_spy import spying
 from steps import Rows, assert_like_stock, assert_near
 from test_attention import by_formula, operands, with_gradients
+from torch.utils.checkpoint import checkpoint
 
 import warpfit.auto  # noqa: F401
 from warpfit._core import runtime
@@ -153,6 +154,25 @@ def test_packed_rows_attend_within_their_samples(window, winner):
     ours = with_gradients(attention.packed_attention, tensors, grad, 0.1, window, samples)
     assert_near(ours, with_gradients(apart, [x.double() for x in tensors], grad.double()), 2**-7)
     assert rows.replaced("attention") == {hopper_attention.NAME: 1}
+
+
+@pytest.mark.parametrize("starts_on_template", [False, True])
+def test_a_recomputation_keeps_the_attention_of_its_forward_pass(starts_on_template, winner):
+    (tensors, grad), rows = operands(1, 2, 1, 20, 64, winner, BF16), Rows()
+
+    def attend(*heads):
+        return attention.causal_attention(*heads, 0.1, 5).sin()
+
+    def switched_in_between(*heads):
+        (standing,) = contests._standings.values()
+        standing.is_won = starts_on_template
+        output = checkpoint(attend, *heads, use_reentrant=False)
+        standing.is_won = not starts_on_template
+        return output
+
+    expected = with_gradients(attend, tensors, grad)
+    assert_near(with_gradients(switched_in_between, tensors, grad), expected, 2**-6)
+    assert rows.replaced("attention")[hopper_attention.NAME] == 1 + 2 * starts_on_template
 
 
 def test_what_tma_cannot_read_goes_to_the_library(winner):
