@@ -44,6 +44,7 @@ def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
 
 def shadow_of(tensor: torch.Tensor, zeros: torch.Tensor | None = None) -> torch.Tensor:
     """Returns `zeros_like(tensor)`, through which gradients reach the tensor as it is now."""
-    (shadow,) = tensor.unsafe_chunk(1)  # To autograd this is no view, and has its own version.
+    # To autograd such a chunk is no view, and it has a version of its own.
+    shadow = tensor.unsafe_chunk(1)[0] if tensor.dim() else tensor.clone()
     shadow.data = zeros_like(tensor) if zeros is None else zeros
     return shadow

@@ -7,7 +7,7 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from warpfit._compat import capture, checkpoints
+from warpfit._compat import capture, checkpoints, modules
 from warpfit._core.fallback import attempt
 from warpfit._ops.mirror import Mirror
 
@@ -46,6 +46,7 @@ def _are_chunks_free(rows: int, weight: Tensor, head: nn.Module) -> bool:
         and not weight.requires_grad
         and weight.dtype is not torch.float16  # Its gradient makes the logits a second time.
         and head not in read_heads
+        and not modules.is_replica(head)  # DataParallel's gather reads the logits.
         and checkpoints.journal() is None  # A read must not change what a recomputation saves.
     )
 
@@ -56,6 +57,7 @@ def mirror_of(weight: Tensor, head: nn.Module) -> Mirror | None:
     if (
         weight.requires_grad
         or weight.dtype is torch.float16  # Its backward pass would read the weight again.
+        or modules.is_replica(head)
         or capture.capturing(device)
         or capture.is_step_graphed()
         or not (Mirror.takes(weight) and _weighs_much(weight))

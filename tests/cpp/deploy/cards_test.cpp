@@ -64,7 +64,8 @@ TEST_P(Cards, HoldAnAdaptersProductsAtEveryRank) {
     for (int rank = 1; rank <= 64; ++rank) {
       expect_fit(blueprint,
                  fmt::format(R"(rows = {}, COLS = 64, RANK = {}, Small = "f32", PIECES = {}, )"
-                             "LAYERS = {}, HAS_SMALL = 1, HAS_T = 1, HAS_S = 1, HAS_DB = 1",
+                             R"(Narrow = "f32", LAYERS = {}, HAS_SMALL = 1, HAS_T = 1, )"
+                             "HAS_S = 1, HAS_DB = 1",
                              rows, rank, pieces, pieces),
                  {"f16"});
     }

@@ -429,6 +429,11 @@ class TestAFrozenHeadsCopyOnTheHost:
         assert_like_stock(model, run)
         assert rows.replaced("a frozen head's copy") == {"one on the host": 1}
 
+    def test_a_replica_of_data_parallel_makes_none(self, model):
+        replica = model.lm_head._replicate_for_data_parallel()
+        assert logits_memory.mirror_of(model.lm_head.weight, replica) is None
+        assert logits_memory.mirror_of(model.lm_head.weight, model.lm_head) is not None
+
     def test_logits_outlive_the_weights_storage(self, model, batch):
         with warpfit.disabled():
             expected = model(**batch).logits

@@ -295,6 +295,18 @@ def test_a_layer_is_replayed_from_its_third_call_and_backs_off_at_a_new_length(l
     assert not reasons()
 
 
+def test_a_replayed_layer_takes_a_single_number_that_has_a_gradient(layer):
+    def scaled(x, factor, weight):
+        return (x * factor) @ weight.T
+
+    x, before = torch.randn(3, 4), warpfit.stats()["graph_replays"]
+    for _ in range(3):
+        factor = torch.tensor(2.0, requires_grad=True)
+        layers.run(layer, x, scaled, tuple, x, factor, layer.weight).sum().backward()
+        assert_near(factor.grad, (x @ layer.weight.T).sum(), 1e-5)
+    assert warpfit.stats()["graph_replays"] == before + 2
+
+
 def test_a_layer_whose_gpu_is_busy_is_tried_again_later(layer):
     layer.is_starved = False
     assert [layer()() for _ in range(4)] == [0] * 4
