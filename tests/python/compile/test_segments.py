@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import warpfit
-from warpfit._ops.gemm import outer_sum, postpone
+from warpfit._ops.gemm import postpone
 
 WIDTH = 32
 
@@ -182,8 +182,7 @@ def postponed_products(module, run):
         run().square().sum().backward()
         for name, parameter in module.named_parameters():
             while postponed[name]:
-                product = outer_sum(*postponed[name].pop())
-                parameter.grad = product if parameter.grad is None else parameter.grad + product
+                parameter.grad = postponed[name].pop().added_to(parameter.grad)
                 counts[name] += 1
         return gradients(module)
 

@@ -1,6 +1,7 @@
 """Every built-in and a spread of generated kernels, through the NVRTC that WARPFIT_NVRTC picks."""
 
 import ctypes
+import math
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 
 import warpfit
 from warpfit import _native
+from warpfit._compat import cards
 from warpfit._core import runtime as _runtime
 
 CALLS = Path(__file__).with_name("builtin_calls.toml")
@@ -90,6 +92,10 @@ def generated():
             (convolutions, torch.empty(2, 3, 32, 32), torch.empty(8, 3, 3, 3)),
         ]:
             torch.compile(function, backend="warpfit")(*inputs)
+        with mock.patch.object(cards, "of", return_value=cards.of_capability((9, 0))):
+            wide = torch.empty(2048, 64, dtype=torch.bfloat16)
+            with mock.patch("warpfit._codegen.autotune.SMALL_WORK", math.inf):
+                torch.compile(lambda x: F.gelu(x @ x.t()), backend="warpfit")(wide)
     return calls
 
 
@@ -102,9 +108,10 @@ def test_the_generated_kernels_use_every_header(generated):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "newest"], indirect=True)
 def test_generated_kernels_compile(arch, generated):
     runtime = compiler()
-    for files, values in generated:
+    calls = [call for call in generated if arch == "sm_90" or "hopper::" not in call[0][0][1]]
+    for files, values in calls:
         runtime.generated(files).compile(values, arch)
-    assert runtime.stats()["compiles"] == len(dict(generated)) > 0
+    assert runtime.stats()["compiles"] == len(dict(calls)) > 0
 
 
 def test_a_card_that_nvrtc_does_not_know_gets_a_reason(known_sms):
