@@ -169,6 +169,10 @@ TEST_F(Processes, TheCpuServesAChildAfterItsParent) {
 }
 
 TEST_F(Processes, AChildForkedDuringASearchGoesOnWithoutIt) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP()
+      << "The child would inherit AddressSanitizer's allocator as another thread locked it";
+#endif
   if (!has_cpu()) GTEST_SKIP() << "needs the host back end";
   // Holds the first search, with all its locks, until the child has ended.
   struct Pause {
