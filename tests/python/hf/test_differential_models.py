@@ -267,6 +267,7 @@ def check(step, device):
     hypothesis.assume(not is_packed or step.observer in (None, "late hook", "hidden states"))
     # A batched gradient that is retained outlives its batch, and can no longer be compared.
     hypothesis.assume((step.observer, step.backward) != ("retain_grad", "batched"))
+    hypothesis.assume((step.family, step.adapter) != ("mixtral", "dora"))  # PEFT refuses it.
     # One rounding can change a router's choice, and second derivatives magnify it.
     hypothesis.assume(
         not (step.autocast and (step.family == "mixtral" or step.backward == "create_graph"))
