@@ -30,6 +30,7 @@
 
 #include "lib/mma.cuh"
 #include "lora/philox.cuh"
+#include "lora/pieces.cuh"
 
 // A lane's four of every 16 ranks. A sum does not care which, as long as both operands agree.
 struct Ranks {
@@ -43,11 +44,7 @@ struct Ranks {
       values[i] = is_real && rank < RANK ? value_at(rank) : 0.f;
     }
     Ranks ranks;
-    WF_UNROLL
-    for (int piece = 0; piece < PIECES; ++piece) {
-      ranks.pieces[piece] = narrow<Elem>(values);
-      values -= widen(ranks.pieces[piece]);
-    }
+    split(values, [&](int piece, const auto& pack) { ranks.pieces[piece] = pack; });
     return ranks;
   }
 };
