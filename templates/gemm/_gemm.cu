@@ -8,15 +8,7 @@
 #pragma warpfit in      b[cols, rank]: Elem strided optional
 #pragma warpfit require depth > 0 && HAS_S == HAS_B && aligned(2, bias)
 
-#pragma warpfit let     PARTS = 1
-#pragma warpfit let     BUFFERS = 1
-#pragma warpfit tune    PINGPONG = 0, 1
-#pragma warpfit tune    TILE_M = bucket(rows) > 128 ? 256 : 128, 128
-// The default has the least work in its waves, on an H100's 132 multiprocessors.
-#pragma warpfit tune    TILE_N = 160 * ceil_div(ceil_div(bucket(rows), 256) * ceil_div(cols, 160), 132) < \
-                                 128 * ceil_div(ceil_div(bucket(rows), 256) * ceil_div(cols, 128), 132) \
-                                 ? 160 : 128, 256, 192, 160, 128
-#include "gemm/space.cuh"
+#include "gemm/plain_space.cuh"
 
 #pragma warpfit tma     x_map = x box(TILE_M / A_SHARERS, 64) swizzled
 #pragma warpfit tma     s_map = s box(TILE_M / A_SHARERS, 64) swizzled

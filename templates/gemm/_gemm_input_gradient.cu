@@ -13,15 +13,7 @@
 #pragma warpfit require depth > 0 && HAS_DS == HAS_A
 #pragma warpfit require HAS_DY2 == HAS_WEIGHT2 && HAS_DY3 == HAS_WEIGHT3
 
-#pragma warpfit let     PARTS = 1
-#pragma warpfit let     BUFFERS = 1
-#pragma warpfit tune    PINGPONG = 0, 1
-#pragma warpfit tune    TILE_M = bucket(rows) > 128 ? 256 : 128, 128
-// The default has the least work in its waves, on an H100's 132 multiprocessors.
-#pragma warpfit tune    TILE_N = 160 * ceil_div(ceil_div(bucket(rows), 256) * ceil_div(cols, 160), 132) < \
-                                 128 * ceil_div(ceil_div(bucket(rows), 256) * ceil_div(cols, 128), 132) \
-                                 ? 160 : 128, 256, 192, 160, 128
-#include "gemm/space.cuh"
+#include "gemm/plain_space.cuh"
 
 #pragma warpfit tma     dy_map = dy box(TILE_M / A_SHARERS, 64) swizzled
 #pragma warpfit tma     dy2_map = dy2 box(TILE_M / A_SHARERS, 64) swizzled
