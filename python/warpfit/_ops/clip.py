@@ -42,7 +42,7 @@ def _groups(tensors: list[Tensor], *, are_written: bool) -> list[list[Tensor]]:
     if not tensors:
         return []
     groups = [[tensors[i] for i in indices] for indices in grouped(tensors)]
-    obstacles = (tensor_lists.obstacle(*((x,) if are_written else ((), x))) for x in groups)
+    obstacles = (tensor_lists.obstacle(x, are_written=are_written) for x in groups)
     if obstacle := next(filter(None, obstacles), None):
         ledger.decline(SUBJECT, obstacle)
         return []

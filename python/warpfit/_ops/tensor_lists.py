@@ -16,21 +16,25 @@ may_overlap = ContextVar("warpfit_may_overlap", default=False)
 _nbytes = operator.attrgetter("nbytes")
 
 
-def obstacle(written: Sequence[Tensor], *others: Sequence[Tensor]) -> str | None:
+def obstacle(
+    tensors: Sequence[Tensor], *others: Sequence[Tensor], are_written: bool = True
+) -> str | None:
     """Says why no kernel takes these lists of one group. No loop here runs in Python."""
-    first = (written or others[0])[0]
+    first = tensors[0]
     if first.dtype not in KERNEL_DTYPES or not (first.is_cuda or first.is_cpu):
         return f"no kernel takes {first.dtype} on {first.device.type}"
-    for tensors in (written, *others):
-        if subclasses := set(map(type, tensors)) - PLAIN_TYPES:
+    for each in (tensors, *others):
+        if subclasses := set(map(type, each)) - PLAIN_TYPES:
             return f"a tensor is a {subclasses.pop().__qualname__}"
-        if not _are_dense(tensors):
+        if not _are_dense(each):
             return "a tensor is not contiguous"
     if route(first) == REFERENCE:
         return "PyTorch is tracing or transforming it"
-    if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, written)):
+    if not are_written:
+        return None
+    if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, tensors)):
         return "a tensor was made in inference mode"
-    if not may_overlap.get() and _overlap(written):
+    if not may_overlap.get() and _overlap(tensors):
         return "two tensors share memory"
     return None
 
