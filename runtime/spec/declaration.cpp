@@ -295,17 +295,25 @@ class Parser {
   std::vector<Expression> tunable_values(Tokens& line) {
     line.expect("=");
     std::vector<Expression> values = expressions(line);
-    for (const Expression& value : values) {
-      for (const SymbolId id : value.symbols()) {
-        if (symbols()[id].varies.with_call && symbols()[id].kind != Kind::kDimension) {
-          line.fail("a tunable cannot depend on '{}', which is not in the key", symbols()[id].name);
-        }
-        // The kernel may rely on a value that was made from the size, so no other size can share
-        // it.
-        symbols()[id].is_bucketed = false;
+    for (const Expression& value : values) put_in_key(line, value);
+    return values;
+  }
+
+  /// The kernel may rely on a tunable that was made from a size, so no other size can share it.
+  void put_in_key(Tokens& line, const Expression& value) {
+    for (const SymbolId id : value.symbols()) {
+      Symbol& symbol = symbols()[id];
+      if (!symbol.varies.with_call || symbol.follows_key) continue;
+      if (symbol.kind == Kind::kLet) {
+        symbol.follows_key = true;
+        put_in_key(line,
+                   std::ranges::find(result_.definitions, id, &Definition::symbol)->values[0]);
+      } else if (symbol.kind == Kind::kDimension) {
+        symbol.is_bucketed = false;
+      } else {
+        line.fail("a tunable cannot depend on '{}', which is not in the key", symbol.name);
       }
     }
-    return values;
   }
 
   void require(Tokens& line) {

@@ -80,7 +80,9 @@ class Enumerator {
     const Definition& definition = declaration_.definitions[index];
     const Symbol& symbol = declaration_.symbols[definition.symbol];
     if (symbol.kind == Symbol::Kind::kLet) {
-      if (!symbol.varies.with_call) scope_[definition.symbol] = definition.values[0](scope_);
+      if (!symbol.varies.with_call || symbol.follows_key) {
+        scope_[definition.symbol] = definition.values[0](scope_);
+      }
       return visit(index + 1, text);
     }
     const bool on_cpu = target_.sm == 0 && !definition.cpu_values.empty();

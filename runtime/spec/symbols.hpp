@@ -58,6 +58,7 @@ struct Symbol {
   Varies varies;
   bool in_key = false;       ///< Calls that differ in it, or in its bucket, are different variants.
   bool is_bucketed = false;  ///< The key has only its bucket.
+  bool follows_key = false;  ///< It is a run-time `let` from which a tunable is made.
 
   /// Whether it is an integer that is compiled in.
   [[nodiscard]] bool is_constant() const {

@@ -52,6 +52,10 @@ TEST(SearchSpace, SeesBucketsAndDropsRepeats) {
 TEST(SearchSpace, SeesASizeItselfUnlessItAsksForTheBucket) {
   EXPECT_THAT(space("tune A = rows, bucket(rows); launch grid(1) block(1)", {500, 7}),
               ElementsAre("A=500", "A=256"));
+  EXPECT_THAT(
+      space("let twice = 2 * rows; let more = twice + 1; tune A = more; launch grid(1) block(1)",
+            {500, 7}),
+      ElementsAre("A=1001"));
 }
 
 TEST(SearchSpace, TakesCpuLinesOnlyInFastMode) {
