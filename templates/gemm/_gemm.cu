@@ -8,6 +8,7 @@
 #pragma warpfit in      b[cols, rank]: Elem strided optional
 #pragma warpfit require depth > 0 && HAS_S == HAS_B && aligned(2, bias)
 
+#pragma warpfit let     height = bucket(rows)
 #include "gemm/plain_space.cuh"
 
 #pragma warpfit tma     x_map = x box(TILE_M / A_SHARERS, 64) swizzled

@@ -13,6 +13,7 @@
 #pragma warpfit require depth > 0 && HAS_DS == HAS_A
 #pragma warpfit require HAS_DY2 == HAS_WEIGHT2 && HAS_DY3 == HAS_WEIGHT3
 
+#pragma warpfit let     height = bucket(rows)
 #include "gemm/plain_space.cuh"
 
 #pragma warpfit tma     dy_map = dy box(TILE_M / A_SHARERS, 64) swizzled

@@ -5,15 +5,8 @@
 #pragma warpfit in      addend[rows, cols]: Elem strided optional
 #pragma warpfit require tokens > 0
 
-#pragma warpfit let     PARTS = 1
-#pragma warpfit let     BUFFERS = 1
-#pragma warpfit tune    PINGPONG = 0, 1
-#pragma warpfit tune    TILE_M = rows > 128 ? 256 : 128, 128
-// The default has the least work in its waves, on an H100's 132 multiprocessors.
-#pragma warpfit tune    TILE_N = 160 * ceil_div(ceil_div(rows, 256) * ceil_div(cols, 160), 132) < \
-                                 128 * ceil_div(ceil_div(rows, 256) * ceil_div(cols, 128), 132) \
-                                 ? 160 : 128, 256, 192, 160, 128
-#include "gemm/space.cuh"
+#pragma warpfit let     height = rows
+#include "gemm/plain_space.cuh"
 
 #pragma warpfit tma     dy_map = dy box(64, 64) swizzled
 #pragma warpfit tma     x_map = x box(64, B_PANEL) swizzled
