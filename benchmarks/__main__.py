@@ -34,7 +34,7 @@ _RUNS = {
     "fusion-programs": ("fusion:run_programs", 240),
 }
 _GPU_ONLY = ("liger", "fla", "unsloth", "unsloth-offloaded")
-_STACKS = ("stock", *_GPU_ONLY, "compile", "reduce-overhead", "warpfit", "tuned", "optimized")
+_STACKS = ("stock", *_GPU_ONLY, "compile", "reduce-overhead", "warpfit", "libraries", "optimized")
 
 
 def _parse() -> argparse.Namespace:

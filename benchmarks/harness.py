@@ -64,7 +64,9 @@ class Harness:
 
     def settings_of(self, stack: str, cache: str) -> dict[str, str]:
         """Returns the environment of a stack whose warpfit starts from this cache."""
-        return self.tuned_in_full() if stack == "tuned" else {"WARPFIT_CACHE": cache}
+        return {"WARPFIT_CACHE": cache} | (
+            {"WARPFIT_MODE": "default"} if stack == "libraries" else {}
+        )
 
     def run(self, label: str, job: Job, **environment: str) -> None:
         self._finish(label, self._start(job, environment), self.timeout)

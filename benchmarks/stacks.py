@@ -11,8 +11,8 @@ from benchmarks import models
 from benchmarks.rows import Row
 
 STACKS = ("stock", "liger", "compile", "warpfit")
-# "tuned" is warpfit in a job that has run for long enough to finish its searches and contests.
-OURS = ("warpfit", "tuned")
+# "libraries" is warpfit as on cards before Hopper: its GEMMs and attention are cuBLAS's and cuDNN's.
+OURS = ("warpfit", "libraries")
 # The stacks that are torch.compile, and their modes.
 COMPILE_MODES = {"compile": "default", "reduce-overhead": "reduce-overhead"}
 

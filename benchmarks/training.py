@@ -199,7 +199,7 @@ def _run_steady(harness: Harness, names: Sequence[str], tokens: int, *others: st
 
 
 def run_families(harness: Harness) -> None:
-    _run_steady(harness, [models.MAIN] if harness.is_tiny else FAMILIES, _LONG, "tuned")
+    _run_steady(harness, [models.MAIN] if harness.is_tiny else FAMILIES, _LONG)
 
 
 def run_short(harness: Harness) -> None:
@@ -222,7 +222,7 @@ def run_packed(harness: Harness) -> None:
     # SDPA gets a dense mask from Transformers. Flex attention has no backward pass on a CPU.
     rows = [
         (stack, name, attention)
-        for name, stack in itertools.product(names, harness.stacks_among(*stacks.STACKS, "tuned"))
+        for name, stack in itertools.product(names, harness.stacks_among(*stacks.STACKS))
         for attention in ["sdpa", *["flex_attention"] * (HAS_GPU and stack not in stacks.OURS)]
     ]
     compiled = [x for x in rows if x[0] == "compile" or (x[0], x[2]) == ("stock", "flex_attention")]

@@ -5,7 +5,6 @@ from benchmarks.tables.cells import (
     GRAPHED_PEER,
     PEERS,
     STACKS,
-    TUNED,
     Table,
     Tables,
     by_stack,
@@ -14,7 +13,7 @@ from benchmarks.tables.cells import (
 )
 
 _UNSLOTH = {"unsloth": "Unsloth", "unsloth-offloaded": "Unsloth, offloaded"}
-_COLUMNS = PEERS | GRAPHED_PEER | _UNSLOTH | STACKS | TUNED
+_COLUMNS = PEERS | GRAPHED_PEER | _UNSLOTH | STACKS | {"libraries": "On the libraries"}
 
 
 def peers_beside(ours: Row) -> list[str]:

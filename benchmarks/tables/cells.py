@@ -6,7 +6,6 @@ from benchmarks.rows import Row
 
 PEERS = {"stock": "Stock", "liger": "Liger", "compile": "torch.compile"}
 STACKS = PEERS | {"warpfit": "warpfit"}
-TUNED = {"tuned": "Once tuned"}
 GRAPHED_PEER = {"reduce-overhead": "With reduce-overhead"}
 
 Table = tuple[Sequence[str], list[Sequence[object]]]

@@ -117,7 +117,7 @@ def _training(saved: _Saved) -> Iterator[Target]:
 
     yield _at_least(1.25, f"{_MAIN} step, over stock", partial(gain, _MAIN, stacks=["stock"]))
     for model in _FAMILIES:
-        bound = 1.10 if model in _DENSE else 1.4
+        bound = 1.12 if model in _DENSE else 1.4
         yield _at_least(bound, f"{model} step, over the best peer", partial(gain, model))
     for model in _DENSE:
         yield _at_most(1.03, f"{model} memory, over that peer's", partial(memory, model))
@@ -314,20 +314,16 @@ def _tensor_cores(saved: _Saved) -> Iterator[Target]:
             raise _Unmeasured
         return min(map(tensor_cores.gain, cases))
 
-    def step(model: str) -> float:
-        ours = saved.every("step", stack="tuned", model=model, tokens=4096)[-1]
-        return saved.gain(ours, "ms", PEERS, "model", "tokens")
-
     def packed_step(model: str) -> float:
         best = _Saved(training.at_their_best(saved.every("packed step", model=model)))
-        return best.gain(best.every("packed step", stack="tuned")[-1], "ms", PEERS)
+        return best.gain(best.ours("packed step"), "ms", PEERS)
 
     def adapter_step() -> float:
-        tuned = saved.every("adapter step", stack="tuned")
-        ours = [row for row in tuned if _is_long_lora(row["case"])]
+        steps = saved.every("adapter step", stack="warpfit")
+        ours = [row for row in steps if _is_long_lora(row["case"])]
         if len(ours) < _LONG_LORA_CASES:
             raise _Unmeasured
-        return min(saved.gain(row, "ms", ["warpfit"], "case") for row in ours)
+        return min(saved.gain(row, "ms", ["libraries"], "case") for row in ours)
 
     yield _at_least(0.95, "GEMMs, over cuBLAS", partial(least_gain, "GEMM", 15))
     yield _at_least(1.04, "A gated MLP, over cuBLAS", partial(least_gain, "gated MLP", 1))
@@ -339,10 +335,9 @@ def _tensor_cores(saved: _Saved) -> Iterator[Target]:
         figure = partial(least_gain, f"attention, {case}, both", 1)
         yield _at_least(bound, f"Attention, {case}, over {peer}", figure)
     for model in _DENSE:
-        yield _at_least(1.12, f"{model} step once tuned, over the best peer", partial(step, model))
         packed = partial(packed_step, model)
-        yield _at_least(1.2, f"{model} packed step once tuned, over the best peer", packed)
-    yield _at_least(1.05, "LoRA once tuned, over its first steps", adapter_step)
+        yield _at_least(1.2, f"{model} packed step, over the best peer", packed)
+    yield _at_least(1.05, "LoRA, over warpfit on the libraries", adapter_step)
 
 
 def _cells(target: Target) -> list[object]:

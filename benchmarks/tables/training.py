@@ -9,7 +9,6 @@ from benchmarks.tables.cells import (
     GRAPHED_PEER,
     PEERS,
     STACKS,
-    TUNED,
     Table,
     Tables,
     by_stack,
@@ -101,20 +100,13 @@ def at_their_best(rows: list[Row]) -> list[Row]:
     return list(best.values())
 
 
-def _tuned_steps(rows: list[Row]) -> Table:
-    whole = [row for row in of("step", rows) if (row["stack"], row["cache"]) != ("warpfit", "warm")]
-    samples = {"one": [row for row in whole if row["tokens"] > _SHORT]}
-    samples["packed"] = at_their_best(of("packed step", rows))
-    columns = STACKS | TUNED
-
+def _packed_steps(rows: list[Row]) -> Table:
     def text(row: Row) -> str:
-        return f"{row['ms']:.0f}{' (flex)' * (row.get('attention') == 'flex_attention')}"
+        return f"{row['ms']:.0f}{' (flex)' * (row['attention'] == 'flex_attention')}"
 
-    return ["Model", "Samples", *columns.values(), "Over the best peer"], [
-        [model, label, *cells_of(group, text, columns), speedup(group, "ms", ours="tuned")]
-        for label, steps in samples.items()
-        for (model,), group in by_stack(steps, "model").items()
-        if "tuned" in group
+    return ["Model", *STACKS.values(), "Over the best peer"], [
+        [model, *cells_of(group, text), speedup(group, "ms")]
+        for (model,), group in by_stack(at_their_best(of("packed step", rows)), "model").items()
     ]
 
 
@@ -130,7 +122,7 @@ def _varying(rows: list[Row]) -> Table:
 TABLES: Tables = {
     "steps": partial(_steps, "step"),
     "checkpointed steps": partial(_steps, "checkpointed step"),
-    "tuned steps": _tuned_steps,
+    "packed steps": _packed_steps,
     "losses": _figures(lambda row: pair(row["losses"], 3)),
     "energy": _figures(lambda row: f"{row['mj_per_token']:.1f}"),
     "first steps": _first_steps,

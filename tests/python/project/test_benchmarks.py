@@ -108,13 +108,10 @@ def test_a_peers_packed_step_counts_with_its_faster_attention():
         return case | {"stack": stack, "ms": ms, "attention": attention}
 
     saved = [step("compile", 220, "flex_attention"), step("compile", 300), step("liger", 260)]
-    saved += [step("stock", 400), step("warpfit", 210), step("tuned", 100), step("tuned", 200)]
-    assert targets(saved)["qwen3-4b packed step once tuned, over the best peer"] == (
-        "1.1",
-        "MISSED",
-    )
-    line = "| qwen3-4b | packed | 400 | 260 | 220 (flex) | 210 | 200 | 1.10x |"
-    assert tables.markdown("tuned steps", saved).splitlines()[-1] == line
+    saved += [step("stock", 400), step("warpfit", 100), step("warpfit", 200)]
+    assert targets(saved)["qwen3-4b packed step, over the best peer"] == ("1.1", "MISSED")
+    line = "| qwen3-4b | 400 | 260 | 220 (flex) | 200 | 1.10x |"
+    assert tables.markdown("packed steps", saved).splitlines()[-1] == line
 
 
 def test_what_a_call_adds_is_the_median_over_processes():
