@@ -49,6 +49,18 @@ auto at_line(const Entry& entry, auto work) {
   }
 }
 
+/// Whether the template's `require` lines that name only SM hold for the target.
+bool is_written_for(const Declaration& declaration, const Target& target) {
+  Scope scope{};
+  scope[Symbols::kSm] = target.sm;
+  return std::ranges::all_of(declaration.requirements, [&](const Requirement& requirement) {
+    const auto& symbols = requirement.condition.symbols();
+    const auto is_sm = [](SymbolId id) { return id == Symbols::kSm; };
+    return symbols.empty() || !std::ranges::all_of(symbols, is_sm) ||
+           requirement.condition(scope) != 0;
+  });
+}
+
 std::string counted(int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
@@ -67,6 +79,7 @@ class Prewarmer {
     cache::Bundle::check_writable(request_.bundle);
     find_destinations();
     for (const Entry& entry : entries_) at_line(entry, [&] { add(entry); });
+    report_foreign_lines();
     if (!lacking_.empty()) {
       services_.log(
           WF_LOG_WARNING,
@@ -93,6 +106,18 @@ class Prewarmer {
     if (!destinations_.empty()) return;
     const Backend& backend = runtime_.device(request_.device).backend();
     destinations_.push_back({backend.target(), {&backend.compiler(), [](const Compiler*) {}}});
+  }
+
+  /// One workload serves every architecture, so these are a mistake only if no others are left.
+  void report_foreign_lines() const {
+    if (foreign_.empty()) return;
+    const Entry& first = *foreign_.front();
+    if (items_.empty()) {
+      fail(WF_ERROR_ARGUMENT, "{}: {}: it requires another architecture than {}", first.place,
+           first.name, destinations_.front().target.arch);
+    }
+    services_.log(WF_LOG_INFO, "{}: left out {} for other architectures, starting with {}",
+                  first.place, counted(std::ssize(foreign_), "line"), first.name);
   }
 
   void add(const Entry& entry) {
@@ -142,6 +167,10 @@ class Prewarmer {
     const Blueprint& blueprint = blueprint_named(entry.name);
     const Declaration& declaration = blueprint.declaration;
     auto calls = calls_of(declaration, entry, request_.device);
+    const auto suits = [&](const Destination& each) {
+      return is_written_for(declaration, each.target);
+    };
+    if (std::ranges::none_of(destinations_, suits)) return foreign_.push_back(&entry);
     std::vector<std::string> refusals;
     for (auto& call : calls) {
       const std::shared_ptr<const StandIn> stand_in = std::move(call);
@@ -149,6 +178,7 @@ class Prewarmer {
       const std::string variant = describe_variant(declaration, scope);
       try {
         for (const Destination& destination : destinations_) {
+          if (!suits(destination)) continue;
           const Item item{entry, blueprint, stand_in, destination};
           configure(declaration, item.space().front(), scope);
           if (seen_.emplace(&blueprint, &destination, variant).second) items_.push_back(item);
@@ -257,6 +287,7 @@ class Prewarmer {
   std::vector<Destination> destinations_;
   std::map<std::string, Blueprint> opened_;
   std::vector<const Entry*> lacking_;
+  std::vector<const Entry*> foreign_;  ///< Whose templates are for none of the destinations.
   std::vector<Item> items_;
   std::set<std::tuple<const Blueprint*, const Destination*, std::string>> seen_;
   /// Held here, because the cache may evict them before the last is made.

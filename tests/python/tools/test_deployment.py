@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import tiny_models
 import torch
+from kernel_spy import templates_in
 from replicas import COMMAND, MODEL_JOB, replica, run
 
 import warpfit.ops
@@ -35,6 +36,41 @@ scale = warpfit.Template(sys.argv[1])
 for size in map(int, sys.argv[2:]):
     assert scale(arrays.ones(size, "float32"), 3.0).sum() == 3 * size
 print(json.dumps(warpfit.stats()))
+"""
+
+# It goes through a step as an H100 would, but only looks for each kernel that it would launch.
+HOPPER_JOB = """
+import json, sys, pytest, torch, transformers, warpfit.auto
+from imitated_cards import imitate
+from kernel_spy import spying
+from warpfit._compile import store
+from warpfit._core import runtime
+from warpfit._ops import attention, contests, gemm
+from warpfit._ops.boundaries import Boundaries
+
+class Finder:
+    def __init__(self, name):
+        self.name, self.compile = name, frozen.builtin(name).compile
+
+    def __call__(self, *values):
+        self.compile(values, "sm_90")
+        launched.add(self.name)
+
+imitate((9, 0), pytest.MonkeyPatch())
+contests.DEVICE_TYPES, gemm._ONE_WAVE = ("cpu",), 0
+store.load = lambda _: []  # The bundle's programs are for a CPU, so a GPU traces its own.
+frozen, launched = runtime.shared(), set()
+config = transformers.AutoConfig.from_pretrained(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+with spying(None):
+    runtime.shared().builtin = Finder
+    for shape in (2, 2048), (2, 4096):  # They cut attention's heads into different shares.
+        hidden = model.model(torch.zeros(shape, dtype=torch.int64), use_cache=False)[0]
+        hidden.backward(hidden.detach())
+    q, k = (torch.empty(1, n, 8192, 128, dtype=torch.bfloat16, requires_grad=True) for n in (16, 4))
+    samples = Boundaries([4000, 4192], q.device)
+    attention.packed_attention(q, k, k, 0.1, None, samples).sum().backward()
+print(json.dumps([sorted(launched), [each.serves for each in contests._standings.values()]]))
 """
 
 COMPILED_JOB = """
@@ -165,6 +201,29 @@ def test_a_model_trains_and_generates_frozen_from_its_config_alone(here, family)
     assert stats["compiles"] == 0
     assert stats["disk_hits"] >= 10
     assert "runs as stock" not in served.stderr
+
+
+def test_a_models_bundle_has_hoppers_templates_and_other_cards_do_without(here):
+    widths = {"hidden_size": 2048, "intermediate_size": 2560, "head_dim": 128}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 1}
+    tiny_models.config("llama-3.1-8b", **widths, **heads).save_pretrained(here / "model")
+    workload, bundle = here / "work.toml", here / "kernels.wfb"
+    options = "--use", "train", "--tokens", "2048-4096", "--batch", "2", "--arch", "sm_80,sm_90"
+    prewarm = *COMMAND, "prewarm", here / "model", *options, "--save-workload", workload
+    assert "left out" not in run(*prewarm, "-o", bundle, CUDA_VISIBLE_DEVICES="").stderr
+
+    helpers = {"PYTHONPATH": str(Path(__file__).parents[1])}
+    served = run(sys.executable, "-c", HOPPER_JOB, here / "model", **replica(bundle), **helpers)
+    launched, kinds_serve = json.loads(served.stdout)
+    assert {*templates_in("gemm"), "_attention", "_attention_backward"} <= set(launched)
+    assert all(kinds_serve)
+    lines = workload.read_text().splitlines()
+    assert {"glu", "glu_backward"} <= {line.partition(".")[0] for line in lines}
+
+    for_ampere = *COMMAND, "prewarm", workload, "--arch", "sm_80", "-o", bundle
+    assert "lines for other architectures" in run(*for_ampere).stderr
+    workload.write_text(next(line for line in lines if line.startswith("_gemm.")))
+    assert "requires another architecture than sm_80" in run(*for_ampere, status=1).stderr
 
 
 def test_a_replica_of_a_recorded_model_does_not_trace(here, cache):

@@ -59,6 +59,7 @@ def _workload(arguments: argparse.Namespace) -> Iterator[Path]:
 def _workload_of_model(arguments: argparse.Namespace) -> str:
     import torch
 
+    from warpfit._compat import cards
     from warpfit._tools.prewarm.model import HollowModel
     from warpfit._tools.prewarm.ranges import Shape
 
@@ -68,7 +69,13 @@ def _workload_of_model(arguments: argparse.Namespace) -> str:
     print(f"warpfit: finding the kernels that {arguments.source} calls", file=sys.stderr)
     model = HollowModel(arguments.source, device, arguments.dtype, arguments.autocast)
     least, most = map(Shape, arguments.batch or (1, 1), arguments.tokens or (1, 8192))
-    return model.workload([arguments.use] if arguments.use else USES, least, most)
+    if arguments.arch is None:
+        for_hopper = cards.of(torch.device(device)).has_wgmma
+    else:
+        for_hopper = "sm_90" in arguments.arch
+    # A workload that is kept may later be prewarmed for any card.
+    for_hopper = for_hopper or arguments.save_workload is not None
+    return model.workload([arguments.use] if arguments.use else USES, least, most, for_hopper)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from warpfit._core.errors import Error
 from warpfit._hf import folders
 from warpfit._ops import tensor_lists
+from warpfit._tools.prewarm.hopper import lines_on_hopper
 from warpfit._tools.prewarm.listener import Line, listening
 from warpfit._tools.prewarm.ranges import Shape, stretched
 
@@ -26,6 +27,7 @@ class HollowModel:
     def __init__(self, path: Path, device: str, dtype: str | None, autocast: str | None) -> None:
         importlib.import_module("warpfit.auto")
         self._device = torch.device(device)
+        self._twin_on_cpu = partial(HollowModel, path, "cpu", dtype, autocast)
         self._autocast = None if autocast is None else getattr(torch, autocast)
         self._model = folders.on_meta(path, dtype)
         largest = max(p.numel() * p.element_size() for p in self._model.parameters())
@@ -33,23 +35,31 @@ class HollowModel:
         self._topics: set[str] = set()
         self._fill()
 
-    def workload(self, uses: Collection[str], least: Shape, most: Shape) -> str:
+    def workload(self, uses: Collection[str], least: Shape, most: Shape, for_hopper: bool) -> str:
         """Returns the text of a workload that covers those uses, at all sizes in between."""
-        lines: set[Line] = set()
+        lines = self.lines(uses, least, most)
         if "train" in uses:
-            lines |= stretched(partial(self._heard_in, self._train_and_evaluate), least, most)
             with listening() as heard:
                 contextvars.copy_context().run(self._update)
             lines |= heard
+        if for_hopper:
+            lines |= lines_on_hopper(partial(_lines_of, self._twin_on_cpu, uses, least, most))
+        if not lines:
+            raise Error(f"no part of {type(self._model).__name__} runs on a kernel")
+        programs = (f"warpfit-program.{topic} = {{}}\n" for topic in sorted(self._topics))
+        return _as_toml(lines) + "".join(programs)
+
+    def lines(self, uses: Collection[str], least: Shape, most: Shape) -> set[Line]:
+        """Returns the lines of the model's own passes, without the optimizer's."""
+        lines: set[Line] = set()
+        if "train" in uses:
+            lines |= stretched(partial(self._heard_in, self._train_and_evaluate), least, most)
         if "generate" in uses:
             lines |= stretched(partial(self._heard_in, self._generate), least, most)
             if least.tokens == 1:  # A prompt of one token has programs of its own.
                 for batch in {min(least.batch, 2), min(most.batch, 2)}:
                     self._heard_in(self._generate, Shape(batch, 1))
-        if not lines:
-            raise Error(f"no part of {type(self._model).__name__} runs on a kernel")
-        programs = (f"warpfit-program.{topic} = {{}}\n" for topic in sorted(self._topics))
-        return _as_toml(lines) + "".join(programs)
+        return lines
 
     def _zeros_like(self, tensor: Tensor) -> Tensor:
         block = self._zeros[: tensor.numel() * tensor.element_size()]
@@ -106,6 +116,12 @@ class HollowModel:
                 }
             optimizer.step()
         self._model.zero_grad()
+
+
+def _lines_of(
+    build: Callable[[], HollowModel], uses: Collection[str], least: Shape, most: Shape
+) -> set[Line]:
+    return build().lines(uses, least, most)
 
 
 def _drop_gradient(parameter: Tensor) -> None:

@@ -56,7 +56,16 @@ def stretched(run: Callable[[Shape], set[Line]], least: Shape, most: Shape) -> s
     return lines
 
 
+def rows_of_gemm(line: Line) -> str | None:
+    """Returns the dimension that counts tokens, if the line is of one of Hopper's GEMMs."""
+    if not line.template.startswith("_gemm"):
+        return None
+    return "tokens" if "tokens" in dict(line.values) else "rows"
+
+
 def _run_time_dimensions(line: Line) -> list[str]:
+    if (rows := rows_of_gemm(line)) is not None:  # Each width is a variant, so it takes no range.
+        return [rows]
     return [name for name, _ in line.values if name[0].islower() and name.isidentifier()]
 
 
