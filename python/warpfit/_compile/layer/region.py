@@ -16,6 +16,7 @@ from warpfit._compile import store
 from warpfit._compile.layer.program import STOCK, Program, Runner
 from warpfit._core import ledger, runtime, switch, verify
 from warpfit._core.errors import Error
+from warpfit._ops import contests
 from warpfit._ops.dropout import counting_draws
 from warpfit._trace.adapters import Adapters
 from warpfit._trace.guards import MISS
@@ -159,7 +160,7 @@ class Region:
             return
         parameters = [] if module is None else [tuple(p.shape) for p in module.parameters()]
         where = self.stock.__module__, self.subject(args)
-        topic = repr((where, parameters, first.dtype, first.device))
+        topic = repr((where, parameters, first.dtype, first.device, contests.are_open(first)))
         if topic not in self._stored:
             self._stored[topic] = iter(store.load(topic))
         for program in self._stored[topic]:
