@@ -23,6 +23,7 @@ _RUNS = {
     "packed": ("training:run_packed", 300),
     "varying": ("training:run_varying", 300),
     "adapters": ("adapters:run", 300),
+    "adapter-routes": ("adapters:run_routes", 300),
     "tensor-cores": ("tensor_cores:run", 300),
     "decoding": ("decoding:run", 600),
     "deployment": ("deployment:run", 180),

@@ -123,7 +123,7 @@ def _save_for_unsloth(harness: Harness, name: str, turn: Turn) -> Iterator[Row]:
     return iter(())
 
 
-def _measure_step(harness: Harness, stack: str, case: Case, turn: Turn) -> Iterator[Row]:
+def _measure_step(harness: Harness, part: str, stack: str, case: Case, turn: Turn) -> Iterator[Row]:
     # warpfit keeps no graphs on a card that is full, so only two others may wait beside it.
     turn.reserve(machine.memory_gib() / 3.1 if stack in stacks.OURS else _most_gib(stack, case))
     build = _by_unsloth if stack.startswith("unsloth") else _by_peft
@@ -136,7 +136,7 @@ def _measure_step(harness: Harness, stack: str, case: Case, turn: Turn) -> Itera
         machine.forget_peak()
         seconds = [job.step(tokens) for _ in range(5 if case.batch > 1 else 11)]
         row = {
-            "part": "adapter step",
+            "part": part,
             "case": str(case),
             "stack": stack,
             "peers": peers_of(case),
@@ -176,24 +176,40 @@ def _preparations(harness: Harness, rows: list[tuple[str, Case]], cache: str) ->
             yield Task(f"compiling {case}, {wanted}", job, untuned)
 
 
-def _measurement(harness: Harness, stack: str, case: Case, cache: str) -> Task:
-    job = partial(_measure_step, harness, stack, case)
+def _measurement(harness: Harness, part: str, stack: str, case: Case, cache: str) -> Task:
+    job = partial(_measure_step, harness, part, stack, case)
     environment = harness.settings_of(stack, cache) | _UNSLOTH_SETTINGS
     return Task(f"{case}, {stack}", job, environment, "unsloth" if "unsloth" in stack else "")
 
 
-def run(harness: Harness) -> None:
+def _chosen(harness: Harness) -> list[Case]:
     cases = [case for case in CASES if harness.cases_among([str(case)])]
-    cases = [case for case in cases if case.model == models.MAIN or not harness.is_tiny]
-    ours = [(stack, case) for case in cases for stack in harness.stacks_among(*stacks.OURS)]
+    return [case for case in cases if case.model == models.MAIN or not harness.is_tiny]
+
+
+def _run_groups(harness: Harness, part: str, *groups: list[tuple[str, Case]]) -> None:
+    every = [row for rows in groups for row in rows]
+    models.import_code_of({case.model for _, case in every})
+    without_compiler_pool()
+    cache = harness.new_folder()
+    harness.run_in_turns(list(_preparations(harness, every, cache)))
+    for rows in groups:
+        harness.run_in_turns([_measurement(harness, part, *row, cache) for row in rows])
+
+
+def run(harness: Harness) -> None:
+    cases = _chosen(harness)
+    ours = [(stack, case) for case in cases for stack in harness.stacks_among("warpfit")]
     peers = [(stack, case) for case in cases for stack in harness.stacks_among(*peers_of(case))]
     peers.sort(key=lambda row: not row[0].startswith("unsloth"))  # Its start takes the longest.
-    models.import_code_of({case.model for case in cases})
-    without_compiler_pool()
     if harness.cases_among(["expansion"]):
         job = partial(_measure_expansion, harness.is_tiny)
         harness.run("expansion", job, **harness.tuned_in_full())
-    cache = harness.new_folder()
-    harness.run_in_turns(list(_preparations(harness, ours + peers, cache)))
-    for rows in (ours, peers):
-        harness.run_in_turns([_measurement(harness, *row, cache) for row in rows])
+    _run_groups(harness, "adapter step", ours, peers)
+
+
+def run_routes(harness: Harness) -> None:
+    """Times the long LoRA jobs on Hopper's templates and on the libraries."""
+    cases = [x for x in _chosen(harness) if x == Case(x.model, "LoRA", x.is_checkpointed)]
+    rows = [(stack, case) for case in cases for stack in harness.stacks_among(*stacks.OURS)]
+    _run_groups(harness, "adapter route", rows)

@@ -11,7 +11,7 @@ from benchmarks import models
 from benchmarks.rows import Row
 
 STACKS = ("stock", "liger", "compile", "warpfit")
-# "libraries" is warpfit as on cards before Hopper: its GEMMs and attention are cuBLAS's and cuDNN's.
+# "libraries" is warpfit as on cards before Hopper, with GEMMs and attention on cuBLAS and cuDNN.
 OURS = ("warpfit", "libraries")
 # The stacks that are torch.compile, and their modes.
 COMPILE_MODES = {"compile": "default", "reduce-overhead": "reduce-overhead"}

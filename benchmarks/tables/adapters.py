@@ -13,7 +13,7 @@ from benchmarks.tables.cells import (
 )
 
 _UNSLOTH = {"unsloth": "Unsloth", "unsloth-offloaded": "Unsloth, offloaded"}
-_COLUMNS = PEERS | GRAPHED_PEER | _UNSLOTH | STACKS | {"libraries": "On the libraries"}
+_COLUMNS = PEERS | GRAPHED_PEER | _UNSLOTH | STACKS
 
 
 def peers_beside(ours: Row) -> list[str]:
@@ -32,10 +32,18 @@ def _steps(rows: list[Row]) -> Table:
     ]
 
 
+def _routes(rows: list[Row]) -> Table:
+    columns = {"libraries": "On the libraries", "warpfit": "On the templates"}
+    return ["Job", *columns.values(), "Gain"], [
+        [case, *cells_of(group, "{0[ms]:.0f}".format, columns), speedup(group, "ms", ["libraries"])]
+        for (case,), group in by_stack(of("adapter route", rows), "case").items()
+    ]
+
+
 def _expansion(rows: list[Row]) -> Table:
     return ["Weight", "Copy", "bitsandbytes", "warpfit"], [
         [row["shape"], *(f"{us:.1f}" for us in row["us"].values())] for row in of("expansion", rows)
     ]
 
 
-TABLES: Tables = {"adapter steps": _steps, "expansion": _expansion}
+TABLES: Tables = {"adapter steps": _steps, "adapter routes": _routes, "expansion": _expansion}

@@ -319,10 +319,7 @@ def _tensor_cores(saved: _Saved) -> Iterator[Target]:
         return best.gain(best.ours("packed step"), "ms", PEERS)
 
     def adapter_step() -> float:
-        steps = saved.every("adapter step", stack="warpfit")
-        ours = [row for row in steps if _is_long_lora(row["case"])]
-        if len(ours) < _LONG_LORA_CASES:
-            raise _Unmeasured
+        ours = saved.every("adapter route", _LONG_LORA_CASES, stack="warpfit")
         return min(saved.gain(row, "ms", ["libraries"], "case") for row in ours)
 
     yield _at_least(0.95, "GEMMs, over cuBLAS", partial(least_gain, "GEMM", 15))
