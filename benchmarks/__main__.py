@@ -26,6 +26,8 @@ _RUNS = {
     "adapter-routes": ("adapters:run_routes", 300),
     "tensor-cores": ("tensor_cores:run", 300),
     "decoding": ("decoding:run", 600),
+    "experts": ("experts:run", 300),
+    "expert-decoding": ("expert_decoding:run", 420),
     "deployment": ("deployment:run", 180),
     "hybrid": ("hybrid:run", 300),
     "packing": ("packing:run", 150),
@@ -35,7 +37,8 @@ _RUNS = {
     "fusion-programs": ("fusion:run_programs", 240),
 }
 _GPU_ONLY = ("liger", "fla", "unsloth", "unsloth-offloaded")
-_STACKS = ("stock", *_GPU_ONLY, "compile", "reduce-overhead", "warpfit", "libraries", "optimized")
+_PEERS = ("stock", "eager-experts", *_GPU_ONLY, "compile", "reduce-overhead")
+_STACKS = (*_PEERS, "warpfit", "libraries", "optimized")
 
 
 def _parse() -> argparse.Namespace:

@@ -21,9 +21,6 @@ _RANK, _WARM_UP_STEPS = 16, 4
 _SHALLOW_GIB = 8
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _NF4 = {"quant_type": "nf4", "compress_statistics": True}
-_UNSLOTH_SETTINGS = dict.fromkeys(
-    ("HF_HUB_OFFLINE", "UNSLOTH_DISABLE_STATISTICS", "UNSLOTH_FORCE_SINGLE_COMPILE_WORKER"), "1"
-)
 
 
 class Case(NamedTuple):
@@ -178,7 +175,7 @@ def _preparations(harness: Harness, rows: list[tuple[str, Case]], cache: str) ->
 
 def _measurement(harness: Harness, part: str, stack: str, case: Case, cache: str) -> Task:
     job = partial(_measure_step, harness, part, stack, case)
-    environment = harness.settings_of(stack, cache) | _UNSLOTH_SETTINGS
+    environment = harness.settings_of(stack, cache) | stacks.UNSLOTH_SETTINGS
     return Task(f"{case}, {stack}", job, environment, "unsloth" if "unsloth" in stack else "")
 
 

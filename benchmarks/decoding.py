@@ -21,19 +21,24 @@ from benchmarks.machine import DEVICE
 from benchmarks.rows import Row
 
 _SMALL_MODEL = "qwen3-0.6b"
-_BATCHES = (1, 8)
+BATCHES = (1, 8)
 
 
-class _Job:
-    def __init__(self, harness: Harness, stack: str, name: str) -> None:
+class Generation:
+    def __init__(
+        self, harness: Harness, stack: str, name: str, model: Any = None, new_tokens: int = 128
+    ) -> None:
         if stack == "warpfit":
             importlib.import_module("warpfit.auto")
-        elif stack == "stock":
+        elif stack != "compile":
             # cuDNN builds a plan for each length, and so for each token.
             torch.backends.cuda.enable_cudnn_sdp(False)
-        self._stack, self._name = stack, name
-        self.prompt_tokens, self.new_tokens = (16, 8) if harness.is_tiny else (512, 128)
-        self.model = models.build(name, is_tiny=harness.is_tiny)
+        else:
+            # A sliding cache's length, which would otherwise cost a second compile.
+            torch.compiler.config.dynamic_sources = ".*cumulative_length.*"
+        self._stack, self.name = stack, name
+        self.prompt_tokens, self.new_tokens = (16, 8) if harness.is_tiny else (512, new_tokens)
+        self.model = models.build(name, is_tiny=harness.is_tiny) if model is None else model
         # No token ends a sequence, but the loop still looks for one that does.
         self.model.eval().generation_config.eos_token_id = self.model.config.vocab_size
         self.model.generation_config.pad_token_id = 0
@@ -66,14 +71,18 @@ class _Job:
         parts = (m for m in self.model.modules() if not isinstance(m, torch.nn.Embedding))
         return sum(p.nbytes for module in parts for p in module.parameters(recurse=False))
 
-    def row(self, batch: int, first_call: float, first_tokens: int, cache: str) -> Row:
+    def token_seconds(self, batch: int) -> float:
         tokens = self.new_tokens
-        repeats = range(1 if self._stack == "stock" else 3)  # Stock takes seconds a call.
+        # The others take seconds a call.
+        repeats = range(3 if self._stack in ("warpfit", "compile") else 1)
         whole = statistics.median(self.seconds(batch, tokens) for _ in repeats)
-        token = (whole - min(self.seconds(batch, 1) for _ in range(2))) / (tokens - 1)
+        return (whole - min(self.seconds(batch, 1) for _ in range(2))) / (tokens - 1)
+
+    def row(self, batch: int, first_call: float, first_tokens: int, cache: str) -> Row:
+        token = self.token_seconds(batch)
         return {
             "part": "decode",
-            "model": self._name,
+            "model": self.name,
             "batch": batch,
             "stack": self._stack,
             "cache": cache,
@@ -83,8 +92,8 @@ class _Job:
         }
 
 
-def _bandwidth(harness: Harness) -> Iterator[Row]:
-    """The fastest of three ways to read 4 GiB."""
+def gigabytes_per_second(harness: Harness) -> int:
+    """Returns the card's bandwidth: the fastest of three ways to read 4 GiB."""
     from warpfit._ops import clip
 
     x = torch.randn(1 << (20 if harness.is_tiny else 30), device=DEVICE)
@@ -95,22 +104,26 @@ def _bandwidth(harness: Harness) -> Iterator[Row]:
         partial(clip.total_norm, [x]),
     ]
     microseconds = min(map(cold_microseconds, readers))
-    yield {"part": "bandwidth", "gb_per_s": round(x.nbytes / microseconds / 1e3)}
+    return round(x.nbytes / microseconds / 1e3)
+
+
+def _bandwidth(harness: Harness) -> Iterator[Row]:
+    yield {"part": "bandwidth", "gb_per_s": gigabytes_per_second(harness)}
 
 
 def _measure(harness: Harness, stack: str, name: str, cache: str) -> Iterator[Row]:
-    job = _Job(harness, stack, name)
+    job = Generation(harness, stack, name)
     tokens = 2 if stack == "stock" else job.new_tokens
-    for batch in _BATCHES:
+    for batch in BATCHES:
         row = job.row(batch, job.seconds(batch, tokens), tokens, cache)
         yield row | stacks.counts(stack)
-    for batch in _BATCHES if harness.kernels else ():
-        yield {"part": "decode profile", "model": name, "batch": batch} | _profile(
+    for batch in BATCHES if harness.kernels else ():
+        yield {"part": "decode profile", "model": name, "batch": batch} | profile(
             job, batch, harness.kernels
         )
 
 
-def _profile(job: _Job, batch: int, count: int) -> Row:
+def profile(job: Generation, batch: int, count: int) -> Row:
     """Microseconds a token. Kernels overlap, so each is charged for how much later it ends."""
     tokens = 9
     job.generate(batch, tokens)
@@ -128,12 +141,13 @@ def _profile(job: _Job, batch: int, count: int) -> Row:
     }
 
 
-def _share_weights_between_layers(model: Any) -> None:
+def share_weights_between_layers(model: Any, part: str = "") -> None:
     """A large model's layer is several times the L2, so this saves memory and no time."""
     first: dict[tuple[str, torch.Size], Tensor] = {}
     for name, parameter in model.named_parameters():
         role = re.sub(r"\d+", "", name), parameter.shape
-        parameter.data = first.setdefault(role, parameter.data)
+        if part in name:
+            parameter.data = first.setdefault(role, parameter.data)
     torch.cuda.empty_cache()
 
 
@@ -141,13 +155,11 @@ def _measure_compiled(
     harness: Harness, name: str, batch: int, turn: Any, all_compiled: Any
 ) -> Iterator[Row]:
     """Each takes minutes to compile, so all do that side by side. Then each is timed alone."""
-    # A sliding cache's length, which would otherwise cost a second compile.
-    torch.compiler.config.dynamic_sources = ".*cumulative_length.*"
     try:
         with turn:
-            job = _Job(harness, "compile", name)
+            job = Generation(harness, "compile", name)
             if name != _SMALL_MODEL:
-                _share_weights_between_layers(job.model)
+                share_weights_between_layers(job.model)
         # With a sliding cache every length has a graph, which the second call records.
         first_call, _ = (job.seconds(batch, job.new_tokens) for _ in range(2))
     finally:
@@ -160,7 +172,7 @@ def _accuracy(harness: Harness, name: str) -> Iterator[Row]:
     """Every run is forced along the same tokens."""
     import warpfit
 
-    job = _Job(harness, "warpfit", name)
+    job = Generation(harness, "warpfit", name)
     forced = job.prompt(2)[1].tolist()
 
     def logits() -> Tensor:
@@ -185,7 +197,7 @@ def _accuracy(harness: Harness, name: str) -> Iterator[Row]:
 
 
 def _native(harness: Harness, name: str) -> Iterator[Row]:
-    job = _Job(harness, "stock", name)
+    job = Generation(harness, "stock", name)
     job.model.config.eos_token_id = None
     job.model.save_pretrained(folder := harness.new_folder())
     ids = job.prompt(1)[0].tolist()
@@ -216,7 +228,7 @@ def run(harness: Harness) -> None:
         measure(_SMALL_MODEL, "native", partial(_native, harness, _SMALL_MODEL))
     if "compile" in harness.stacks and names:
         without_compiler_pool()
-        cases = [(name, batch) for name in names for batch in _BATCHES]
+        cases = [(name, batch) for name in names for batch in BATCHES]
         waits = processes.Lock(), processes.Barrier(len(cases))
         jobs = [partial(_measure_compiled, harness, *case, *waits) for case in cases]
         harness.run_together("torch.compile", jobs)

@@ -1,5 +1,6 @@
 """The first GPU or, for a rehearsal, the CPU; and the software that runs on it."""
 
+import gc
 import math
 import os
 import subprocess
@@ -58,6 +59,11 @@ def memory_gib() -> float:
 def wait() -> None:
     if HAS_GPU:
         torch.cuda.synchronize()
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def forget_peak() -> None:

@@ -15,6 +15,9 @@ STACKS = ("stock", "liger", "compile", "warpfit")
 OURS = ("warpfit", "libraries")
 # The stacks that are torch.compile, and their modes.
 COMPILE_MODES = {"compile": "default", "reduce-overhead": "reduce-overhead"}
+UNSLOTH_SETTINGS = dict.fromkeys(
+    ("HF_HUB_OFFLINE", "UNSLOTH_DISABLE_STATISTICS", "UNSLOTH_FORCE_SINGLE_COMPILE_WORKER"), "1"
+)
 
 # On a smaller card stock cannot train these without gradient checkpointing, so every stack gets it.
 _LARGE_MODELS = ("llama-3.1-8b", "mistral-7b", "gemma-4-e4b")
@@ -68,6 +71,11 @@ def counts(stack: str) -> Row:
 
 def _patch_with_liger(model_type: str) -> None:
     liger = importlib.import_module("liger_kernel.transformers.monkey_patch")
+    if model_type == "olmoe":  # Liger has no patch for it, but its parts for Qwen3-MoE fit.
+        code: Any = importlib.import_module("transformers.models.olmoe.modeling_olmoe")
+        code.OlmoeExperts, code.OlmoeRMSNorm = liger.LigerExperts, liger.LigerRMSNorm
+        code.apply_rotary_pos_emb = liger.liger_rotary_pos_emb
+        return
     getattr(liger, f"apply_liger_kernel_to_{model_type}")(
         # Its RoPE cannot take Phi's partial rotation or Gemma 4's single tensor.
         rope=model_type not in ("phi3", "gemma4_text"),

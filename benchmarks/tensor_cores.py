@@ -1,7 +1,5 @@
 """Hopper's templates beside cuBLAS, cuDNN and PyTorch's flash kernel, under sustained load."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -11,20 +9,19 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import machine, models
+from benchmarks import models
 from benchmarks.harness import Harness
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
 from benchmarks.samples import packed_lengths
+from benchmarks.sustained import Work, sustained_microseconds
 from warpfit import _native
 from warpfit._core import runtime
 from warpfit._ops import attention, hopper_attention
 from warpfit._ops.boundaries import Boundaries
 
 _TOKENS, _WINDOW = 4096, 1024
-_ROUNDS, _ROUND_SECONDS = 3, 0.1
-
-Work = Callable[[], object]
+_ROUNDS = 3
 
 
 def _random(*shape: int, spread: float = 1) -> Tensor:
@@ -41,22 +38,8 @@ def _replayed(work: Work) -> Work:
     return graph.replay
 
 
-def _seconds(work: Work, calls: int) -> float:
-    machine.wait()
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    machine.wait()
-    return (time.perf_counter() - start) / calls
-
-
-def sustained_microseconds(works: Mapping[str, Work], rounds: int = _ROUNDS) -> dict[str, float]:
-    """The works take turns with no pause, so that each meets the card at its power limit."""
-    replays = {name: _replayed(work) for name, work in works.items()}
-    calls = {name: int(_ROUND_SECONDS / _seconds(work, 2)) + 1 for name, work in replays.items()}
-    _seconds(replays[first := next(iter(replays))], calls[first])
-    times = [{name: _seconds(replays[name], calls[name]) for name in works} for _ in range(rounds)]
-    return {name: round(statistics.median(x[name] for x in times) * 1e6, 1) for name in works}
+def _replayed_microseconds(works: Mapping[str, Work], rounds: int = _ROUNDS) -> dict[str, float]:
+    return sustained_microseconds({name: _replayed(work) for name, work in works.items()}, rounds)
 
 
 class _Spy:
@@ -78,14 +61,14 @@ def _row(harness: Harness, case: str, flops: float, peers: dict[str, Work], ours
     """With --kernels, it also times every configuration of each template that `ours` calls."""
     spy: Any = _Spy(runtime.create(emulate=True))
     with runtime.replaced_by(spy):
-        times = sustained_microseconds(peers | {"warpfit": ours})
+        times = _replayed_microseconds(peers | {"warpfit": ours})
     row = {"part": "tensor cores", "case": case, "us": times, "gflop": round(flops / 1e9, 1)}
     for name, values in spy.calls.items() if harness.kernels else ():
         kernel = spy.inner.builtin(name)
         every = {
             x: partial(kernel.run, values, x) for x in kernel.configurations(values).splitlines()
         }
-        ranked = sorted(sustained_microseconds(every, 1).items(), key=lambda each: each[1])
+        ranked = sorted(_replayed_microseconds(every, 1).items(), key=lambda each: each[1])
         row[name] = {"chosen": kernel.selected(values), "fastest": ranked[: harness.kernels]}
     return row
 

@@ -16,6 +16,7 @@ from typing import Any
 
 # A stopped process may have a step's kernels in the GPU's queue.
 _DRAIN_SECONDS = 0.3
+_CONTEXT_GIB = 1  # What a process holds once it has freed its tensors.
 
 
 class Turn:
@@ -25,7 +26,10 @@ class Turn:
         self._line = line
 
     def reserve(self, gib: float) -> None:
-        """Waits until so much of the GPU's memory is free for the rest of this process."""
+        """Waits until so much of the GPU's memory is free for this process.
+
+        It replaces an earlier reservation. Before a larger one, the process must free its tensors.
+        """
         self._ask(gib)
 
     @contextlib.contextmanager
@@ -84,8 +88,10 @@ def in_turns(
 
 def _grant_memory(running: list[_Runner], gib: float, timeout: float) -> None:
     for runner in running:
-        held = sum(each.held_gib for each in running)
-        if runner.wanted_gib and (not held or held + runner.wanted_gib <= gib):
+        held = sum(each.held_gib for each in running if each is not runner)
+        is_idle = not any(each.held_gib and not each.wanted_gib for each in running)
+        fits = runner.wanted_gib <= max(gib - held, runner.held_gib)
+        if runner.wanted_gib and (is_idle or fits):
             runner.held_gib, runner.wanted_gib = runner.wanted_gib, 0
             runner.deadline = time.time() + timeout
             runner.line.send(None)
@@ -97,6 +103,7 @@ def _serve(runner: _Runner, running: list[_Runner], timeout: float) -> None:
             return
         if (gib := runner.line.recv()) is not None:
             runner.wanted_gib = gib
+            runner.held_gib = gib if gib <= runner.held_gib else min(runner.held_gib, _CONTEXT_GIB)
             return
         with _stopped([each for each in running if each is not runner]):
             runner.line.send(None)

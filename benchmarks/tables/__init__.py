@@ -8,6 +8,7 @@ from benchmarks.tables import (
     adapters,
     decoding,
     deployment,
+    experts,
     fusion,
     hybrid,
     ops,
@@ -48,7 +49,7 @@ def _failures(rows: list[Row]) -> Table:
 
 _TABLES: Tables = {"origins": _origins}
 _TOPICS = ops, training, adapters, tensor_cores, decoding, deployment, hybrid, packing, fusion
-for _topic in (*_TOPICS, targets):
+for _topic in (*_TOPICS, experts, targets):
     _TABLES |= _topic.TABLES
 _TABLES["failures"] = _failures
 

@@ -10,13 +10,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.rows import Row, of
-from benchmarks.tables import adapters, cells, decoding, fusion, tensor_cores, training
+from benchmarks.tables import adapters, cells, decoding, experts, fusion, tensor_cores, training
 from benchmarks.tables.cells import PEERS, Table, Tables
 
 _MAIN = "qwen3-4b"
 _DENSE = (_MAIN, "llama-3.1-8b", "mistral-7b", "phi-4-mini")
 _FAMILIES = (*_DENSE, "gemma-4-e4b")
 _PROGRAMS, _MODELS, _LONG_LORA_CASES = 30, 3, 4
+_EXPERT_CASES = {
+    "qwen3-30b-a3b, block, 4096": 1.2,
+    "qwen3-30b-a3b, block, 32768": 1.15,
+    "olmoe-1b-7b, full": 1.25,
+    "qwen3-30b-a3b, full": 1.25,
+    "qwen3-30b-a3b, LoRA": 1.4,
+    "gpt-oss-20b, LoRA": 1.4,
+}
 
 
 class Target(NamedTuple):
@@ -337,6 +345,36 @@ def _tensor_cores(saved: _Saved) -> Iterator[Target]:
     yield _at_least(1.05, "LoRA, over warpfit on the libraries", adapter_step)
 
 
+def _experts(saved: _Saved) -> Iterator[Target]:
+    def pairs(case: str) -> Iterator[tuple[Row, Row]]:
+        """Yields warpfit's row and the fastest peer's, for each routing."""
+        for routing in ("even", "skewed"):
+            ours = saved.ours("expert step", case=case, routing=routing)
+            rows = saved.every("expert step", case=case, routing=routing, origin=ours["origin"])
+            (group,) = experts.at_their_best(rows, "routing").values()
+            if (peer := experts.best_peer(group, PEERS)) is None:
+                raise _Unmeasured
+            yield ours, peer
+
+    def gain(case: str) -> float:
+        return min(cells.gain(ours, "ms", [peer]) for ours, peer in pairs(case))
+
+    def memory(case: str) -> float:
+        return float(max(ours["peak_gib"] / peer["peak_gib"] for ours, peer in pairs(case)))
+
+    def share(model: str, batch: int) -> float:
+        return experts.share(saved.ours("expert decode", model=model, batch=batch))
+
+    for case, bound in _EXPERT_CASES.items():
+        yield _at_least(bound, f"{case}, over the best peer", partial(gain, case))
+        if "LoRA" in case:
+            yield _at_most(1, f"{case}, memory over that peer's", partial(memory, case))
+    for model in ("qwen3-30b-a3b", "gpt-oss-20b"):
+        for batch, bound in (1, 0.5), (8, 0.55):
+            text = f"{model} decoding at batch {batch}, share of the bandwidth"
+            yield _at_least(bound, text, partial(share, model, batch))
+
+
 def _cells(target: Target) -> list[object]:
     need = f"at most {target.high:g}" if target.low < 0 else f"at least {target.low:g}"
     try:
@@ -350,7 +388,7 @@ def _cells(target: Target) -> list[object]:
 def _targets(rows: list[Row]) -> Table:
     topics = _ops, _training, _adapters, _tensor_cores, _decoding, _deployment, _fusion, _hybrid
     return ["Figure", "Must be", "Is", "Verdict"], [
-        _cells(target) for topic in topics for target in topic(_Saved(rows))
+        _cells(target) for topic in (*topics, _experts) for target in topic(_Saved(rows))
     ]
 
 

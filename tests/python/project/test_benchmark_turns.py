@@ -65,6 +65,21 @@ def test_two_that_do_not_fit_in_memory_follow_each_other(run):
     assert first[1] <= second[0]
 
 
+def grower(folder, name, turn):
+    turn.reserve(4)
+    (folder / name).touch()
+    for each in "ab":
+        await_file(folder / each)
+    turn.reserve(10)
+    yield from holder(turn)
+
+
+def test_two_that_both_want_more_memory_follow_each_other(run, tmp_path):
+    saved = run(*(Task("", partial(grower, tmp_path, name), {}) for name in "ab"), timeout=20)
+    first, second = (row["span"] for row in saved)
+    assert first[1] <= second[0]
+
+
 def crash(turn):
     with turn.alone():
         os._exit(3)
