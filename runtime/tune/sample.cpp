@@ -116,7 +116,11 @@ class Sampler {
 Sample sample_of(const Declaration& declaration, const Call& call, int64_t max_bytes) {
   Sampler sampler(declaration, call);
   Sample sample = sampler.lay_out();
-  while (sample.bytes > max_bytes && sampler.shrink()) sample = sampler.lay_out();
+  // Weights are as large in any sample. To make up for them it would be left with one row.
+  Sampler least(declaration, call);
+  int64_t fixed_bytes = sample.bytes;
+  while (sample.bytes > max_bytes && least.shrink()) fixed_bytes = least.lay_out().bytes;
+  while (sample.bytes - fixed_bytes > max_bytes && sampler.shrink()) sample = sampler.lay_out();
   return sample;
 }
 
