@@ -1,7 +1,8 @@
 // y = x W^T + bias, for up to 8 rows of x. W is `weight` with `weight2` and `weight3` below it.
 //
 // With NORM, x first goes through RMSNorm. With GATED, y is f(its first half) * its second half,
-// for FUNCTION as in activation.cu. `residual` joins the result, and may be `y` itself.
+// for FUNCTION as in activation.cu. `residual` joins the result, and may be `y` itself. `normed`
+// gets the norm's result, for a later kernel that needs it too.
 //
 // The weights, the norm's among them, are read while the previous kernel still runs. That kernel
 // must not write them.
@@ -20,6 +21,7 @@
 #pragma warpfit in      bias[ROWS]: Elem optional
 #pragma warpfit in      bias2[ROWS2]: Elem optional
 #pragma warpfit in      bias3[ROWS3]: Elem optional
+#pragma warpfit out     normed[batch..., COLS]: Elem optional
 #pragma warpfit type    Elem = f32, f16, bf16
 #pragma warpfit let     HEIGHT = ROWS + ROWS2 + ROWS3
 #pragma warpfit require COLS > 0 && ROWS > 0 && COLS <= 16777216 && HEIGHT <= 1073741824
@@ -60,7 +62,7 @@ struct Pair {
 struct Operands {
   Strided<const Elem, 2> x;
   const Elem *weights[3], *biases[3], *norm_weight, *residual;
-  Elem* y;
+  Elem *y, *normed;
   float eps, offset;
   int batch;
 
@@ -80,6 +82,11 @@ struct Operands {
   // norm then costs no pass of its own.
   __forceinline__ float scale(float squares) const {
     return NORM ? rsqrtf(squares * (1.f / COLS) + eps) : 1;
+  }
+
+  __forceinline__ void write_normed(int sample, int col, float scale) const {
+    const float factor = HAS_NORM_WEIGHT ? norm_weight[col] + offset : 1;
+    normed[i64{sample} * COLS + col] = Elem(x.row(sample)[col] * scale * factor);
   }
 };
 
@@ -195,6 +202,11 @@ __forceinline__ void on_tensor_cores(const Operands& in, const T* norm_weight) {
   for (int i = 0; i < 4; ++i) sums_of[warp][i / 2][2 * t + i % 2][g] = sums[i];
   if (NORM && !kScalesFirst) share_squares(squares);
   __syncthreads();
+  for (int each = 0; HAS_NORMED && each < in.batch; ++each) {
+    for (int col = blockIdx.x * WARPS * 32 + thread; col < COLS; col += gridDim.x * WARPS * 32) {
+      in.write_normed(each, col, scale_of(each));
+    }
+  }
   if (sample >= in.batch) return;
   Floats<2> products = 0;
   WF_UNROLL
@@ -226,8 +238,11 @@ __forceinline__ void on_plain_cores(const Operands& in) {
       Floats<2> products;
       products[0] = sum(uppers), products[1] = sum(lowers);
       products = sum_in_warp<LANES>(products);
-      products *= in.scale(sum_in_warp<LANES>(Floats<1>(sum(squares)))[0]);
-      if (threadIdx.x == 0) Ending(in, index, sample).write(in.y, products);
+      const float scale = in.scale(sum_in_warp<LANES>(Floats<1>(sum(squares)))[0]);
+      if (threadIdx.x == 0) Ending(in, index, sample).write(in.y, products * scale);
+      for (int col = threadIdx.x; HAS_NORMED && index == 0 && col < COLS; col += LANES) {
+        in.write_normed(sample, col, scale);
+      }
     }
   }
 }
@@ -245,10 +260,17 @@ __forceinline__ void multiply(const Operands& in, const T* norm_weight) {
 __global__ void matvec(Strided<const Elem, 2> x, const Elem* weight, const Elem* weight2,
                        const Elem* weight3, Elem* y, const Elem* residual, const Elem* norm_weight,
                        float eps, float offset, const Elem* bias, const Elem* bias2,
-                       const Elem* bias3, int batch) {
+                       const Elem* bias3, Elem* normed, int batch) {
   admit_next_kernel();
-  const Operands in{
-      x,    {weight, weight2, weight3}, {bias, bias2, bias3}, norm_weight, residual, y, eps, offset,
-      batch};
+  const Operands in{x,
+                    {weight, weight2, weight3},
+                    {bias, bias2, bias3},
+                    norm_weight,
+                    residual,
+                    y,
+                    normed,
+                    eps,
+                    offset,
+                    batch};
   multiply(in, norm_weight);
 }

@@ -24,14 +24,18 @@ struct Stage {
 // tile's columns has a B of its own.
 template <typename AMap, typename BMap>
 struct Product {
+  static constexpr bool kGathers = false;
+
   const AMap* a;
   const BMap* b[PARTS];
   i64 depth;
 
-  __forceinline__ int steps() const { return (depth + kStepDepth - 1) / kStepDepth; }
+  __forceinline__ int steps(Place) const { return (depth + kStepDepth - 1) / kStepDepth; }
 
+  // `acquire(bytes)` waits until the stage is free, and returns the barrier for so many by TMA.
   template <Major A, Major B>
-  __forceinline__ void load(Stage<A, B>& stage, Place tile, int step, Mbarrier& loaded) const {
+  __forceinline__ void load(Stage<A, B>& stage, Place tile, int step, auto acquire) const {
+    Mbarrier& loaded = acquire(sizeof(stage));
     const int k = step * kStepDepth;
     const auto corner = [&](Major major, int mn) {
       return major == kKMajor ? Corner<2>{mn, k} : Corner<2>{k, mn};

@@ -3,9 +3,10 @@
 
 #include "lib/cluster.cuh"
 
-// A tile's first element.
+// A tile's first element. In a grouped GEMM, a tile that ends its group may lack some rows.
 struct Place {
   int row, col;
+  int group = 0, height = TILE_M;
 };
 
 // Clusters take groups of tiles in turn. Their blocks lie side by side if they share A, and
@@ -14,10 +15,14 @@ class Schedule {
  public:
   __forceinline__ Schedule(int down, int across) : down_(down), across_(across) {}
 
-  __forceinline__ bool has(int turn) const { return index(turn) < down_ * across_; }
+  __forceinline__ bool has(int turn) const { return index(turn) < size(); }
+  __forceinline__ Place operator[](int turn) const { return at(index(turn)); }
 
-  __forceinline__ Place operator[](int turn) const {
-    const u32 top = index(turn) / (kBand * across_) * kBand, within = index(turn) - top * across_;
+  static __forceinline__ u32 index(int turn) { return (turn * gridDim.x + blockIdx.x) / CLUSTER; }
+  __forceinline__ u32 size() const { return down_ * across_; }
+
+  __forceinline__ Place at(u32 index) const {
+    const u32 top = index / (kBand * across_) * kBand, within = index - top * across_;
     const u32 height = min(down_ - top, kBand);
     const int rank = CLUSTER > 1 ? cluster_rank() : 0;
     return {int((top + within % height) * B_SHARERS + rank % B_SHARERS) * TILE_M,
@@ -28,8 +33,6 @@ class Schedule {
   // Tiles that run together cover a band of 2048 rows, and about as many columns. That is the least
   // of A and B that they can bring into the L2.
   static constexpr u32 kBand = 2048 / (TILE_M * B_SHARERS);
-
-  __forceinline__ u32 index(int turn) const { return (turn * gridDim.x + blockIdx.x) / CLUSTER; }
 
   u32 down_, across_;
 };

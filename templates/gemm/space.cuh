@@ -4,6 +4,7 @@
 #include "gemm/tiles.cuh"
 
 // clang-format off
+#pragma warpfit require SLABS * TILE_N >= 160
 #pragma warpfit launch  grid(blocks) block(384) cluster(CLUSTER) shared(SHARED_BYTES) occupancy(1) \
                         dependent
 // clang-format on

@@ -12,7 +12,7 @@
 
 #pragma warpfit let     SLABS = TILE_M / (PINGPONG ? 64 : 128)
 #pragma warpfit let     TILE_COLS = TILE_N / PARTS
-#pragma warpfit require SLABS * TILE_N >= 160 && SLABS * TILE_N <= 384 && TILE_COLS % 32 == 0
+#pragma warpfit require SLABS * TILE_N <= 384 && TILE_COLS % 32 == 0
 
 #pragma warpfit tune    CLUSTER = 2, 1
 #pragma warpfit let     A_SHARERS = TILE_M > TILE_N ? CLUSTER : 1

@@ -44,3 +44,8 @@ __forceinline__ void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 #endif
 }
+
+__forceinline__ void wait_for_copies() {
+  end_copy_group();
+  wait_for_copy_groups();
+}

@@ -50,6 +50,18 @@ class Mbarrier {
 #endif
   }
 
+  // Once all that this thread has started by `copy_async` is there.
+  __forceinline__ void arrive_after_copies() {
+#if WF_SM
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                 :
+                 : "r"(shared_address(this))
+                 : "memory");
+#else
+    arrive();
+#endif
+  }
+
   __forceinline__ void arrive_expecting(int bytes) {
 #if WF_SM
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"

@@ -25,21 +25,28 @@ struct Slot {
 template <int STAGES, int CLUSTER = 1>
 class Pipeline {
  public:
-  // By one thread, with the number of warps in each block that read a stage.
-  __forceinline__ void init(int warps) {
+  // By one thread, with the number of warps in each block that read a stage, and of the threads
+  // that fill it by `copy_async`.
+  __forceinline__ void init(int warps, int copiers = 0) {
     WF_UNROLL
     for (int stage = 0; stage < STAGES; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(1 + copiers);
       empty_[stage].init(warps * CLUSTER);
     }
   }
 
   // For the producer: waits until the stage is free, and returns the barrier for its loads.
   __forceinline__ Mbarrier& acquire(Slot<STAGES> slot, int bytes) {
-    empty_[slot.stage].wait(slot.parity ^ 1);
-    full_[slot.stage].arrive_expecting(bytes);
+    acquire(slot).arrive_expecting(bytes);
     return full_[slot.stage];
   }
+
+  // For each copier, before and after its copies.
+  __forceinline__ Mbarrier& acquire(Slot<STAGES> slot) {
+    empty_[slot.stage].wait(slot.parity ^ 1);
+    return full_[slot.stage];
+  }
+  __forceinline__ void commit_copies(Slot<STAGES> slot) { full_[slot.stage].arrive_after_copies(); }
 
   // For the producer in a cluster, at its end: the block must outlive the others' releases.
   __forceinline__ void drain(Slot<STAGES> slot) {
@@ -64,8 +71,9 @@ class Pipeline {
 };
 
 // Splits a block of 384 threads, launched with occupancy(1), on sm_90. One thread of the first
-// warpgroup runs `produce()`, and the other two run `consume(0)` and `consume(1)` on its registers.
-template <int PRODUCER_REGISTERS>
+// warpgroup, or ALL of them, runs `produce()`, and the other two run `consume(0)` and `consume(1)`
+// on its registers.
+template <int PRODUCER_REGISTERS, bool ALL = false>
 __forceinline__ void specialize_warps(auto produce, auto consume) {
   // A value that comes from a shuffle is known to be the same in all lanes.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -73,7 +81,7 @@ __forceinline__ void specialize_warps(auto produce, auto consume) {
 #if WF_SM
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(PRODUCER_REGISTERS));
 #endif
-    if (warp == 0 && is_elected()) produce();
+    if (ALL || (warp == 0 && is_elected())) produce();
   } else {
 #if WF_SM
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;"

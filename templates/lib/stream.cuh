@@ -3,18 +3,28 @@
 
 #include "lib/pack.cuh"
 
-// 16 bytes, past the L1. The load stays where it is written: above a wait, or among its fellows.
-template <typename T>
-__forceinline__ Pack<T, 16 / sizeof(T)> stream_pack(const T* from) {
+// 16 or 8 bytes, past the L1. The load stays where it is written: above a wait, or among its
+// fellows.
+template <int N = 8, typename T>
+__forceinline__ Pack<T, N> stream_pack(const T* from) {
 #if WF_SM >= 80
-  uint4 words;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "l"(__cvta_generic_to_global(from))
-               : "memory");
-  return wf_bit_cast<Pack<T, 16 / sizeof(T)>>(words);
+  Accesses<sizeof(T) * N> loaded;
+  auto& words = loaded.each[0];
+  if constexpr (sizeof(loaded) == 16) {
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(__cvta_generic_to_global(from))
+                 : "memory");
+  } else {
+    static_assert(sizeof(loaded) == 8);
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words.x), "=r"(words.y)
+                 : "l"(__cvta_generic_to_global(from))
+                 : "memory");
+  }
+  return wf_bit_cast<Pack<T, N>>(loaded);
 #else
-  return load_pack<16 / sizeof(T)>(from);
+  return load_pack<N>(from);
 #endif
 }
 

@@ -17,6 +17,8 @@ class Card(NamedTuple):
     always_groups_heads: bool
     # Hopper's asynchronous tensor cores. Later cards have another kind.
     has_wgmma: bool = False
+    # It has Ampere's `mma`, which also takes bfloat16. A CPU emulates that.
+    multiplies_bf16: bool = True
 
 
 CPU = Card(has_flash=False, widens_products=False, always_groups_heads=True)
@@ -30,6 +32,7 @@ def of_capability(capability: tuple[int, int]) -> Card:
         is_ampere_or_later,
         always_groups_heads=False,
         has_wgmma=capability == (9, 0),
+        multiplies_bf16=is_ampere_or_later,
     )
 
 

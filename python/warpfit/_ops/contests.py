@@ -92,15 +92,19 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_optimizer_step)
 
 
-def are_open(like: Any) -> bool:
-    """Tells whether the templates may serve a tensor of this one's dtype and device."""
+def has_wgmma(like: Any) -> bool:
+    """Tells whether Hopper's templates take a tensor of this one's dtype and device."""
     return (
         like.dtype in (torch.bfloat16, torch.float16)
         and (device := like.device).type in DEVICE_TYPES
         and (device.type != "cuda" or cards.of(device).has_wgmma)
-        # When a route starts depends on the clock, and attention adds with atomics.
-        and not torch.are_deterministic_algorithms_enabled()
     )
+
+
+def are_open(like: Any) -> bool:
+    """Tells whether they may serve it in a library's place."""
+    # When a route starts depends on the clock, and attention adds with atomics.
+    return has_wgmma(like) and not torch.are_deterministic_algorithms_enabled()
 
 
 def bucket(size: int) -> int:

@@ -5,7 +5,7 @@ Each may leave out idle padding, and take in an adapter's product as one more st
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -243,8 +243,7 @@ def weight_gradient(weight: Any, dy: Any, rows: Tensor, padding: Any = None) -> 
     if not is_postponed(weight):
         return outer_sum(dy, rows)
     kind = _weight_gradient.won(dy, rows, weight, None)
-    getattr(weight, _POSTPONED).append(Postponed(dy.t(), rows.detach(), kind))
-    return None
+    return now_or_later(weight, _OuterSum(dy.t(), rows.detach(), kind))
 
 
 def outer_sum(dy: Tensor, rows: Tensor, total: Tensor | None = None) -> Tensor:
@@ -261,15 +260,29 @@ def _weight_gradient(dy: Tensor, x: Tensor, out: Tensor, addend: Any) -> None:
     _by_cublas(dy.t(), x, out, addend)
 
 
-class Postponed(NamedTuple):
-    """Is a weight's gradient that is yet to be multiplied, by the route that its capture chose."""
+class Postponed(Protocol):
+    """Is a weight's gradient that is yet to be multiplied: a named tuple of its operands."""
+
+    def added_to(self, total: Tensor | None) -> Tensor:
+        """Computes the product, or adds it to `total`."""
+
+
+def now_or_later(weight: Tensor, product: Postponed) -> Tensor | None:
+    """Returns the product, unless the weight's are postponed."""
+    if not is_postponed(weight):
+        return product.added_to(None)
+    getattr(weight, _POSTPONED).append(product)
+    return None
+
+
+class _OuterSum(NamedTuple):
+    """Is a dense weight's gradient, by the route that its capture chose."""
 
     left: Tensor
     right: Tensor
     kind: contests.Kind | None
 
     def added_to(self, total: Tensor | None) -> Tensor:
-        """Computes the product, or adds it to `total`."""
         left, right, kind = self
         if total is not None:
             return outer_sum(left.t(), right, total)

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from warpfit._compat import cuda, modes
 from warpfit._compat.capture import capturing
 from warpfit._compat.fast_paths import multiply_each
+from warpfit._compat.pytree import tree_map_only
 from warpfit._compat.tensors import shadow_of, zeros_like
 from warpfit._ops.gemm import Postponed, postpone
 from warpfit._ops.quantized import Weight4Bit
@@ -116,9 +117,7 @@ class KeepingGraphs(LayerGraphs):
         postponed = {i: postpone(leaves[i]) for i in self.parameters if leaves[i].requires_grad}
         self._activations = self._capture(body, leaves, memory.activations, retains=True)
         for index, products in postponed.items():
-            for left, right, kind in products:
-                unowned = Postponed(cuda.unowned(left), cuda.unowned(right), kind)
-                self.products.append((index, unowned))
+            self.products += ((index, tree_map_only(Tensor, cuda.unowned, x)) for x in products)
             products.clear()
 
     def _is_free(self) -> bool:

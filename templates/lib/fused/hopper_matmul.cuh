@@ -42,9 +42,9 @@ class ChunkStream<Generated<Finish>> {
                               Mbarrier (&)[SETS])
       : epilogue_(epilogue), staged_(reinterpret_cast<f32*>(sets)) {}
 
-  __forceinline__ void prepare(Place) {}
+  __forceinline__ void prepare(Place, int) {}
 
-  __forceinline__ void run(const Accumulator<TILE_N> (&sums)[SLABS], Place strip) {
+  __forceinline__ void run(const Accumulator<TILE_N> (&sums)[SLABS], Place strip, int) {
     WF_UNROLL
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       const int slab = chunk / kAcross, left = chunk % kAcross * CHUNK_COLS;
