@@ -6,6 +6,8 @@
 //
 // On the way in, q and k go through RMSNorm (NORM_QK) and RoPE, v through a norm without a weight
 // (NORM_V), and k and v into the cache. Without k and v the cache must already hold the token.
+// With HALF_TABLES, cos and sin have one column for each pair that turns. A head's sink is one more
+// score in its softmax, with no value.
 #pragma warpfit in      q[batch, HEADS, DIM]: Elem strided
 #pragma warpfit in      k[batch, GROUPS, DIM]: Elem strided optional
 #pragma warpfit in      v[batch, GROUPS, DIM]: Elem strided optional
@@ -24,11 +26,15 @@
 #pragma warpfit in      k_weight[DIM]: Elem optional
 #pragma warpfit scalar  eps: f32 = 1e-6
 #pragma warpfit scalar  offset: f32 = 0
+#pragma warpfit in      sinks[HEADS]: Sink optional
+#pragma warpfit option  HALF_TABLES = 0
 #pragma warpfit type    Elem = f32, f16, bf16
 #pragma warpfit type    Table = f32, f16, bf16
+#pragma warpfit type    Sink = f32, f16, bf16
 #pragma warpfit require GROUPS > 0 && HEADS >= GROUPS && HEADS % GROUPS == 0
 #pragma warpfit require DIM > 0 && DIM <= 512 && DIM % (DIM > 256 ? 16 : 8) == 0
-#pragma warpfit require HAS_K == HAS_V && HAS_COS == HAS_SIN && ROTATED % 2 == 0 && ROTATED <= DIM
+#pragma warpfit require HAS_K == HAS_V && HAS_COS == HAS_SIN
+#pragma warpfit require HALF_TABLES ? 2 * ROTATED <= DIM : ROTATED % 2 == 0 && ROTATED <= DIM
 #pragma warpfit require NORM_QK || !(HAS_Q_WEIGHT || HAS_K_WEIGHT) "the weights need NORM_QK"
 #pragma warpfit require aligned(16 / sizeof(Elem), keys, values)
 #pragma warpfit require capacity > 0 && capacity <= 1073741824 && batch <= 65535
@@ -62,6 +68,7 @@
 #include "lib/stream.cuh"
 
 constexpr int kWarp = THREADS < 32 ? THREADS : 32, kTeams = THREADS / LANES;
+constexpr int kTurned = HALF_TABLES ? 2 * ROTATED : ROTATED;
 
 // Attention over some of the keys: `total` sums e^(score - peak), and `sums` the values so
 // weighted.
@@ -87,7 +94,10 @@ struct Joined {
     return all;
   }
 
-  __forceinline__ Elem mean() const { return Elem(sum / total); }
+  // A sink far above the peak overflows to infinity, and rightly leaves zero.
+  __forceinline__ Elem mean(const Sink* sinks, int head) const {
+    return Elem(sum / (HAS_SINKS ? total + expf(float(sinks[head]) - peak) : total));
+  }
 };
 
 // The tokens that this block reads, counted backwards: the new token's age is 0.
@@ -141,8 +151,10 @@ struct Entrance {
       turned[i] = weighted(col);
       if (TURNED == DIM || col < TURNED) {
         const bool is_low = col < TURNED / 2;
-        const float across = weighted(is_low ? col + TURNED / 2 : col - TURNED / 2) * sin[col];
-        turned[i] = turned[i] * cos[col] + (is_low ? -across : across);
+        const int partner = is_low ? col + TURNED / 2 : col - TURNED / 2;
+        const int angle = HALF_TABLES && !is_low ? partner : col;
+        const float across = weighted(partner) * sin[angle];
+        turned[i] = turned[i] * cos[angle] + (is_low ? -across : across);
       }
     }
     const float scale =
@@ -217,7 +229,7 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
                        Elem* keys, Elem* values, const i64* position, Elem* y, float scale,
                        int window, const i64* starts, Strided<const Table, 2> cos,
                        Strided<const Table, 2> sin, const Elem* q_weight, const Elem* k_weight,
-                       float eps, float offset, float* partial, int capacity) {
+                       float eps, float offset, const Sink* sinks, float* partial, int capacity) {
   admit_next_kernel();
   const int sample = blockIdx.z, first_head = blockIdx.x * TOGETHER, group = first_head / SIZE;
   keys += (i64{sample} * GROUPS + group) * capacity * DIM;
@@ -237,10 +249,10 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
   const int jobs = TOGETHER + (HAS_K && blockIdx.y == 0 ? 2 : 0);
   for (int job = threadIdx.x / kWarp; job < jobs; job += THREADS / kWarp) {
     if (job < TOGETHER) {
-      entrance.pass<NORM_QK, HAS_Q_WEIGHT, ROTATED>(q.row(sample, first_head + job), q_weight,
+      entrance.pass<NORM_QK, HAS_Q_WEIGHT, kTurned>(q.row(sample, first_head + job), q_weight,
                                                     queries[job]);
     } else if (job == TOGETHER) {
-      entrance.pass<NORM_QK, HAS_K_WEIGHT, ROTATED>(k.row(sample, group), k_weight,
+      entrance.pass<NORM_QK, HAS_K_WEIGHT, kTurned>(k.row(sample, group), k_weight,
                                                     keys + stretch.offset(0));
     } else {
       entrance.pass<NORM_V, false, 0>(v.row(sample, group), nullptr, values + stretch.offset(0));
@@ -256,7 +268,7 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
     const i64 head = i64{sample} * HEADS + first_head + i / DIM;
     const Joined all = Joined::of<kTeams>(parts[i / DIM], col);
     if (SPLITS == 1) {
-      y[head * DIM + col] = all.mean();
+      y[head * DIM + col] = all.mean(sinks, first_head + i / DIM);
     } else {
       Part& part = reinterpret_cast<Part*>(partial)[head * SPLITS + blockIdx.y];
       part.sums[col] = all.sum;
@@ -265,10 +277,10 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
   }
 }
 
-__global__ void join(const float* partial, Elem* y) {
+__global__ void join(const float* partial, const Sink* sinks, Elem* y) {
   admit_next_kernel();
   wait_for_previous_kernel();
   const i64 head = i64{blockIdx.y} * HEADS + blockIdx.x;
   const Part* parts = reinterpret_cast<const Part*>(partial) + head * SPLITS;
-  y[head * DIM + threadIdx.x] = Joined::of<SPLITS>(parts, threadIdx.x).mean();
+  y[head * DIM + threadIdx.x] = Joined::of<SPLITS>(parts, threadIdx.x).mean(sinks, blockIdx.x);
 }

@@ -39,37 +39,47 @@ def imitate(capability, monkeypatch):
         assert q.shape[-1] <= 256
         assert (dropout, debugs) == (0, False)
         if q_offsets is None:
-            return one_call(q, k, v, is_causal, **options), None
+            return *one_call(q, k, v, is_causal, **options), None, None, None
         spans = (itertools.starmap(slice, itertools.pairwise(x)) for x in (q_offsets, k_offsets))
         assert q_offsets.diff().max() <= most_q
         assert k_offsets.diff().max() <= most_k
         # It then views grouped heads as one token for each sample.
         assert most_q > 1 or len(q) == len(q_offsets) - 1
         parts = [
-            one_call(q[None, a], k[None, b], v[None, b], is_causal, **options)[0]
+            one_call(q[None, a], k[None, b], v[None, b], is_causal, **options)
             for a, b in zip(*spans, strict=True)
         ]
         unwritten = q.new_full((len(q) - q_offsets[-1], *q.shape[1:]), torch.nan)
-        return torch.cat([*parts, unwritten]), q.new_empty(q.shape[1], len(q)), None, None, None
+        output = torch.cat([*(y[0] for y, _ in parts), unwritten])
+        log_sums = torch.cat([*(sums[0] for _, sums in parts), unwritten[..., 0].T], 1)
+        return output, log_sums, None, None, None
 
     def flash_gradients(dy, q, k, v, output, log_sums, offsets, *rest, **options):
+        """Like the kernel, it takes the output and the sums as they are given."""
         *settings, _seed, _unused = rest
-        assert (output.shape, log_sums.shape) == (dy.shape, (q.shape[1], len(q)))
+        assert (output.shape, log_sums.mT.shape) == (dy.shape, dy.shape[:-1])
         leaves = [x.detach().requires_grad_() for x in (q, k, v)]
         with torch.enable_grad():
-            output, *_ = flash(*leaves, offsets, *settings, False, **options)
-        found = torch.autograd.grad(output, leaves, dy)
-        for each in found:
-            each[offsets[-1] :] = torch.nan
+            own, own_sums, *_ = flash(*leaves, offsets, *settings, False, **options, derives=True)
+        share = (own_sums - log_sums).exp().mT
+        dsums = share * ((own.float() - output.float()) * dy).sum(-1)
+        found = torch.autograd.grad((own, own_sums), leaves, (share[..., None] * dy, dsums.mT))
+        if offsets is not None:
+            for each, ends in zip(found, (offsets, settings[0], settings[0]), strict=True):
+                each[ends[-1] :] = torch.nan
         return found
 
-    def one_call(q, k, v, is_causal, scale, window_size_left, window_size_right):
+    def one_call(q, k, v, is_causal, scale, window_size_left, window_size_right, derives=False):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         window = None if window_size_left is None else window_size_left + 1
         assert window_size_right == (None if window is None else 0)
         mask = None if window is None else references.band([q.shape[2]] * 2, window, CPU)
         options = {"is_causal": is_causal and mask is None, "scale": scale, "enable_gqa": True}
-        return SDPA(q, k, v, mask, **options).transpose(1, 2).contiguous()
+        with torch.set_grad_enabled(derives):  # The kernel saves nothing for its sums.
+            scores = q.float() @ k.float().repeat_interleave(q.shape[1] // k.shape[1], 1).mT * scale
+            if is_causal:
+                scores = scores.where(references.band(scores.shape[2:], window, CPU), -torch.inf)
+        return SDPA(q, k, v, mask, **options).transpose(1, 2).contiguous(), scores.logsumexp(-1)
 
     monkeypatch.setattr(cards, "of", lambda _: cards.of_capability(capability))
     monkeypatch.setattr(torch, "bmm", widening(torch.bmm))

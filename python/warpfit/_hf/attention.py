@@ -69,7 +69,7 @@ def _routed(stock: patching.Function) -> patching.Function:
                 return "it has dropout"
             if query.shape[2] != key.shape[2]:
                 return "it has more keys than queries"
-            return None if _is_grouped(query, key, value) else "no kernel takes these shapes"
+            return None if is_grouped(query, key, value) else "no kernel takes these shapes"
 
         mask = attention_mask
         if type(mask) is masks.DryRunMask:
@@ -79,7 +79,7 @@ def _routed(stock: patching.Function) -> patching.Function:
             reason = obstacle() if is_band else "its mask has padding or another pattern"
             if reason is None:
                 scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-                return _attend(query, key, value, scale, mask), None
+                return within_band(query, key, value, scale, mask), None
             ledger.decline(SUBJECT, reason)
         return stock(module, query, key, value, mask, dropout, scaling, is_causal, *args, **kwargs)
 
@@ -97,7 +97,7 @@ def attend_in_pieces(
 ) -> Tensor:
     """Attends within each piece of the tokens. `is_plain` says that a token sees all of it."""
     sizes, (query, key, value), others = lengths.tolist(), args[:3], args[3:]
-    if is_plain and hasattr(attend, "_warpfit") and _is_grouped(query, key, value):
+    if is_plain and hasattr(attend, "_warpfit") and is_grouped(query, key, value):
         q, k, v = as_autocast(query, key, value)
         is_one_row = len(q) == 1 and q.shape[2] == k.shape[2] == sum(sizes)
         if is_one_row and len(sizes) > 1 and min(sizes) > 0 and suit_flash(q, k, v):
@@ -107,20 +107,24 @@ def attend_in_pieces(
     return torch.cat([attend(module, *piece, *others, **kwargs)[0] for piece in each_piece], 1)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Any) -> Tensor:
+def within_band(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Any, sinks: Tensor | None = None
+) -> Tensor:
+    """Attends as a BandMask says, or causally if there is none."""
     window, samples = (None, None) if mask is None else (mask.window, mask.samples)
     if samples is None:
-        return causal_attention(query, key, value, scale, window)
+        return causal_attention(query, key, value, scale, window, sinks)
     if isinstance(samples, Padding):
-        return padded_attention(query, key, value, scale, window, samples)
-    return packed_attention(query, key, value, scale, window, samples)
+        return padded_attention(query, key, value, scale, window, samples, sinks)
+    return packed_attention(query, key, value, scale, window, samples, sinks)
 
 
 def _is_causal(module: nn.Module, is_causal: bool | None) -> bool:
     return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
 
 
-def _is_grouped(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def is_grouped(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Tells whether they are heads of one batch, with a whole number of queries' to a key's."""
     return (
         query.dim() == key.dim() == value.dim() == 4
         and key.shape[:3] == value.shape[:3]

@@ -14,7 +14,7 @@ from warpfit._compat.pytree import tree_map, tree_map_only
 from warpfit._core import ledger
 from warpfit._core.context import scoped
 from warpfit._core.errors import Error
-from warpfit._hf import attention, calls, masks, names, patching
+from warpfit._hf import attention, calls, eager_attention, masks, names, patching
 from warpfit._hf.generate import model_state
 from warpfit._hf.packing import dry_run, samples
 from warpfit._hf.packing.batch import Batch
@@ -38,7 +38,8 @@ def patch_forward(cls: type) -> None:
         parameters = code.co_varnames[1 : code.co_argcount]
         if "input_ids" in parameters and names.TARGETS.isdisjoint(parameters):
             takes_keywords = bool(code.co_flags & inspect.CO_VARKEYWORDS)
-            owner.forward = _with_layout(forward, parameters, takes_keywords)
+            described = eager_attention.describing_masks(owner, forward)
+            owner.forward = _with_layout(described, parameters, takes_keywords)
 
 
 def _with_layout(stock: Function, parameters: tuple[str, ...], takes_keywords: bool) -> Function:

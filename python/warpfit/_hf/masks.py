@@ -36,12 +36,19 @@ class Layout(NamedTuple):
 
     samples: Boundaries | Padding | None = None
     is_dense: bool = False  # A lazy mask would break a compiled layer's graph.
-    maker: Maker | None = None  # A dry run and a decoding step make SDPA's masks themselves.
+    maker: Maker | None = None  # A dry run and a decoding step make the masks themselves.
     on_search: Callable[[], None] | None = None  # Is told when stock looks for packed samples.
 
 
 # Every causal mask follows this layout, and not the positions, while it is set.
 layout: ContextVar[Layout | None] = ContextVar("warpfit_layout", default=None)
+# Whether the running model's eager attention can take a BandMask.
+describes_eager = ContextVar("warpfit_describes_eager", default=False)
+
+
+def additive(sees: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turns a boolean mask into the one that eager attention adds to its scores."""
+    return torch.where(sees, sees.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 class DryRunMask:
@@ -59,7 +66,7 @@ class DryRunMask:
 class BandMask(LazyTensor):
     """Stands for the mask that shows a token itself and the `window - 1` before it, or all.
 
-    With `samples`, it sees only the real tokens of its own sample.
+    With `samples`, it sees only the real tokens of its own sample. In floats it is `additive`.
     """
 
     window: int | None
@@ -74,9 +81,10 @@ class BandMask(LazyTensor):
         window: int | None,
         device: torch.device,
         samples: Boundaries | Padding | None = None,
+        dtype: torch.dtype = torch.bool,
     ) -> "BandMask":
         shape = (batch, 1, length, length)
-        return super().__new__(cls, shape, torch.bool, device, window=window, samples=samples)
+        return super().__new__(cls, shape, dtype, device, window=window, samples=samples)
 
     @property
     def is_intact(self) -> bool:
@@ -97,6 +105,8 @@ class BandMask(LazyTensor):
         if isinstance(self.samples, Boundaries):
             owners = self.samples.owners().to(self.device).view(len(self), 1, -1, 1)
             dense = dense & (owners == owners.mT)
+        if self.dtype.is_floating_point:
+            dense = additive(dense, self.dtype)
         if type(dense) is Tensor:  # A trace's fake must not outlive it.
             self._dense = dense
         return dense
@@ -104,14 +114,14 @@ class BandMask(LazyTensor):
     def deferred(self, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         # Checkpointing detaches a layer's inputs, Accelerate moves them to the layer's GPU, and
         # Gemma 4 takes a slice that may hold every query.
-        is_moved = op is TO_COPY and kwargs.get("dtype") in (None, torch.bool)
+        is_moved = op is TO_COPY and kwargs.get("dtype") in (None, self.dtype)
         is_alias = op in (aten.detach.default, aten.alias.default) or (
             op is aten.slice.Tensor and self._is_all(*args)
         )
         if not (is_moved or is_alias) or not self.is_intact:
             return None
         device = kwargs.get("device") or self.device
-        mask = BandMask(len(self), self.shape[-1], self.window, device, self.samples)
+        mask = BandMask(len(self), self.shape[-1], self.window, device, self.samples, self.dtype)
         mask._whole = self if is_alias else None
         return mask
 
@@ -125,21 +135,32 @@ def install() -> bool:
     if not patching.passes("attention masks", _probe):
         return False
     builders = pkgutil.resolve_name(names.MASK_BUILDERS)
+    knows_eager = patching.passes(
+        "eager attention's masks", functools.partial(_probe, kind="eager")
+    )
     for name in builders.keys() & CUT_IMPLEMENTATIONS:
         builders[name] = _with_boundaries(builders[name])
-    builders["sdpa"] = _banded(builders["sdpa"])
+    unknown = patching.keywords_read_by(builders["sdpa"]) - names.MASK_KEYWORDS
+    builders["sdpa"] = _banded(builders["sdpa"], unknown, is_eager=False)
+    if knows_eager:  # It hands its keywords on to SDPA's.
+        own = patching.keywords_read_by(builders["eager"]) - names.MASK_KEYWORDS
+        unknown = (unknown | own) - {names.MASK_DTYPE}
+        builders["eager"] = _banded(builders["eager"], unknown, is_eager=True)
     patching.replace(importlib.import_module(names.MASKING), names.FIND_PACKED, _unless_known)
     return True
 
 
-def _probe(_: patching.Sample) -> tuple[Any, Any]:
+def _probe(_: patching.Sample, kind: str = "sdpa") -> tuple[Any, Any]:
     """Returns the builder's masks over packed samples, without and with a window, and ours."""
-    cpu, build = torch.device("cpu"), pkgutil.resolve_name(names.MASK_BUILDERS)["sdpa"]
+    cpu, build = torch.device("cpu"), pkgutil.resolve_name(names.MASK_BUILDERS)[kind]
     owners = _stock(names.FIND_PACKED)(torch.tensor([[0, 1, 2, 0, 1]]))
     given = {names.BATCH: 1, names.QUERY_PLACES: torch.arange(5), names.MAY_SKIP_CAUSAL: False}
     given |= {names.QUERIES: 5, names.KEYS: 5}
     masks = [build(**given, **{names.PATTERN: _within(owners, _band(w))}) for w in (None, 2)]
-    return masks, [BandMask(1, 5, w, cpu, Boundaries([3, 2], cpu)).value() for w in (None, 2)]
+    dtype = torch.float32 if kind == "eager" else torch.bool
+    return masks, [
+        BandMask(1, 5, w, cpu, Boundaries([3, 2], cpu), dtype).value() for w in (None, 2)
+    ]
 
 
 def _stock(name: str) -> Any:
@@ -170,9 +191,8 @@ def _with_boundaries(stock: Function) -> Function:
     return build
 
 
-def _banded(stock: Function) -> Function:
-    """Wraps the builder of SDPA's masks, to describe those that are a band."""
-    unknown = patching.keywords_read_by(stock) - names.MASK_KEYWORDS
+def _banded(stock: Function, unknown: set[str], is_eager: bool) -> Function:
+    """Wraps a builder of masks, to describe those that are a band and use no unknown keyword."""
 
     @patching.wraps(stock)
     def build(*args: Any, **kwargs: Any) -> Any:
@@ -183,6 +203,8 @@ def _banded(stock: Function) -> Function:
         is_band &= not patching.any_is_set(unknown, kwargs)
         if known.maker is not None:
             return known.maker(is_band, window)
+        if is_eager and not describes_eager.get():
+            return stock(**kwargs)
         place = _square_without_past(kwargs) if is_band and not known.is_dense else None
         if place is None or not (known.samples or is_on()):
             return stock(**kwargs)
@@ -191,21 +213,23 @@ def _banded(stock: Function) -> Function:
         if given is not None and (found is not None or given.shape != (batch, length)):
             return stock(**kwargs)
         if given is not None and not capture.holds(samples.is_full, given):
-            found = _padding(given, device)
+            # In inference SDPA gains little by it. Eager attention would make all scores.
+            found = _padding(given, device) if is_eager or torch.is_grad_enabled() else None
             if found is None:
                 return stock(**kwargs)
         is_plain = found is None and (window is None or window > length)
-        if is_plain and kwargs.get(names.MAY_SKIP_CAUSAL, True):
+        if is_plain and not is_eager and kwargs.get(names.MAY_SKIP_CAUSAL, True):
             return None  # As stock does, except that it does not during a capture.
         longest = length if found is None else found.longest
-        return BandMask(batch, length, reach(window, longest), device, found)
+        dtype = kwargs.get(names.MASK_DTYPE, torch.float32) if is_eager else torch.bool
+        return BandMask(batch, length, reach(window, longest), device, found, dtype)
 
     return build
 
 
 def _padding(mask: Tensor, device: torch.device) -> Padding | None:
-    """Describes the padding, except where a graph would fix it or inference gains little."""
-    if not torch.is_grad_enabled() or capture.is_step_graphed() or capture.capturing(device):
+    """Describes the padding, except where a graph would fix it."""
+    if capture.is_step_graphed() or capture.capturing(device):
         return None
     found = samples.read(mask.shape, mask)
     return Padding(found.is_real, device) if found.is_real.any() and not found.has_holes else None

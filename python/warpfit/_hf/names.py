@@ -41,6 +41,9 @@ FORWARD_WRAPPERS: dict[tuple[str | None, str], str] = {
 
 # Attention and its masks.
 ATTENTION_FUNCTIONS = "transformers:AttentionInterface"
+# A model's file has an eager function of its own, which reads these of its module.
+EAGER, SINKS, HEADS_PER_KEY = "eager_attention_forward", "sinks", "num_key_value_groups"
+ATTENTION_PARAMETERS, DROPOUT = ("module", "query", "key", "value", "attention_mask"), "dropout"
 MASKING = "transformers.masking_utils"
 MASK_BUILDERS = f"{MASKING}:AttentionMaskInterface._global_mapping"
 FIND_PACKED = "find_packed_sequence_indices"
@@ -50,7 +53,7 @@ PACKED_MASK, AND_MASKS = "packed_sequence_mask_function", "and_masks"
 BATCH, DEVICE, QUERY_PLACES = "batch_size", "device", "cache_position"
 QUERIES, KEYS, MASK_OFFSETS = "q_length", "kv_length", ("q_offset", "kv_offset")
 PATTERN, PADDING, WINDOW = "mask_function", "attention_mask", "local_size"
-MAY_SKIP_CAUSAL = "allow_is_causal_skip"
+MAY_SKIP_CAUSAL, MASK_DTYPE = "allow_is_causal_skip", "dtype"
 MAY_SKIP = (MAY_SKIP_CAUSAL, "allow_is_bidirectional_skip")
 # Those that a band mask accounts for.
 MASK_KEYWORDS = {
@@ -62,9 +65,21 @@ MASK_KEYWORDS = {
 CACHE_CLASS, LAYER_INDEX = "transformers.cache_utils.Cache", "layer_idx"
 ATTENTION_CLASS = "transformers.modeling_utils.AttentionInterface"
 SDPA, SCALE = "transformers.integrations.sdpa_attention:sdpa_attention_forward", "scaling"
-EXPERTS_MODULE = "transformers.integrations.moe"
 QUERIES_MODULE = "transformers.utils.import_utils"  # It says which packages are installed.
 KERNEL_CHOICE = "_ACTIVE_KERNEL_FUNCS"  # a context variable
+
+# Stacked experts. The `forward` that a decorator gives them has in these cells the table of
+# implementations, and the class's own loop.
+EXPERTS_MODULE = "transformers.integrations.moe"
+EXPERTS_CELLS = "experts_interface", "original_forward"
+EXPERTS_IMPLEMENTATION = "_experts_implementation"  # of a config
+EXPERTS_WEIGHTS, EXPERTS_BIAS, APPLY_GATE = ("gate_up_proj", "down_proj"), "{}_bias", "_apply_gate"
+# Settings, each with the value that the kernels need, and the reason to give for the other.
+EXPERTS_SETTINGS = {
+    "has_gate": (True, "they have no gate"),
+    "has_post_expert_norm": (False, "each has a norm behind it"),
+}
+PARAMETER_WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
 
 # bitsandbytes: a module, one of its attributes, and one of its weight's `quant_state`.
 LINEAR_4BIT_CLASS = "bitsandbytes.nn.modules.Linear4bit"
@@ -128,7 +143,13 @@ def is_whole_model(module: object) -> bool:
 
 def is_experts(module: object) -> bool:
     """Tells whether the module has the interface of a mixture's experts."""
-    return hasattr(type(module), "_apply_gate") and "is_transposed" in vars(module)
+    return hasattr(type(module), APPLY_GATE) and "is_transposed" in vars(module)
+
+
+def is_parallel(experts: object) -> bool:
+    """Tells whether Transformers has given each GPU some of the experts, or a part of each."""
+    own_forward = getattr(vars(experts).get("forward"), "__name__", "")
+    return bool(vars(experts).get("_is_expert_parallel")) or own_forward == "tp_forward"
 
 
 def branches_on_positions(module: object) -> bool:

@@ -17,7 +17,8 @@ class LiveCall:
 
 
 # The comments give the operands after the first. An adapter also notes in the node's `meta`:
-# - for attention, its "scale", and whether it "has_options" such as a bias;
+# - for attention, its "scale", and whether it "has_options" such as a bias. One that
+#   "is_eager" stands for a model's own function, and has its "sinks" among its keywords;
 # - for a convolution, whether it is "activated" by SiLU, or None for another activation;
 # - for the delta rule, its "initial" state's keyword, and if it "keeps_state" and "normalises".
 ATTENTION = LiveCall("attention", is_pure=True)  # module, query, keys, values, mask
@@ -33,5 +34,6 @@ UPDATE_CONV_STATE = LiveCall("update_conv_state", "update_conv_state")  # inputs
 UPDATE_STATE = LiveCall("update_state", "update_recurrent_state")  # state, layer
 COUNT_TOKEN = LiveCall("count_token", "increase_count")  # layer, index
 QUANTIZED_PRODUCT = LiveCall("quantized_product")  # x, bias. A pass makes it a Linear node.
+EXPERTS = LiveCall("experts")  # It is given the function of that name, and a pass makes it a step.
 STORE = LiveCall("store", "__setitem__")  # key, value
 OPAQUE = LiveCall("opaque")  # anything

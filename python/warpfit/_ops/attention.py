@@ -1,5 +1,6 @@
 """Runs causal attention, with grouped heads and any window, on the kernel that suits the call."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -13,12 +14,12 @@ from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import ledger
 from warpfit._core.errors import ArgumentError, Error
 from warpfit._core.fallback import attempt
-from warpfit._ops import attention_plans, contests, hopper_attention
+from warpfit._ops import attention_plans, attention_sinks, contests, hopper_attention
 from warpfit._ops.blocked_attention import blocked_attention
 from warpfit._ops.boundaries import Boundaries, reach
 from warpfit._ops.hopper_attention import Pattern
 from warpfit._ops.linear import as_autocast
-from warpfit._ops.plain_attention import band, plain_attention
+from warpfit._ops.plain_attention import band, masked_attention, plain_attention
 from warpfit._ops.routing import RECORDED, REFERENCE, Op, route, vjp
 
 SUBJECT = "attention"
@@ -31,30 +32,37 @@ _Result = TypeVar("_Result")
 
 
 def causal_attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends from [batch, heads, tokens, width] to dense [batch, tokens, heads, width].
 
     A token sees itself and the `window - 1` tokens before it, or all of them if `window` is None.
+    `sinks` are float32 [heads]: one more score in each of a head's softmaxes, with no value.
     """
     query, key, value = as_autocast(query, key, value)
     if not _are_ordinary(query, key, value):
-        return _pytorch(query, key, value, scale, window)  # PyTorch words any error.
+        return _pytorch(query, key, value, scale, window, sinks)  # PyTorch words any error.
 
     if flash_supports(query, key, value):
-        if (output := _on_wgmma(query, key, value, Pattern(scale, window, None, True))) is not None:
+        pattern = Pattern(scale, window, None, True, sinks)
+        if (output := _on_wgmma(query, key, value, pattern)) is not None:
             return output
-        if window is None and attention_plans.deserves_plan(query):
+        if window is None and sinks is None and attention_plans.deserves_plan(query):
             return _pytorch(query, key, value, scale, window)
         by = "flash attention" if window is None else "flash attention with a window"
         ledger.replaced(SUBJECT, by).calls += 1
-        return _flash(query, key, value, scale, window)
-    if window is not None or query.shape[-1] > WIDEST_FUSED_HEAD:
-        arguments = query, key, value, scale, window
+        return _flash(query, key, value, *pattern)
+    if window is not None or sinks is not None or query.shape[-1] > WIDEST_FUSED_HEAD:
+        arguments = query, key, value, scale, window, sinks
         output = attempt(SUBJECT, "blocked attention", query.device, blocked_attention, *arguments)
         if output is not None:
             return output
-    return _pytorch(query, key, value, scale, window)
+    return _pytorch(query, key, value, scale, window, sinks)
 
 
 def packed_attention(
@@ -64,15 +72,16 @@ def packed_attention(
     scale: float,
     window: int | None,
     boundaries: Boundaries,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Runs `causal_attention` within each sample."""
     query, key, value = as_autocast(query, key, value)
     if suit_flash(query, key, value):
-        return _in_samples(query, key, value, Pattern(scale, window, boundaries, True))
+        return _in_samples(query, key, value, Pattern(scale, window, boundaries, True, sinks))
 
     def attend(*sample: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in sample)
-        return causal_attention(q, k, v, scale, reach(window, q.shape[2]))
+        return causal_attention(q, k, v, scale, reach(window, q.shape[2]), sinks)
 
     ledger.replaced(SUBJECT, "one call for each sample").calls += 1
     return boundaries.apart(attend, *(x.transpose(1, 2) for x in (query, key, value)))
@@ -95,7 +104,8 @@ def _in_samples(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> 
 
 def _on_wgmma(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor | None:
     attend = partial(hopper_attention.attend, query, key, value, pattern, fastest_library)
-    return try_wgmma(attend, query, key, pattern, route(query, key, value) == RECORDED)
+    trains = route(query, key, value, pattern.sinks) == RECORDED
+    return try_wgmma(attend, query, key, pattern, trains)
 
 
 def try_wgmma(
@@ -133,8 +143,8 @@ def _if_won(
 
 def fastest_library(query: Tensor, key: Tensor, value: Tensor, *fields: Any) -> Tensor:
     """Runs a call with a Pattern's fields on cuDNN, or else on PyTorch's flash kernel."""
-    scale, window, boundaries, _ = fields
-    if window is None and boundaries is None:
+    scale, window, boundaries, _, sinks = fields
+    if window is None and boundaries is None and sinks is None:
         return _pytorch(query, key, value, scale, None)
     return _flash(query, key, value, *fields)
 
@@ -154,7 +164,16 @@ def _are_ordinary(query: Tensor, key: Tensor, value: Tensor) -> bool:
     )
 
 
-def _pytorch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+def _pytorch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    if sinks is not None:
+        return plain_attention(query, key, value, scale, window, sinks).contiguous()
     heads_per_key = query.shape[1] // key.shape[1]
     mask = None if window is None else band([query.shape[2]] * 2, window, query.device)
     # The kernels that take a mask, or unusual widths, do not take groups.
@@ -214,14 +233,64 @@ def _flash(
     window: int | None,
     boundaries: Boundaries | None = None,
     is_causal: bool = True,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if boundaries is None:
         whole = None, None, q.shape[1], q.shape[1]
-        return flash_kernel(q, k, v, whole, scale, window, is_causal)[0]
+        return flash_output(q, k, v, sinks, whole, scale, window, is_causal)
     tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
     spans = flash_spans(boundaries, boundaries, q.device)
-    return flash_kernel(*tokens, spans, scale, window, is_causal)[0].view(q.shape)
+    return flash_output(*tokens, sinks, spans, scale, window, is_causal).view(q.shape)
+
+
+def flash_output(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *options: Any
+) -> Tensor:
+    """Returns the output of `flash_kernel` with these options, and with any sinks."""
+    if sinks is None:
+        return flash_kernel(query, key, value, *options)[0]
+    output: Tensor = _FlashWithSinks.record(query, key, value, sinks, options)
+    return output
+
+
+class _FlashWithSinks(Op):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        query, key, value, sinks, ctx.options = arguments
+        output, log_sums, *ctx.unused = flash_kernel(query, key, value, *ctx.options)
+        attention_sinks.absorb(output, log_sums.mT, sinks)
+        output = output.detach()  # The caller may not change a view from in here.
+        ctx.save_for_backward(query, key, value, sinks, output, log_sums)
+        return output
+
+    @staticmethod
+    def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        *heads, sinks, output, log_sums = ctx.saved_tensors
+        found = flash_gradients(dy, (*heads, output, log_sums, *ctx.unused), *ctx.options)
+        if not ctx.needs_input_grad[3]:
+            return *found, None, None
+        return *found, attention_sinks.gradient(output, dy, log_sums.mT, sinks), None
+
+    @staticmethod
+    def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (queries, keys, *_), scale, window, is_causal = ctx.options
+
+        def whole(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+            sees = band([q.shape[1]] * 2, window, q.device) if is_causal else None
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            return masked_attention(q, k, v, scale, sees, sinks)
+
+        def apart(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+            spans = (itertools.pairwise(x.tolist()) for x in (queries, keys))
+            parts = [
+                whole(q[None, a:b], k[None, c:d], v[None, c:d], sinks)[0]
+                for (a, b), (c, d) in zip(*spans, strict=True)
+            ]
+            return torch.cat(parts)
+
+        plain = whole if queries is None else apart
+        return *vjp(plain, ctx.saved_tensors[:4], ctx.needs_input_grad, dy), None
 
 
 def flash_spans(queries: Boundaries, keys: Boundaries, device: torch.device) -> _Spans:
@@ -255,12 +324,17 @@ def flash_kernel(
 
 
 def flash_gradients(
-    dy: Tensor, saved: Sequence[Tensor], spans: _Spans, scale: float, window: int | None
+    dy: Tensor,
+    saved: Sequence[Tensor],
+    spans: _Spans,
+    scale: float,
+    window: int | None,
+    is_causal: bool = True,
 ) -> Sequence[Tensor]:
-    """Returns the gradients of a causal call, from its operands and its results."""
+    """Returns the gradients of a call, from its operands and its results."""
     *tensors, seed, unused = saved
     gradients: Sequence[Tensor] = torch.ops.aten._flash_attention_backward.default(
-        dy, *tensors, *spans, 0.0, True, seed, unused, **_flash_options(scale, window)
+        dy, *tensors, *spans, 0.0, is_causal, seed, unused, **_flash_options(scale, window)
     )
     return gradients
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from warpfit._compat import cards
 from warpfit._core import runtime
+from warpfit._ops import attention_sinks
 from warpfit._ops.plain_attention import plain_attention
 from warpfit._ops.routing import Op, vjp
 
@@ -24,10 +25,15 @@ _ALIGNMENT = 8
 
 
 def blocked_attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Attends from [batch, heads, tokens, width] to [batch, tokens, heads, width]."""
-    output: Tensor = _BlockedAttention.record(query, key, value, scale, window)
+    output: Tensor = _BlockedAttention.record(query, key, value, scale, window, sinks)
     return output
 
 
@@ -80,6 +86,13 @@ def _unfold(folded: Tensor, like: Tensor) -> Tensor:
     return dense
 
 
+def _by_head(block: _Block, sinks: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """Views the block's sums as [batch, key heads, tokens, heads per key], and the sinks to fit."""
+    batch, key_heads = key.shape[:2]
+    sinks = sinks.view(key_heads, 1, -1)
+    return block.log_sums.view(batch, key_heads, -1, sinks.shape[-1]), sinks
+
+
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
     if left.dtype != torch.float32 and cards.of(left.device).widens_products:
         return torch.bmm(left, right, out_dtype=torch.float32)
@@ -88,9 +101,8 @@ def _wide_product(left: Tensor, right: Tensor) -> Tensor:
 
 class _BlockedAttention(Op):
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
-    ) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        scale, window, sinks = settings
         softmax = runtime.builtin("_band_softmax")
         batch, heads, length, _ = query.shape
         key_heads = key.shape[1]
@@ -104,20 +116,24 @@ class _BlockedAttention(Op):
                 softmax(scores, weights, block.log_sums, scale, *block.band)
                 del scores  # The next block reuses their memory.
                 torch.bmm(weights, v[:, block.keys], out=output[:, block.rows])
-        ctx.save_for_backward(query, key, value, log_sums)
+                if sinks is not None:
+                    sums, own = _by_head(block, sinks, key)
+                    attention_sinks.absorb(output[:, block.rows].view(*sums.shape, -1), sums, own)
+        ctx.save_for_backward(query, key, value, sinks, log_sums)
         ctx.scale, ctx.window = scale, window
         return _unfold(output, query)
 
     @staticmethod
     def gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         softmax_backward = runtime.builtin("_band_softmax_backward")
-        query, key, value, log_sums = ctx.saved_tensors
+        query, key, value, sinks, log_sums = ctx.saved_tensors
         key_heads = key.shape[1]
         q, k, v, dy = (
             _fold(x, key_heads) for x in (query, key, value, grad_output.transpose(1, 2))
         )
         dq = q.new_empty(q.shape)
         dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
+        dsinks = torch.zeros_like(sinks) if ctx.needs_input_grad[5] else None
         for block in _blocks(log_sums, query.shape[1] // key_heads, ctx.window):
             q_rows, dy_rows, keys = q[:, block.rows], dy[:, block.rows], k[:, block.keys]
             scores = _wide_product(q_rows, keys.mT)
@@ -126,14 +142,18 @@ class _BlockedAttention(Op):
             softmax_backward(
                 scores, dweights, block.log_sums, weights, dscores, ctx.scale, *block.band
             )
+            if dsinks is not None:
+                part = attention_sinks.gradient(weights, dweights, *_by_head(block, sinks, key))
+                dsinks += part.view(-1)
             del scores, dweights
             torch.bmm(dscores, keys, out=dq[:, block.rows])
             dk[:, block.keys].add_(_wide_product(dscores.mT, q_rows))
             dv[:, block.keys].add_(_wide_product(weights.mT, dy_rows))
         pairs = ((dq, query), (dk, key), (dv, value))
-        return *(_unfold(folded, like).transpose(1, 2) for folded, like in pairs), None, None
+        found = (_unfold(folded, like).transpose(1, 2) for folded, like in pairs)
+        return *found, None, None, dsinks
 
     @staticmethod
     def plain_gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = *ctx.saved_tensors[:3], ctx.scale, ctx.window
+        inputs = *ctx.saved_tensors[:3], ctx.scale, ctx.window, ctx.saved_tensors[3]
         return vjp(plain_attention, inputs, ctx.needs_input_grad, grad_output)

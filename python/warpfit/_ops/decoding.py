@@ -8,6 +8,7 @@ from warpfit._core.runtime import builtin
 # The most new tokens that a short sequence's cache gets room for. A limit is rarely reached.
 ROOM = 1024
 _NO_WINDOW = 2**31 - 1
+_NO_NORM = None, None, 0.0, 0.0
 
 
 class Sight:
@@ -41,23 +42,29 @@ def attend(
     scale: float,
     *,
     tables: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    half_tables: bool = False,
     norm: tuple[Tensor | None, Tensor | None, float, float] | None = None,
     norm_v: bool = False,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Returns [batch, 1, heads, width]. In q, k and v the heads may be axis 1 or axis 2.
 
-    `tables` are RoPE's, and `norm` is the weights for q and for k, eps and offset.
+    `tables` are RoPE's, with a column for each pair if they are `half_tables`. `norm` is the
+    weights for q and for k, eps and offset.
     """
     if not isinstance(sight, Sight):
         raise Declined("the model makes or changes its attention mask itself")
     if any(each is not None and each.dtype != q.dtype for each in (k, v, keys, values)):
         raise Declined("its queries, keys and values differ in dtype")
+    if keys.shape[-1] != values.shape[-1]:
+        raise Declined("its keys and values differ in width")
     heads = [None if each is None else each.flatten(1, 2) for each in (q, k, v)]
     y = q.new_empty(q.flatten(1, 2).shape)
     builtin("attend")(
         *(*heads, keys, values, sight.position, y, scale),
         *(sight.window(keys), sight.starts),
         *(None if table is None else table.flatten(0, -2) for table in tables),
-        *(int(norm is not None), int(norm_v), *(norm or ())),
+        *(int(norm is not None), int(norm_v), *(norm or _NO_NORM)),
+        *(sinks, int(half_tables)),
     )
     return y[:, None]

@@ -28,6 +28,7 @@ class Pattern(NamedTuple):
     window: int | None
     boundaries: Boundaries | None
     is_causal: bool
+    sinks: Tensor | None = None  # float32 [heads]
 
 
 # It takes [batch, heads, tokens, width] three times and then a Pattern's fields, like `attend`.
@@ -38,7 +39,7 @@ def won(query: Tensor, key: Tensor, pattern: Pattern, library: Library, trains: 
     """Returns the call's kind if the templates serve it. The tensors must suit PyTorch's flash."""
     if not (contests.are_open(query) and query.shape[3] in WIDTHS and pattern.scale > 0):
         return None
-    (batch, heads, length, width), (_, window, samples, is_causal) = query.shape, pattern
+    (batch, heads, length, width), (_, window, samples, is_causal, sinks) = query.shape, pattern
     tokens, count = (
         (batch * length, batch) if samples is None else (samples.total, len(samples.lengths))
     )
@@ -47,16 +48,17 @@ def won(query: Tensor, key: Tensor, pattern: Pattern, library: Library, trains: 
     if flops < contests.FEWEST_FLOPS:
         return None
     lengths = contests.bucket(tokens), contests.bucket(mean), samples is None
-    sizes = heads, key.shape[1], width, window, is_causal, *lengths
+    sizes = heads, key.shape[1], width, window, is_causal, *lengths, sinks is not None
     kind = contests.Kind("_attention", query.device, query.dtype, sizes, waits_for_step=trains)
-    stage = partial(_match, kind, tokens, count, pattern._replace(boundaries=None), library)
+    bare = pattern._replace(boundaries=None, sinks=None)
+    stage = partial(_match, kind, tokens, count, bare, library)
     fills_gpu = heads * tokens >= 128 * _ENOUGH_BLOCKS
     return kind if contests.is_won(kind, flops, stage, fills_gpu=fills_gpu) else None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, library: Library) -> Tensor:
     """Attends from [batch, heads, tokens, width] to dense [batch, tokens, heads, width]."""
-    output: Tensor = _Attention.record(query, key, value, pattern, library)
+    output: Tensor = _Attention.record(query, key, value, pattern.sinks, pattern, library)
     return output
 
 
@@ -72,7 +74,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> tuple[Tensor, 
 def gradients(
     dy: Tensor, saved: Sequence[Tensor], pattern: Pattern, kernels: Kernels = builtin
 ) -> list[Tensor]:
-    """Returns those of q, k and v, from them and the results of `forward`."""
+    """Returns those of q, k, v and any sinks, from the first three and the results of `forward`."""
     *tensors, log_sums = saved
     q, k, v, y = (_as_rows(x, pattern) for x in tensors)
     (batch, tokens, groups, width), per_group = k.shape, q.shape[2] // k.shape[2]
@@ -86,13 +88,15 @@ def gradients(
         q.new_empty(q.shape),
         (k.new_empty(batch, tokens, groups * shares, width) for _ in "kv"),
     )
+    dsinks = None if pattern.sinks is None else torch.empty_like(log_sums)
     kernels("_attention_backward")(
-        *(_as_rows(dy.contiguous(), pattern), q, k, v, y, log_sums, dq, dk, dv, None),
+        *(_as_rows(dy.contiguous(), pattern), q, k, v, y, log_sums, dq, dk, dv, dsinks),
         *_settings(pattern, q.device),
     )
     if shares > 1:
         dk, dv = (x.unflatten(2, (groups, shares)).sum(3) for x in (dk, dv))
-    return [found.view(x.shape) for found, x in zip((dq, dk, dv), tensors, strict=False)]
+    found = [each.view(x.shape) for each, x in zip((dq, dk, dv), tensors, strict=False)]
+    return found if dsinks is None else [*found, dsinks.sum((0, 2))]
 
 
 def _as_rows(x: Tensor, pattern: Pattern) -> Tensor:
@@ -100,37 +104,43 @@ def _as_rows(x: Tensor, pattern: Pattern) -> Tensor:
 
 
 def _settings(pattern: Pattern, device: torch.device) -> tuple[Any, ...]:
-    scale, window, samples, is_causal = pattern
+    scale, window, samples, is_causal, sinks = pattern
     offsets = None if samples is None else samples.offsets.to(device)
-    return offsets, None, scale, min(window or 0, 1 << 30), int(is_causal)
+    return offsets, sinks, scale, min(window or 0, 1 << 30), int(is_causal)
 
 
 class _Attention(Op):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, ctx.pattern, ctx.library = arguments
-        q, k, v = (x.transpose(1, 2) for x in tensors)
-        y, log_sums = forward(q, k, v, ctx.pattern)
+        *tensors, pattern, ctx.library = arguments
+        q, k, v = (x.transpose(1, 2) for x in tensors[:3])
+        y, log_sums = forward(q, k, v, pattern)
+        ctx.pattern = pattern._replace(sinks=None)  # They are saved, so that hooks see them.
         ctx.save_for_backward(*tensors, y, log_sums)
         return y
 
     @staticmethod
     def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        saved = *(x.transpose(1, 2) for x in ctx.saved_tensors[:3]), *ctx.saved_tensors[3:]
-        return *(x.transpose(1, 2) for x in gradients(dy, saved, ctx.pattern)), None, None
+        *heads, sinks, y, log_sums = ctx.saved_tensors
+        saved = *(x.transpose(1, 2) for x in heads), y, log_sums
+        found = gradients(dy, saved, ctx.pattern._replace(sinks=sinks))
+        dsinks = None if sinks is None else found.pop()
+        return *(x.transpose(1, 2) for x in found), dsinks, None, None
 
     @staticmethod
     def plain_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         def by_library(*tensors: Tensor) -> Any:
-            return ctx.library(*tensors, *ctx.pattern)
+            return ctx.library(*tensors[:3], *ctx.pattern._replace(sinks=tensors[3]))
 
-        return *vjp(by_library, ctx.saved_tensors[:3], ctx.needs_input_grad, dy), None, None
+        return *vjp(by_library, ctx.saved_tensors[:4], ctx.needs_input_grad, dy), None, None
 
 
 def _match(
     kind: Any, tokens: int, count: int, pattern: Pattern, library: Library, device: torch.device
 ) -> contests.Match:
-    (heads, groups, width, *_, is_dense), trains = kind.sizes, kind.waits_for_step
+    (heads, groups, width, *_, is_dense, has_sinks), trains = kind.sizes, kind.waits_for_step
+    if has_sinks:
+        pattern = pattern._replace(sinks=torch.zeros(heads, dtype=torch.float32, device=device))
     if not is_dense:  # They are the offsets that the contest invents.
         lengths = [tokens * (i + 1) // count - tokens * i // count for i in range(count)]
         pattern = pattern._replace(boundaries=Boundaries(lengths, device))

@@ -1,7 +1,8 @@
 """Runs causal attention on a padded batch without a dense mask. Padding gets stock's results.
 
 A padded query sees the real keys before it in its row. One that sees none is fully masked, and
-gets what SDPA gives it on this device: zeros, or from cuDNN attention to its whole row.
+gets what SDPA gives it on this device: zeros, or from cuDNN attention to its whole row. With sinks
+it gets zeros, since they take all of its weight.
 """
 
 import functools
@@ -17,32 +18,49 @@ from warpfit._ops import attention, hopper_attention
 from warpfit._ops.boundaries import Boundaries, reach
 from warpfit._ops.linear import as_autocast
 from warpfit._ops.padding import Padding
+from warpfit._ops.plain_attention import masked_attention
 from warpfit._ops.routing import Op, vjp
 
 
 def padded_attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    padding: Padding,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends from [batch, heads, tokens, width] to dense [batch, tokens, heads, width]."""
     row = as_autocast(query, key, value)
     if not padding.is_sorted:
         row = tuple(_as_row(padding.sort(x.transpose(1, 2).flatten(0, 1))) for x in row)
-    attend: Any = _SortedFlash.record if attention.suit_flash(*row) else _in_parts
-    output: Tensor = attend(*row, scale, window, padding)
+    if sinks is None and attention.suit_flash(*row):
+        output: Tensor = _SortedFlash.record(*row, scale, window, padding)
+    else:
+        q, k, v = row
+        output = _in_parts(q, k, v, scale, window, padding, sinks)
     if padding.is_sorted:
         return output
     return padding.unsort(output.squeeze(0)).view(*padding.shape, *output.shape[2:])
 
 
 def _in_parts(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    padding: Padding,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends in one sorted row: the real tokens as packed samples, and then the padding."""
     tokens = [_as_tokens(x) for x in (query, key, value)]
     q, k, v = (_as_row(padding.split(x)[0]) for x in tokens)
     samples = padding.samples
-    real = attention.packed_attention(q, k, v, scale, reach(window, samples.longest), samples)
-    rest = _PaddedQueries.record(*tokens, scale, window, padding)
+    within = reach(window, samples.longest)
+    real = attention.packed_attention(q, k, v, scale, within, samples, sinks)
+    rest = _PaddedQueries.record(*tokens, sinks, scale, window, padding)
     return torch.cat((real, rest.unsqueeze(0)), 1)
 
 
@@ -77,7 +95,7 @@ class _SortedFlash(Op):
             padded.copy_(real[0])
         else:
             with modes.without_autocast():
-                padded.copy_(_of_padding(q, k, v, *settings))
+                padded.copy_(_of_padding(q, k, v, None, *settings))
         output = output.unsqueeze(0).detach()  # The caller may not change a view from in here.
         ctx.save_for_backward(query, key, value, output, log_sums)
         return output
@@ -96,7 +114,8 @@ class _SortedFlash(Op):
         for each in found:
             each[padding.real_tokens :].zero_()
         if not padding.is_idle:
-            inputs, needs = [*map(Tensor.detach, tokens), *ctx.settings], [True] * 3 + [False] * 3
+            inputs = [*map(Tensor.detach, tokens), None, *ctx.settings]
+            needs = [True] * 3 + [False] * 4
             rest = vjp(_of_padding, inputs, needs, dy[padding.real_tokens :])
             found = [a if b is None else a.add_(b) for a, b in zip(found, rest, strict=False)]
         return *map(_as_row, found), None, None, None
@@ -110,13 +129,15 @@ class _PaddedQueries(Op):
     """Keeps nothing of its own for a backward pass, which seldom needs it."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *settings: Any
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value, sinks)
         *_, padding = ctx.settings = settings
         if padding.is_idle and padding.skips_recomputation:
             return value[:1, :1].repeat(len(query) - padding.real_tokens, query.shape[1], 1)
         with modes.without_autocast():
-            return _of_padding(query, key, value, *settings)
+            return _of_padding(query, key, value, sinks, *settings)
 
     @staticmethod
     def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -128,21 +149,27 @@ class _PaddedQueries(Op):
 
 
 def _of_padding(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, padding: Padding
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    window: int | None,
+    padding: Padding,
 ) -> Tensor:
     """Takes all tokens as sorted [tokens, heads, width], and returns the padding's results."""
     (_, query), (k, _), (v, _) = map(padding.split, (query, key, value))
     following = query[: padding.tails.total]
     window = reach(window, padding.longest)
-    parts = _attend_rows(following, k, v, padding.tails, padding.samples, scale, window)
+    parts = _attend_rows(following, k, v, padding.tails, padding.samples, scale, window, sinks)
     leading = query.new_zeros(len(query) - len(following), query.shape[1], value.shape[2])
     output = torch.cat((*parts, leading)) if len(leading) or len(parts) > 1 else parts[0]
     masked, counts = padding.fully_masked(window)
-    if not counts.total or not _masked_queries_see_all(query, value):
+    if sinks is not None or not counts.total or not _masked_queries_see_all(query, value):
         return output
     key, value = padding.unsort(key), padding.unsort(value)
     masked = masked.to(query.device)
-    parts = _attend_rows(query[masked], key, value, counts, padding.rows, scale, None)
+    parts = _attend_rows(query[masked], key, value, counts, padding.rows, scale, None, None)
     return output.index_copy(0, masked, torch.cat(parts))
 
 
@@ -154,17 +181,24 @@ def _attend_rows(
     keys: Boundaries,
     scale: float,
     window: int | None,
+    sinks: Tensor | None,
 ) -> list[Tensor]:
     """Each row's queries come after all its keys. The results are to be joined."""
     if queries.total and window is None and attention.flash_supports(query, key, value):
         spans = attention.flash_spans(queries, keys, query.device)
-        return [attention.flash_kernel(query, key, value, spans, scale, None, is_causal=False)[0]]
+        return [attention.flash_output(query, key, value, sinks, spans, scale, None, False)]
     splits = query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths)
-    return [_attend_row(*row, scale, window) for row in zip(*splits, strict=True) if len(row[0])]
+    rows = zip(*splits, strict=True)
+    return [_attend_row(*row, scale, window, sinks) for row in rows if len(row[0])]
 
 
 def _attend_row(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     count, dtype, mask = len(query), query.dtype, None
     groups = query.shape[1] // key.shape[1]
@@ -175,14 +209,17 @@ def _attend_row(
         within = query[: window - 1], key[1 - window :], value[1 - window :]
         query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in within)
         seen = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device)
-        mask = seen.triu(len(key) + 1 - window).repeat(groups, 1)
-    # No order among the queries matters, so heads that share keys can be further queries.
-    folded = query.transpose(0, 1).reshape(1, key.shape[1], groups * len(query), -1)
-    output = functional.scaled_dot_product_attention(
-        folded, _as_row(key), _as_row(value), mask, scale=scale
-    )
-    output = output.reshape(query.shape[1], len(query), -1).transpose(0, 1).to(dtype)
-    return functional.pad(output, (0, 0, 0, 0, 0, count - len(query)))
+        mask = seen.triu(len(key) + 1 - window)
+    key, value = _as_row(key), _as_row(value)
+    if sinks is None:
+        # No order among the queries matters, so heads that share keys can be further queries.
+        folded = query.transpose(0, 1).reshape(1, key.shape[1], groups * len(query), -1)
+        mask = None if mask is None else mask.repeat(groups, 1)
+        output = functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
+        output = output.reshape(query.shape[1], len(query), -1).transpose(0, 1)
+    else:
+        output = masked_attention(_as_row(query), key, value, scale, mask, sinks)[0]
+    return functional.pad(output.to(dtype), (0, 0, 0, 0, 0, count - len(query)))
 
 
 def _masked_queries_see_all(query: Tensor, value: Tensor) -> bool:

@@ -10,6 +10,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from batches import other
 from generation import (
     SUBJECT,
     Listener,
@@ -346,7 +347,7 @@ def test_what_the_step_cannot_take_runs_as_stock_with_its_reason(device):
     beside_stock(model, inputs, "no KV cache", use_cache=False, max_new_tokens=2)
     holed = inputs | {"attention_mask": inputs["attention_mask"].flip(1)}
     beside_stock(model, holed, "padding after a real token")
-    beside_stock(tiny(device, attention="eager"), inputs, "not sdpa", max_new_tokens=1)
+    beside_stock(other("bloom", device).eval(), inputs, "not sdpa", max_new_tokens=1)
 
     beside_stock(model, inputs)
     seen = []

@@ -11,6 +11,7 @@ from torch.nn import functional
 from warpfit import _native
 from warpfit._core import runtime
 from warpfit._core.errors import ArgumentError
+from warpfit._ops.plain_attention import masked_attention
 
 ACTIVATIONS = [
     functional.silu,
@@ -65,7 +66,10 @@ def attend(like, heads, groups, dim, capacity, position, **options):
     rotated, norm = options.get("rotated", 0), options.get("norm", False)
     batch = len(starts or [0])
     q, k, v = random(batch, heads + 2 * groups, dim).split([heads, groups, groups], 1)
-    cos, sin = (random(options.get("tables", batch), rotated, size=0.7) for _ in range(2))
+    is_halved, tables = options.get("half_tables", False), options.get("tables", batch)
+    given = [random(tables, rotated // (1 + is_halved), size=0.7) for _ in range(2)]
+    cos, sin = (each.repeat(1, 1 + is_halved) for each in given)
+    sinks = options.get("sinks") and torch.tensor(options["sinks"], device=like.device)
     factors = [random(dim, size=0.2) if norm else None for _ in range(2)]
 
     def entered(x, factor):
@@ -89,8 +93,8 @@ def attend(like, heads, groups, dim, capacity, position, **options):
     indices = functools.partial(torch.tensor, device=like.device)
     runtime.builtin("attend")(
         *(q, k if writes else None, v if writes else None, keys, values, indices([position]), y),
-        *(dim**-0.5, window, starts and indices(starts), *((cos, sin) if rotated else [None] * 2)),
-        *(int(norm), int(norm), *factors, 1e-3, 1.0),
+        *(dim**-0.5, window, starts and indices(starts), *(given if rotated else [None] * 2)),
+        *(int(norm), int(norm), *factors, 1e-3, 1.0, sinks, int(is_halved)),
     )
 
     if writes:
@@ -102,9 +106,9 @@ def attend(like, heads, groups, dim, capacity, position, **options):
     assert torch.equal(torch.stack([keys, values]).nan_to_num(9), before.nan_to_num(9))
     for sample, slots in enumerate(seen):
         query = entered(q, factors[0])[sample, :, None]
-        cached = (each[sample][:, slots].double() for each in (keys, values))
-        exact = functional.scaled_dot_product_attention(query, *cached, enable_gqa=True)
-        assert_rounded(y[sample], exact[:, 0], 3)
+        cached = (each[None, sample, :, slots].double() for each in (keys, values))
+        exact = masked_attention(query[None], *cached, dim**-0.5, None, sinks)
+        assert_rounded(y[sample], exact[0, 0], 3)
 
 
 def embed(like, cols):
@@ -143,6 +147,10 @@ CASES = {
     "window": case(
         attend, heads=3, groups=1, dim=24, capacity=64, position=40, window=9, rotated=12,
         starts=[35, 2], tables=1,
+    ),
+    "sinks": case(
+        attend, heads=4, groups=1, dim=64, capacity=129, position=300, window=128, rotated=64,
+        half_tables=True, sinks=[5.0, -200.0, 200.0, 3.0],
     ),
     "first token": case(attend, heads=2, groups=2, dim=128, capacity=32, position=0),
     "shared cache": case(

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
+from warpfit._compile.passes.attention import undoubled
 from warpfit._compile.passes.linear import is_plain_norm
 from warpfit._core.errors import Declined
 from warpfit._ir import calls as live
@@ -52,7 +53,11 @@ def fuse_attention(node: Any) -> bool:
     weightless = _norm_operands(_untransposed(v))
     if "norm" in options and weightless[1:3] == (None, options["norm"][2]):
         v, options["norm_v"] = _untransposed(weightless[0]), True
-    scale, (output,) = node.meta["scale"], node.users
+    if node.meta.get("is_eager"):
+        options["sinks"] = node.kwargs["sinks"]
+    scale, (output, *weights) = node.meta["scale"], results(node)
+    if weights:
+        raise Declined("it returns the weights of its attention")
     scale = value(q).shape[-1] ** -0.5 if scale is None else scale  # type: ignore[operator]
     args = q, k[0] if k else None, v, keys, values, masks[0], scale
     replace(output, insert(node, attend, *args, like=value(output), **options))
@@ -87,6 +92,8 @@ def _peel(heads: list[Any]) -> tuple[list[Node], dict[str, Any]]:
         for each in heads
     ):
         options["tables"], heads = tables, [_untransposed(each.args[0]) for each in heads]
+        if all(halves := tuple(map(undoubled, tables))):
+            options |= {"tables": halves, "half_tables": True}
     norms = [_norm_operands(each) for each in heads]
     if all(norm and norm[2:] == norms[0][2:] for norm in norms):
         options["norm"] = norms[0][1], norms[1][1] if norms[1:] else None, *norms[0][2:]

@@ -1,5 +1,6 @@
-"""Stands for Transformers' table of attention functions, which choose kernels by the mask."""
+"""Stands for Transformers' attention functions, which choose kernels by the mask."""
 
+import functools
 import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from warpfit._hf import names, patching
+from warpfit._hf import eager_attention, names, patching
 from warpfit._hf.attention import attend_in_pieces
 from warpfit._ir.calls import ATTENTION, ATTENTION_WITH_DROPOUT, RAGGED_ATTENTION
+from warpfit._ops.decoding import Sight
+from warpfit._trace.objects import real_of
 from warpfit._trace.pieces import DATA_DEPENDENT_STEPS, Piece
 
 if TYPE_CHECKING:
@@ -37,7 +40,7 @@ class Functions:
             if type(tracer.pieces.meaning(query)) is Piece:
                 pieces = [*map(tracer.pieces.meaning, (query, key, value))]
                 return _of_pieces(tracer, name, attend, module, pieces, args, kwargs)
-            kind = ATTENTION if _is_zero(kwargs.get("dropout", 0)) else ATTENTION_WITH_DROPOUT
+            kind = ATTENTION if _is_zero(kwargs.get(names.DROPOUT)) else ATTENTION_WITH_DROPOUT
             step = tracer.call(kind, attend, module, query, key, value, *args, **kwargs)
             step.meta["has_options"] = any(map(step.kwargs.get, _options_of_sdpa()))
             step.meta["scale"] = step.kwargs.get(names.SCALE)
@@ -51,6 +54,43 @@ class Functions:
 
     def get_interface(self, name: str, default: Any) -> Any:
         return self.get(name, default) if name in (None, "eager") else self[name]
+
+
+def eager(tracer: "Tracer", function: Any, source: "Source", traced: Any) -> Any:
+    """Makes a typed call of a model's own function that is recognised, and has sinks or decodes."""
+    if not eager_attention.is_one(function):
+        return traced
+
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        if (
+            len(args) != len(names.ATTENTION_PARAMETERS)
+            or type(kwargs.get(names.SCALE)) is not float
+        ):
+            return traced(*args, **kwargs)
+        module, query, _, value, mask = args
+        reads_sinks = eager_attention.reads_sinks(function)
+        if not (reads_sinks or type(real_of(mask)) is Sight):
+            return traced(*args, **kwargs)
+        sinks = getattr(module, names.SINKS, None) if reads_sinks else None
+        for name in eager_attention.helpers_of(function):  # For their guards.
+            expression = f"{source.variable}.__globals__[{name!r}]"
+            tracer.proxy_of(function.__globals__[name], expression, name)
+        fits = sinks is None or (sinks.shape == query.shape[1:2] and sinks.device == query.device)
+        with tracer.outside():
+            is_known = fits and eager_attention.is_recognised(function, sinks is not None)
+        if not is_known:
+            return traced(*args, **kwargs)
+        options = patching.keywords_read_by(function) - {names.SCALE, names.DROPOUT}
+        has_options = patching.any_is_set(options, kwargs)
+        has_dropout = not _is_zero(kwargs.get(names.DROPOUT))
+        kind = ATTENTION_WITH_DROPOUT if has_dropout else ATTENTION
+        own = {"stock": attend, "sinks": sinks, "has_options": has_options}
+        step = tracer.call(kind, eager_attention.attend, *args, **own, **kwargs)
+        step.meta |= {"has_options": has_options or has_dropout, "scale": kwargs[names.SCALE]}
+        step.meta["is_eager"] = True
+        return _output(tracer, step, 0, query, value), tracer.opaque_result(step, 1)
+
+    return tracer.passable(functools.wraps(traced)(attend), source.variable)
 
 
 def _output(tracer: "Tracer", step: Any, index: int | None, query: Tensor, value: Tensor) -> Tensor:

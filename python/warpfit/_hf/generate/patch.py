@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from warpfit._compat.eager import is_on
 from warpfit._core import ledger
 from warpfit._core.errors import Declined, summary
-from warpfit._hf import masks, names, patching
+from warpfit._hf import eager_attention, masks, names, patching
 from warpfit._hf.generate import user_code
 from warpfit._hf.patching import Function
 
@@ -83,7 +83,9 @@ def _obstacle(model: Any, kwargs: dict[str, Any]) -> str | None:
     attention = getattr(model.config.get_text_config(), names.ATTENTION_IMPLEMENTATION)
     obstacles = {
         "the model has an encoder": model.config.is_encoder_decoder,
-        f"the model's attention is {attention}, not sdpa": attention != "sdpa",
+        f"the model's attention is {attention}, not sdpa": (
+            attention != "sdpa" and not eager_attention.serves(model)
+        ),
         "the model is quantised": getattr(model, names.QUANTIZER, None) is not None,
         "it returns attentions or hidden states": (
             settings.output_attentions or settings.output_hidden_states
