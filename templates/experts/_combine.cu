@@ -9,7 +9,7 @@
 #pragma warpfit require COLS > 0
 
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Elem), z, y, residual)
-#pragma warpfit tune    THREADS = 256, 128
+#pragma warpfit tune    THREADS = 128, 256
 #pragma warpfit cpu     THREADS = 1
 #pragma warpfit let     PACKS = SM ? 1 : 1024
 #pragma warpfit launch  grid(ceil_div(count * COLS, THREADS * PACKS * VEC)) block(THREADS) dependent

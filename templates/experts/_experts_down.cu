@@ -13,10 +13,10 @@
 #pragma warpfit require pairs >= batch * K
 
 #pragma warpfit let     PAIRS = TRANSPOSED ? 2 : 1
-#pragma warpfit tune    WARPS = 16, 24, 32
-#pragma warpfit tune    SLICES = TRANSPOSED ? 2 : 4, TRANSPOSED ? 3 : 8, TRANSPOSED ? 1 : 6
+#pragma warpfit tune    WARPS = TRANSPOSED ? 24 : 16, 16, 32
+#pragma warpfit tune    SLICES = TRANSPOSED ? 1 : 4, 2
 // How many of a warp's rounds go to the L2 meanwhile.
-#pragma warpfit tune    AHEAD = 3, 0
+#pragma warpfit tune    AHEAD = 0, 3
 #pragma warpfit launch  grid(batch ? COLS / (16 * PAIRS) : 0) block(32, WARPS) dependent
 
 #include "experts/few_rows.cuh"

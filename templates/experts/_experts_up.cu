@@ -11,9 +11,10 @@
 #pragma warpfit require DEPTH > 0 && DEPTH % 32 == 0 && INNER % 32 == 0 && aligned(8, x, weight)
 #pragma warpfit require pairs >= batch * K
 
-#pragma warpfit tune    PAIRS = TRANSPOSED ? 4 : 1, TRANSPOSED ? 2 : 1
-#pragma warpfit tune    WARPS = 4, 8
-#pragma warpfit tune    SLICES = TRANSPOSED ? 2 : 4, TRANSPOSED ? 1 : 8
+#pragma warpfit let     PAIRS = TRANSPOSED ? 4 : 1
+#pragma warpfit tune    WARPS = TRANSPOSED ? 4 : 8, 4, 8
+#pragma warpfit tune    SLICES = (TRANSPOSED ? 1 : 4) * (bucket(batch) > 1 ? 2 : 1), \
+                                 TRANSPOSED ? 1 : 4, TRANSPOSED ? 2 : 8
 #pragma warpfit let     TILES = INNER / (8 * PAIRS)
 #pragma warpfit launch  grid(min(batch * K * TILES, processors * 32 / WARPS)) block(32, WARPS) dependent
 

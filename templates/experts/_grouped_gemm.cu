@@ -1,6 +1,6 @@
 // A grouped product on Hopper's GEMM.
 #include "experts/product.cuh"
-#pragma warpfit require aligned(8, x) && aligned(4, tokens) && aligned(2, bias)
+#pragma warpfit require aligned(8, x) && aligned(2, bias)
 
 #pragma warpfit let     cols = COLS
 #pragma warpfit let     PARTS = 1
@@ -10,7 +10,7 @@
 #pragma warpfit tune    TILE_N = COLS <= 32 ? 32 : COLS <= 64 ? 64 : COLS <= 128 ? 128 : 192, \
                                  COLS <= 128 ? 128 : 256, 128
 #include "experts/space.cuh"
-#pragma warpfit launch  grid(rows ? processors : 0) block(384) shared(SHARED_BYTES) occupancy(1) dependent
+#pragma warpfit launch  grid(rows ? processors : 0) block(384) shared(ALL_BYTES) occupancy(1) dependent
 
 #pragma warpfit tma     x_map = x box(64, 64) swizzled
 #pragma warpfit tma     s_map = s box(64, 64) swizzled
@@ -28,10 +28,10 @@ struct WithExpertsBias : Sum<false, HAS_BIAS> {
 };
 
 __global__ void grouped_gemm(const auto& x_map, const auto& weight_map, const auto& s_map,
-                             const auto& b_map, const ChunkMap& y_map, Strided<const Elem, 2> x,
+                             const auto& b_map, const ChunkMap& y_map, const Elem* x,
                              const int* offsets, const int* tokens, const Elem* bias) {
   gemm<kKMajor, TRANSPOSED ? kMnMajor : kKMajor>(
-      RowSchedule(offsets), WithExpertsBias{{{}, {&y_map}, nullptr, COLS}, bias},
+      RowSchedule(staged(offsets)), WithExpertsBias{{{}, {&y_map}, nullptr, COLS}, bias},
       row_product<DEPTH, HAS_TOKENS>(rows_of<HAS_TOKENS, DEPTH>(x_map, x, tokens), weight_map),
       row_product<HAS_S ? RANK : 0, HAS_TOKENS>(&s_map, b_map));
 }

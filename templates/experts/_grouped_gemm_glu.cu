@@ -1,6 +1,6 @@
 // The experts' first projections and their gated activation, on rows that are gathered from x. The
 // gate and `up` are written only for a backward pass. Their adapters share `s`.
-#pragma warpfit in      x[height, DEPTH]: Elem strided
+#pragma warpfit in      x[height, DEPTH]: Elem
 #pragma warpfit in      gate_weight[EXPERTS, COLS, DEPTH]: Elem strided
 #pragma warpfit in      up_weight[EXPERTS, COLS, DEPTH]: Elem strided
 #pragma warpfit out     h[rows, COLS]: Elem strided
@@ -12,7 +12,7 @@
 #pragma warpfit in      gate_b[EXPERTS, COLS, RANK]: Elem strided optional
 #pragma warpfit in      up_b[EXPERTS, COLS, RANK]: Elem strided optional
 #include "experts/gate.cuh"
-#pragma warpfit require DEPTH > 0 && aligned(8, x) && aligned(4, tokens)
+#pragma warpfit require DEPTH > 0 && aligned(8, x)
 #pragma warpfit require HAS_GATE == HAS_UP && HAS_S == HAS_GATE_B && HAS_S == HAS_UP_B
 
 #pragma warpfit let     cols = COLS
@@ -22,7 +22,7 @@
 #pragma warpfit let     TILE_M = 128
 #pragma warpfit tune    TILE_N = COLS > 64 ? 192 : 128, 256, 128
 #include "experts/space.cuh"
-#pragma warpfit launch  grid(rows ? processors : 0) block(384) shared(SHARED_BYTES) occupancy(1) dependent
+#pragma warpfit launch  grid(rows ? processors : 0) block(384) shared(ALL_BYTES) occupancy(1) dependent
 
 #pragma warpfit tma     s_map = s box(64, 64) swizzled
 #pragma warpfit tma     gate_weight_map = gate_weight box(1, TILE_COLS, 64) swizzled
@@ -54,11 +54,10 @@ struct ExpertGlu {
 __global__ void grouped_gemm_glu(const auto& gate_weight_map, const auto& up_weight_map,
                                  const auto& s_map, const auto& gate_b_map, const auto& up_b_map,
                                  const ChunkMap& h_map, const ChunkMap& gate_map,
-                                 const ChunkMap& up_map, Strided<const Elem, 2> x,
-                                 const int* offsets, const int* tokens, float limit, float alpha,
-                                 float shift) {
+                                 const ChunkMap& up_map, const Elem* x, const int* offsets,
+                                 const int* tokens, float limit, float alpha, float shift) {
   gemm<kKMajor, kKMajor>(
-      RowSchedule(offsets), ExpertGlu{{&h_map, &gate_map, &up_map}, {limit, alpha, shift}},
+      RowSchedule(staged(offsets)), ExpertGlu{{&h_map, &gate_map, &up_map}, {limit, alpha, shift}},
       row_product<DEPTH, true>(Gathered<DEPTH>{x, tokens}, gate_weight_map, up_weight_map),
       row_product<HAS_S ? RANK : 0, true>(&s_map, gate_b_map, up_b_map));
 }

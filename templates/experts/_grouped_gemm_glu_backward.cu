@@ -1,7 +1,7 @@
 // The gradients of `gate`, `up` and the scores, for the experts' last projection of h, which is their
 // activation times its row's score. h's gradient is dy weight + ds a, with dy's rows gathered. It
 // can also make h, for a weight's gradient.
-#pragma warpfit in      dy[height, DEPTH]: Elem strided
+#pragma warpfit in      dy[height, DEPTH]: Elem
 #pragma warpfit in      weight[EXPERTS, DEPTH, COLS]: Elem strided
 #pragma warpfit in      gate[rows, COLS]: Elem strided
 #pragma warpfit in      up[rows, COLS]: Elem strided
@@ -16,19 +16,19 @@
 #pragma warpfit in      ds[rows, RANK]: Elem strided optional
 #pragma warpfit in      a[EXPERTS, RANK, COLS]: Elem strided optional
 #include "experts/gate.cuh"
-#pragma warpfit require DEPTH > 0 && HAS_DS == HAS_A && aligned(8, dy) && aligned(4, tokens)
+#pragma warpfit require DEPTH > 0 && HAS_DS == HAS_A && aligned(8, dy)
 
 #pragma warpfit let     cols = COLS
 #pragma warpfit let     PARTS = 1
 #pragma warpfit let     BUFFERS = 2 + HAS_H
 #pragma warpfit tune    PINGPONG = 1, 0
 #pragma warpfit let     TILE_M = 128
-#pragma warpfit tune    TILE_N = 128, 160, 192, 256
+#pragma warpfit tune    TILE_N = COLS > 128 ? 192 : 128, 256, 160, 128
 #include "experts/space.cuh"
 #pragma warpfit let     SHARES = ACROSS
 #pragma warpfit workspace partial[rows, SHARES]: f32
 #pragma warpfit launch  grouped_gemm_glu_backward grid(rows ? processors : 0) block(384) \
-                        shared(SHARED_BYTES) occupancy(1) dependent
+                        shared(ALL_BYTES) occupancy(1) dependent
 #pragma warpfit launch  score_gradients grid(ceil_div(pairs, 256)) block(256) dependent
 
 #pragma warpfit tma     ds_map = ds box(64, 64) swizzled
@@ -87,15 +87,15 @@ __global__ void grouped_gemm_glu_backward(const auto& weight_map, const auto& ds
                                           const auto& a_map, const ChunkMap& gate_map,
                                           const ChunkMap& up_map, const ChunkMap& dgate_map,
                                           const ChunkMap& dup_map, const ChunkMap& h_map,
-                                          Strided<const Elem, 2> dy, const int* offsets,
-                                          const int* tokens, const float* row_scores,
-                                          float* partial, float limit, float alpha, float shift) {
+                                          const Elem* dy, const int* offsets, const int* tokens,
+                                          const float* row_scores, float* partial, float limit,
+                                          float alpha, float shift) {
   const ExpertGluBackward epilogue{{&gate_map, &up_map},
                                    {&dgate_map, &dup_map, &h_map},
                                    {limit, alpha, shift},
                                    row_scores,
                                    partial};
-  gemm<kKMajor, kMnMajor>(RowSchedule(offsets), epilogue,
+  gemm<kKMajor, kMnMajor>(RowSchedule(staged(offsets)), epilogue,
                           row_product<DEPTH, true>(Gathered<DEPTH>{dy, tokens}, weight_map),
                           row_product<HAS_DS ? RANK : 0, true>(&ds_map, a_map));
 }

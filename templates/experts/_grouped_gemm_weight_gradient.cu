@@ -1,6 +1,6 @@
 // A grouped weight gradient on Hopper's GEMM. An expert's blocks are the steps of its tiles' sums.
 #include "experts/weight_gradient.cuh"
-#pragma warpfit require aligned(8, dy, x) && aligned(4, tokens)
+#pragma warpfit require aligned(8, dy, x)
 
 #pragma warpfit let     rows = ROWS
 #pragma warpfit let     cols = COLS
@@ -11,7 +11,7 @@
 #pragma warpfit tune    TILE_N = COLS <= 32 ? 32 : COLS <= 64 ? 64 : COLS <= 128 ? 128 : 192, \
                                  COLS <= 128 ? 128 : 256, 128
 #include "experts/space.cuh"
-#pragma warpfit launch  grid(processors) block(384) shared(SHARED_BYTES) occupancy(1) dependent
+#pragma warpfit launch  grid(processors) block(384) shared(ALL_BYTES) occupancy(1) dependent
 
 #pragma warpfit tma     dy_map = dy box(64, 64) swizzled
 #pragma warpfit tma     x_map = x box(64, B_PANEL) swizzled
@@ -25,7 +25,7 @@ struct OuterProduct {
 
   Left a;
   Right b;
-  const int* offsets;
+  const int *offsets, *tokens;
 
   __forceinline__ int blocks(Place tile) const {
     return offsets[tile.group + 1] - offsets[tile.group];
@@ -34,43 +34,48 @@ struct OuterProduct {
   // An expert without rows takes one step, on the zeros that lie outside the operands.
   __forceinline__ int steps(Place tile) const { return max(blocks(tile), 1); }
 
-  __forceinline__ void load(auto& stage, Place tile, int step, auto acquire) const {
-    const bool has_rows = blocks(tile) > 0;
-    const int k = has_rows ? (offsets[tile.group] + step) * kBlockRows : -kBlockRows;
-    int4 found;
-    if constexpr (kIsGathered<Left>) found = a.look_up(k, has_rows);
-    if constexpr (kIsGathered<Right>) found = b.look_up(k, has_rows);
-    Mbarrier& loaded = acquire(!GATHERS_DY * sizeof(stage.a) + !GATHERS_X * sizeof(stage.b));
-    if (drives_tma<kGathers>()) {
-      if constexpr (!kIsGathered<Left>) load_tile(stage.a, *a, {k, tile.row}, loaded);
-      if constexpr (!kIsGathered<Right>) load_tile(stage.b, *b, {k, tile.col}, loaded);
-    }
-    if constexpr (kIsGathered<Left>) a.copy(stage.a, 0, found, tile.row);
-    if constexpr (kIsGathered<Right>) b.copy(stage.b, 0, found, tile.col);
+  __forceinline__ auto loader(Place tile) const {
+    const int count = blocks(tile), first = count > 0 ? offsets[tile.group] : -1;
+    return [=, this, batch = OwnTokens{}](auto& stage, int step, auto acquire) mutable {
+      const int k = (first + step) * kBlockRows;
+      OwnTokens found;
+      if constexpr (kGathers) {
+        // The eight lanes that share their rows look up eight steps at once.
+        if (const int ahead = threadIdx.x % 8; step % 8 == 0) {
+          batch.look_up(tokens, k + ahead * kBlockRows, step + ahead < count);
+        }
+        WF_UNROLL
+        for (int i = 0; i < 4; ++i) found.each[i] = __shfl_sync(~0u, batch.each[i], step % 8, 8);
+      }
+      Mbarrier& loaded = acquire(!GATHERS_DY * sizeof(stage.a) + !GATHERS_X * sizeof(stage.b));
+      if (!kGathers || threadIdx.x == 0) {
+        if constexpr (!kIsGathered<Left>) load_tile(stage.a, *a, {k, tile.row}, loaded);
+        if constexpr (!kIsGathered<Right>) load_tile(stage.b, *b, {k, tile.col}, loaded);
+      }
+      if constexpr (kIsGathered<Left>) a.copy(stage.a, 0, found, tile.row);
+      if constexpr (kIsGathered<Right>) b.copy(stage.b, 0, found, tile.col);
+    };
   }
 };
 
-template <typename Map>
+using StackMap = TensorMap<Elem, CHUNK_COLS * sizeof(Elem), 1, 16, CHUNK_COLS>;
+
 struct IntoStack {
   static constexpr int kInputs = 0, kOutputs = 1;
 
-  const Map* outputs[1];
+  const StackMap* outputs[1];
 
   __forceinline__ void operator()(int, const Fragment* sums, const Fragment*, Fragment* out) const {
     out[0] = sums[0];
   }
 };
 
-template <typename Map>
-__forceinline__ void sum_over_rows(auto left, auto right, const int* offsets, const Map& result) {
-  gemm<kMnMajor, kMnMajor>(StackSchedule<ROWS>{}, IntoStack<Map>{{&result}},
-                           OuterProduct<decltype(left), decltype(right)>{left, right, offsets});
-}
-
 __global__ void grouped_gemm_weight_gradient(const auto& dy_map, const auto& x_map,
-                                             const auto& dweight_map, Strided<const Elem, 2> dy,
-                                             Strided<const Elem, 2> x, const int* tokens,
-                                             const int* offsets) {
-  sum_over_rows(rows_of<GATHERS_DY, ROWS>(dy_map, dy, tokens),
-                rows_of<GATHERS_X, COLS>(x_map, x, tokens), offsets, dweight_map);
+                                             const StackMap& dweight_map, const Elem* dy,
+                                             const Elem* x, const int* tokens, const int* offsets) {
+  auto left = rows_of<GATHERS_DY, ROWS>(dy_map, dy, tokens);
+  auto right = rows_of<GATHERS_X, COLS>(x_map, x, tokens);
+  gemm<kMnMajor, kMnMajor>(
+      StackSchedule<ROWS>{}, IntoStack{{&dweight_map}},
+      OuterProduct<decltype(left), decltype(right)>{left, right, staged(offsets), tokens});
 }

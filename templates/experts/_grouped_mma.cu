@@ -10,10 +10,10 @@
 
 #include "experts/mma_tile.cuh"
 
-__global__ void grouped_mma(Strided<const Elem, 2> x, Strided<Elem, 2> y,
-                            Strided<const Elem, 3> weight, const int* offsets, const int* tokens,
-                            const Elem* bias, Strided<const Elem, 2> s, Strided<const Elem, 3> b,
-                            i64 height, i64 rows) {
+__global__ void grouped_mma(const Elem* x, Strided<Elem, 2> y, Strided<const Elem, 3> weight,
+                            const int* offsets, const int* tokens, const Elem* bias,
+                            Strided<const Elem, 2> s, Strided<const Elem, 3> b, i64 height,
+                            i64 rows) {
   const int block = blockIdx.x / ACROSS;
   if (block >= offsets[EXPERTS]) return;
   int expert = 0;  // the last one that starts no later
@@ -34,7 +34,6 @@ __global__ void grouped_mma(Strided<const Elem, 2> x, Strided<Elem, 2> y,
   };
   multiply_tile(
       block * i64{kBlockRows}, blockIdx.x % ACROSS * kTileCols, rows, COLS, finish,
-      term({x.data, x.strides[0], HAS_TOKENS ? rows : height, DEPTH, HAS_TOKENS ? tokens : nullptr},
-           weight),
+      term({x, DEPTH, HAS_TOKENS ? rows : height, DEPTH, HAS_TOKENS ? tokens : nullptr}, weight),
       term({s.data, s.strides[0], rows, HAS_S ? RANK : 0}, b));
 }

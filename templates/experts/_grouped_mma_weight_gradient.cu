@@ -8,13 +8,13 @@
 
 #include "experts/mma_tile.cuh"
 
-__global__ void grouped_mma_weight_gradient(Strided<const Elem, 2> dy, Strided<const Elem, 2> x,
-                                            Elem* dweight, const int* tokens, const int* offsets,
-                                            i64 dy_height, i64 x_height, i64 depth) {
+__global__ void grouped_mma_weight_gradient(const Elem* dy, const Elem* x, Elem* dweight,
+                                            const int* tokens, const int* offsets, i64 dy_height,
+                                            i64 x_height, i64 depth) {
   const int expert = blockIdx.z;
   const Term<true, true> term{
-      {dy.data, dy.strides[0], GATHERS_DY ? depth : dy_height, ROWS, GATHERS_DY ? tokens : nullptr},
-      {x.data, x.strides[0], GATHERS_X ? depth : x_height, COLS, GATHERS_X ? tokens : nullptr},
+      {dy, ROWS, GATHERS_DY ? depth : dy_height, ROWS, GATHERS_DY ? tokens : nullptr},
+      {x, COLS, GATHERS_X ? depth : x_height, COLS, GATHERS_X ? tokens : nullptr},
       offsets[expert] * i64{kBlockRows},
       offsets[expert + 1] * i64{kBlockRows}};
   const auto finish = [&](i64 row, int col, const auto& sums) {

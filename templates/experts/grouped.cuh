@@ -4,6 +4,15 @@
 #include "experts/routing.cuh"
 #include "gemm/gemm.cuh"
 
+// Copies the offsets behind the GEMM's own shared memory. A load from global memory, even one that
+// hits the L1, would return only after all the gathered rows that are on their way.
+__forceinline__ const int* staged(const int* offsets) {
+  int* own = reinterpret_cast<int*>(&aligned_shared<u8>() + SHARED_BYTES);
+  wait_for_previous_kernel();
+  for (int i = threadIdx.x; i <= EXPERTS; i += blockDim.x) own[i] = offsets[i];
+  return own;  // The GEMM starts with a barrier.
+}
+
 // Takes each expert's rows as a GEMM of their own. It reads their number on the device, so the grid
 // is fixed and a CUDA Graph can hold the launch. Turns must not go back.
 class RowSchedule {
@@ -49,32 +58,41 @@ struct StackSchedule {
   }
 };
 
-// An operand of WIDTH columns whose rows are tokens'. The 128 threads of the producer's warpgroup
-// copy it, each 16 bytes at a time from 4 rows of a block.
+// The 128 threads of the producer's warpgroup gather 16 bytes at a time, each from 4 rows of a
+// block. These are 16 apart, and so are swizzled alike.
+struct OwnTokens {
+  u32 each[4];
+
+  // This is done seldom, for the same reason that the offsets are staged.
+  __forceinline__ void look_up(const int* tokens, int first_row, bool is_there) {
+    WF_UNROLL
+    for (int i = 0; i < 4; ++i)
+      each[i] = is_there ? tokens[first_row + threadIdx.x / 8 + 16 * i] : -1;
+  }
+};
+
+// An operand of WIDTH columns whose rows are tokens'.
 template <int WIDTH>
 struct Gathered {
-  Strided<const Elem, 2> matrix;
+  const Elem* matrix;
   const int* tokens;
-
-  __forceinline__ int4 look_up(int first_row, bool is_there) const {
-    const int* own = tokens + first_row + threadIdx.x / 8 * 4;
-    return is_there ? *reinterpret_cast<const int4*>(own) : int4{-1, -1, -1, -1};
-  }
 
   // Fills a block of the tile's rows, from the matrix's column `left` on.
   template <int TILE_ROWS, int TILE_WIDTH>
-  __forceinline__ void copy(SharedTile<Elem, TILE_ROWS, TILE_WIDTH>& tile, int block, int4 found,
+  __forceinline__ void copy(SharedTile<Elem, TILE_ROWS, TILE_WIDTH>& tile, int block, OwnTokens own,
                             int left) const {
-    const int each[] = {found.x, found.y, found.z, found.w};
+    const int col = threadIdx.x % 8 * 8;
+    u8* first = reinterpret_cast<u8*>(tile.at(threadIdx.x / 8, col));
     WF_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const Elem* row = matrix.row(max(each[i], 0)) + left;
+      pin(own.each[i]);  // The producer has too few registers to keep whole addresses.
+      const Elem* row = matrix + left + col + int(own.each[i]) * i64{WIDTH};
       WF_UNROLL
       for (int panel = 0; panel < TILE_WIDTH; panel += 64) {
-        const int col = panel + threadIdx.x % 8 * 8;
-        if (panel + 64 > TILE_WIDTH && col >= TILE_WIDTH) break;
-        const bool is_real = each[i] >= 0 && (WIDTH % TILE_WIDTH == 0 || left + col < WIDTH);
-        copy_async(tile.at(block * kBlockRows + threadIdx.x / 8 * 4 + i, col), row + col, is_real);
+        if (panel + 64 > TILE_WIDTH && panel + col >= TILE_WIDTH) break;
+        const bool is_inside = WIDTH % TILE_WIDTH == 0 || left + panel + col < WIDTH;
+        copy_async(first + tile.offset(block * kBlockRows + 16 * i, panel), row + panel,
+                   int(own.each[i]) >= 0 && is_inside);
       }
     }
   }
@@ -87,18 +105,12 @@ constexpr bool kIsGathered<Gathered<WIDTH>> = true;
 
 // The one of the two that serves: the gathered rows, or the map of rows that are sorted already.
 template <bool GATHERS, int WIDTH>
-__forceinline__ auto rows_of(const auto& map, Strided<const Elem, 2> matrix, const int* tokens) {
+__forceinline__ auto rows_of(const auto& map, const Elem* matrix, const int* tokens) {
   if constexpr (GATHERS) {
     return Gathered<WIDTH>{matrix, tokens};
   } else {
     return &map;
   }
-}
-
-// The producer's first thread drives TMA, if there is more than one.
-template <bool GATHERS>
-__forceinline__ bool drives_tma() {
-  return !GATHERS || (__shfl_sync(~0u, threadIdx.x / 32, 0) == 0 && is_elected());
 }
 
 // Rows times their expert's matrices, one for each of the PARTS. A product of LENGTH 0 is absent.
@@ -112,38 +124,37 @@ struct RowProduct {
 
   __forceinline__ int steps(Place) const { return (LENGTH + kStepDepth - 1) / kStepDepth; }
 
-  template <Major B>
-  __forceinline__ void load(Stage<kKMajor, B>& stage, Place tile, int step, auto acquire) const {
+  __forceinline__ auto loader(Place tile) const {
     constexpr int kBlocks = TILE_M / kBlockRows;
-    const int k = step * kStepDepth;
-    int4 found[kBlocks];
+    OwnTokens found[kBlocks] = {};
     if constexpr (kGathers) {
       WF_UNROLL
       for (int i = 0; i < kBlocks; ++i) {
-        found[i] = a.look_up(tile.row + i * kBlockRows, i * kBlockRows < tile.height);
+        found[i].look_up(a.tokens, tile.row + i * kBlockRows, i * kBlockRows < tile.height);
       }
     }
-    const int blocks = kGathers ? 0 : tile.height / kBlockRows;
-    Mbarrier& loaded = acquire(sizeof(stage.b) + blocks * sizeof(stage.a) / kBlocks);
-    if (drives_tma<IS_SHARED>()) {
-      auto* parts = reinterpret_cast<StepTile<B, TILE_COLS>*>(&stage.b);
-      static_assert(StepTile<B, TILE_COLS>::kSpan == StepTile<B, TILE_N>::kSpan);
-      const Corner<3> corner{tile.group, B == kKMajor ? tile.col : k, B == kKMajor ? k : tile.col};
-      WF_UNROLL
-      for (int part = 0; part < PARTS; ++part) load_tile(parts[part], *b[part], corner, loaded);
-      if constexpr (!kGathers) {
+    return [this, tile, found]<Major B>(Stage<kKMajor, B>& stage, int step, auto acquire) {
+      const int k = step * kStepDepth, blocks = tile.height / kBlockRows;
+      Mbarrier& loaded = acquire(sizeof(stage.b) + !kGathers * blocks * sizeof(stage.a) / kBlocks);
+      const bool drives = !IS_SHARED || threadIdx.x == 0;
+      if (drives) {
+        auto* parts = reinterpret_cast<StepTile<B, TILE_COLS>*>(&stage.b);
+        static_assert(PARTS == 1 || B == kKMajor);
+        const Corner<3> corner{tile.group, B == kKMajor ? tile.col : k,
+                               B == kKMajor ? k : tile.col};
         WF_UNROLL
-        for (int row = 0; row < TILE_M; row += kBlockRows) {
-          if (row < tile.height) load_box(stage.a.at(row, 0), *a, {tile.row + row, k}, loaded);
+        for (int part = 0; part < PARTS; ++part) load_tile(parts[part], *b[part], corner, loaded);
+      }
+      WF_UNROLL
+      for (int i = 0; i < kBlocks; ++i) {
+        if (i > 0 && i >= blocks) break;
+        if constexpr (kGathers) {
+          a.copy(stage.a, i, found[i], k);
+        } else if (drives) {
+          load_box(stage.a.at(i * kBlockRows, 0), *a, {tile.row + i * kBlockRows, k}, loaded);
         }
       }
-    }
-    if constexpr (kGathers) {
-      WF_UNROLL
-      for (int i = 0; i < kBlocks; ++i) {
-        if (i * kBlockRows < tile.height) a.copy(stage.a, i, found[i], k);
-      }
-    }
+    };
   }
 };
 

@@ -5,7 +5,7 @@
 
 // clang-format off
 #pragma warpfit option  TRANSPOSED = 0
-#pragma warpfit in      x[height, DEPTH]: Elem strided
+#pragma warpfit in      x[height, DEPTH]: Elem
 #pragma warpfit out     y[rows, COLS]: Elem strided
 #pragma warpfit in      weight[EXPERTS, (TRANSPOSED ? DEPTH : COLS), (TRANSPOSED ? COLS : DEPTH)]: Elem strided
 #pragma warpfit in      offsets[EXPERTS + 1]: i32 values(0, rows / 64) sorted

@@ -1,9 +1,10 @@
 // The configurations of the grouped GEMMs. A template first declares what gemm/tiles.cuh asks for.
 #pragma once
 
-#include "gemm/tiles.cuh"
-
 // clang-format off
+#pragma warpfit let     SPARE_BYTES = 4 * (EXPERTS + 1)
+#include "gemm/tiles.cuh"
+#pragma warpfit let     ALL_BYTES = SHARED_BYTES + SPARE_BYTES
 #pragma warpfit require CLUSTER == 1 "gathered rows cannot be multicast"
 #pragma warpfit require STAGES == DEEPEST
 #pragma warpfit require SLABS * TILE_N >= 256 || cols <= 64

@@ -3,8 +3,8 @@
 #pragma once
 
 // clang-format off
-#pragma warpfit in      dy[dy_height, ROWS]: Elem strided
-#pragma warpfit in      x[x_height, COLS]: Elem strided
+#pragma warpfit in      dy[dy_height, ROWS]: Elem
+#pragma warpfit in      x[x_height, COLS]: Elem
 #pragma warpfit out     dweight[EXPERTS, ROWS, COLS]: Elem
 #pragma warpfit in      tokens[depth]: i32 values(0, min(dy_height, x_height))
 #pragma warpfit in      offsets[EXPERTS + 1]: i32 values(0, depth / 64) sorted

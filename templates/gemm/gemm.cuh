@@ -30,9 +30,10 @@ __forceinline__ void produce(Shared<Stage>& shared, auto schedule, const auto&..
     const Place tile = schedule[turn];
     const auto feed = [&](const auto& product) {
       const int steps = product.steps(tile);
+      auto load = product.loader(tile);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, slot.advance()) {
-        product.load(shared.stages[slot.stage], tile, step, acquire);
+        load(shared.stages[slot.stage], step, acquire);
         if constexpr (GATHERS) shared.pipeline.commit_copies(slot);
       }
     };
@@ -124,7 +125,7 @@ __forceinline__ void gemm(auto schedule, const auto& epilogue, const Products&..
   wait_for_previous_kernel();
   admit_next_kernel();
   const auto steps_of = [&](Place tile) { return (products.steps(tile) + ...); };
-  specialize_warps<kGathers ? 56 : 40, kGathers>(
+  specialize_warps<40, kGathers>(
       [&] { produce<kGathers>(shared, schedule, products...); },
       [&](int consumer) { consume(shared, schedule, steps_of, epilogue, consumer); });
 }

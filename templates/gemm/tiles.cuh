@@ -2,7 +2,8 @@
 //
 // A template first declares `rows` and `cols` of its results, the tunables PINGPONG, TILE_M and
 // TILE_N, and of its epilogue how many PARTS of the tile's columns make one result, and through how
-// many BUFFERS each chunk of that passes. gemm.cuh explains the rest.
+// many BUFFERS each chunk of that passes. SPARE_BYTES of shared memory are left to it. gemm.cuh
+// explains the rest.
 #pragma once
 
 // clang-format off
@@ -23,10 +24,11 @@
 #pragma warpfit let     CHUNKS = SLABS * TILE_COLS / CHUNK_COLS
 #pragma warpfit let     STAGE_BYTES = (TILE_M + TILE_N) * 64 * 2
 #pragma warpfit let     SET_BYTES = 8 * BUFFERS * 16 * CHUNK_COLS * 2
-#pragma warpfit let     DEEPEST = (226 * 1024 - 2 * SET_BYTES) / STAGE_BYTES
+#pragma warpfit let     ROOM = 226 * 1024 - SPARE_BYTES
+#pragma warpfit let     DEEPEST = (ROOM - 2 * SET_BYTES) / STAGE_BYTES
 #pragma warpfit tune    STAGES = DEEPEST, DEEPEST - 1
 #pragma warpfit require STAGES >= 3
-#pragma warpfit let     SETS = min(CHUNKS, (226 * 1024 - STAGES * STAGE_BYTES) / SET_BYTES)
+#pragma warpfit let     SETS = min(CHUNKS, (ROOM - STAGES * STAGE_BYTES) / SET_BYTES)
 #pragma warpfit let     SHARED_BYTES = STAGES * STAGE_BYTES + SETS * SET_BYTES + 1024
 
 #pragma warpfit let     down = ceil_div(rows, TILE_M * B_SHARERS)

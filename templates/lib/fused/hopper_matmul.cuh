@@ -16,6 +16,7 @@
 #pragma warpfit tune    PINGPONG = 1, 0
 #pragma warpfit let     TILE_M = PINGPONG ? 128 : 256
 #pragma warpfit tune    TILE_N = 128, 160
+#pragma warpfit let     SPARE_BYTES = 0
 #include "gemm/tiles.cuh"
 #pragma warpfit tma     a_map = a box(A_IS_K_MAJOR ? TILE_M / A_SHARERS : 64, 64) swizzled
 #pragma warpfit tma     b_map = b box(B_IS_K_MAJOR ? TILE_N / B_SHARERS : 64, \
