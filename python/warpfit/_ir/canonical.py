@@ -16,6 +16,9 @@ from warpfit._ir.graph import (
     Value,
     aten,
     calls,
+    columns,
+    described,
+    erase,
     insert,
     is_tensor,
     live,
@@ -59,6 +62,8 @@ def canonicalise(graph: fx.Graph) -> None:
     _keep_layouts(graph)
     for node in live(graph):
         _respell(node)
+    for node in live(graph):
+        _join_copies(node)
     for node in live(graph):
         _remove_mutation(node)
     simplify(graph)
@@ -177,6 +182,30 @@ def _copies(cast: Node) -> bool:
     names = (each.name for each in schema(cast.target).arguments)
     given = dict(zip(names, cast.args, strict=False), **cast.kwargs)
     return bool(given.get("copy")) or given.get("memory_format") is not None
+
+
+def _join_copies(whole: Node) -> None:
+    """Turns an empty tensor whose columns are then filled, as MLA's keys are, into a `cat`."""
+    if not calls(whole, aten.new_empty.default, aten.empty.memory_format):
+        return
+    copies: list[tuple[int, int, Any]] = []
+    for part in whole.users:
+        copy: Any = next(iter(part.users), None)
+        is_filled = len(part.users) == 1 and calls(copy, aten.copy_.default) and not copy.users
+        if is_filled and copy.args[0] is part and (span := columns(part)) is not None:
+            copies.append((*span[1:], copy))
+    starts, stops, steps = zip(*sorted(copies), strict=True) if copies else ((), (), ())
+    readers = whole.users.keys() - {copy.args[0] for copy in steps}
+    if (
+        (*starts, value(whole).shape[-1:]) == (0, *stops[:-1], stops[-1:])
+        and all(described(copy.args[1]) == value(copy) for copy in steps)
+        and all(reader > max(steps) for reader in readers)
+    ):
+        sources = [copy.args[1] for copy in steps]
+        joined = insert(max(steps), aten.cat.default, sources, -1, like=value(whole))
+        whole.replace_all_uses_with(joined, readers.__contains__)
+        for copy in steps:
+            erase(copy)
 
 
 def _remove_mutation(node: Node) -> None:

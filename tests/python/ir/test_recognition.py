@@ -170,3 +170,23 @@ def test_interleaved_rope_is_recognised_in_models(family, device):
     with watching() as seen:
         assert error() < 1.25 * stocks
     assert "rotary_interleaved" in seen.replaced[type(layer).__name__]
+
+
+@pytest.mark.parametrize(
+    ("starts", "reads_early", "is_whole"),
+    [
+        ((0, 16), False, True),
+        ((16, 0), False, True),
+        ((0, 16), True, False),
+        ((0, 8, 16), False, False),
+    ],
+)
+def test_columns_that_are_copied_into_an_empty_tensor(starts, reads_early, is_whole, device):
+    def formula(weight, x):
+        whole, total = x.new_empty(x.shape), 0
+        for place, start in enumerate(starts):
+            whole[..., start : start + 16].copy_(x[..., 8:24] * (place + 1))
+            total = total + whole[..., :16] * 2 if reads_early else 0
+        return unit(whole + (torch.cat((total, total), -1) if reads_early else x)) * weight
+
+    assert bool(ops_for(formula, device, dtype=torch.float32)) == is_whole
