@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from warpfit._hf import names
 
 _module_listeners: list[Callable[[nn.Module], None]] = []
 _model_listeners: list[Callable[[type], None]] = []
-_modules_seen: set[type] = set()
+_modules_seen: set[int] = set()  # by id, since PEFT may make a class for each call
 _models_seen: set[type] = set()
 _lock = threading.RLock()
 _stock_call = getattr(nn.Module, modules.CALL)
@@ -62,7 +63,7 @@ def install() -> None:
 
 @functools.wraps(_stock_call)
 def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and type(self) not in _modules_seen:
+    if not torch.compiler.is_compiling() and id(type(self)) not in _modules_seen:
         _find_modules(self)
     return _stock_call(self, *args, **kwargs)
 
@@ -70,8 +71,9 @@ def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _find_modules(root: nn.Module) -> None:
     with _lock:
         for module in root.modules():
-            if type(module) not in _modules_seen:
-                _modules_seen.add(type(module))
+            if (key := id(type(module))) not in _modules_seen:
+                _modules_seen.add(key)
+                weakref.finalize(type(module), _modules_seen.discard, key)
                 for listener in _module_listeners:
                     listener(module)
                 _find_model(module)  # An unpickled model has registered no submodule.
