@@ -5,6 +5,7 @@ import os
 import adapted
 import tiny_models
 import torch
+from batches import other
 from steps import Rows, assert_near
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -40,6 +41,11 @@ def fsdp2_with_lora(model):
     return fsdp2(model)
 
 
+def fsdp2_with_experts(model):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    return fsdp2(other("qwen3_moe", model.device, **sizes))
+
+
 def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
@@ -65,7 +71,7 @@ def main():
     if has_gpu:
         torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if has_gpu else "gloo")
-    sharded = fsdp2, fsdp2_that_frees_the_head, fsdp2_with_lora
+    sharded = fsdp2, fsdp2_that_frees_the_head, fsdp2_with_lora, fsdp2_with_experts
     for parallel in (ddp, ddp_that_looks_for_unused_parameters, *sharded):
         rows = Rows()
         ours = train(parallel, device)
@@ -78,6 +84,8 @@ def main():
             assert rows.left("AdamW") == {"a tensor is a DTensor": 3}
         has_lora = any("lora" in ops for ops in rows.replaced("FSDPQwen3DecoderLayer"))
         assert has_lora == (parallel is fsdp2_with_lora)
+        has_experts = any("experts" in ops for ops in rows.replaced("FSDPQwen3MoeDecoderLayer"))
+        assert has_experts == (parallel is fsdp2_with_experts and not has_gpu)  # It is in float32.
         print(f"{parallel.__name__} agrees with stock\n", end="", flush=True)
     distributed.destroy_process_group()
 

@@ -43,7 +43,10 @@ def patch_forward(module: nn.Module) -> None:
     # Decorators stay in place and run as they are. One of them may be the library's gradient
     # checkpointing, which acts only while it is the class's very `forward`.
     cell, inner = None, forward
-    while inner not in STOCKS and (found := _cell_with(inner, vars(inner).get("__wrapped__"))):
+    # The decorator of experts is their real `forward`: it seldom calls what it wraps.
+    while inner not in STOCKS and not names.is_experts(module):
+        if (found := _cell_with(inner, vars(inner).get("__wrapped__"))) is None:
+            break
         cell, inner = found, found.cell_contents
     if inner in STOCKS:
         return

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from warpfit._compile.passes import adapters, decoding, linear, neighbours
+from warpfit._compile.passes import adapters, attention, decoding, experts, linear, neighbours
 from warpfit._compile.passes.compile_ahead import compile_ahead
 from warpfit._compile.passes.recognition import fuse, recognise
 from warpfit._compile.passes.registered import substitute
@@ -33,11 +33,13 @@ _SPARE_BACKWARD = _in_training(
 LAYER: Sequence[Pass] = (
     canonicalise,
     substitute,
+    applying(attention.rotate_by_half_tables, attention.spare_weights),
     recognise,
     *_FUSE_OPS,
     applying(linear.lift, linear.lift_quantized, neighbours.share_heads),
     applying(adapters.fuse_lora, adapters.factor_dora_norms, adapters.fuse_dora),
-    applying(linear.fuse_residual),
+    applying(experts.lift),
+    applying(linear.fuse_residual, experts.fuse_residual),
     applying(linear.share_input),
     _SPARE_BACKWARD,
     applying(linear.cast_operands),
@@ -51,11 +53,15 @@ LAYER: Sequence[Pass] = (
 # For a layer's call on one token a sequence, in generate().
 DECODE: Sequence[Pass] = (
     canonicalise,
+    applying(attention.rotate_by_half_tables),
     recognise,
     applying(linear.lift, linear.lift_quantized, neighbours.share_heads, decoding.drop_count),
     applying(decoding.fuse_attention, decoding.fuse_convolution, decoding.fuse_delta_rule),
     decoding.require_known_state,
     applying(linear.mark_decoding),
+    applying(experts.lift),
+    applying(experts.fuse_residual),
+    applying(experts.decode),
     applying(linear.fuse_gate),
     applying(linear.share_input),
     applying(linear.fuse_residual),

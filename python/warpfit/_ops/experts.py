@@ -46,7 +46,7 @@ class Projection(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Holds a call's tensors. `choices` and `scores` have a column for each of a token's experts."""
+    """Holds a call's tensors. `choices` and `scores` have a row for each token."""
 
     x: Tensor
     choices: Tensor

@@ -58,7 +58,7 @@ def fitted(function: Callable[[Tensor], Tensor], width: int) -> Gate | None:
     # The tolerance leaves room for a function that works in float32.
     slack = 1e-6 * sample.abs().amax(-1, keepdim=True)
     for gate in _candidates(function, sample[:1]):
-        found = results(gate)
+        found = results(gate.__call__)
         if (
             found.shape == expected.shape
             and ((found - expected).abs() <= 1e-5 * found.abs() + slack).all()

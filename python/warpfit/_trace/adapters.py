@@ -15,5 +15,5 @@ class Adapters(NamedTuple):
     queried_modules: Collection[str]
     # Context variables that only choose among functions which the trace then follows.
     routing_variables: Collection[str]
-    # Words the reason for a refusal better, from the error that caused it or else from the stack.
-    explain: Callable[[str, Exception | None], str]
+    # From a tracer, a function, its Source and its traced copy, to what traced code gets for it.
+    of_function: Callable[..., Any]

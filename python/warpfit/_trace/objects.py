@@ -94,6 +94,7 @@ class Reader:
     def __init__(self, tracer: "Tracer", real: Any, source: Source) -> None:
         self.tracer, self.real, self.source = tracer, real, source
         self.proxy: Any = None
+        self.overrides: dict[str, Any] = {}  # attributes that an adapter has set for a while
         tracer.holding(self)
 
     def attribute(self, name: str) -> Any:
@@ -102,6 +103,8 @@ class Reader:
             return type(real)
         if (tail := self.tracer.tail) is not None:
             return tail.step(getattr, self.proxy, name)
+        if name in self.overrides:
+            return self.overrides[name]
         own = getattr(real, "__dict__", {})
         member = inspect.getattr_static(type(real), name, _ABSENT)
         if isinstance(member, property):

@@ -55,7 +55,7 @@ def _new_proxy(tracer: "Tracer", value: Any, source: Source) -> Any:
     if isinstance(value, Tensor):
         return tracer.input(value, source)
     if cls is FunctionType:
-        return _function(tracer, value, source)
+        return tracer.adapters.of_function(tracer, value, source, _function(tracer, value, source))
     if isinstance(value, _CONSTANTS) or (cls is ModuleType and is_library(value.__name__)):
         guards.same(variable, value)
         if not purity.is_pure(value):

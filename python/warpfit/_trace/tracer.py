@@ -118,7 +118,7 @@ class Tracer:
         self._turns: Counter[tuple[tuple[int, int], ...]] = Counter()
         self._holders: list[Any] = []
         self._in_arguments = False
-        self._refusal = ""
+        self._refusal = self._blame = ""
 
     def run(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -189,16 +189,23 @@ class Tracer:
         self._note_refusal(reason)
         raise _Refused(reason)
 
-    def _note_refusal(self, reason: str, error: Exception | None = None) -> None:
+    def _note_refusal(self, reason: str) -> None:
         first = self._refusal if self.tail is None else self.tail.reason
-        self._refusal = first or self.adapters.explain(reason, error)
+        self._refusal = first or self._blame or reason
+
+    @contextlib.contextmanager
+    def blaming(self, reason: str) -> Iterator[None]:
+        """Gives this reason for a failure in the block, whose cause would be an inner detail."""
+        self._blame = reason
+        yield
+        self._blame = ""
 
     def _note_failure(self, error: BaseException) -> None:
         if isinstance(error, DATA_DEPENDENT):
-            self._note_refusal(DATA_DEPENDENT_STEPS, error)
+            self._note_refusal(DATA_DEPENDENT_STEPS)
         elif isinstance(error, Exception):
             self._is_lasting &= bool(self._refusal or self.tail)
-            self._note_refusal(f"tracing raised {with_type(error)}", error)
+            self._note_refusal(f"tracing raised {with_type(error)}")
 
     def call_module(self, traced: Callable[..., Any], proxy: Any, args: Any, kwargs: Any) -> Any:
         """Traces a submodule. If that fails, and the steps before it are worth it, it is opaque."""

@@ -11,7 +11,6 @@ import tiny_models
 import torch
 import transformers
 from against_stock import TOLERANCES, compare, gradients, training_step, watching
-from batches import other
 
 import warpfit
 from warpfit._compile.layer import build
@@ -323,39 +322,3 @@ def test_distributed_weights_are_left_with_a_reason(device, mesh):
     seen = compare(lambda: [mlp(x).full_tensor()])
     assert seen.left["LlamaMLP"] == "x is a DTensor"
     assert not seen.launches
-
-
-def with_experts(implementation, device):
-    sizes = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
-    return other("qwen3_moe", device, experts_implementation=implementation, **sizes)
-
-
-@pytest.mark.parametrize("experts", ["grouped_mm", "eager", "batched_mm"])
-def test_the_report_names_experts_that_cannot_be_traced(experts, device):
-    model = with_experts(experts, device)
-    seen = compare(training_step(model, tiny_models.tokens(2, 8, device)))
-    assert seen.launches
-    if experts == "batched_mm":
-        assert_whole_layers(seen, model)
-    else:
-        assert seen.left["Qwen3MoeDecoderLayer"].startswith("its experts cannot be traced")
-
-
-@pytest.mark.parametrize(
-    ("step", "cause"),
-    [(lambda x: x.numpy(), "tracing raised"), (lambda x: bool(x.any()), "depend on the data")],
-)
-def test_an_error_among_experts_is_reported_as_theirs(step, cause, device, monkeypatch):
-    functions = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS
-    batched = functions["batched_mm"]
-
-    def experts(module, hidden, chosen, weights):
-        step(chosen.cpu())
-        return batched(module, hidden, chosen, weights)
-
-    monkeypatch.setitem(functions, "batched_mm", experts)
-    model = with_experts("batched_mm", device)
-    seen = compare(training_step(model, tiny_models.tokens(2, 8, device)))
-    reason = seen.left["Qwen3MoeDecoderLayer"]
-    assert reason.startswith("its experts cannot be traced")
-    assert cause in reason

@@ -24,7 +24,7 @@ FUSED = {"_grouped_gemm_glu", "_grouped_gemm_glu_backward"}
 
 
 def skewed(tokens, count, each):
-    """Every token takes expert 1, none takes expert 2, and some name an expert that is not there."""
+    """Every token takes expert 1, none takes expert 2, and some name one that is not there."""
     ranks = torch.rand(tokens, count)
     ranks[:, 1], ranks[:, 2] = 2, -1
     choices = ranks.topk(each).indices
@@ -206,7 +206,7 @@ class TestDecoding:
             assert_as_accurate([y], [by_formula(form, flat)], [self.exact(form, flat)])
 
         if hopper.type == "cuda":
-            run_every_configuration(run)
+            run_every_configuration(run, emulating())
         assert names_in(run) == {"_experts_up", "_experts_down"}
 
     @pytest.mark.parametrize(("renormalises", "batch"), [(False, 3), (True, 8), (True, 9)])

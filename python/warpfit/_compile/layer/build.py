@@ -17,6 +17,8 @@ from warpfit._ir.calls import OPAQUE, LiveCall
 from warpfit._ir.graph import is_tensor, value
 from warpfit._ir.plan import Buffer, Plan, Step, leaves, plan_of
 from warpfit._ops.dropout import draw_seed
+from warpfit._ops.experts import experts
+from warpfit._ops.experts_decoding import decode_experts, decode_mixture
 from warpfit._ops.gated_mlp import activation_of, gated_mlp
 from warpfit._ops.layout import laid_out
 from warpfit._ops.linear import linear
@@ -123,6 +125,10 @@ def _ops_of(step: Step) -> Iterator[str]:
         yield "linears" if len(step.args[1]) > 1 else "linear_add"
     elif step.target is draw_seed:
         yield DROPOUT
+    elif step.target in (experts, decode_experts, decode_mixture):
+        yield "experts"
+        yield from ["lora"] * any(each[2] is not None for each in step.args[4:6])
+        yield from ["router"] * (step.target is decode_mixture)
     elif (name := step.target.__name__) in ("attend", "conv_step", "delta_step", "adapted_norms"):
         yield name
 

@@ -17,9 +17,10 @@ from warpfit._core.runtime import builtin
 from warpfit._ir import calls as live
 from warpfit._ir.graph import Symbolic, Value, calls, value
 from warpfit._ir.running import compile_side_by_side
-from warpfit._ops import boundaries, lora
+from warpfit._ops import boundaries, experts, lora
 from warpfit._ops.causal_conv import causal_conv
 from warpfit._ops.delta_rule import delta_rule
+from warpfit._ops.gate import Gate
 from warpfit._ops.linear import MATVEC_ROWS, linear
 from warpfit._ops.spec import OpSpec, no_kernels, spec_of
 
@@ -36,7 +37,13 @@ def compile_ahead(graph: fx.Graph) -> None:
 
 
 def _runs_on(device: torch.device, jobs: dict[_Job, torch.device]) -> list[Callable[[], None]]:
-    return [functools.partial(_run, *job) for job, place in jobs.items() if place == device]
+    runs: list[Callable[[], None]] = []
+    for job in (job for job, place in jobs.items() if place == device):
+        if job[0] is _calls_of_experts:
+            runs += _run(*job)
+        else:
+            runs.append(functools.partial(_run, *job))
+    return runs
 
 
 def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
@@ -52,14 +59,25 @@ def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
         if all(_has_kernels(x, lora.Adapter(*each)) for each in adapters if each is not None):
             yield from (((_adapt, each, x, adapters), x.device) for each in passes)
         return
+    if calls(node, experts.experts):
+        tensors: Any = *node.args[:4], *node.args[4], *node.args[5]  # type: ignore[misc]
+        needs = tuple(map(_needs_gradient, tensors))
+        yield (
+            (_calls_of_experts, needs, *_as_called((*node.args[6:], *tensors))),
+            value(node).device,
+        )
+        return
     spec, args = (node.target, node.args) if isinstance(node.target, OpSpec) else _mixing(node)
     if spec is not None and spec.backward is not None:
-        values, trains = _as_called(tuple(args)), torch.is_grad_enabled()
-        needs = tuple(trains and isinstance(x, Node) and not x.meta.get("is_frozen") for x in args)
+        values, needs = _as_called(tuple(args)), tuple(map(_needs_gradient, args))
         yield (spec.forward, builtin, *values), values[0].device
         if any(needs):  # No gradient reaches the state that a recurrence keeps for a cache.
             values = values if spec is node.target else (*values[:-1], False)
             yield (_backward, spec, needs, *values), values[0].device
+
+
+def _needs_gradient(x: Any) -> bool:
+    return torch.is_grad_enabled() and isinstance(x, Node) and not x.meta.get("is_frozen")
 
 
 def _has_kernels(x: Value, adapter: lora.Adapter) -> bool:
@@ -116,13 +134,35 @@ def _adapters_backward(x: Tensor, adapters: list[lora.Adapter]) -> None:
         total = lora.x_gradient(share, total, dx, x.dtype)
 
 
+def _calls_of_experts(
+    needs: Sequence[bool], gate: Any, is_transposed: bool, *tensors: Any
+) -> list[Callable[[], None]]:
+    """They have many kernels, so each is a job. Those need a true routing, which comes first."""
+    noted: list[Callable[[], None]] = []
+
+    def kernels(name: str) -> Callable[..., Any]:
+        later = functools.partial(functools.partial, builtin(name))
+        return builtin(name) if name == "_sort_by_expert" else lambda *x: noted.append(later(*x))
+
+    def with_backward(*state: Any) -> Tensor:
+        experts.Backward(kernels, *state).gradients(tensors[0], experts.Operands.of(needs))
+        return torch.empty_like(tensors[0])
+
+    operands = experts.Operands.of(tensors).laid_out()
+    record = with_backward if any(needs) else None
+    experts.forward(kernels, operands, Gate(*gate), is_transposed, record)
+    return noted
+
+
 def _backward(spec: Any, needs: Sequence[bool], *args: Any) -> None:
     result = spec.forward(no_kernels, *args)
     spec.backward(builtin, needs, result, *spec.saved(args, result))
 
 
-def _run(function: Callable[..., Any], *args: Any) -> None:
+def _run(function: Callable[..., Any], *args: Any) -> Any:
     def scratch(each: Any) -> Tensor:
         return torch.empty(each.shape, dtype=each.dtype, device=each.device)
 
-    function(*tree_map_only(Value, scratch, args, is_leaf=lambda each: isinstance(each, Value)))
+    return function(
+        *tree_map_only(Value, scratch, args, is_leaf=lambda each: isinstance(each, Value))
+    )
