@@ -88,7 +88,7 @@ __global__ void attention_backward(const auto& q_map, const auto& dy_map, const 
   static_assert(sizeof(shared) <= SHARED_BYTES);
   if (threadIdx.x == 0) {
     shared.keys.init(8);
-    shared.queries.init(8);
+    shared.queries.init(8 * 32);
   }
   publish_mbarriers();
   wait_for_previous_kernel();

@@ -186,8 +186,7 @@ __forceinline__ void consume(Shared& shared, Order order, u32 query_blocks, floa
       add_dq(dq_sums + (i64{block} * QUERIES + dq_row + warp % 4 * 16) * DIM + 16 * dq_col, dq,
              shared.buffers[warp]);
       wgmma_wait(dk, dv);
-      __syncwarp();  // The statistics were read by all lanes, and one releases them.
-      shared.queries.release(slot);
+      shared.queries.release_by_lane(slot);
       slot.advance();
       side ^= !WIDE;
     });

@@ -15,8 +15,6 @@
 #pragma warpfit let     PAIRS = TRANSPOSED ? 2 : 1
 #pragma warpfit tune    WARPS = TRANSPOSED ? 24 : 16, 16, 32
 #pragma warpfit tune    SLICES = TRANSPOSED ? 1 : 4, 2
-// How many of a warp's rounds go to the L2 meanwhile.
-#pragma warpfit tune    AHEAD = 0, 3
 #pragma warpfit launch  grid(batch ? COLS / (16 * PAIRS) : 0) block(32, WARPS) dependent
 
 #include "experts/few_rows.cuh"
@@ -28,12 +26,6 @@ __global__ void experts_down(const Elem* h, Elem* y, const Elem* weight, const E
   admit_next_kernel();
   chosen.find(choices, scores, logits, batch);
   const int jobs = chosen.count * kRounds;
-  const auto round_of = [&](int job) {
-    return Round(weight + i64{chosen.experts[job / kRounds]} * COLS * DEPTH, blockIdx.x,
-                 job % kRounds);
-  };
-  for (int job = threadIdx.y; job < min(jobs, AHEAD * WARPS); job += WARPS)
-    round_of(job).send_to_l2();
   wait_for_previous_kernel();
 
   Floats<4> totals[PAIRS];
@@ -45,7 +37,8 @@ __global__ void experts_down(const Elem* h, Elem* y, const Elem* weight, const E
     Floats<4> sums[PAIRS];
     WF_UNROLL
     for (int i = 0; i < PAIRS; ++i) sums[i] = 0;
-    round_of(job).add_to(sums, h + (place * batch + min(int(threadIdx.x / 4), batch - 1)) * DEPTH);
+    Round(weight + i64{chosen.experts[place]} * COLS * DEPTH, blockIdx.x, job % kRounds)
+        .add_to(sums, h + (place * batch + min(int(threadIdx.x / 4), batch - 1)) * DEPTH);
     WF_UNROLL
     for (int i = 0; i < 4 * PAIRS; ++i) {
       // What another token's expert makes of this one may have overflowed.

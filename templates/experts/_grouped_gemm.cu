@@ -32,6 +32,6 @@ __global__ void grouped_gemm(const auto& x_map, const auto& weight_map, const au
                              const int* offsets, const int* tokens, const Elem* bias) {
   gemm<kKMajor, TRANSPOSED ? kMnMajor : kKMajor>(
       RowSchedule(staged(offsets)), WithExpertsBias{{{}, {&y_map}, nullptr, COLS}, bias},
-      row_product<DEPTH, HAS_TOKENS>(rows_of<HAS_TOKENS, DEPTH>(x_map, x, tokens), weight_map),
-      row_product<HAS_S ? RANK : 0, HAS_TOKENS>(&s_map, b_map));
+      row_product<DEPTH>(tokens, rows_of<HAS_TOKENS, DEPTH>(x_map, x), weight_map),
+      row_product<HAS_S ? RANK : 0>(tokens, &s_map, b_map));
 }

@@ -58,6 +58,6 @@ __global__ void grouped_gemm_glu(const auto& gate_weight_map, const auto& up_wei
                                  const int* tokens, float limit, float alpha, float shift) {
   gemm<kKMajor, kKMajor>(
       RowSchedule(staged(offsets)), ExpertGlu{{&h_map, &gate_map, &up_map}, {limit, alpha, shift}},
-      row_product<DEPTH, true>(Gathered<DEPTH>{x, tokens}, gate_weight_map, up_weight_map),
-      row_product<HAS_S ? RANK : 0, true>(&s_map, gate_b_map, up_b_map));
+      row_product<DEPTH>(tokens, Gathered<DEPTH>{x}, gate_weight_map, up_weight_map),
+      row_product<HAS_S ? RANK : 0>(tokens, &s_map, gate_b_map, up_b_map));
 }

@@ -96,6 +96,6 @@ __global__ void grouped_gemm_glu_backward(const auto& weight_map, const auto& ds
                                    row_scores,
                                    partial};
   gemm<kKMajor, kMnMajor>(RowSchedule(staged(offsets)), epilogue,
-                          row_product<DEPTH, true>(Gathered<DEPTH>{dy, tokens}, weight_map),
-                          row_product<HAS_DS ? RANK : 0, true>(&ds_map, a_map));
+                          row_product<DEPTH>(tokens, Gathered<DEPTH>{dy}, weight_map),
+                          row_product<HAS_DS ? RANK : 0>(tokens, &ds_map, a_map));
 }

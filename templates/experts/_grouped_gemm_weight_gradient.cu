@@ -21,8 +21,6 @@
 
 template <typename Left, typename Right>
 struct OuterProduct {
-  static constexpr bool kGathers = GATHERS_DY || GATHERS_X;
-
   Left a;
   Right b;
   const int *offsets, *tokens;
@@ -34,27 +32,29 @@ struct OuterProduct {
   // An expert without rows takes one step, on the zeros that lie outside the operands.
   __forceinline__ int steps(Place tile) const { return max(blocks(tile), 1); }
 
-  __forceinline__ auto loader(Place tile) const {
-    const int count = blocks(tile), first = count > 0 ? offsets[tile.group] : -1;
-    return [=, this, batch = OwnTokens{}](auto& stage, int step, auto acquire) mutable {
-      const int k = (first + step) * kBlockRows;
-      OwnTokens found;
-      if constexpr (kGathers) {
-        // The eight lanes that share their rows look up eight steps at once.
-        if (const int ahead = threadIdx.x % 8; step % 8 == 0) {
-          batch.look_up(tokens, k + ahead * kBlockRows, step + ahead < count);
-        }
-        WF_UNROLL
-        for (int i = 0; i < 4; ++i) found.each[i] = __shfl_sync(~0u, batch.each[i], step % 8, 8);
-      }
-      Mbarrier& loaded = acquire(!GATHERS_DY * sizeof(stage.a) + !GATHERS_X * sizeof(stage.b));
-      if (!kGathers || threadIdx.x == 0) {
-        if constexpr (!kIsGathered<Left>) load_tile(stage.a, *a, {k, tile.row}, loaded);
-        if constexpr (!kIsGathered<Right>) load_tile(stage.b, *b, {k, tile.col}, loaded);
-      }
-      if constexpr (kIsGathered<Left>) a.copy(stage.a, 0, found, tile.row);
-      if constexpr (kIsGathered<Right>) b.copy(stage.b, 0, found, tile.col);
-    };
+  __forceinline__ int first_row(Place tile, int step) const {
+    return (blocks(tile) > 0 ? offsets[tile.group] + step : -1) * kBlockRows;
+  }
+
+  __forceinline__ int bytes(const auto& stage, Place) const {
+    return !GATHERS_DY * sizeof(stage.a) + !GATHERS_X * sizeof(stage.b);
+  }
+
+  __forceinline__ void load(auto& stage, Place tile, int step, Mbarrier& loaded) const {
+    const int k = first_row(tile, step);
+    if constexpr (!kIsGathered<Left>) load_tile(stage.a, *a, {k, tile.row}, loaded);
+    if constexpr (!kIsGathered<Right>) load_tile(stage.b, *b, {k, tile.col}, loaded);
+  }
+
+  __forceinline__ Tokens<1> look_up(Place tile, int step) const
+    requires(kIsGathered<Left> || kIsGathered<Right>)
+  {
+    return {tokens, first_row(tile, step), blocks(tile) * kBlockRows};
+  }
+
+  __forceinline__ void gather(auto& stage, Place tile, int, const auto& found) const {
+    if constexpr (kIsGathered<Left>) a.copy(stage.a, 0, found, tile.row);
+    if constexpr (kIsGathered<Right>) b.copy(stage.b, 0, found, tile.col);
   }
 };
 
@@ -73,8 +73,8 @@ struct IntoStack {
 __global__ void grouped_gemm_weight_gradient(const auto& dy_map, const auto& x_map,
                                              const StackMap& dweight_map, const Elem* dy,
                                              const Elem* x, const int* tokens, const int* offsets) {
-  auto left = rows_of<GATHERS_DY, ROWS>(dy_map, dy, tokens);
-  auto right = rows_of<GATHERS_X, COLS>(x_map, x, tokens);
+  auto left = rows_of<GATHERS_DY, ROWS>(dy_map, dy);
+  auto right = rows_of<GATHERS_X, COLS>(x_map, x);
   gemm<kMnMajor, kMnMajor>(
       StackSchedule<ROWS>{}, IntoStack{{&dweight_map}},
       OuterProduct<decltype(left), decltype(right)>{left, right, staged(offsets), tokens});

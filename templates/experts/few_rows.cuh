@@ -22,14 +22,6 @@ class Round {
     own_ = matrix + (TRANSPOSED ? first_ * i64{COLS} + col : col * DEPTH + first_);
   }
 
-  __forceinline__ void send_to_l2() const {
-    WF_UNROLL
-    for (int i = 0; i < SLICES * kLoads; ++i) {
-      if (has(i / kLoads) && (TRANSPOSED || i / kLoads % 2 == 0))
-        prefetch(at(i / kLoads, i % kLoads));
-    }
-  }
-
   // Each lane names the row of its g. The sums are in the order of multiply_add's.
   __forceinline__ void add_to(Floats<4> (&sums)[PAIRS], const Elem* row) const {
     Pack<Elem, kWidth> weights[SLICES][kLoads];

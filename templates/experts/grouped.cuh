@@ -4,8 +4,8 @@
 #include "experts/routing.cuh"
 #include "gemm/gemm.cuh"
 
-// Copies the offsets behind the GEMM's own shared memory. A load from global memory, even one that
-// hits the L1, would return only after all the gathered rows that are on their way.
+// Copies the offsets behind the GEMM's own shared memory, since a schedule reads one after the
+// other.
 __forceinline__ const int* staged(const int* offsets) {
   int* own = reinterpret_cast<int*>(&aligned_shared<u8>() + SHARED_BYTES);
   wait_for_previous_kernel();
@@ -58,16 +58,16 @@ struct StackSchedule {
   }
 };
 
-// The 128 threads of the producer's warpgroup gather 16 bytes at a time, each from 4 rows of a
-// block. These are 16 apart, and so are swizzled alike.
-struct OwnTokens {
-  u32 each[4];
+// The tokens of some blocks of rows. Eight lanes copy a row together, and so the lanes of each
+// quarter of the warp have the tokens of every fourth row.
+template <int BLOCKS>
+struct Tokens {
+  int own[2 * BLOCKS];
 
-  // This is done seldom, for the same reason that the offsets are staged.
-  __forceinline__ void look_up(const int* tokens, int first_row, bool is_there) {
+  __forceinline__ Tokens(const int* tokens, int first_row, int rows) {
+    tokens += first_row + threadIdx.x % 8 * 4 + threadIdx.x % 32 / 8;
     WF_UNROLL
-    for (int i = 0; i < 4; ++i)
-      each[i] = is_there ? tokens[first_row + threadIdx.x / 8 + 16 * i] : -1;
+    for (int i = 0; i < 2 * BLOCKS; ++i) own[i] = 32 * i < rows ? tokens[32 * i] : -1;
   }
 };
 
@@ -75,26 +75,46 @@ struct OwnTokens {
 template <int WIDTH>
 struct Gathered {
   const Elem* matrix;
-  const int* tokens;
 
-  // Fills a block of the tile's rows, from the matrix's column `left` on.
+  // A warp fills a block of the tile's rows, from the matrix's column `left` on. It is one warp's
+  // latency that limits this, so each copy has as few instructions as can be, and waits for none.
   template <int TILE_ROWS, int TILE_WIDTH>
-  __forceinline__ void copy(SharedTile<Elem, TILE_ROWS, TILE_WIDTH>& tile, int block, OwnTokens own,
-                            int left) const {
+  __forceinline__ void copy(SharedTile<Elem, TILE_ROWS, TILE_WIDTH>& tile, int block,
+                            const auto& tokens, int left) const {
     const int col = threadIdx.x % 8 * 8;
-    u8* first = reinterpret_cast<u8*>(tile.at(threadIdx.x / 8, col));
+    u32 places[2];  // Rows that are 8 apart are swizzled alike.
     WF_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      pin(own.each[i]);  // The producer has too few registers to keep whole addresses.
-      const Elem* row = matrix + left + col + int(own.each[i]) * i64{WIDTH};
+    for (int i = 0; i < 2; ++i) {
+      places[i] = reinterpret_cast<u8*>(tile.at(4 * i + threadIdx.x % 32 / 8, col)) - tile.bytes;
+    }
+    pin(places);  // Or the compiler fills the few registers with all the other places.
+    WF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      int found[8];
       WF_UNROLL
-      for (int panel = 0; panel < TILE_WIDTH; panel += 64) {
-        if (panel + 64 > TILE_WIDTH && panel + col >= TILE_WIDTH) break;
-        const bool is_inside = WIDTH % TILE_WIDTH == 0 || left + panel + col < WIDTH;
-        copy_async(first + tile.offset(block * kBlockRows + 16 * i, panel), row + panel,
-                   int(own.each[i]) >= 0 && is_inside);
+      for (int i = 0; i < 8; ++i) found[i] = __shfl_sync(~0u, tokens.own[2 * block + half], i, 8);
+      WF_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const Elem* from = row_of(matrix + left + col, found[i]);
+        const int row = block * kBlockRows + 32 * half + i / 2 * 8;
+        WF_UNROLL
+        for (int panel = 0; panel < TILE_WIDTH; panel += 64) {
+          if (panel + 64 > TILE_WIDTH && panel + col >= TILE_WIDTH) break;
+          const bool is_inside = WIDTH % TILE_WIDTH == 0 || left + panel + col < WIDTH;
+          copy_async(tile.bytes + places[i % 2] + tile.offset(row, panel), from + panel,
+                     found[i] >= 0 && is_inside);
+        }
       }
     }
+  }
+
+  static __forceinline__ const Elem* row_of(const Elem* first, int token) {
+#if WF_SM
+    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(token), "n"(WIDTH * 2));
+    return first;
+#else
+    return first + token * i64{WIDTH};
+#endif
   }
 };
 
@@ -105,60 +125,62 @@ constexpr bool kIsGathered<Gathered<WIDTH>> = true;
 
 // The one of the two that serves: the gathered rows, or the map of rows that are sorted already.
 template <bool GATHERS, int WIDTH>
-__forceinline__ auto rows_of(const auto& map, const Elem* matrix, const int* tokens) {
+__forceinline__ auto rows_of(const auto& map, const Elem* matrix) {
   if constexpr (GATHERS) {
-    return Gathered<WIDTH>{matrix, tokens};
+    return Gathered<WIDTH>{matrix};
   } else {
     return &map;
   }
 }
 
 // Rows times their expert's matrices, one for each of the PARTS. A product of LENGTH 0 is absent.
-// IS_SHARED says that all of the producer's threads come here, since some product gathers.
-template <int LENGTH, bool IS_SHARED, typename Rows, typename BMap>
+template <int LENGTH, typename Rows, typename BMap>
 struct RowProduct {
-  static constexpr bool kGathers = kIsGathered<Rows>;
+  static constexpr int kBlocks = TILE_M / kBlockRows;
 
+  const int* tokens;
   Rows a;
   const BMap* b[PARTS];
 
   __forceinline__ int steps(Place) const { return (LENGTH + kStepDepth - 1) / kStepDepth; }
 
-  __forceinline__ auto loader(Place tile) const {
-    constexpr int kBlocks = TILE_M / kBlockRows;
-    OwnTokens found[kBlocks] = {};
-    if constexpr (kGathers) {
+  __forceinline__ int bytes(const auto& stage, Place tile) const {
+    return sizeof(stage.b) + (kIsGathered<Rows> ? 0 : tile.height * sizeof(stage.a) / TILE_M);
+  }
+
+  template <Major B>
+  __forceinline__ void load(Stage<kKMajor, B>& stage, Place tile, int step,
+                            Mbarrier& loaded) const {
+    const int k = step * kStepDepth;
+    auto* parts = reinterpret_cast<StepTile<B, TILE_COLS>*>(&stage.b);
+    static_assert(PARTS == 1 || B == kKMajor);
+    const Corner<3> corner{tile.group, B == kKMajor ? tile.col : k, B == kKMajor ? k : tile.col};
+    WF_UNROLL
+    for (int part = 0; part < PARTS; ++part) load_tile(parts[part], *b[part], corner, loaded);
+    if constexpr (!kIsGathered<Rows>) {
       WF_UNROLL
-      for (int i = 0; i < kBlocks; ++i) {
-        found[i].look_up(a.tokens, tile.row + i * kBlockRows, i * kBlockRows < tile.height);
+      for (int row = 0; row < TILE_M; row += kBlockRows) {
+        if (row < tile.height) load_box(stage.a.at(row, 0), *a, {tile.row + row, k}, loaded);
       }
     }
-    return [this, tile, found]<Major B>(Stage<kKMajor, B>& stage, int step, auto acquire) {
-      const int k = step * kStepDepth, blocks = tile.height / kBlockRows;
-      Mbarrier& loaded = acquire(sizeof(stage.b) + !kGathers * blocks * sizeof(stage.a) / kBlocks);
-      const bool drives = !IS_SHARED || threadIdx.x == 0;
-      if (drives) {
-        auto* parts = reinterpret_cast<StepTile<B, TILE_COLS>*>(&stage.b);
-        static_assert(PARTS == 1 || B == kKMajor);
-        const Corner<3> corner{tile.group, B == kKMajor ? tile.col : k,
-                               B == kKMajor ? k : tile.col};
-        WF_UNROLL
-        for (int part = 0; part < PARTS; ++part) load_tile(parts[part], *b[part], corner, loaded);
-      }
-      WF_UNROLL
-      for (int i = 0; i < kBlocks; ++i) {
-        if (i > 0 && i >= blocks) break;
-        if constexpr (kGathers) {
-          a.copy(stage.a, i, found[i], k);
-        } else if (drives) {
-          load_box(stage.a.at(i * kBlockRows, 0), *a, {tile.row + i * kBlockRows, k}, loaded);
-        }
-      }
-    };
+  }
+
+  __forceinline__ Tokens<kBlocks> look_up(Place tile, int) const
+    requires kIsGathered<Rows>
+  {
+    return {tokens, tile.row, tile.height};
+  }
+
+  __forceinline__ void gather(auto& stage, Place tile, int step, const auto& found) const {
+    WF_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block * kBlockRows < tile.height) a.copy(stage.a, block, found, step * kStepDepth);
+    }
   }
 };
 
-template <int LENGTH, bool IS_SHARED, typename Rows, typename BMap>
-__forceinline__ auto row_product(Rows a, const BMap& b, const auto&... other_parts) {
-  return RowProduct<LENGTH, IS_SHARED, Rows, BMap>{a, {&b, &other_parts...}};
+template <int LENGTH, typename Rows, typename BMap>
+__forceinline__ auto row_product(const int* tokens, Rows a, const BMap& b,
+                                 const auto&... other_parts) {
+  return RowProduct<LENGTH, Rows, BMap>{tokens, a, {&b, &other_parts...}};
 }

@@ -3,7 +3,7 @@
 // One thread feeds a ring of stages by TMA, and two warpgroups multiply, each SLABS times 64 rows.
 // They share a tile, or with PINGPONG take tiles in turn, so that one's epilogue runs beside the
 // other's products. The two blocks of a cluster fetch half of their larger operand each. TMA cannot
-// gather rows, so for a product that does, a whole warpgroup feeds the ring.
+// gather rows, so three more warps copy those.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -19,28 +19,53 @@ struct Shared {
   Mbarrier loaded[8][SETS];
 };
 
-template <bool GATHERS, typename Stage>
+template <typename Stage>
 __forceinline__ void produce(Shared<Stage>& shared, auto schedule, const auto&... products) {
   Slot<STAGES> slot;
-  const auto acquire = [&](int bytes) -> Mbarrier& {
-    if (GATHERS && threadIdx.x > 0) return shared.pipeline.acquire(slot);
-    return shared.pipeline.acquire(slot, bytes);
-  };
   for (int turn = 0; schedule.has(turn); ++turn) {
     const Place tile = schedule[turn];
     const auto feed = [&](const auto& product) {
       const int steps = product.steps(tile);
-      auto load = product.loader(tile);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, slot.advance()) {
-        load(shared.stages[slot.stage], step, acquire);
-        if constexpr (GATHERS) shared.pipeline.commit_copies(slot);
+        Stage& stage = shared.stages[slot.stage];
+        product.load(stage, tile, step, shared.pipeline.acquire(slot, product.bytes(stage, tile)));
       }
     };
     (feed(products), ...);
   }
   if constexpr (CLUSTER > 1) shared.pipeline.drain(slot);
-  if constexpr (GATHERS) wait_for_copies();
+}
+
+// The warps take whole steps in turn. One warp needs longer to go through a step's barriers and
+// copies than the consumers need to multiply it, however few of the copies are its own.
+template <typename Stage>
+__forceinline__ void gather(Shared<Stage>& shared, auto schedule, int warp,
+                            const auto&... products) {
+  constexpr int kWarps = 3;
+  static_assert(STAGES >= kWarps, "a parity names a phase only within one lap of the ring");
+  Slot<STAGES> slot{warp};
+  int step = warp;
+  for (int turn = 0; schedule.has(turn); ++turn) {
+    const Place tile = schedule[turn];
+    const auto feed = [&](const auto& product) {
+      const int steps = product.steps(tile);
+#pragma unroll 1
+      for (; step < steps; step += kWarps, slot.skip(kWarps)) {
+        if constexpr (Gathers<decltype(product)>) {
+          const auto tokens = product.look_up(tile, step);
+          shared.pipeline.acquire(slot);
+          product.gather(shared.stages[slot.stage], tile, step, tokens);
+        } else {
+          shared.pipeline.acquire(slot);
+        }
+        shared.pipeline.commit_copies(slot);
+      }
+      step -= steps;
+    };
+    (feed(products), ...);
+  }
+  wait_for_copies();
 }
 
 // Takes a tile through its steps, on the first LIVE of the consumer's slabs, or on fewer if it has
@@ -116,16 +141,19 @@ __forceinline__ void consume(Shared<Stage>& shared, auto schedule, auto steps_of
 // Sums the products, which have at least one step for every tile, and hands that to the epilogue.
 template <Major A, Major B, typename... Products>
 __forceinline__ void gemm(auto schedule, const auto& epilogue, const Products&... products) {
-  constexpr bool kGathers = (Products::kGathers || ...);
+  constexpr bool kGathers = (Gathers<Products> || ...);
   auto& shared = aligned_shared<Shared<Stage<A, B>>>();
   static_assert(sizeof(shared) <= SHARED_BYTES);
-  if (threadIdx.x == 0) shared.pipeline.init(PINGPONG ? 4 : 8, kGathers ? 128 : 0);
+  if (threadIdx.x == 0) shared.pipeline.init(PINGPONG ? 4 : 8, kGathers ? 32 : 0);
   if (threadIdx.x < 8 * SETS) shared.loaded[threadIdx.x / SETS][threadIdx.x % SETS].init(1);
   publish_mbarriers<CLUSTER>();
   wait_for_previous_kernel();
   admit_next_kernel();
   const auto steps_of = [&](Place tile) { return (products.steps(tile) + ...); };
-  specialize_warps<40, kGathers>(
-      [&] { produce<kGathers>(shared, schedule, products...); },
-      [&](int consumer) { consume(shared, schedule, steps_of, epilogue, consumer); });
+  specialize_warps<40>(
+      [&] { produce(shared, schedule, products...); },
+      [&](int consumer) { consume(shared, schedule, steps_of, epilogue, consumer); },
+      [&](int warp) {
+        if constexpr (kGathers) gather(shared, schedule, warp, products...);
+      });
 }

@@ -24,33 +24,33 @@ struct Stage {
 // tile's columns has a B of its own.
 template <typename AMap, typename BMap>
 struct Product {
-  static constexpr bool kGathers = false;
-
   const AMap* a;
   const BMap* b[PARTS];
   i64 depth;
 
   __forceinline__ int steps(Place) const { return (depth + kStepDepth - 1) / kStepDepth; }
 
-  // Returns the function that loads a step of the tile. Its `acquire(bytes)` waits until the stage
-  // is free, and returns the barrier for so many by TMA.
-  __forceinline__ auto loader(Place tile) const {
-    return [this, tile]<Major A, Major B>(Stage<A, B>& stage, int step, auto acquire) {
-      Mbarrier& loaded = acquire(sizeof(stage));
-      const int k = step * kStepDepth;
-      const auto corner = [&](Major major, int mn) {
-        return major == kKMajor ? Corner<2>{mn, k} : Corner<2>{k, mn};
-      };
-      load_tile<A_SHARERS>(stage.a, *a, corner(A, tile.row), loaded);
-      static_assert(PARTS == 1 || B == kKMajor);
-      auto* parts = reinterpret_cast<StepTile<B, TILE_COLS>*>(&stage.b);
-      WF_UNROLL
-      for (int part = 0; part < PARTS; ++part) {
-        load_tile<B_SHARERS>(parts[part], *b[part], corner(B, tile.col), loaded);
-      }
+  __forceinline__ int bytes(const auto& stage, Place) const { return sizeof(stage); }
+
+  template <Major A, Major B>
+  __forceinline__ void load(Stage<A, B>& stage, Place tile, int step, Mbarrier& loaded) const {
+    const int k = step * kStepDepth;
+    const auto corner = [&](Major major, int mn) {
+      return major == kKMajor ? Corner<2>{mn, k} : Corner<2>{k, mn};
     };
+    load_tile<A_SHARERS>(stage.a, *a, corner(A, tile.row), loaded);
+    static_assert(PARTS == 1 || B == kKMajor);
+    auto* parts = reinterpret_cast<StepTile<B, TILE_COLS>*>(&stage.b);
+    WF_UNROLL
+    for (int part = 0; part < PARTS; ++part) {
+      load_tile<B_SHARERS>(parts[part], *b[part], corner(B, tile.col), loaded);
+    }
   }
 };
+
+// A product whose `bytes` by TMA are not all of a stage. A warp does its `look_up` and `gather`.
+template <typename T>
+concept Gathers = requires(T product) { product.look_up(Place{}, 0); };
 
 template <typename AMap, typename BMap>
 __forceinline__ auto product(i64 depth, const AMap& a, const BMap& b, const auto&... other_parts) {

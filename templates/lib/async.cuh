@@ -7,11 +7,13 @@
 // 16 bytes, or zeros unless `is_real`.
 __forceinline__ void copy_async(void* to, const void* from, bool is_real = true) {
 #if WF_SM >= 80
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(u32(__cvta_generic_to_shared(to))), "l"(__cvta_generic_to_global(from)),
-                 "r"(is_real ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred is_zeros; setp.eq.b32 is_zeros, %2, 0;"
+      "cp.async.cg.shared.global [%0], [%1], 16, is_zeros; }"
+      :
+      : "r"(u32(__cvta_generic_to_shared(to))), "l"(__cvta_generic_to_global(from)),
+        "r"(int(is_real))
+      : "memory");
 #else
   store_pack(static_cast<f16*>(to),
              is_real ? load_pack<8>(static_cast<const f16*>(from)) : Pack<f16, 8>{});

@@ -66,22 +66,33 @@ class Pipeline {
     }
   }
 
+  // The same for a stage that the lanes have read themselves. Then each counts as a warp for
+  // init().
+  __forceinline__ void release_by_lane(Slot<STAGES> slot) {
+    static_assert(CLUSTER == 1);
+    empty_[slot.stage].arrive();
+  }
+
  private:
   Mbarrier full_[STAGES], empty_[STAGES];
 };
 
 // Splits a block of 384 threads, launched with occupancy(1), on sm_90. One thread of the first
-// warpgroup, or ALL of them, runs `produce()`, and the other two run `consume(0)` and `consume(1)`
-// on its registers.
-template <int PRODUCER_REGISTERS, bool ALL = false>
-__forceinline__ void specialize_warps(auto produce, auto consume) {
+// warpgroup runs `produce()`, and the other two run `consume(0)` and `consume(1)` on its registers.
+// The first one's three other warps run `help(0)` to `help(2)`, if that is given.
+template <int PRODUCER_REGISTERS>
+__forceinline__ void specialize_warps(auto produce, auto consume, auto... help) {
   // A value that comes from a shuffle is known to be the same in all lanes.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < 4) {
 #if WF_SM
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(PRODUCER_REGISTERS));
 #endif
-    if (ALL || (warp == 0 && is_elected())) produce();
+    if (warp > 0) {
+      (help(warp - 1), ...);
+    } else if (is_elected()) {
+      produce();
+    }
   } else {
 #if WF_SM
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;"

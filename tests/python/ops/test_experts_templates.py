@@ -157,6 +157,21 @@ def test_on_hopper(form, wgmma):
     assert (names >= FUSED) == (not FORMS[form][1])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "has_wgmma"), [("adapted", True), ("biased", True), ("biased", False)]
+)
+def test_results_repeat_bit_for_bit(form, has_wgmma, hopper, monkeypatch):
+    monkeypatch.setattr(contests, "DEVICE_TYPES", (hopper.type,) * has_wgmma)
+    form = FORMS[form]
+    flat = operands(form, torch.empty(0, dtype=BF16, device=hopper), 300, 392, 200)
+    flat[9] = (
+        None  # Its gradient would call cuBLAS, which dies under compute-sanitizer's racecheck.
+    )
+    first, second = (with_gradients(ours, form, flat) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
 def test_frozen_weights_get_no_products(wgmma):
     like = torch.empty(0, dtype=F16, device=wgmma)
     names = names_in(lambda: check(FORMS["plain"], like, 150, 200, 72, frozen=(4, 8)))
