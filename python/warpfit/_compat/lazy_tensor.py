@@ -1,6 +1,6 @@
 """Defines a tensor whose elements are computed only if something reads them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +42,10 @@ class LazyTensor(Tensor):
     def deferred(self, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         """Returns `op(self, *args, **kwargs)` lazily, or None if the op needs the elements."""
         raise NotImplementedError
+
+    def description(self) -> Hashable:
+        """Returns something that fixes all its elements, or None. Once they are read, it is None."""
+        return None
 
     def plain(self) -> Tensor:
         """Returns an ordinary tensor with the same elements, through which gradients flow."""

@@ -57,6 +57,12 @@ def _passes(function: Function, has_sinks: bool, *_helpers: Function) -> bool:
     return patching.passes(SUBJECT, functools.partial(_probe, function, has_sinks))
 
 
+@functools.cache
+def marked(function: Function) -> Function:
+    """Gives a recognised function our mark, by which a CUDA Graph knows that it has no effects."""
+    return patching.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
 class _Module:
     """Has all that a recognised function may read of its module."""
 

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -92,6 +92,12 @@ class BandMask(LazyTensor):
         if self._whole is not None:
             return self._whole.is_intact
         return self._dense is None or (not self.is_inference() and version(self) == 0)
+
+    def description(self) -> Hashable:
+        if self._whole is not None:
+            return self._whole.description()
+        is_formula = self.samples is None and self._dense is None
+        return (self.shape, self.dtype, self.window) if is_formula else None
 
     def value(self) -> Tensor:
         if self._whole is not None:

@@ -18,7 +18,7 @@ from warpfit._compat import cuda, modes
 from warpfit._compat.capture import capturing
 from warpfit._compat.fast_paths import multiply_each
 from warpfit._compat.pytree import tree_map_only
-from warpfit._compat.tensors import shadow_of, zeros_like
+from warpfit._compat.tensors import PLAIN_TYPES, shadow_of, zeros_like
 from warpfit._ops.gemm import Postponed, postpone
 from warpfit._ops.quantized import Weight4Bit
 from warpfit._ops.routing import suit_kernels
@@ -41,7 +41,7 @@ class LayerGraphs(ABC):
         self.obstacle = ""  # why the layer had better go on without graphs
         self.copied = [i for i, x in enumerate(values) if type(x) is Tensor]
         self.parameters = [i for i, x in enumerate(values) if type(x) is nn.Parameter]
-        self.others = [i for i, x in enumerate(values) if not isinstance(x, Tensor)]
+        self.others = [i for i, x in enumerate(values) if type(x) not in PLAIN_TYPES]
         self._quantized = {i: x.signature() for i, x in enumerate(values) if type(x) is Weight4Bit}
         kind = values[self.copied[0]].device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -87,7 +87,7 @@ class LayerGraphs(ABC):
         """Returns the values as the graphs read them, cut off from the caller's autograd."""
         self.inputs = inputs
         return [
-            own.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
+            own.detach().requires_grad_(x.requires_grad) if type(x) in PLAIN_TYPES else x
             for own, x in zip(inputs.instead_of(values), values, strict=True)
         ]
 
@@ -218,7 +218,7 @@ def _without_graphs(graphs: LayerGraphs, saved: Values, upstream: Tensor) -> lis
     ):
         # A view's gradient stops short of the caller's hooks.
         found = sorted(graphs.differentiable(saved).items())
-        values = [x.view_as(x) if isinstance(x, Tensor) else x for _, x in found]
+        values = [x.view_as(x) if type(x) in PLAIN_TYPES else x for _, x in found]
         output = graphs.body(*values)
     return _gradients(output, values, upstream, create_graph=again)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from warpfit._compat import checkpoints, cuda, modes
 from warpfit._compat.capture import kernel_switches
+from warpfit._compat.lazy_tensor import LazyTensor
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._core import ledger
 from warpfit._core.errors import Declined
@@ -26,6 +27,7 @@ from warpfit._replay.layer_memory import LayerMemory
 # Tokens times weights. Past this a layer's GEMMs outlast the launches on any host. Frozen weights
 # count for less: they have fewer GEMMs, and their adapters have many more launches.
 _MOST_WORK, _FROZEN_SHARE = 1e11, 0.1
+_EXPERTS_SHARE = 1 / 8  # A token meets about so much of a stack of weights.
 # How often in a row a call must come before it is captured. Each vain try raises that.
 _FIRST_STREAK, _BACKOFF = 2, 4
 _LEAST_FREE_MEMORY = 0.25
@@ -150,6 +152,8 @@ def _signature(call: _Call) -> list[object]:
             signature += x.shape, x.dtype, x.requires_grad
         elif kind is Weight4Bit:
             signature.append(x.signature())
+        elif isinstance(x, LazyTensor):
+            signature.append(x.description() or object())
         else:
             signature.append(x if kind is int else id(x))
     return signature
@@ -165,10 +169,14 @@ def _is_plain_step(call: _Call) -> bool:
 
 
 def _is_suitable(values: Sequence[Any], hidden: Tensor) -> bool:
+    # A mask that only chooses kernels is no input of a graph.
+    values = [x for x in values if not (isinstance(x, LazyTensor) and x.description())]
     tensors = [x for x in values if isinstance(x, Tensor)]
     copied = sum(x.numel() for x in tensors if type(x) is Tensor)
     weights = sum(
-        x.numel() * (1 if getattr(x, "requires_grad", False) else _FROZEN_SHARE)
+        x.numel()
+        * (1 if getattr(x, "requires_grad", False) else _FROZEN_SHARE)
+        * (_EXPERTS_SHARE if len(x.shape) == 3 else 1)
         for x in values
         if type(x) in (nn.Parameter, Weight4Bit)
     )

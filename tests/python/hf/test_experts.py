@@ -228,9 +228,10 @@ class TestGenerate:
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_layers_replay_as_graphs_on_any_routing(is_checkpointed, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_layers_replay_as_graphs_on_any_routing(family, is_checkpointed, monkeypatch):
     monkeypatch.setattr(torch.cuda.Event, "query", lambda _: True)
-    model = mixture(device="cuda", intermediate_size=72).to(BF16)
+    model = mixture(family, "cuda").to(BF16)
     if is_checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
 

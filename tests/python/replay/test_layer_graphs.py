@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import warpfit
 import warpfit.auto
 from warpfit._core import ledger
+from warpfit._hf.masks import BandMask
 from warpfit._ops import contests
 from warpfit._ops.gemm import weight_gradient
 from warpfit._replay import layer_memory, layers
@@ -293,6 +294,26 @@ def test_a_layer_is_replayed_from_its_third_call_and_backs_off_at_a_new_length(l
     assert [layer()() for _ in range(4)] == [0, 0, 2, 2]
     assert [layer(5)() for _ in range(9)] == [0] * 8 + [2]
     assert not reasons()
+
+
+def test_a_mask_is_replayed_for_as_long_as_it_is_the_same_band_and_unread(layer):
+    def replays(window, reads=False):
+        mask, before = BandMask(1, 3, window, x.device), warpfit.stats()["graph_replays"]
+        y = layers.run(layer, x, read if reads else described, tuple, x, mask, layer.weight)
+        torch.testing.assert_close(y, x @ layer.weight.T * (2 + window if reads else window))
+        y.sum().backward()
+        return warpfit.stats()["graph_replays"] - before
+
+    def described(x, mask, weight):
+        return x @ weight.T * mask.window
+
+    def read(x, mask, weight):
+        return x @ weight.T * (mask[0, 0, -1].sum() + 2)
+
+    x = torch.randn(3, 4)
+    assert [replays(2) for _ in range(4)] == [0, 0, 2, 2]
+    assert replays(1) == 0
+    assert not any(replays(2, reads=True) for _ in range(12))
 
 
 def test_a_replayed_layer_takes_a_single_number_that_has_a_gradient(layer):

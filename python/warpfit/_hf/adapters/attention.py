@@ -84,7 +84,9 @@ def eager(tracer: "Tracer", function: Any, source: "Source", traced: Any) -> Any
         has_options = patching.any_is_set(options, kwargs)
         has_dropout = not _is_zero(kwargs.get(names.DROPOUT))
         kind = ATTENTION_WITH_DROPOUT if has_dropout else ATTENTION
-        own = {"stock": attend, "sinks": sinks, "has_options": has_options}
+        marked = f"import_module({eager_attention.__name__!r}).marked({source.variable})"
+        stock = tracer.passable(object(), tracer.guards.fetch(marked))
+        own = {"stock": stock, "sinks": sinks, "has_options": has_options}
         step = tracer.call(kind, eager_attention.attend, *args, **own, **kwargs)
         step.meta |= {"has_options": has_options or has_dropout, "scale": kwargs[names.SCALE]}
         step.meta["is_eager"] = True
