@@ -3,14 +3,14 @@
 //
 // The routing is read while the previous kernel still runs. That kernel must not write it.
 #pragma warpfit option  TRANSPOSED = 0
-#pragma warpfit in      h[pairs, batch, DEPTH]: Elem
+#pragma warpfit option  K = 2
 #pragma warpfit out     y[batch, COLS]: Elem
+#pragma warpfit in      h[batch * K, batch, DEPTH]: Elem
 #pragma warpfit in      weight[EXPERTS, (TRANSPOSED ? DEPTH : COLS), (TRANSPOSED ? COLS : DEPTH)]: Elem
 #pragma warpfit in      bias[EXPERTS, COLS]: Elem optional
 #pragma warpfit in      residual[batch, COLS]: Elem strided optional
 #include "experts/choices.cuh"
 #pragma warpfit require DEPTH > 0 && DEPTH % 32 == 0 && COLS % 32 == 0 && aligned(8, h, weight)
-#pragma warpfit require pairs >= batch * K
 
 #pragma warpfit let     PAIRS = TRANSPOSED ? 2 : 1
 #pragma warpfit tune    WARPS = TRANSPOSED ? 24 : 16, 16, 32

@@ -1,15 +1,15 @@
 // The first projections and the activation of the experts that up to 8 tokens have chosen. Each
 // expert is read once: h[i] is the i-th one's, for every token.
 #pragma warpfit option  TRANSPOSED = 0
+#pragma warpfit option  K = 2
 #pragma warpfit in      x[batch, DEPTH]: Elem strided
-#pragma warpfit out     h[pairs, batch, INNER]: Elem
+#pragma warpfit out     h[batch * K, batch, INNER]: Elem
 #pragma warpfit in      weight[EXPERTS, (TRANSPOSED ? DEPTH : 2 * INNER), (TRANSPOSED ? 2 * INNER : DEPTH)]: Elem
 #pragma warpfit in      bias[EXPERTS, 2 * INNER]: Elem optional
 #include "experts/choices.cuh"
 #include "experts/gate.cuh"
 #pragma warpfit let     COLS = 2 * INNER
 #pragma warpfit require DEPTH > 0 && DEPTH % 32 == 0 && INNER % 32 == 0 && aligned(8, x, weight)
-#pragma warpfit require pairs >= batch * K
 
 #pragma warpfit let     PAIRS = TRANSPOSED ? 4 : 1
 #pragma warpfit tune    WARPS = TRANSPOSED ? 4 : 8, 4, 8

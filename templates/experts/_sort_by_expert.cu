@@ -1,5 +1,6 @@
 // Sorts the pairs of a token and a chosen expert into the rows that routing.cuh describes, and
 // gives each row its pair's score. The sort is stable, so that sums come in the same order each time.
+// There must be `rows` enough for the most padding that any choices could need.
 #pragma warpfit out     offsets[BOUNDS]: i32
 #pragma warpfit in      choices[count, K]: i64 values(0, BOUNDS - 1)
 #pragma warpfit in      scores[count, K]: Score
@@ -9,7 +10,6 @@
 #pragma warpfit type    Score = f32, f16, bf16
 #pragma warpfit let     EXPERTS = BOUNDS - 1
 #pragma warpfit require EXPERTS > 0 && EXPERTS <= 4096 && K > 0 && rows < 2147483136
-#pragma warpfit require rows >= 64 * min(count * K, (count * K + 63 * EXPERTS) / 64)
 
 // A block takes a run of pairs, and each of its threads looks through all of it for one expert.
 #pragma warpfit let     THREADS = SM ? min(ceil_div(EXPERTS, 32) * 32, 1024) : 1

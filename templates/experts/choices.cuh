@@ -7,7 +7,6 @@
 #pragma once
 
 // clang-format off
-#pragma warpfit option  K = 2
 #pragma warpfit in      choices[batch, K]: i64 optional values(0, EXPERTS)
 #pragma warpfit in      scores[batch, K]: Score optional
 #pragma warpfit in      logits[batch, EXPERTS]: Elem optional

@@ -55,15 +55,15 @@ def decode_mixture(
 ) -> Tensor:
     """Is `decode_experts` of `rms_norm(x, *norm)`, with a router that takes a softmax.
 
-    `router` is its weight and bias, how many experts a token takes, and whether their scores are
-    renormalised.
+    `router` is its weight and bias, how many experts a token takes, whether their scores are
+    renormalised, and the dtype of those.
     """
-    weight, bias, count, renormalises = router
+    weight, bias, count, renormalises, dtype = router
     if len(x) > MATVEC_ROWS:
         x = x if norm is None else spec_of(rms_norm)(x, *norm)
         scores, choices = functional.linear(x, weight, bias).softmax(-1, torch.float32).topk(count)
         scores = scores / scores.sum(-1, keepdim=True) if renormalises else scores
-        return experts(x, choices, scores, residual, *experts_own)
+        return experts(x, choices, scores.to(dtype), residual, *experts_own)
     x, logits = x.contiguous(), x.new_empty(len(x), len(weight))
     normed = None if norm is None else torch.empty_like(x)
     builtin("matvec")(
@@ -79,6 +79,7 @@ def _launch(
 ) -> Tensor:
     inner = last[0].shape[1 if is_transposed else 2]
     h, y = x.new_empty(len(x) * routing[0], len(x), inner), torch.empty_like(x)
-    builtin("_experts_up")(int(is_transposed), x, h, *first[:2], *routing, *gate[:-1])
-    builtin("_experts_down")(int(is_transposed), h, y, *last[:2], residual, *routing)
+    form = int(is_transposed), routing[0]
+    builtin("_experts_up")(*form, x, h, *first[:2], *routing[1:], *gate[:-1])
+    builtin("_experts_down")(*form, y, h, *last[:2], residual, *routing[1:])
     return y

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warpfit._compat import cards
 from warpfit._ops import contests
 from warpfit._ops.gate import Gate
 from warpfit._ops.spec import Kernels
@@ -48,10 +49,14 @@ Step = tuple[Tensor, Tensor] | tuple[None, None]
 NO_STEP = None, None
 
 
+def rows_for(pairs: int, experts: int) -> int:
+    """Returns the most rows that so many pairs can take, with their padding."""
+    return _BLOCK_ROWS * min(pairs, (pairs + (_BLOCK_ROWS - 1) * experts) // _BLOCK_ROWS)
+
+
 def sort(kernels: Kernels, choices: Tensor, scores: Tensor, experts: int) -> Routing:
     """Gives each pair of a token and a chosen expert its row, without reading anything back."""
-    pairs = choices.numel()
-    rows = _BLOCK_ROWS * min(pairs, (pairs + (_BLOCK_ROWS - 1) * experts) // _BLOCK_ROWS)
+    rows = rows_for(choices.numel(), experts)
     offsets, places, tokens = (
         choices.new_empty(shape, dtype=torch.int32) for shape in (experts + 1, choices.shape, rows)
     )
@@ -165,6 +170,16 @@ class WeightGradient(NamedTuple):
 def has_whole_packs(stack: Any) -> bool:
     """Tells whether both its widths are multiples of 8, as tensor cores need."""
     return all(size % 8 == 0 for size in stack.shape[1:])
+
+
+def has_kernels(dtype: torch.dtype, device: torch.device, widths: Any) -> bool:
+    """Tells whether the device has fast ones. Without tensor cores they are written for a CPU."""
+    if device.type != "cuda":
+        return True
+    is_taken = dtype is torch.float16 or (
+        dtype is torch.bfloat16 and cards.of(device).multiplies_bf16
+    )
+    return is_taken and all(size % 8 == 0 for size in widths)
 
 
 def _halves(x: Tensor | None) -> Any:

@@ -234,7 +234,13 @@ class TestDecoding:
         if batch > 8:  # Then it is PyTorch's topk, which has no rule on a CPU.
             router = torch.eye(40, 64).to(like)
         y = experts_decoding.decode_mixture(
-            x, (router, None, 4, renormalises), norm, residual, weights[:4], weights[4:], *form[:2]
+            x,
+            (router, None, 4, renormalises, F32),
+            norm,
+            residual,
+            weights[:4],
+            weights[4:],
+            *form[:2],
         )
         normed = rms_norm(x, *norm[:2])
         shares, choices = (

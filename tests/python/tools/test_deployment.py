@@ -203,6 +203,22 @@ def test_a_model_trains_and_generates_frozen_from_its_config_alone(here, family)
     assert "runs as stock" not in served.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(tiny_models.IS_VERSION_4, reason="its experts are not stacked")
+def test_so_does_a_mixture_of_experts(here):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+    tiny_models.config("qwen3-30b-a3b", **sizes, dtype="bfloat16").save_pretrained(here / "model")
+    bundle, ranges = here / "kernels.wfb", ("--tokens", "1-200", "--batch", "1-3")
+    run(*COMMAND, "prewarm", here / "model", *ranges, "-o", bundle, WARPFIT_MODE="default")
+    served = run(
+        sys.executable, "-c", MODEL_JOB + "warpfit.report()", here / "model", **replica(bundle)
+    )
+    assert json.loads(served.stdout.splitlines()[0])["compiles"] == 0
+    assert "experts" in served.stdout
+    assert "runs as stock" not in served.stderr
+
+
+@pytest.mark.slow
 def test_a_models_bundle_has_hoppers_templates_and_other_cards_do_without(here):
     widths = {"hidden_size": 2048, "intermediate_size": 2560, "head_dim": 128}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 1}

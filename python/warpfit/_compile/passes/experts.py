@@ -6,9 +6,11 @@ from typing import Any
 from torch.fx import Node
 
 from warpfit._compile.passes.linear import is_plain_norm
+from warpfit._core.errors import Declined
 from warpfit._ir.calls import EXPERTS
 from warpfit._ir.graph import aten, calls, described, insert, is_last_dim, replace, rewire, value
 from warpfit._ir.rules import matches, rule
+from warpfit._ops.expert_lists import listed_experts
 from warpfit._ops.experts import experts
 from warpfit._ops.experts_decoding import decode_experts, decode_mixture, has_kernels
 from warpfit._ops.linear import linear
@@ -41,9 +43,9 @@ _ROUTERS = (
 
 
 @rule(call(EXPERTS))
-def lift(node: Node) -> bool:
+def lift(node: Any) -> bool:
     """Makes a plain step of the typed call, whose first operand is the function that runs it."""
-    node.target, node.args = experts, node.args[1:]
+    node.target, node.args = node.args[0], node.args[1:]
     return True
 
 
@@ -60,6 +62,12 @@ def fuse_residual(node: Any, mixture: Any, residual: Node) -> bool:
     shape = list(value(node).shape)
     replace(node, insert(node, aten.reshape.default, total, shape, like=value(node)))
     return True
+
+
+@rule(call(listed_experts))
+def require_stacks(_: Node) -> bool:
+    """Declines a decoding step, whose graph could not follow the router's choices."""
+    raise Declined("its experts are separate modules, among which no CUDA Graph can choose")
 
 
 @rule(call(experts))
@@ -91,7 +99,7 @@ def _router(x: Node, choices: Node, scores: Node) -> tuple[Any, ...] | None:
             is_by_row = all(is_last_dim(found[name], logits) for name in ("axis", "dim"))
             is_bare = logits.kwargs.keys() == {"decodes"} and value(source) == value(x)
             if is_by_row and is_bare and _unshaped(source) is _unshaped(x):
-                return weight, bias, found["count"], renormalises
+                return weight, bias, found["count"], renormalises, value(scores).dtype
     return None
 
 

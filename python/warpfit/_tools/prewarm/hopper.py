@@ -12,7 +12,7 @@ from torch import Tensor
 
 from warpfit._compile import store
 from warpfit._core import runtime
-from warpfit._ops import attention, contests, hopper_attention
+from warpfit._ops import attention, contests, experts_decoding, hopper_attention
 from warpfit._tools.prewarm.listener import Line
 from warpfit._tools.prewarm.ranges import rows_of_gemm
 
@@ -33,6 +33,7 @@ def _as_hopper(hear: Callable[[], set[Line]]) -> set[Line]:
     vars(store).update(load=lambda _: [], save=lambda *_: None)
     vars(contests).update(DEVICE_TYPES=("cpu",), FEWEST_FLOPS=0, is_won=_take_both_routes)
     vars(attention).update(flash_supports=_suit_templates)
+    vars(experts_decoding).update(DEVICE_TYPES=("cpu",))
     return hear()
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from warpfit._core.errors import Error
 from warpfit._hf import folders
 from warpfit._ops import tensor_lists
+from warpfit._tools.prewarm.experts import are_experts
 from warpfit._tools.prewarm.hopper import lines_on_hopper
 from warpfit._tools.prewarm.listener import Line, listening
 from warpfit._tools.prewarm.ranges import Shape, stretched
@@ -42,7 +43,8 @@ class HollowModel:
             with listening() as heard:
                 contextvars.copy_context().run(self._update)
             lines |= heard
-        if for_hopper:
+        # On a CPU, experts do not call the kernels with which any GPU decodes.
+        if for_hopper or (self._device.type == "cpu" and any(map(are_experts, lines))):
             lines |= lines_on_hopper(partial(_lines_of, self._twin_on_cpu, uses, least, most))
         if not lines:
             raise Error(f"no part of {type(self._model).__name__} runs on a kernel")

@@ -1,5 +1,6 @@
 """Stretches the lines of a few short runs over whole ranges of batch sizes and lengths."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -7,10 +8,12 @@ from typing import NamedTuple
 
 from warpfit._ops.decoding import ROOM
 from warpfit._ops.linear import MATVEC_ROWS
+from warpfit._tools.prewarm.experts import along_tokens, are_experts
 from warpfit._tools.prewarm.listener import Line
 
 # The last piece can have any size, however long the sequence is.
 _RUN_IN_PIECES = frozenset(("cross_entropy", "_band_softmax", "_band_softmax_backward"))
+_OF_FEW_ROWS = frozenset(("matvec", "_experts_up", "_experts_down"))
 _SHORT = 32
 
 
@@ -27,7 +30,7 @@ def stretched(run: Callable[[Shape], set[Line]], least: Shape, most: Shape) -> s
     Doubling the batch, and then the length, shows which power of each a dimension follows.
     """
     base = Shape(min(least.batch, 2), _SHORT)
-    first = _by_kind(run(base))
+    first = _by_kind(heard := run(base))
     wider = run(base._replace(batch=2 * base.batch)) if most.batch > base.batch else set()
     others = _by_kind(wider), _by_kind(run(base._replace(tokens=2 * base.tokens)))
 
@@ -41,13 +44,13 @@ def stretched(run: Callable[[Shape], set[Line]], least: Shape, most: Shape) -> s
                 size *= (end / start) ** round(math.log2(pick(other[kind][name]) / origin))
         return size
 
-    lines = set()
+    lines = set(along_tokens(heard, least.batch, math.prod(most)))
     for kind in set(first).union(*others):
         values = dict(kind.values)
         for name in _run_time_dimensions(kind):
             low = 1 if kind.template in _RUN_IN_PIECES else int(scaled(min, kind, name, least))
             high = max(math.ceil(scaled(max, kind, name, most)), low, 1)
-            if (kind.template, name) == ("matvec", "batch"):
+            if kind.template in _OF_FEW_ROWS and name == "batch":
                 low, high = min(low, MATVEC_ROWS), min(high, MATVEC_ROWS)
             if (kind.template, name) == ("attend", "capacity"):  # A window may make it any less.
                 low, high = 1, high + 2 * ROOM
@@ -72,7 +75,7 @@ def _run_time_dimensions(line: Line) -> list[str]:
 def _by_kind(lines: Iterable[Line]) -> dict[Line, dict[str, list[int]]]:
     """Lines that differ only in their run-time sizes, with those sizes."""
     kinds: dict[Line, dict[str, list[int]]] = {}
-    for line in lines:
+    for line in itertools.filterfalse(are_experts, lines):
         dimensions = _run_time_dimensions(line)
         blank = tuple((name, "" if name in dimensions else value) for name, value in line.values)
         sizes = kinds.setdefault(Line(line.template, blank), defaultdict(list))
