@@ -55,8 +55,8 @@ class Case(NamedTuple):
 CASES = (
     Case(OLMOE, "full", 16),
     Case(QWEN, "full", 8),
-    Case(QWEN, "LoRA", 12),
-    Case(GPT_OSS, "LoRA", 8),
+    Case(QWEN, "LoRA", 48),
+    Case(GPT_OSS, "LoRA", 24),
     Case(QWEN, "block"),
     Case(QWEN, "block", tokens=32768),
 )

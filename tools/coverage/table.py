@@ -35,7 +35,7 @@ def table(results: dict[str, Result]) -> str:
     lines += ["", "| Sensitive type | Error | Stock's own change |", "|---|---|---|"]
     for name, result in sorted(sensitive.items()):
         lines.append(f"| `{name}` | {result['error']:.1e} | {result['sensitivity']:.1e} |")
-    return "\n".join([*lines, "", *_uses(results)]) + "\n"
+    return "\n".join([*lines, "", *_mixtures(results), "", *_uses(results)]) + "\n"
 
 
 def _family(op: str) -> str:
@@ -43,6 +43,24 @@ def _family(op: str) -> str:
         return "RoPE"
     names = {"layer_norm": "LayerNorm", "swiglu": "SwiGLU", "geglu": "GeGLU", "silu": "SiLU"}
     return "RMSNorm" if "rms_norm" in op else (names | {"gelu": "GELU"}).get(op, op)
+
+
+def _mixtures(results: dict[str, Result]) -> list[str]:
+    groups = defaultdict(list)
+    for name, result in sorted(results.items()):
+        if result.get("has_experts"):
+            is_served = "experts" in result["ops"]
+            own = (reason for reason in result["left"].values() if "experts" in reason)
+            reason = result["reason"] if is_served else next(own, result["reason"])
+            groups[not is_served, reason].append(f"`{name}`")
+    return [
+        "| Experts | Why its layers are in parts, if they are | Types |",
+        "|---|---|---|",
+        *(
+            f"| {'stock' if is_stock else 'served'} | {reason} | {', '.join(types)} |"
+            for (is_stock, reason), types in sorted(groups.items())
+        ),
+    ]
 
 
 def _uses(results: dict[str, Result]) -> list[str]:

@@ -99,6 +99,8 @@ def compare(model_type: str) -> Result:
         "ops": sorted(ops),
         "reason": reason,
         "left": left,
+        "has_experts": any("expert" in name for name, _ in model.named_parameters())
+        or any(name.lower().endswith(("experts", "moe")) for name in classes),
     }
 
 
