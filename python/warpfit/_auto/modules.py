@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
 from typing import Any
 
@@ -76,8 +76,16 @@ def _is_patchable(function: Any) -> bool:
 
 def _is_layer_or_part(module: nn.Module) -> bool:
     """Whole models and stacks take too long to trace, and their layers are all that matters."""
-    parts = list(itertools.islice(module.modules(), _MOST_PARTS + 1))
+    parts = list(itertools.islice(_parts(module), _MOST_PARTS + 1))
     return len(parts) <= _MOST_PARTS and not any(map(_belongs_to_a_model, parts))
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    """A list of experts is no stack of layers, and a trace follows only one of them."""
+    yield module
+    for name, child in module.named_children():
+        if not (isinstance(child, nn.ModuleList) and names.EXPERT in name):
+            yield from _parts(child)
 
 
 def _belongs_to_a_model(part: nn.Module) -> bool:

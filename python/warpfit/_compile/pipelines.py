@@ -61,7 +61,7 @@ DECODE: Sequence[Pass] = (
     applying(linear.mark_decoding),
     applying(experts.lift),
     applying(experts.fuse_residual),
-    applying(experts.decode),
+    applying(experts.require_stacks, experts.decode),
     applying(linear.fuse_gate),
     applying(linear.share_input),
     applying(linear.fuse_residual),

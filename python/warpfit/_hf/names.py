@@ -79,6 +79,7 @@ EXPERTS_SETTINGS = {
     "has_gate": (True, "they have no gate"),
     "has_post_expert_norm": (False, "each has a norm behind it"),
 }
+EXPERT = "expert"  # It is in the name of a list of experts that are modules of their own.
 PARAMETER_WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
 
 # bitsandbytes: a module, one of its attributes, and one of its weight's `quant_state`.

@@ -34,6 +34,6 @@ UPDATE_CONV_STATE = LiveCall("update_conv_state", "update_conv_state")  # inputs
 UPDATE_STATE = LiveCall("update_state", "update_recurrent_state")  # state, layer
 COUNT_TOKEN = LiveCall("count_token", "increase_count")  # layer, index
 QUANTIZED_PRODUCT = LiveCall("quantized_product")  # x, bias. A pass makes it a Linear node.
-EXPERTS = LiveCall("experts")  # It is given the function of that name, and a pass makes it a step.
+EXPERTS = LiveCall("experts")  # It is given the function that runs it. A pass makes that a step.
 STORE = LiveCall("store", "__setitem__")  # key, value
 OPAQUE = LiveCall("opaque")  # anything

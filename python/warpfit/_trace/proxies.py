@@ -17,7 +17,8 @@ from torch import Tensor
 
 from warpfit._compat.schemas import OpOverloadPacket
 from warpfit._ir.literals import is_literal, literal
-from warpfit._trace import purity
+from warpfit._trace import no_grad, purity
+from warpfit._trace.expert_loop import with_obstacle
 from warpfit._trace.guards import STOCKS, Source, is_library
 from warpfit._trace.objects import ClassReader, Dictionary, LibraryReader, Object, Reader
 from warpfit._trace.scopes import Globals
@@ -112,6 +113,8 @@ def _function(tracer: "Tracer", given: FunctionType, source: Source) -> Any:
     name = function.__name__
     variable = tracer.guards.fetch(f"stock_of({source.variable}, {source.variable})")
     tracer.guards.same(f"{variable}.__code__", function.__code__)
+    if (chooser := no_grad.looked_through(tracer, function, variable)) is not None:
+        return chooser
     home = function.__globals__.get("__name__") or ""
     # PyTorch's modules call `torch.nn.functional`, where users do replace functions.
     is_trusted = is_library(home) and not (home.startswith("torch.nn.") and "forward" in name)
@@ -120,7 +123,7 @@ def _function(tracer: "Tracer", given: FunctionType, source: Source) -> Any:
     if is_trusted and function.__code__.co_freevars in ((), ("__class__",)):
         return function
     if (obstacle := purity.obstacle_in(function.__code__)) is not None:
-        return _refusing(tracer.refuse, f"{name} {obstacle}")
+        return _refusing(tracer.refuse, with_obstacle(function, obstacle))
     cells = tuple(CellType() for _ in function.__closure__ or ())
     scope = function.__globals__ if is_trusted else Globals(tracer, function, variable)
     copy = FunctionType(function.__code__, scope, name, None, cells)

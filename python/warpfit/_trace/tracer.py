@@ -29,6 +29,7 @@ from warpfit._ir.literals import is_literal, literal
 from warpfit._ops.layout import stride_order
 from warpfit._ops.padding import Padding
 from warpfit._trace.adapters import Adapters
+from warpfit._trace.expert_loop import ExpertLoop
 from warpfit._trace.guards import Guards, Source, is_library, spelled_arguments
 from warpfit._trace.objects import OWN_BACKWARD, TRACED
 from warpfit._trace.opaque import Opaque
@@ -69,7 +70,7 @@ class Trace(NamedTuple):
     graph: fx.Graph | None
     refusal: str = ""
     is_lasting: bool = True  # An unforeseen error may be this process's alone.
-    has_pieces: bool = False
+    has_turns: bool = False  # whose number comes from the data
 
 
 def trace(
@@ -81,25 +82,28 @@ def trace(
 ) -> Trace:
     """Traces a call. The guards hold for a refusal too, and say when not to try again."""
 
-    def with_pieces(count: int) -> Trace:
+    def with_turns(guards: Guards | None) -> Trace:
         while True:
             known_numbers = len(lessons.used_numbers)
-            with contextlib.closing(Tracer(lessons, adapters, count)) as tracer:
+            with contextlib.closing(Tracer(lessons, adapters, guards)) as tracer:
                 result = tracer.run(function, args, kwargs)
             if len(lessons.used_numbers) == known_numbers:
                 return result
 
-    found = with_pieces(1)  # Code that counts its pieces gives another graph for three.
-    if found.has_pieces and steps_of(with_pieces(3).graph) != steps_of(found.graph):
+    found = with_turns(None)  # Code that counts its turns gives another graph the second time.
+    if found.has_turns and steps_of(with_turns(found.guards).graph) != steps_of(found.graph):
         return found._replace(graph=None, refusal=DATA_DEPENDENT_STEPS)
     return found
 
 
 class Tracer:
-    """Runs one trace, and serves its proxies."""
+    """Runs one trace, and serves its proxies.
 
-    def __init__(self, lessons: Lessons, adapters: Adapters, pieces: int) -> None:
-        self.guards, self.adapters, self.pieces = Guards(), adapters, Pieces(self, pieces)
+    A second trace goes on with the first's `guards`, and gives loops over data other turns.
+    """
+
+    def __init__(self, lessons: Lessons, adapters: Adapters, guards: Guards | None) -> None:
+        self.guards, self.adapters = guards or Guards(), adapters
         self.tail: Tail | None = None  # once a submodule has become an opaque call
         self._is_lasting = True
         self.met: dict[int, tuple[Any, str, Any]] = {}  # object, variable and proxy, by id
@@ -119,6 +123,7 @@ class Tracer:
         self._holders: list[Any] = []
         self._in_arguments = False
         self._refusal = self._blame = ""
+        self.pieces, self.loop = Pieces(self, 3 if guards else 1), ExpertLoop(self, not guards)
 
     def run(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -134,6 +139,7 @@ class Tracer:
             with isolated(), self._fake_mode, recording() as self._fx, _Watch(self):
                 positional, keywords = self._arguments(function, args, kwargs)
                 result = proxy_of(self, function, "stock", "")(*positional, **keywords)
+                self.loop.finish()
                 self._fx.graph.output(self._argument(result))
             for holds, label in self._invariants:
                 if not holds():
@@ -149,7 +155,8 @@ class Tracer:
         for real, variable, _ in self.met.values():
             if type(real) is Padding and variable in self._placeholders:
                 self._placeholders[variable].meta["is_padding"] = True
-        return Trace(self.guards, self._fx.graph, "", self._is_lasting, self.pieces.are_joined)
+        has_turns = self.pieces.are_joined or self.loop.has_asked
+        return Trace(self.guards, self._fx.graph, "", self._is_lasting, has_turns)
 
     def holding(self, holder: object) -> None:
         """Notes a proxy that has a live object among its attributes."""
@@ -157,7 +164,7 @@ class Tracer:
 
     def close(self) -> None:
         """Lets go of the call's objects. Cycles would keep them, and their graph, until a GC."""
-        for holder in (*self._holders, self.pieces, self):
+        for holder in (*self._holders, self.pieces, self.loop, self):
             vars(holder).clear()
 
     def proxy_of(self, value: Any, expression: str, label: str) -> Any:
@@ -211,6 +218,8 @@ class Tracer:
         """Traces a submodule. If that fails, and the steps before it are worth it, it is opaque."""
         if self.tail is not None:
             return self.tail.step(proxy, *args, **kwargs)
+        if (made := self.loop.call_module(proxy, args, kwargs)) is not None:
+            return made
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         callers = [frame for frame in frames if TRACED in frame.f_globals]
         before = list(self._fx.graph.nodes) if len(callers) == 1 and not self._refusal else []
@@ -226,6 +235,7 @@ class Tracer:
             if node.op != "placeholder":
                 self._fx.graph.erase_node(node)
         self.tail, self._refusal = Tail(self, self._refusal), ""
+        self.loop = ExpertLoop(self, True)  # One that has failed is in the opaque call.
         return self.tail.step(proxy, *args, **kwargs)
 
     def count_turn(self) -> None:
@@ -479,6 +489,8 @@ class _Watch(TorchFunctionMode):
             self._tracer.refuse(OWN_BACKWARD)
         if inspect.isroutine(func) and getattr(Tensor, name, None) is func:
             self._tracer.guards.same(f"Tensor.{name}", func)
+        if (made := self._tracer.loop.intercept(name, func, args, kwargs or {})) is not None:
+            return made
         self._tracer.count_turn()
         if (made := self._tracer.pieces.intercept(func, args, kwargs or {})) is not None:
             return made
@@ -486,6 +498,7 @@ class _Watch(TorchFunctionMode):
             self._notice((args, kwargs))
         if type(result := func(*args, **kwargs or {})) is FakeTensor:
             self._tracer.pieces.offer(result)
+            self._tracer.loop.observe(name, args, kwargs or {}, result)
         return result
 
     def _notice(self, value: Any) -> None:

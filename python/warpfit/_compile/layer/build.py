@@ -17,6 +17,7 @@ from warpfit._ir.calls import OPAQUE, LiveCall
 from warpfit._ir.graph import is_tensor, value
 from warpfit._ir.plan import Buffer, Plan, Step, leaves, plan_of
 from warpfit._ops.dropout import draw_seed
+from warpfit._ops.expert_lists import listed_experts
 from warpfit._ops.experts import experts
 from warpfit._ops.experts_decoding import decode_experts, decode_mixture
 from warpfit._ops.gated_mlp import activation_of, gated_mlp
@@ -125,6 +126,8 @@ def _ops_of(step: Step) -> Iterator[str]:
         yield "linears" if len(step.args[1]) > 1 else "linear_add"
     elif step.target is draw_seed:
         yield DROPOUT
+    elif step.target is listed_experts:
+        yield "experts"
     elif step.target in (experts, decode_experts, decode_mixture):
         yield "experts"
         yield from ["lora"] * any(each[2] is not None for each in step.args[4:6])
@@ -146,6 +149,7 @@ def _is_replayable(plan: Plan, graph: fx.Graph) -> bool:
         and len(graph.nodes) - len(plan.inputs) >= _FEWEST_REPLAYED
         and all(each.is_pure for each in targets if isinstance(each, LiveCall))
         and not any(is_random(each) or is_mutable(each) for each in targets)
+        and listed_experts not in targets  # It reads its routing back.
     )
 
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from warpfit._compat import cards, modules
+from warpfit._compat import modules
 from warpfit._compat.tensors import KERNEL_DTYPES
 from warpfit._core import switch
 from warpfit._hf import names, patching
 from warpfit._ir.calls import EXPERTS
 from warpfit._ops import experts
 from warpfit._ops.gate import Gate, fitted
-from warpfit._ops.grouped import has_whole_packs
+from warpfit._ops.grouped import has_kernels
 from warpfit._trace.guards import STOCKS
 from warpfit._trace.objects import Object, reader_of, real_of
 
@@ -140,11 +140,7 @@ def _require_usual(
     is_typed = choices.dtype is torch.int64 and {scores.dtype, x.dtype} <= {*KERNEL_DTYPES}
     if not (is_mlp and is_routed and is_typed and x.shape == (choices.shape[0], width)):
         raise _Unserved("they are given unusual shapes")
-    # Without tensor cores the kernels are written for a CPU.
-    has_cores = dtype is torch.float16 or (
-        dtype is torch.bfloat16 and cards.of(device).multiplies_bf16
-    )
-    if x.is_cuda and not (has_cores and has_whole_packs(last.weight)):
+    if not has_kernels(dtype, device, (width, inner)):
         raise _Unserved(f"this GPU's tensor cores do not take their {dtype} or their widths")
 
 
