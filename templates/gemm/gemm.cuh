@@ -54,10 +54,10 @@ __forceinline__ void gather(Shared<Stage>& shared, auto schedule, int warp,
       for (; step < steps; step += kWarps, slot.skip(kWarps)) {
         if constexpr (Gathers<decltype(product)>) {
           const auto tokens = product.look_up(tile, step);
-          shared.pipeline.acquire(slot);
+          shared.pipeline.acquire_for_copies(slot);
           product.gather(shared.stages[slot.stage], tile, step, tokens);
         } else {
-          shared.pipeline.acquire(slot);
+          shared.pipeline.acquire_for_copies(slot);
         }
         shared.pipeline.commit_copies(slot);
       }

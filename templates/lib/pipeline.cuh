@@ -37,14 +37,16 @@ class Pipeline {
 
   // For the producer: waits until the stage is free, and returns the barrier for its loads.
   __forceinline__ Mbarrier& acquire(Slot<STAGES> slot, int bytes) {
-    acquire(slot).arrive_expecting(bytes);
+    empty_[slot.stage].wait(slot.parity ^ 1);
+    full_[slot.stage].arrive_expecting(bytes);
     return full_[slot.stage];
   }
 
-  // For each copier, before and after its copies.
-  __forceinline__ Mbarrier& acquire(Slot<STAGES> slot) {
+  // For each copier, before and after its copies. It may skip all but one stage of a lap. Stages
+  // fill in order but need not be released so, and the first wait keeps it from being a lap early.
+  __forceinline__ void acquire_for_copies(Slot<STAGES> slot) {
+    full_[slot.stage].wait(slot.parity ^ 1);
     empty_[slot.stage].wait(slot.parity ^ 1);
-    return full_[slot.stage];
   }
   __forceinline__ void commit_copies(Slot<STAGES> slot) { full_[slot.stage].arrive_after_copies(); }
 

@@ -44,7 +44,7 @@ class LazyTensor(Tensor):
         raise NotImplementedError
 
     def description(self) -> Hashable:
-        """Returns something that fixes all its elements, or None. Once they are read, it is None."""
+        """Returns something that fixes all its elements, if it can. Once they are read, None."""
         return None
 
     def plain(self) -> Tensor:

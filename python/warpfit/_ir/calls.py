@@ -19,6 +19,7 @@ class LiveCall:
 # The comments give the operands after the first. An adapter also notes in the node's `meta`:
 # - for attention, its "scale", and whether it "has_options" such as a bias. One that
 #   "is_eager" stands for a model's own function, and has its "sinks" among its keywords;
+# - for experts, the "checked_count" of them, if stock raises for a choice of none;
 # - for a convolution, whether it is "activated" by SiLU, or None for another activation;
 # - for the delta rule, its "initial" state's keyword, and if it "keeps_state" and "normalises".
 ATTENTION = LiveCall("attention", is_pure=True)  # module, query, keys, values, mask

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpfit._compat import modes
+from warpfit._compat.tensors import assert_on_device
 from warpfit._core import ledger
 from warpfit._core.errors import Error
 from warpfit._core.runtime import builtin
@@ -96,6 +97,13 @@ def experts(
         except Error as error:
             ledger.decline(SUBJECT, error)
     return reference(operands, *settings)
+
+
+def checked(choices: Tensor, count: int) -> Tensor:
+    """Returns the choices, once it has asserted that each names an expert. A GPU does not wait."""
+    is_sound = choices.clamp(0, count - 1).eq(choices).all()
+    assert_on_device(is_sound, f"a token has chosen none of the {count} experts")
+    return choices
 
 
 def reference(operands: Operands, gate: Gate, is_transposed: bool) -> Tensor:

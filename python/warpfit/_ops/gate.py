@@ -40,6 +40,7 @@ class Gate(NamedTuple):
         return gate * (up.clamp(-self.limit, self.limit) + self.shift)
 
 
+@torch.random.fork_rng(devices=[])  # The function may have dropout.
 def fitted(function: Callable[[Tensor], Tensor], width: int) -> Gate | None:
     """Returns the Gate that has the function's values and gradients on rows of that width."""
     sample = torch.randn(

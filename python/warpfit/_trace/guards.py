@@ -7,6 +7,7 @@ import importlib
 import inspect
 import math
 import sys
+import weakref
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from warpfit._ir.literals import Devices, literal
 from warpfit._ops.layout import stride_order
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
-
+# Weak, since PEFT may make a class for each call.
+_of_classes: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 
 # What each of our wrappers stands in front of. A trace looks through them.
 STOCKS: dict[Any, Any] = {}
@@ -95,8 +97,10 @@ def is_library(module_name: str | None) -> bool:
 
 def fingerprint(value: Any) -> str:
     """Returns a hash by which another process knows the same class, code or constant."""
-    if isinstance(value, type | CodeType):
+    if isinstance(value, CodeType):
         return _code_fingerprint(value, id(value))
+    if isinstance(value, type):
+        return _of_classes.get(value) or _of_classes.setdefault(value, _class_fingerprint(value))
     if isinstance(value, FunctionType):
         return _digest(value.__qualname__, fingerprint(value.__code__))
     if isinstance(value, enum.Enum):
@@ -108,16 +112,18 @@ def fingerprint(value: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _code_fingerprint(value: type | CodeType, _identity: int) -> str:
-    if isinstance(value, CodeType):
-        constants = [
-            fingerprint(constant) if isinstance(constant, CodeType) else _stable_repr(constant)
-            for constant in value.co_consts
-        ]
-        counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
-        names = value.co_names, value.co_varnames, value.co_freevars
-        handlers = getattr(value, "co_exceptiontable", None)
-        return _digest(value.co_code, constants, counts, names, value.co_flags, handlers)
+def _code_fingerprint(code: CodeType, _identity: int) -> str:
+    constants = [
+        fingerprint(constant) if isinstance(constant, CodeType) else _stable_repr(constant)
+        for constant in code.co_consts
+    ]
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    names = code.co_names, code.co_varnames, code.co_freevars
+    handlers = getattr(code, "co_exceptiontable", None)
+    return _digest(code.co_code, constants, counts, names, code.co_flags, handlers)
+
+
+def _class_fingerprint(value: type) -> str:
     parts: list[Any] = []
     for base in value.__mro__:
         parts.append((base.__module__, base.__qualname__))

@@ -14,10 +14,19 @@ FILES = {
     "linear attention": ("ops/test_hybrid_templates",),
     "adapters": ("ops/test_adapter_templates",),
     "hopper": ("ops/test_gemm_templates", "ops/test_attention_templates"),
+    "experts": ("ops/test_experts_templates",),
     "generated": ("codegen/test_generated_ops", "codegen/test_generated_products"),
 }
-# Under racecheck PyTorch's own libraries die in these, whose templates have other cases.
-LEFT_OUT = {"memcheck": (), "racecheck": ("linear_cross", "products_of_halves"), "synccheck": ()}
+# Under racecheck PyTorch's own libraries die in these, most of whose templates have other cases.
+_ON_CUBLAS = (
+    "linear_cross",
+    "products_of_halves",
+    "on_hopper",
+    "any_card",
+    "frozen",
+    "TestDecoding",
+)
+LEFT_OUT = {"memcheck": (), "racecheck": _ON_CUBLAS, "synccheck": ()}
 
 
 @pytest.mark.gpu

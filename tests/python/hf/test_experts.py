@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 
 import adapted
 import generation
@@ -102,6 +103,22 @@ def test_ties_an_idle_expert_and_one_that_takes_every_token():
     assert block.experts.down_proj.grad.flatten(1).any(1).sum() == 2
 
 
+@pytest.mark.parametrize("choice", [-1, 7])
+def test_a_choice_of_no_expert_raises_where_stock_does(choice):
+    experts = block_and_input(experts_implementation="eager")[0].experts
+    x, choices, scores = torch.randn(3, 32), torch.tensor([[0, 1]] * 3), torch.rand(3, 2)
+    assert "experts" in compare(lambda: [experts(x, choices, scores)]).replaced["Qwen3MoeExperts"]
+    choices[1, 1] = choice
+    with pytest.raises(RuntimeError, match="none of the 6 experts"):
+        experts(x, choices, scores)
+
+
+def test_a_loops_result_has_the_strides_of_its_input():
+    experts = block_and_input(experts_implementation="eager")[0].experts
+    x = torch.randn(32, 3).t()
+    assert experts(x, torch.tensor([[0, 1]] * 3), torch.rand(3, 2)).stride() == x.stride()
+
+
 def test_a_changed_limit_is_followed():
     block, x = block_and_input("gpt_oss")
     for block.experts.limit in (7.0, 0.75):
@@ -136,6 +153,23 @@ class TestLeftToStock:
 
     def test_another_activation(self):
         assert "no gated SiLU or GELU" in self.reason(mixture(hidden_act="relu"))
+
+    def test_the_probe_of_an_activation_draws_nothing(self):
+        block, x = block_and_input()
+        block.experts.act_fn = nn.Sequential(nn.SiLU(), nn.Dropout())
+        assert "no gated SiLU" in compare(forward_and_backward(block, x)).left["Qwen3MoeExperts"]
+
+    def test_no_class_that_peft_makes_for_a_call_is_kept(self):
+        model = adapted.adapt(
+            mixture(hidden_act="relu"), target_modules=[], target_parameters=STACKS
+        )
+        cls = type(model.model.model.layers[0].mlp.experts.get_base_layer())
+        counts = []
+        for _ in range(4):
+            model(tiny_models.tokens())
+            gc.collect()
+            counts.append(len(cls.__subclasses__()))
+        assert counts[-1] == counts[1]
 
     def test_a_function_of_the_users(self, monkeypatch):
         functions, calls = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS, []
@@ -224,6 +258,19 @@ class TestGenerate:
         (ops,) = (ops for name, ops in seen.replaced.items() if "Layer, decoding" in name)
         assert ops >= {"experts", "router"}
         assert_near(ours.logits, stock.logits, 4e-3)
+
+    def test_a_router_that_only_looks_like_one_keeps_its_steps(self, hopper, monkeypatch):
+        def across_tokens(router, x):
+            logits = nn.functional.linear(x, router.weight)
+            return logits, *logits.float().softmax(0).topk(2)
+
+        monkeypatch.setattr(experts_decoding, "DEVICE_TYPES", (hopper.type,))
+        model = self.model("olmoe", hopper, num_hidden_layers=1).half()
+        monkeypatch.setattr(type(model.model.layers[0].mlp.gate), "forward", across_tokens)
+        with watching() as seen:
+            generation.generate(model, generation.prompt(hopper), max_new_tokens=2)
+        ops = seen.replaced["OlmoeDecoderLayer, decoding"]
+        assert ("experts" in ops, "router" in ops) == (True, False)
 
 
 @pytest.mark.gpu

@@ -11,13 +11,13 @@ from warpfit._ir.calls import EXPERTS
 from warpfit._ir.graph import aten, calls, described, insert, is_last_dim, replace, rewire, value
 from warpfit._ir.rules import matches, rule
 from warpfit._ops.expert_lists import listed_experts
-from warpfit._ops.experts import experts
+from warpfit._ops.experts import checked, experts
 from warpfit._ops.experts_decoding import decode_experts, decode_mixture, has_kernels
 from warpfit._ops.linear import linear
 from warpfit._ops.patterns import ANY, Capture, call, settings, tensors
 from warpfit._ops.softmax import softmax
 
-_residual, _count, _axis, _dim = *tensors("residual"), *settings("count axis dim")
+_x, _residual, _count, _axis, _dim = *tensors("x residual"), *settings("count axis dim")
 _mixture = Capture("mixture", inner=call(experts))
 _logits = Capture("logits", inner=call(linear, ANY, [ANY], [ANY], None, decodes=True))
 
@@ -45,7 +45,12 @@ _ROUTERS = (
 @rule(call(EXPERTS))
 def lift(node: Any) -> bool:
     """Makes a plain step of the typed call, whose first operand is the function that runs it."""
-    node.target, node.args = node.args[0], node.args[1:]
+    node.target, x, choices, *others = node.args
+    if count := node.meta.get("checked_count"):
+        top = next(matches(_top(_x, 1), choices, {}), None)
+        if not (top and value(top["x"]).shape == (*value(x).shape[:1], count)):
+            choices = insert(node, checked, choices, count, like=value(choices))
+    node.args = x, choices, *others
     return True
 
 
@@ -94,6 +99,8 @@ def _router(x: Node, choices: Node, scores: Node) -> tuple[Any, ...] | None:
     """Returns the `router` of `decode_mixture`, if the choices come from one on x."""
     for pattern, renormalises in _ROUTERS:
         for found in matches(pattern, [choices, scores], {}, through_casts=True):
+            if not calls(found["logits"], linear):  # It may be a cast of one.
+                continue
             logits = found["logits"]
             source, (weight,), (bias,), _ = logits.args
             is_by_row = all(is_last_dim(found[name], logits) for name in ("axis", "dim"))

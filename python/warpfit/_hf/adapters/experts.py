@@ -108,8 +108,13 @@ def _typed_call(
     with tracer.outside():
         if not _agrees(implementation, real_of(module), gate):
             raise _Unserved("they compute something other than gated MLPs")
+    # A class's own loop also checks its choices, and gives its result the strides of x.
+    is_loop = implementation.__globals__["__name__"] != names.EXPERTS_MODULE
+    if is_loop and not x.is_contiguous():
+        raise _Unserved("their input is not contiguous")
     operands = x.to(dtype), choices, scores, None, tuple(first), tuple(last)
     step = tracer.call(EXPERTS, experts.experts, *operands, tuple(gate), is_transposed)
+    step.meta["checked_count"] = is_loop and len(first.weight)
     return tracer.result(step, None, x.shape, dtype, x.device).to(x.dtype)
 
 
