@@ -1,6 +1,5 @@
 """Training steps."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -55,7 +54,7 @@ def _steps(part: str, rows: list[Row]) -> Table:
     ], [
         [
             *cells,
-            f"{group['warpfit'].get('gpu_ms', math.nan):.0f}",
+            f"{busy:.0f}" if (busy := group["warpfit"].get("gpu_ms")) else "-",
             speedup(group, "ms", ["stock"]),
             speedup(group, "ms", peers_at(group["warpfit"]["tokens"])),
         ]

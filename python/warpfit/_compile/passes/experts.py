@@ -101,7 +101,7 @@ def _router(x: Node, choices: Node, scores: Node) -> tuple[Any, ...] | None:
         for found in matches(pattern, [choices, scores], {}, through_casts=True):
             if not calls(found["logits"], linear):  # It may be a cast of one.
                 continue
-            logits = found["logits"]
+            logits: Any = found["logits"]
             source, (weight,), (bias,), _ = logits.args
             is_by_row = all(is_last_dim(found[name], logits) for name in ("axis", "dim"))
             is_bare = logits.kwargs.keys() == {"decodes"} and value(source) == value(x)
