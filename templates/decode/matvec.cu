@@ -2,7 +2,8 @@
 //
 // With NORM, x first goes through RMSNorm. With GATED, y is f(its first half) * its second half,
 // for FUNCTION as in activation.cu. `residual` joins the result, and may be `y` itself. `normed`
-// gets the norm's result, for a later kernel that needs it too.
+// gets the norm's result, for a later kernel that needs it too. A weight with a `b` has a
+// low-rank adapter: the product gains S b^T, and `s` holds each such weight's S side by side.
 //
 // The weights, the norm's among them, are read while the previous kernel still runs. That kernel
 // must not write them.
@@ -22,7 +23,15 @@
 #pragma warpfit in      bias2[ROWS2]: Elem optional
 #pragma warpfit in      bias3[ROWS3]: Elem optional
 #pragma warpfit out     normed[batch..., COLS]: Elem optional
+#pragma warpfit in      b[ROWS, RANK]: Factor optional
+#pragma warpfit in      b2[ROWS2, RANK2]: Factor optional
+#pragma warpfit in      b3[ROWS3, RANK3]: Factor optional
+#pragma warpfit in      s[batch..., RANK + RANK2 + RANK3]: f32 optional
 #pragma warpfit type    Elem = f32, f16, bf16
+#pragma warpfit type    Factor = f32, f16, bf16
+#pragma warpfit let     RANKS = RANK + RANK2 + RANK3
+#pragma warpfit let     RANK_VEC = SM ? alignment(4, s, b, b2, b3) : 1
+#pragma warpfit require HAS_S == (RANKS > 0) "an adapter needs both s and its b"
 #pragma warpfit let     HEIGHT = ROWS + ROWS2 + ROWS3
 #pragma warpfit require COLS > 0 && ROWS > 0 && COLS <= 16777216 && HEIGHT <= 1073741824
 #pragma warpfit require FUNCTION >= 0 && FUNCTION <= 2
@@ -46,231 +55,40 @@
 #pragma warpfit launch  grid(batch ? ceil_div(PAIRS, MMA ? 8 : WARPS) : 0) \
                         block(LANES, SM ? WARPS : 1) dependent
 
-#include "lib/activation.cuh"
-#include "lib/mma.cuh"
-#include "lib/reduce.cuh"
-#include "lib/stream.cuh"
+#include "decode/matvec.cuh"
 
-// Rows are worked on in pairs, one from each half of W, so that a gate meets what it multiplies.
-struct Pair {
-  int rows[2];
+struct Dense {
+  static constexpr int kRun = 1;
+  using Run = Pack<Elem, 8>;
 
-  __forceinline__ explicit Pair(int index)
-      : rows{min(index, PAIRS - 1), min(index + PAIRS, HEIGHT - 1)} {}
-};
+  struct Row {
+    const Elem* start;
 
-struct Operands {
-  Strided<const Elem, 2> x;
-  const Elem *weights[3], *biases[3], *norm_weight, *residual;
-  Elem *y, *normed;
-  float eps, offset;
-  int batch;
+    __forceinline__ auto read(auto col) const { return stream_pack(start + col); }
+    __forceinline__ const Run& values(const Run& run, int) const { return run; }
+    __forceinline__ void prefetch(int col, int count) const {
+      prefetch_span(start + col, count * sizeof(Elem));
+    }
+    __forceinline__ Floats<VEC> load(int col) const { return ::load<VEC>(start + col); }
+  };
 
-  __forceinline__ const Elem* row(int index) const {
-    if (ROWS3 && index >= ROWS + ROWS2) return weights[2] + i64{index - ROWS - ROWS2} * COLS;
-    if (ROWS2 && index >= ROWS) return weights[1] + i64{index - ROWS} * COLS;
-    return weights[0] + i64{index} * COLS;
-  }
+  const Elem* weights[3];
 
-  __forceinline__ float bias(int index) const {
-    if (index >= ROWS + ROWS2) return HAS_BIAS3 ? float(biases[2][index - ROWS - ROWS2]) : 0;
-    if (index >= ROWS) return HAS_BIAS2 ? float(biases[1][index - ROWS]) : 0;
-    return HAS_BIAS ? float(biases[0][index]) : 0;
-  }
-
-  // The norm's scale is the same for a whole row of x, so it can wait until the sums are done. The
-  // norm then costs no pass of its own.
-  __forceinline__ float scale(float squares) const {
-    return NORM ? rsqrtf(squares * (1.f / COLS) + eps) : 1;
-  }
-
-  __forceinline__ void write_normed(int sample, int col, float scale) const {
-    const float factor = HAS_NORM_WEIGHT ? norm_weight[col] + offset : 1;
-    normed[i64{sample} * COLS + col] = Elem(x.row(sample)[col] * scale * factor);
+  __forceinline__ Row row(int index) const {
+    if (ROWS3 && index >= ROWS + ROWS2) return {weights[2] + i64{index - ROWS - ROWS2} * COLS};
+    if (ROWS2 && index >= ROWS) return {weights[1] + i64{index - ROWS} * COLS};
+    return {weights[0] + i64{index} * COLS};
   }
 };
-
-// The outputs of one pair for one row of x. It is made early, so that its loads are there in time.
-class Ending {
- public:
-  __forceinline__ Ending(const Operands& in, int pair, int sample)
-      : count_(pair >= PAIRS || sample >= in.batch ? 0
-               : GATED || pair + PAIRS >= HEIGHT   ? 1
-                                                   : 2),
-        first_(i64{sample} * (GATED ? PAIRS : HEIGHT) + pair) {
-    WF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      biases_[half] = in.bias(Pair(pair).rows[half]);
-      residuals_[half] =
-          HAS_RESIDUAL && half < count_ ? float(in.residual[first_ + half * PAIRS]) : 0;
-    }
-  }
-
-  // Rounds wherever a model holds a tensor.
-  __forceinline__ void write(Elem* y, const Floats<2>& products) const {
-    Floats<2> results = rounded<Elem>(products + biases_);
-    if (GATED) {
-      results = rounded<Elem>(rounded<Elem>(activate<FUNCTION, Elem>(results).value) * results[1]);
-    }
-    if (HAS_RESIDUAL) results += residuals_;
-    if (count_ > 0) y[first_] = Elem(results[0]);
-    if (count_ > 1) y[first_ + PAIRS] = Elem(results[1]);
-  }
-
- private:
-  int count_;
-  i64 first_;
-  Floats<2> biases_, residuals_;
-};
-
-// A block takes 8 pairs and the whole batch. Its warps take turns along the columns, DEPTH slices
-// of 32 at a time.
-template <typename T>
-__forceinline__ void on_tensor_cores(const Operands& in, const T* norm_weight) {
-  constexpr int kRound = WARPS * DEPTH * 32;
-  const int warp = threadIdx.y, g = threadIdx.x / 4, t = threadIdx.x % 4;
-  const int first = warp * DEPTH * 32 + t * 8;
-  const Pair pair(blockIdx.x * 8 + g);
-  const T *upper = in.row(pair.rows[0]), *lower = in.row(pair.rows[1]);
-  // Lanes past the batch repeat its last row, and nobody reads their sums.
-  const T* x = in.x.row(min(g, in.batch - 1));
-
-  const auto each_slice = [](int start, auto visit) {
-    WF_UNROLL
-    for (int i = 0; i < DEPTH; ++i) {
-      if (COLS % (DEPTH * 32) == 0 || start + i * 32 < COLS) visit(i, start + i * 32);
-    }
-  };
-  Pack<T, 8> uppers[DEPTH], lowers[DEPTH], factors[DEPTH], xs[DEPTH];
-  const auto read_weights = [&](int i, int col) {
-    uppers[i] = stream_pack(upper + col);
-    lowers[i] = stream_pack(lower + col);
-    if (HAS_NORM_WEIGHT) factors[i] = load_pack<8>(norm_weight + col);
-  };
-  const auto read_x = [&](int i, int col) { xs[i] = load_pack<8>(x + col); };
-
-  if (first < COLS) each_slice(first, read_weights);
-  if (AHEAD > 0 && COLS > kRound && warp == 0 && t < 2) {
-    prefetch_span((t == 0 ? upper : lower) + kRound, min(AHEAD, COLS - kRound) * sizeof(T));
-  }
-  wait_for_previous_kernel();
-  if (first < COLS) each_slice(first, read_x);
-  const int thread = warp * 32 + threadIdx.x, row = thread % 8, sample = thread / 8;
-  const Ending ending(in, blockIdx.x * 8 + row, sample);
-
-  __shared__ float squares_of[WARPS][8];
-  const auto share_squares = [&](float squares) {
-    squares = sum_in_warp<4>(Floats<1>(squares))[0];
-    if (t == 0) squares_of[warp][g] = squares;
-  };
-  const auto scale_of = [&](int index) {
-    float squares = 0;
-    for (int each = 0; NORM && each < WARPS; ++each) squares += squares_of[each][index];
-    return in.scale(squares);
-  };
-  // An f16 has too little range for x times the norm's weight, so there the scale comes first.
-  constexpr bool kScalesFirst = HAS_NORM_WEIGHT && kSame<T, f16>;
-  float squares = 0, early_scale = 1;
-  if constexpr (kScalesFirst) {
-    for (int start = first; start < COLS; start += kRound) {
-      each_slice(start, [&](int, int col) { squares += sum(load<8>(x + col) * load<8>(x + col)); });
-    }
-    share_squares(squares);
-    __syncthreads();
-    early_scale = scale_of(g);
-  }
-
-  Floats<4> sums = 0;
-#if WF_SM
-#pragma unroll 1
-#endif
-  for (int start = first; start < COLS; start += kRound) {
-    __syncwarp();  // Or the compiler puts some of the loads off until their first use.
-    each_slice(start, [&](int i, int) {
-      const Floats<8> wide = widen(xs[i]);
-      if (NORM && !kScalesFirst) squares += sum(wide * wide);
-      if (HAS_NORM_WEIGHT) xs[i] = narrow<T>(wide * early_scale * (widen(factors[i]) + in.offset));
-      multiply_add(sums, uppers[i], lowers[i], xs[i]);
-    });
-    if (start + kRound >= COLS) break;
-    each_slice(start + kRound, read_weights);
-    each_slice(start + kRound, read_x);
-  }
-
-  __shared__ float sums_of[WARPS][2][8][8];  // By half, row of x and pair.
-  WF_UNROLL
-  for (int i = 0; i < 4; ++i) sums_of[warp][i / 2][2 * t + i % 2][g] = sums[i];
-  if (NORM && !kScalesFirst) share_squares(squares);
-  __syncthreads();
-  for (int each = 0; HAS_NORMED && each < in.batch; ++each) {
-    for (int col = blockIdx.x * WARPS * 32 + thread; col < COLS; col += gridDim.x * WARPS * 32) {
-      in.write_normed(each, col, scale_of(each));
-    }
-  }
-  if (sample >= in.batch) return;
-  Floats<2> products = 0;
-  WF_UNROLL
-  for (int each = 0; each < WARPS; ++each) {
-    products[0] += sums_of[each][0][sample][row];
-    products[1] += sums_of[each][1][sample][row];
-  }
-  ending.write(in.y, products * (kScalesFirst ? 1 : scale_of(sample)));
-}
-
-// A warp takes one pair, and finds it in the cache for all rows of x but the first.
-__forceinline__ void on_plain_cores(const Operands& in) {
-  wait_for_previous_kernel();
-  const int end = min(PAIRS, int(blockIdx.x + 1) * WARPS);
-  for (int index = blockIdx.x * WARPS + threadIdx.y; index < end; index += blockDim.y) {
-    const Elem *upper = in.row(Pair(index).rows[0]), *lower = in.row(Pair(index).rows[1]);
-    for (int sample = 0; sample < in.batch; ++sample) {
-      Floats<VEC> uppers = 0, lowers = 0, squares = 0;
-#if WF_SM
-#pragma unroll DEPTH
-#endif
-      for (int col = threadIdx.x * VEC; col < COLS; col += LANES * VEC) {
-        Floats<VEC> xs = load<VEC>(in.x.row(sample) + col);
-        if (NORM) squares += xs * xs;
-        if (HAS_NORM_WEIGHT) xs *= load<VEC>(in.norm_weight + col) + in.offset;
-        uppers += xs * load<VEC>(upper + col);
-        lowers += xs * load<VEC>(lower + col);
-      }
-      Floats<2> products;
-      products[0] = sum(uppers), products[1] = sum(lowers);
-      products = sum_in_warp<LANES>(products);
-      const float scale = in.scale(sum_in_warp<LANES>(Floats<1>(sum(squares)))[0]);
-      if (threadIdx.x == 0) Ending(in, index, sample).write(in.y, products * scale);
-      for (int col = threadIdx.x; HAS_NORMED && index == 0 && col < COLS; col += LANES) {
-        in.write_normed(sample, col, scale);
-      }
-    }
-  }
-}
-
-// A template, so that the path which is not taken is not compiled.
-template <typename T>
-__forceinline__ void multiply(const Operands& in, const T* norm_weight) {
-  if constexpr (MMA) {
-    on_tensor_cores(in, norm_weight);
-  } else {
-    on_plain_cores(in);
-  }
-}
 
 __global__ void matvec(Strided<const Elem, 2> x, const Elem* weight, const Elem* weight2,
                        const Elem* weight3, Elem* y, const Elem* residual, const Elem* norm_weight,
                        float eps, float offset, const Elem* bias, const Elem* bias2,
-                       const Elem* bias3, Elem* normed, int batch) {
+                       const Elem* bias3, Elem* normed, const Factor* b, const Factor* b2,
+                       const Factor* b3, const f32* s, int batch) {
   admit_next_kernel();
-  const Operands in{x,
-                    {weight, weight2, weight3},
-                    {bias, bias2, bias3},
-                    norm_weight,
-                    residual,
-                    y,
-                    normed,
-                    eps,
-                    offset,
-                    batch};
-  multiply(in, norm_weight);
+  const Operands in{
+      x,    {bias, bias2, bias3}, norm_weight, residual, s, {b, b2, b3}, y, normed, eps, offset,
+      batch};
+  multiply(in, Dense{weight, weight2, weight3}, norm_weight);
 }

@@ -23,20 +23,7 @@
 #pragma warpfit launch  grid(ceil_div(n, THREADS * PACKS * VEC)) block(THREADS)
 
 #include "lib/tile.cuh"
-
-// N neighbours, which share a block.
-template <int N>
-struct Quantized {
-  u32 codes;
-  float absmax;
-
-  __forceinline__ Floats<N> values(const float* table) const {
-    Floats<N> values;
-    WF_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = table[codes >> 4 * (i ^ 1) & 15] * absmax;
-    return values;
-  }
-};
+#include "quantized/codes.cuh"
 
 __global__ void expand_4bit(const u8* codes, const float* table, const float* absmax,
                             const u8* absmax_codes, const float* absmax_table,
@@ -51,15 +38,12 @@ __global__ void expand_4bit(const u8* codes, const float* table, const float* ab
 
   const auto absmax_of = [&](unsigned long long block) {
     if constexpr (HAS_ABSMAX) return absmax[block];
-    // bitsandbytes rounds the product before it adds.
-    return __fmul_rn(absmax_table[absmax_codes[block]], absmax_scales[block / 256]) + offset;
+    return nested_absmax(absmax_table[absmax_codes[block]], absmax_scales[block / 256], offset);
   };
   for_elements<THREADS, PACKS, VEC>(
       blockIdx.x, n,
       [&]<int N>(unsigned long long i, Width<N>) {
-        using Word = Select<N == 8, u32, Select<N == 4, u16, u8>>;
-        const u32 word = *reinterpret_cast<const Word*>(codes + i / 2);
-        return Quantized<N>{N == 1 ? word << i % 2 * 4 : word, absmax_of(i / BLOCK)};
+        return Quantized<N>{Quantized<N>::codes_at(codes, i), absmax_of(i / BLOCK)};
       },
       [&](i64 i, const auto& held) { store(y + i, held.values(levels)); });
 }

@@ -58,6 +58,7 @@ DECODE: Sequence[Pass] = (
     applying(linear.lift, linear.lift_quantized, neighbours.share_heads, decoding.drop_count),
     applying(decoding.fuse_attention, decoding.fuse_convolution, decoding.fuse_delta_rule),
     decoding.require_known_state,
+    applying(adapters.fuse_lora_without_dropout),
     applying(linear.mark_decoding),
     applying(experts.lift),
     applying(experts.fuse_residual),
@@ -67,6 +68,7 @@ DECODE: Sequence[Pass] = (
     applying(linear.fuse_residual),
     applying(linear.fuse_norm),
     *_FUSE_OPS,
+    applying(linear.cast_operands),
     compile_ahead,
     simplify,
 )

@@ -18,6 +18,8 @@ LIBRARIES = frozenset(("torch", "transformers", "peft", "warpfit"))
 ATTENTION_IMPLEMENTATION = "_attn_implementation"  # of a config
 CHECKPOINTING = "gradient_checkpointing"
 QUANTIZER = "hf_quantizer"
+QUANTIZER_4BIT = "Bnb4BitHfQuantizer"
+QUANTIZATION_STATE = "quant_state"
 ZERO3_PARAMETER = "ds_id"  # DeepSpeed marks a sharded parameter with it.
 # The parameters through which a `forward` gets the targets of its loss.
 TARGETS = frozenset(("labels", "start_positions"))

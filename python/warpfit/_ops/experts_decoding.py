@@ -11,7 +11,7 @@ from warpfit._compat import cards
 from warpfit._core.runtime import builtin
 from warpfit._ops.experts import experts
 from warpfit._ops.gate import Gate
-from warpfit._ops.linear import MATVEC_ROWS
+from warpfit._ops.matvec import MOST_ROWS
 from warpfit._ops.rms_norm import rms_norm
 from warpfit._ops.spec import spec_of
 
@@ -40,7 +40,7 @@ def decode_experts(
     x: Tensor, choices: Tensor, scores: Tensor, residual: Tensor | None, *experts_own: Any
 ) -> Tensor:
     """Is `experts` for a decoding step, in which no kernel writes the weights."""
-    if len(x) > MATVEC_ROWS:
+    if len(x) > MOST_ROWS:
         return experts(x, choices, scores, residual, *experts_own)
     routing = choices.shape[1], choices.contiguous(), scores.contiguous(), None, 0
     return _launch(x.contiguous(), routing, residual, *experts_own)
@@ -59,7 +59,7 @@ def decode_mixture(
     renormalised, and the dtype of those.
     """
     weight, bias, count, renormalises, dtype = router
-    if len(x) > MATVEC_ROWS:
+    if len(x) > MOST_ROWS:
         x = x if norm is None else spec_of(rms_norm)(x, *norm)
         scores, choices = functional.linear(x, weight, bias).softmax(-1, torch.float32).topk(count)
         scores = scores / scores.sum(-1, keepdim=True) if renormalises else scores

@@ -1,6 +1,6 @@
 """Implements the Linear node: projections of one input, with a prologue and an epilogue.
 
-In training they are the GEMMs of gemm.py, and `_decode` is the decoding form.
+In training they are the GEMMs of gemm.py, and in decoding the kernels of matvec.py.
 """
 
 from collections.abc import Sequence
@@ -13,15 +13,14 @@ from torch.nn import functional
 
 from warpfit._compat.tensors import KERNEL_DTYPES, shadow_of
 from warpfit._core.runtime import builtin
-from warpfit._ops import contests, gemm, lora
-from warpfit._ops.activation import function_of, glu
+from warpfit._ops import contests, gemm, lora, matvec
+from warpfit._ops.activation import glu
 from warpfit._ops.padding import Padding
 from warpfit._ops.quantized import Weight4Bit
 from warpfit._ops.rms_norm import rms_norm
 from warpfit._ops.routing import RECORDED, REFERENCE, Op, route
 from warpfit._ops.spec import spec_of
 
-MATVEC_ROWS, MATVEC_WEIGHTS = 8, 3  # Past so many rows, the products are cuBLAS's.
 _NO_ADAPTER = (None,) * 4
 _stock_linear = functional.linear
 
@@ -46,7 +45,7 @@ def linear(
     `rms_norm(x, *norm)`, and end with the gated activation `glu(..., *gate)` of all its results.
     """
     if decodes:
-        return _decode(x, weights, biases, residual, norm, gate)
+        return _decode(x, weights, biases, residual, adapters, norm, gate)
     if adapters or Weight4Bit in map(type, weights):
         rows = x if x.dim() == 2 else x.flatten(0, -2)
         addend = residual if residual is None or rows is x else residual.flatten(0, -2)
@@ -213,18 +212,17 @@ class _Linear(Op):
     plain_gradients = gradients  # Padding is never idle in a pass that needs these.
 
 
-def _decode(x: Tensor, weights: Any, biases: Any, residual: Any, norm: Any, gate: Any) -> Any:
-    if x.shape[:-1].numel() > MATVEC_ROWS:
-        x = x if norm is None else spec_of(rms_norm)(x, *norm)
+def _decode(
+    x: Tensor, weights: Any, biases: Any, residual: Any, adapters: Any, norm: Any, gate: Any
+) -> Any:
+    if matvec.serves(x, weights, adapters):
+        return matvec.matvec(x, weights, biases, residual, adapters, norm, gate)
+    x = x if norm is None else spec_of(rms_norm)(x, *norm)
+    if adapters or Weight4Bit in map(type, weights):
+        results = linear(x, weights, biases, adapters=adapters)
+        y, *others = results if len(weights) > 1 else [results]
+    else:
         y, *others = map(partial(_stock_linear, x), weights, biases)
-        if gate is not None:
-            y = glu(builtin, y, others.pop() if others else None, *gate)
-        return (y, *others) if others else y if residual is None else y.add_(residual)
-    widths, is_gated = [weight.shape[0] for weight in weights], gate is not None
-    y = x.new_empty(*x.shape[:-1], sum(widths) // (1 + is_gated))
-    builtin("matvec")(
-        *(x, *weights, *[None] * (MATVEC_WEIGHTS - len(weights))),
-        *(int(is_gated), function_of(*gate or ()), y, residual),
-        *(int(norm is not None), *(norm or (None, 0.0, 0.0))[:3], *biases),
-    )
-    return y if is_gated or len(widths) == 1 else y.split_with_sizes(widths, -1)
+    if gate is not None:
+        y = glu(builtin, y, others.pop() if others else None, *gate)
+    return (y, *others) if others else y if residual is None else y.add_(residual)

@@ -1,4 +1,4 @@
-"""Describes a frozen weight in 4 bits, which a Linear node expands for each product."""
+"""Describes a frozen weight in 4 bits, which never has a lasting 16-bit copy."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ class Weight4Bit:
     absmax: Tensor  # in float32, or as codes of their own
     # For such codes: their table, scales and offset.
     nested: tuple[Tensor, ...] = ()
+    kind: str = ""  # Weights of one kind have equal tables.
 
     def numel(self) -> int:
         """Returns the number of weights."""

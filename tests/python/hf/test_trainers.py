@@ -224,6 +224,29 @@ def test_trl_with_adapters(method, is_4bit, device, tmp_path, bitsandbytes):
     assert not rows.left("Qwen3DecoderLayer")
 
 
+def test_trl_grpo(device, tmp_path):
+    import datasets
+    import peft
+    import trl
+
+    def trainer(model):
+        torch.manual_seed(0)
+        sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 6}
+        return trl.GRPOTrainer(
+            model,
+            reward_funcs=lambda completion_ids, **_: [sum(ids) / 100 for ids in completion_ids],
+            # The epsilon always clips, or the loss would be zero but for rounding.
+            args=trl.GRPOConfig(**settings(tmp_path, bf16=False, epsilon=-0.1, **sizes)),
+            train_dataset=datasets.Dataset.from_list(preferences()).select_columns("prompt"),
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear"),
+        )
+
+    rows = assert_trains_like_stock(tiny_models.model("qwen3-4b", device), trainer)
+    assert sum(rows.replaced("generate()").values()) == STEPS
+    assert rows.replaced("Qwen3DecoderLayer, decoding").keys() == {"project, lora, attend"}
+
+
 @pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdamW8bit"])
 def test_bitsandbytes_optimizers_keep_working(name, device, bitsandbytes):
     def run(model):
@@ -273,6 +296,18 @@ def test_the_qlora_example_saves_an_adapter_that_loads_without_warpfit(tmp_path)
     report = shell(snippet("adapters.md", "finetune_qlora"), tmp_path, "--steps=2", **environment)
     assert re.search("Qwen3DecoderLayer +warpfit .*dropout.*lora, expand_4bit", report), report
     assert shell("python load.py", tmp_path, **environment).endswith("14 True False\n")
+
+
+def test_the_grpo_example_samples_on_the_step(tmp_path):
+    for part in (tokenizer(), tiny_models.model("qwen3-4b")):
+        part.save_pretrained(tmp_path / "Qwen3-4B")
+    lines = (json.dumps({"prompt": each["prompt"], "answer": 1}) + "\n" for each in preferences())
+    (tmp_path / "questions.jsonl").write_text("".join(lines))
+    environment = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "COLUMNS": "250"}
+    command = snippet("inference.md", "grpo")
+    report = shell(command, tmp_path, "--steps=1 --tokens=3", **environment)
+    assert re.search("decoding +warpfit +project, lora, attend", report), report
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
 def succeeds(*command, **environment):

@@ -117,7 +117,8 @@ def _ops_of(step: Step) -> Iterator[str]:
     if isinstance(step.target, OpSpec):
         yield step.target.name.partition(":")[0]
     elif step.target is linear and "decodes" in step.kwargs:
-        yield "project"
+        yield "project" if isinstance(step.args[1][0], Buffer) else "project_4bit"
+        yield from ["lora"] * ("adapters" in step.kwargs)
     elif step.target is gated_mlp or (step.target is linear and not _is_dense(step)):
         yield from [activation_of(step.kwargs["form"]).name] if "form" in step.kwargs else []
         yield from ["lora"] * ("adapters" in step.kwargs)

@@ -54,6 +54,12 @@ def fuse_lora(node: Node, base: Any, **found: Any) -> bool:
     return adapted is not None
 
 
+@rule(fuse_lora.pattern)
+def fuse_lora_without_dropout(node: Node, **found: Any) -> bool | None:
+    """Leaves dropout its own draws, on which the tokens that a seed samples depend."""
+    return not calls(found["source"], aten.dropout.default) and fuse_lora.apply(node, **found)
+
+
 @rule(_BASE + (_SCALING.sub(1) * (_BASE | _BASE.sub(_bias)) + _SCALING * _UP * _scale))
 def fuse_dora(node: Node, base: Any, factors: Node, **found: Any) -> bool:
     """Makes DoRA's sum of scaled terms one Linear node, and one scaling of its columns."""

@@ -15,13 +15,14 @@ from torch.fx import Node
 from warpfit._compat.pytree import tree_map_only
 from warpfit._core.runtime import builtin
 from warpfit._ir import calls as live
-from warpfit._ir.graph import Symbolic, Value, calls, value
+from warpfit._ir.graph import Symbolic, Value, calls, is_tensor, value
 from warpfit._ir.running import compile_side_by_side
 from warpfit._ops import boundaries, experts, lora
 from warpfit._ops.causal_conv import causal_conv
 from warpfit._ops.delta_rule import delta_rule
 from warpfit._ops.gate import Gate
-from warpfit._ops.linear import MATVEC_ROWS, linear
+from warpfit._ops.linear import linear
+from warpfit._ops.matvec import MOST_ROWS
 from warpfit._ops.spec import OpSpec, no_kernels, spec_of
 
 _Job = tuple[Any, ...]  # a function and its arguments, with each tensor as its Value
@@ -48,8 +49,10 @@ def _runs_on(device: torch.device, jobs: dict[_Job, torch.device]) -> list[Calla
 
 def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
     if calls(node, linear) and "decodes" in node.kwargs:
+        if not all(map(is_tensor, node.args[1])):  # type: ignore[arg-type]
+            return
         (x, *args), options = _as_called(node.args), _as_called(node.kwargs)
-        if math.prod(x.shape[:-1]) <= MATVEC_ROWS:
+        if math.prod(x.shape[:-1]) <= MOST_ROWS:
             yield (_project, options, x, *args), x.device
         return
     if calls(node, linear) and "adapters" in node.kwargs:

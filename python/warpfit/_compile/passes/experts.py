@@ -8,7 +8,17 @@ from torch.fx import Node
 from warpfit._compile.passes.linear import is_plain_norm
 from warpfit._core.errors import Declined
 from warpfit._ir.calls import EXPERTS
-from warpfit._ir.graph import aten, calls, described, insert, is_last_dim, replace, rewire, value
+from warpfit._ir.graph import (
+    aten,
+    calls,
+    described,
+    insert,
+    is_last_dim,
+    is_tensor,
+    replace,
+    rewire,
+    value,
+)
 from warpfit._ir.rules import matches, rule
 from warpfit._ops.expert_lists import listed_experts
 from warpfit._ops.experts import checked, experts
@@ -105,7 +115,7 @@ def _router(x: Node, choices: Node, scores: Node) -> tuple[Any, ...] | None:
             source, (weight,), (bias,), _ = logits.args
             is_by_row = all(is_last_dim(found[name], logits) for name in ("axis", "dim"))
             is_bare = logits.kwargs.keys() == {"decodes"} and value(source) == value(x)
-            if is_by_row and is_bare and _unshaped(source) is _unshaped(x):
+            if is_by_row and is_bare and is_tensor(weight) and _unshaped(source) is _unshaped(x):
                 return weight, bias, found["count"], renormalises, value(scores).dtype
     return None
 

@@ -28,7 +28,8 @@ from warpfit._ops import contests
 from warpfit._ops.activation import geglu, swiglu
 from warpfit._ops.dropout import draw_seed
 from warpfit._ops.gated_mlp import gated_mlp
-from warpfit._ops.linear import MATVEC_WEIGHTS, linear
+from warpfit._ops.linear import linear
+from warpfit._ops.matvec import MOST_WEIGHTS
 from warpfit._ops.patterns import ANY, Capture, call, settings, tensors
 from warpfit._ops.rms_norm import rms_norm
 from warpfit._ops.spec import spec_of
@@ -57,11 +58,16 @@ def lift_quantized(node: Node) -> bool:
     return True
 
 
-@rule(call(linear, _x, [_weight], [_bias | None]))
-def mark_decoding(node: Node, x: Node, weight: Node, bias: Node | None = None) -> bool:
+@rule(call(linear, _x, [ANY], [_bias | None]))
+def mark_decoding(node: Any, x: Node, bias: Node | None = None) -> bool:
     """Lets the decoding kernel serve a Linear node, if it can."""
-    is_stored = all(each is None or _is_stored(each, node) for each in (weight, bias))
-    if is_stored and value(x).dtype == value(node).dtype and 0 not in value(weight).shape:
+    (weight,), factors = node.args[1], node.kwargs.get("adapters", [()])[0][:2]
+    tensors = list(filter(is_tensor, (weight, bias)))
+    is_stored = all(_is_stored(each, node) for each in tensors) and all(
+        each.op == "placeholder" for each in factors
+    )
+    is_empty = any(0 in value(each).shape for each in (x, node, *factors))
+    if is_stored and value(x).dtype == value(node).dtype and not is_empty:
         node.update_kwarg("decodes", True)
     return True
 
@@ -85,7 +91,7 @@ def share_input(_: Node, x: Node) -> bool:
     for (_dtype, decodes), group in groups.items():
         is_adapted = any("adapters" in each.kwargs for each in group)
         shares = torch.is_grad_enabled() or is_adapted or contests.are_open(value(x))
-        most = MATVEC_WEIGHTS if decodes else len(group) if shares else 1
+        most = MOST_WEIGHTS if decodes else len(group) if shares else 1
         for some in (group[first : first + most] for first in range(0, len(group), most)):
             if len(some) > 1:
                 unpack(_joined(some[0], some, None), some)
@@ -98,7 +104,7 @@ def fuse_residual(node: Node, product: Node, residual: Node) -> bool:
     if not is_tensor(product) or len(product.users) > 1 or residual is product:
         return False
     # With cuBLAS an adapter's update is the addend, so the residual would still take a pass.
-    if not (_is_dense(product) or contests.are_open(value(node))):
+    if not (_is_dense(product) or _decodes(product) or contests.are_open(value(node))):
         return False
     is_alike = value(node) == value(product) == value(residual)
     # A sum with what dies here is as cheap as the copy that a GEMM would need.
@@ -199,7 +205,8 @@ def _decodes(node: Node) -> bool:
 def _has_only_parameters(node: Any) -> bool:
     x, weights, biases, residual = node.args
     is_bare = len(weights) == 1 and residual is None and "gate" not in node.kwargs
-    matrices = [each for adapter in node.kwargs.get("adapters", ()) for each in adapter[:2]]
+    adapters = filter(None, node.kwargs.get("adapters", ()))
+    matrices = [each for adapter in adapters for each in adapter[:2]]
     parameters = [each for each in (*weights, *biases, *matrices) if each is not None]
     return is_bare and all(each is not x and each.op == "placeholder" for each in parameters)
 

@@ -34,7 +34,7 @@ def adapt(tracer: "Tracer", module: Any, source: "Source") -> Any:
 def weight_of(module: Any) -> Weight4Bit | None:
     """Describes the module's weight as it is now, if a program can serve it. Guards call this."""
     weight, bias, dtype = module.weight, module.bias, module.compute_dtype
-    state = getattr(weight, "quant_state", None)
+    state = getattr(weight, names.QUANTIZATION_STATE, None)
     # The module's first call may still change its dtypes.
     is_set = getattr(module, names.COMPUTE_DTYPE_IS_SET)
     if not is_set or (bias is not None and bias.dtype is not dtype):
@@ -60,9 +60,8 @@ def described(weight: Tensor, state: Any) -> Weight4Bit | None:
     with modes.without_torch_function():  # Its class would run Python for each step.
         codes = weight.detach().view(-1).view(torch.uint8)
     floats = state.code, *(nested or (state.absmax,))
-    found = Weight4Bit(
-        torch.Size(state.shape), state.blocksize, codes, state.code, state.absmax, nested
-    )
+    stored = codes, state.code, state.absmax, nested
+    found = Weight4Bit(torch.Size(state.shape), state.blocksize, *stored, state.quant_type)
     is_whole = len(found.shape) == 2 and len(codes) == (found.numel() + 1) // 2
     is_usual = all(x.dtype is torch.float32 and x.device == codes.device for x in floats)
     return found if is_whole and is_usual else None

@@ -42,12 +42,16 @@ def _linear(module: nn.Linear, x: Tensor) -> Any:
 
 
 def _require_no_casts(module: nn.Module) -> None:
-    """A graph would go on reading autocast's copy of a weight, or make it anew for each token."""
+    """A graph would cast a weight anew for each token, which only an adapter's size allows."""
+    cast = total = 0
     for weight in module.parameters():
         kind = weight.device.type
         is_cast = torch.is_autocast_enabled(kind) and weight.dtype != torch.get_autocast_dtype(kind)
-        if is_cast and weight.dim() > 1:
-            raise Declined("autocast would cast its weights")
+        is_packed = hasattr(weight, names.QUANTIZATION_STATE)
+        cast += weight.numel() * (is_cast and weight.dim() > 1 and not is_packed)
+        total += weight.numel()
+    if 2 * cast > total:
+        raise Declined("autocast would cast its weights")
 
 
 class Tables:

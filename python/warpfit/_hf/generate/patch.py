@@ -81,12 +81,15 @@ def _obstacle(model: Any, kwargs: dict[str, Any]) -> str | None:
         return "its loop is called in an unknown way"
     settings = kwargs["generation_config"]
     attention = getattr(model.config.get_text_config(), names.ATTENTION_IMPLEMENTATION)
+    quantizer = getattr(model, names.QUANTIZER, None)
     obstacles = {
         "the model has an encoder": model.config.is_encoder_decoder,
         f"the model's attention is {attention}, not sdpa": (
             attention != "sdpa" and not eager_attention.serves(model)
         ),
-        "the model is quantised": getattr(model, names.QUANTIZER, None) is not None,
+        "the model is quantised, other than to 4 bits by bitsandbytes": (
+            quantizer is not None and type(quantizer).__name__ != names.QUANTIZER_4BIT
+        ),
         "it returns attentions or hidden states": (
             settings.output_attentions or settings.output_hidden_states
         ),

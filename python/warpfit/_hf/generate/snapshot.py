@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from warpfit._compat import module_hooks
 from warpfit._compat.tensors import PLAIN_TYPES
-from warpfit._hf.names import ECHOED, branches_on_positions
+from warpfit._hf.names import ECHOED, QUANTIZATION_STATE, branches_on_positions
 
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 _DEEPEST = 6  # Containers may hold themselves.
@@ -59,10 +59,15 @@ class Snapshot:
     def _note(self, value: Any, depth: int) -> None:
         if isinstance(value, Tensor):
             place: Any = id(value)
-            if type(value) in PLAIN_TYPES and not value.is_sparse:
+            state = getattr(value, QUANTIZATION_STATE, None)
+            if state is not None or (type(value) in PLAIN_TYPES and not value.is_sparse):
                 place = value.data_ptr(), value.stride()
                 self._tensors.append(value)
             self.facts.append((place, value.shape, value.dtype))
+            while state is not None:  # With double quantisation it has one of its own.
+                self._containers[id(vars(state))] = vars(state)
+                self._note_items(vars(state), depth)
+                state = state.state2
         elif isinstance(value, dict | list | tuple | set):
             if value and depth == 1 and not isinstance(value, tuple):
                 self._containers[id(value)] = value

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from warpfit._core import runtime
@@ -98,10 +99,12 @@ class Step:
         layout = masks.Layout(maker=rings.sight)
         with overridden(parts.forwards(model, self._tables)), scoped(masks.layout, layout):
             rings.is_stepping = True
+            torch.clear_autocast_cache()  # A cast from outside the graph would never be renewed.
             try:
                 outputs = model(**self._inputs, **{self._keyword: rings}, return_dict=True)
             finally:
                 rings.is_stepping = False
+                torch.clear_autocast_cache()
         names = [name for name, each in outputs.items() if each is rings]
         if others := sorted(outputs.keys() - {"logits", ECHOED, *names}):  # The loop reads no echo.
             raise Declined(f"the model also returns {others[0]}")

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from warpfit._ops.decoding import ROOM
-from warpfit._ops.linear import MATVEC_ROWS
+from warpfit._ops.matvec import MOST_ROWS
 from warpfit._tools.prewarm.experts import along_tokens, are_experts
 from warpfit._tools.prewarm.listener import Line
 
 # The last piece can have any size, however long the sequence is.
 _RUN_IN_PIECES = frozenset(("cross_entropy", "_band_softmax", "_band_softmax_backward"))
-_OF_FEW_ROWS = frozenset(("matvec", "_experts_up", "_experts_down"))
+_OF_FEW_ROWS = frozenset(("matvec", "_matvec_4bit", "_matvec_down", "_experts_up", "_experts_down"))
 _SHORT = 32
 
 
@@ -51,7 +51,7 @@ def stretched(run: Callable[[Shape], set[Line]], least: Shape, most: Shape) -> s
             low = 1 if kind.template in _RUN_IN_PIECES else int(scaled(min, kind, name, least))
             high = max(math.ceil(scaled(max, kind, name, most)), low, 1)
             if kind.template in _OF_FEW_ROWS and name == "batch":
-                low, high = min(low, MATVEC_ROWS), min(high, MATVEC_ROWS)
+                low, high = min(low, MOST_ROWS), min(high, MOST_ROWS)
             if (kind.template, name) == ("attend", "capacity"):  # A window may make it any less.
                 low, high = 1, high + 2 * ROOM
             values[name] = f"[{max(low, 1)}, {high}]"

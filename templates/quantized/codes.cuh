@@ -1,0 +1,30 @@
+// Values from 4-bit codes, in the layout that _expand_4bit.cu describes.
+#pragma once
+
+#include "lib/floats.cuh"
+
+// N neighbours, which share a block.
+template <int N>
+struct Quantized {
+  u32 codes;
+  float absmax;
+
+  // The codes of the neighbours from this element on.
+  static __forceinline__ u32 codes_at(const u8* all, unsigned long long element) {
+    using Word = Select<N == 8, u32, Select<N == 4, u16, u8>>;
+    const u32 word = *reinterpret_cast<const Word*>(all + element / 2);
+    return N == 1 ? word << element % 2 * 4 : word;
+  }
+
+  __forceinline__ Floats<N> values(const float* table) const {
+    Floats<N> values;
+    WF_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = table[codes >> 4 * (i ^ 1) & 15] * absmax;
+    return values;
+  }
+};
+
+// With double quantisation. bitsandbytes rounds the product before it adds.
+__forceinline__ float nested_absmax(float level, float scale, float offset) {
+  return __fmul_rn(level, scale) + offset;
+}
