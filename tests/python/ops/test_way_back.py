@@ -47,7 +47,7 @@ OPS = {str(case): (case.ours, case.reference, case.inputs) for case in CASES if 
         delta_inputs,
     ),
     "blocked_attention": (
-        lambda *inputs: blocked_attention(*inputs, 0.3, 4),
+        lambda *inputs: blocked_attention(*inputs, 0.3, 4, None),
         lambda *inputs: references.causal_attention(*inputs, 0.3, 4),
         lambda make: (make(2, 4, 9, 8), make(2, 2, 9, 8), make(2, 2, 9, 8)),
     ),
