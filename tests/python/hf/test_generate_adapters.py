@@ -64,6 +64,12 @@ def test_any_projections_may_have_adapters(settings, batch, device):
     assert "lora" in ops_in(rows)
 
 
+@pytest.mark.parametrize("family", ["phi-4-mini", "gemma-4-e4b"])
+def test_so_may_joined_projections_and_those_between_norms(family, quantized, device):
+    model = adapted.adapt(quantized(tiny(device, family), quant_type="nf4")).eval()
+    beside_stock(model, prompt(device))
+
+
 def test_dropout_draws_what_stock_does():
     model = adapted.adapt(tiny("cpu"), target_modules=["q_proj"], lora_dropout=0.5)
     beside_stock(model, prompt("cpu", length=1, batch=1), do_sample=True)
