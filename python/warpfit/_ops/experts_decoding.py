@@ -11,7 +11,7 @@ from warpfit._compat import cards
 from warpfit._core.runtime import builtin
 from warpfit._ops.experts import experts
 from warpfit._ops.gate import Gate
-from warpfit._ops.matvec import MOST_ROWS
+from warpfit._ops.matvec import MOST_ROWS, matvec
 from warpfit._ops.rms_norm import rms_norm
 from warpfit._ops.spec import spec_of
 
@@ -64,12 +64,9 @@ def decode_mixture(
         scores, choices = functional.linear(x, weight, bias).softmax(-1, torch.float32).topk(count)
         scores = scores / scores.sum(-1, keepdim=True) if renormalises else scores
         return experts(x, choices, scores.to(dtype), residual, *experts_own)
-    x, logits = x.contiguous(), x.new_empty(len(x), len(weight))
+    x = x.contiguous()
     normed = None if norm is None else torch.empty_like(x)
-    builtin("matvec")(
-        *(x, weight, None, None, 0, 0, logits, None, int(norm is not None)),
-        *(*(norm or (None, 0.0, 0.0))[:3], bias, None, None, normed),
-    )
+    logits = matvec(x, [weight], [bias], None, (), norm, None, normed)
     routing = count, None, None, logits, int(renormalises)
     return _launch(x if normed is None else normed, routing, residual, *experts_own)
 

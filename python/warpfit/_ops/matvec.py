@@ -30,9 +30,16 @@ def serves(x: Tensor, weights: Sequence[Any], adapters: Sequence[Any]) -> bool:
 
 
 def matvec(
-    x: Tensor, weights: Any, biases: Any, residual: Any, adapters: Any, norm: Any, gate: Any
+    x: Tensor,
+    weights: Any,
+    biases: Any,
+    residual: Any,
+    adapters: Any,
+    norm: Any,
+    gate: Any,
+    normed: Tensor | None = None,
 ) -> Any:
-    """Computes what `linear` does for a call that decodes."""
+    """Computes what `linear` does when it decodes. With dense weights, `normed` gets the norm's."""
     widths, is_gated = [weight.shape[0] for weight in weights], gate is not None
     y = x.new_empty(*x.shape[:-1], sum(widths) // (1 + is_gated))
     prologue = int(norm is not None), *(norm or (None, 0.0, 0.0))[:3]
@@ -44,7 +51,7 @@ def matvec(
         parts = (part for each in stored for part in each)
         builtin("_matvec_4bit")(x, weights[0].table, *parts, *others, *term)
     else:
-        builtin("matvec")(x, *_padded(weights), *others, None, *term)
+        builtin("matvec")(x, *_padded(weights), *others, normed, *term)
     return y if is_gated or len(widths) == 1 else y.split_with_sizes(widths, -1)
 
 

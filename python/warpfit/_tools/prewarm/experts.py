@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator
 
 from warpfit._ops.grouped import rows_for
-from warpfit._tools.prewarm.listener import Line
+from warpfit._tools.prewarm.listener import Line, is_run_time
 
 _SORT = "_sort_by_expert"
 
@@ -24,7 +24,7 @@ def along_tokens(heard: Collection[Line], least: int, most: int) -> Iterator[Lin
         form = told["K"], told["BOUNDS"] - 1
         own = _sizes(told["count"], *form)
         for line in filter(are_experts, heard):
-            sizes = {name: int(value) for name, value in line.values if _is_size(name)}
+            sizes = {name: int(value) for name, value in line.values if is_run_time(name)}
             if not set(sizes.values()) <= set(own):  # It belongs to another call's sort.
                 continue
             for doublings in range(((most - 1) // least).bit_length() or 1):
@@ -36,7 +36,3 @@ def along_tokens(heard: Collection[Line], least: int, most: int) -> Iterator[Lin
 
 def _sizes(tokens: int, each: int, experts: int) -> tuple[int, int, int]:
     return tokens, tokens * each, rows_for(tokens * each, experts)
-
-
-def _is_size(name: str) -> bool:
-    return name[0].islower() and name.isidentifier()

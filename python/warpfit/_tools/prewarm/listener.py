@@ -76,3 +76,8 @@ def listening(topics: set[str] | None = None) -> Iterator[set[Line]]:
     stand_in = _Runtime(runtime.shared(), set() if topics is None else topics)
     with runtime.replaced_by(cast(_native.Runtime, stand_in)), _skipping_cpu_products():
         yield stand_in.heard
+
+
+def is_run_time(name: str) -> bool:
+    """Tells whether a line's value of this name is a run-time dimension."""
+    return name[0].islower() and name.isidentifier()

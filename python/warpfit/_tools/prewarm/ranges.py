@@ -9,7 +9,7 @@ from typing import NamedTuple
 from warpfit._ops.decoding import ROOM
 from warpfit._ops.matvec import MOST_ROWS
 from warpfit._tools.prewarm.experts import along_tokens, are_experts
-from warpfit._tools.prewarm.listener import Line
+from warpfit._tools.prewarm.listener import Line, is_run_time
 
 # The last piece can have any size, however long the sequence is.
 _RUN_IN_PIECES = frozenset(("cross_entropy", "_band_softmax", "_band_softmax_backward"))
@@ -69,7 +69,7 @@ def rows_of_gemm(line: Line) -> str | None:
 def _run_time_dimensions(line: Line) -> list[str]:
     if (rows := rows_of_gemm(line)) is not None:  # Each width is a variant, so it takes no range.
         return [rows]
-    return [name for name, _ in line.values if name[0].islower() and name.isidentifier()]
+    return [name for name, _ in line.values if is_run_time(name)]
 
 
 def _by_kind(lines: Iterable[Line]) -> dict[Line, dict[str, list[int]]]:
