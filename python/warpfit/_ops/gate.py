@@ -55,7 +55,9 @@ def fitted(function: Callable[[Tensor], Tensor], width: int) -> Gate | None:
             y = of((both := sample.clone().requires_grad_()).clone())
             return torch.cat((y.detach(), *torch.autograd.grad(y.sum(), both)), -1)
 
-    expected = results(function)
+    state, expected = torch.get_rng_state(), results(function)
+    if not state.equal(torch.get_rng_state()):  # Dropout may happen to spare the whole sample.
+        return None
     # The tolerance leaves room for a function that works in float32.
     slack = 1e-6 * sample.abs().amax(-1, keepdim=True)
     for gate in _candidates(function, sample[:1]):

@@ -186,10 +186,8 @@ class ExpertList:
                 values[id(made)] = func(*args, **kwargs)
             return values[id(result)]
 
-        with self._tracer.blaming(_NOT_PLAIN), self._tracer.outside(), torch.random.fork_rng([]):
-            state, gate = torch.get_rng_state(), fitted(activation, width)
-            # Dropout may happen to spare the whole sample.
-            return gate if state.equal(torch.get_rng_state()) else None
+        with self._tracer.blaming(_NOT_PLAIN), self._tracer.outside():
+            return fitted(activation, width)
 
     def _stand_in(self) -> Tensor:
         made = self._tracer.sealed(_NOT_PLAIN)

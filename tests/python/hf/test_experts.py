@@ -154,9 +154,10 @@ class TestLeftToStock:
     def test_another_activation(self):
         assert "no gated SiLU or GELU" in self.reason(mixture(hidden_act="relu"))
 
-    def test_the_probe_of_an_activation_draws_nothing(self):
+    @pytest.mark.parametrize("rate", [0.5, 1e-9])
+    def test_the_probe_of_an_activation_draws_nothing(self, rate):
         block, x = block_and_input()
-        block.experts.act_fn = nn.Sequential(nn.SiLU(), nn.Dropout())
+        block.experts.act_fn = nn.Sequential(nn.SiLU(), nn.Dropout(rate))
         assert "no gated SiLU" in compare(forward_and_backward(block, x)).left["Qwen3MoeExperts"]
 
     def test_no_class_that_peft_makes_for_a_call_is_kept(self):
