@@ -26,6 +26,7 @@ _RUNS = {
     "adapter-routes": ("adapters:run_routes", 300),
     "tensor-cores": ("tensor_cores:run", 300),
     "decoding": ("decoding:run", 600),
+    "generation": ("generation:run", 240),
     "experts": ("experts:run", 300),
     "expert-decoding": ("expert_decoding:run", 420),
     "deployment": ("deployment:run", 180),
@@ -37,7 +38,7 @@ _RUNS = {
     "fusion-programs": ("fusion:run_programs", 240),
 }
 _GPU_ONLY = ("liger", "fla", "unsloth", "unsloth-offloaded")
-_PEERS = ("stock", "eager-experts", *_GPU_ONLY, "compile", "reduce-overhead")
+_PEERS = ("stock", "eager-experts", *_GPU_ONLY, "compile", "reduce-overhead", "continuous")
 _STACKS = (*_PEERS, "warpfit", "libraries", "optimized")
 
 

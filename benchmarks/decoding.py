@@ -66,11 +66,6 @@ class Generation:
         assert length == self.prompt_tokens + tokens
         return time.perf_counter() - start
 
-    def weight_bytes(self) -> int:
-        """What a token reads: all but the embedding tables, of which it needs a row each."""
-        parts = (m for m in self.model.modules() if not isinstance(m, torch.nn.Embedding))
-        return sum(p.nbytes for module in parts for p in module.parameters(recurse=False))
-
     def token_seconds(self, batch: int) -> float:
         tokens = self.new_tokens
         # The others take seconds a call.
@@ -87,9 +82,15 @@ class Generation:
             "stack": self._stack,
             "cache": cache,
             "ms": round(token * 1e3, 3),
-            "gb_per_s": round(self.weight_bytes() / token / 1e9),
+            "gb_per_s": round(weight_bytes(self.model) / token / 1e9),
             "first_call_s": round(first_call - (first_tokens - 1) * token, 2),
         }
+
+
+def weight_bytes(model: Any) -> int:
+    """Returns what a token reads: all but the embedding tables, of which it needs a row each."""
+    parts = (m for m in model.modules() if not isinstance(m, torch.nn.Embedding))
+    return sum(p.nbytes for module in parts for p in module.parameters(recurse=False))
 
 
 def gigabytes_per_second(harness: Harness) -> int:
@@ -119,16 +120,16 @@ def _measure(harness: Harness, stack: str, name: str, cache: str) -> Iterator[Ro
         yield row | stacks.counts(stack)
     for batch in BATCHES if harness.kernels else ():
         yield {"part": "decode profile", "model": name, "batch": batch} | profile(
-            job, batch, harness.kernels
+            partial(job.generate, batch), harness.kernels
         )
 
 
-def profile(job: Generation, batch: int, count: int) -> Row:
+def profile(generate: Callable[[int], object], count: int) -> Row:
     """Microseconds a token. Kernels overlap, so each is charged for how much later it ends."""
     tokens = 9
-    job.generate(batch, tokens)
-    prefill = len(kernels_of(lambda: job.generate(batch, 1)))
-    kernels = kernels_of(lambda: job.generate(batch, tokens))[prefill:]
+    generate(tokens)
+    prefill = len(kernels_of(lambda: generate(1)))
+    kernels = kernels_of(lambda: generate(tokens))[prefill:]
     totals: collections.Counter[str] = collections.Counter()
     reached = 0
     for (start, end), name in kernels:

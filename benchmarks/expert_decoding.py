@@ -45,7 +45,7 @@ def _needs(job: Generation, batch: int) -> Row:
     return {
         "experts_read": round(read, 2),
         "distinct_tokens": [len(ids[:, -steps:].unique()), batch * steps],
-        "mb": round((job.weight_bytes() - unread) / 1e6, 3),
+        "mb": round((decoding.weight_bytes(job.model) - unread) / 1e6, 3),
     }
 
 
@@ -58,7 +58,7 @@ def _measure_ours(harness: Harness, name: str, turn: Turn) -> Iterator[Row]:
         rows.append(_timed(job, variant, batch) | first_call | stacks.counts(variant.stack))
     limit = {"limit_gb_per_s": decoding.gigabytes_per_second(harness)}
     for row in rows if harness.kernels else ():
-        row |= decoding.profile(job, row["batch"], harness.kernels)
+        row |= decoding.profile(partial(job.generate, row["batch"]), harness.kernels)
     for row in rows:  # Last, since hooks would change how the layers run.
         yield row | limit | _needs(job, row["batch"])
 

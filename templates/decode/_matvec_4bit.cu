@@ -18,32 +18,7 @@
 #pragma warpfit in      absmax_table3[256]: f32 optional
 #pragma warpfit in      absmax_scales3[ceil_div(ROWS3 * COLS, 256 * 64)]: f32 optional
 #pragma warpfit in      absmax_offset3[1]: f32 optional
-#pragma warpfit option  GATED = 0
-#pragma warpfit option  FUNCTION = 0
-#pragma warpfit out     y[batch..., (ROWS + ROWS2 + ROWS3) / (GATED ? 2 : 1)]: Elem
-#pragma warpfit in      residual[batch..., (ROWS + ROWS2 + ROWS3) / (GATED ? 2 : 1)]: Elem optional
-#pragma warpfit option  NORM = 0
-#pragma warpfit in      norm_weight[COLS]: Elem optional
-#pragma warpfit scalar  eps: f32 = 1e-6
-#pragma warpfit scalar  offset: f32 = 0
-#pragma warpfit in      bias[ROWS]: Elem optional
-#pragma warpfit in      bias2[ROWS2]: Elem optional
-#pragma warpfit in      bias3[ROWS3]: Elem optional
-#pragma warpfit in      b[ROWS, RANK]: Factor optional
-#pragma warpfit in      b2[ROWS2, RANK2]: Factor optional
-#pragma warpfit in      b3[ROWS3, RANK3]: Factor optional
-#pragma warpfit in      s[batch..., RANK + RANK2 + RANK3]: f32 optional
-#pragma warpfit type    Elem = f32, f16, bf16
-#pragma warpfit type    Factor = f32, f16, bf16
-#pragma warpfit let     RANKS = RANK + RANK2 + RANK3
-#pragma warpfit let     RANK_VEC = SM ? alignment(4, s, b, b2, b3) : 1
-#pragma warpfit require HAS_S == (RANKS > 0) "an adapter needs both s and its b"
-#pragma warpfit let     HEIGHT = ROWS + ROWS2 + ROWS3
-#pragma warpfit require COLS > 0 && ROWS > 0 && COLS <= 16777216 && HEIGHT <= 1073741824
-#pragma warpfit require FUNCTION >= 0 && FUNCTION <= 2
-#pragma warpfit require !GATED || HEIGHT % 2 == 0 "a gate needs two equal halves"
-#pragma warpfit require NORM || !HAS_NORM_WEIGHT "norm_weight needs NORM"
-#pragma warpfit require batch <= 8 "larger batches are a GEMM's work"
+#include "decode/operands.cuh"
 #pragma warpfit type    Absmax = f32, u8
 #pragma warpfit let     HAS_NORMED = 0
 #pragma warpfit let     NESTED = sizeof(Absmax) == 1
@@ -55,7 +30,6 @@
 #pragma warpfit require HAS_ABSMAX_TABLE3 + HAS_ABSMAX_SCALES3 + HAS_ABSMAX_OFFSET3 == \
                         3 * NESTED * HAS_CODES3
 
-#pragma warpfit let     PAIRS = ceil_div(HEIGHT, 2)
 #pragma warpfit let     BYTES = alignment(16, codes, codes2, codes3)
 #pragma warpfit let     VEC = min(alignment(16 / sizeof(Elem), x, norm_weight), 2 * BYTES)
 #pragma warpfit let     MMA = SM >= 80 && VEC == 8 && BYTES == 16 && COLS % 128 == 0
@@ -65,7 +39,6 @@
 #pragma warpfit tune    AHEAD = MMA && SM >= 90 ? SHARE : 0, 0
 #pragma warpfit cpu     WARPS = 32
 #pragma warpfit require WARPS * DEPTH <= 64 || !MMA
-#pragma warpfit let     LANES = SM ? 32 : 1
 #pragma warpfit launch  grid(batch ? ceil_div(PAIRS, MMA ? 8 : WARPS) : 0) \
                         block(LANES, SM ? WARPS : 1) dependent
 

@@ -8,6 +8,9 @@
 // (NORM_V), and k and v into the cache. Without k and v the cache must already hold the token.
 // With HALF_TABLES, cos and sin have one column for each pair that turns. A head's sink is one more
 // score in its softmax, with no value.
+//
+// `moved` lets a recorded call follow a cache that has since moved or grown. It holds how many
+// elements the keys and the values lie past these tensors, and how many more slots they have.
 #pragma warpfit in      q[batch, HEADS, DIM]: Elem strided
 #pragma warpfit in      k[batch, GROUPS, DIM]: Elem strided optional
 #pragma warpfit in      v[batch, GROUPS, DIM]: Elem strided optional
@@ -28,6 +31,7 @@
 #pragma warpfit scalar  offset: f32 = 0
 #pragma warpfit in      sinks[HEADS]: Sink optional
 #pragma warpfit option  HALF_TABLES = 0
+#pragma warpfit in      moved[3]: i64 optional values(0, 1)
 #pragma warpfit type    Elem = f32, f16, bf16
 #pragma warpfit type    Table = f32, f16, bf16
 #pragma warpfit type    Sink = f32, f16, bf16
@@ -39,14 +43,16 @@
 #pragma warpfit require aligned(16 / sizeof(Elem), keys, values)
 #pragma warpfit require capacity > 0 && capacity <= 1073741824 && batch <= 65535
 
-// A team of LANES threads holds one key. A block serves TOGETHER heads of a group from one reading,
-// for one of SPLITS stretches of the cache.
+// A block serves TOGETHER heads of a group from one reading, for one of SPLITS stretches of the
+// cache. Its teams of LANES threads take turns: with MMA a warp takes 16 keys, and else a team one.
+#pragma warpfit tune    MMA = SM >= 80 && sizeof(Elem) == 2 && DIM % 64 == 0 && DIM <= 256, 0
 #pragma warpfit tune    VEC = DIM > 256 ? 16 : 8
 #pragma warpfit cpu     VEC = DIM
-#pragma warpfit let     LANES = ceil_pow2(DIM / VEC)
+#pragma warpfit let     LANES = MMA ? 32 : ceil_pow2(DIM / VEC)
 #pragma warpfit let     SIZE = HEADS / GROUPS
-#pragma warpfit tune    TOGETHER = SIZE % 4 == 0 && VEC == 8 ? 4 : SIZE % 3 == 0 && VEC == 8 ? 3 : \
-                                   2 - SIZE % 2, 1
+#pragma warpfit let     FEW = SIZE % 4 == 0 && VEC == 8 ? 4 : SIZE % 3 == 0 && VEC == 8 ? 3 : 2 - SIZE % 2
+#pragma warpfit tune    TOGETHER = MMA && SIZE <= 8 ? SIZE : MMA && SIZE % 8 == 0 ? 8 : FEW, 1
+#pragma warpfit require !MMA || TOGETHER >= FEW
 #pragma warpfit let     UNITS = HEADS / TOGETHER
 #pragma warpfit tune    SPLITS = \
     floor_pow2(min(min(256 / bucket(batch) / UNITS, bucket(capacity) / 16), 32)), \
@@ -63,20 +69,12 @@
 #pragma warpfit launch  attend grid(UNITS, SPLITS, batch) block(THREADS) dependent
 #pragma warpfit launch  join grid(HEADS, batch) block(SM ? DIM : 1) dependent when(SPLITS > 1)
 
-#include "lib/math.cuh"
-#include "lib/reduce.cuh"
-#include "lib/stream.cuh"
+#include "decode/scan.cuh"
 
-constexpr int kWarp = THREADS < 32 ? THREADS : 32, kTeams = THREADS / LANES;
+constexpr int kWarp = THREADS < 32 ? THREADS : 32;
 constexpr int kTurned = HALF_TABLES ? 2 * ROTATED : ROTATED;
 
-// Attention over some of the keys: `total` sums e^(score - peak), and `sums` the values so
-// weighted.
-struct Part {
-  float sums[DIM], peak, total;
-};
-
-// One column of the same, over the keys of several parts.
+// One column of a part, over the keys of several parts.
 struct Joined {
   float sum = 0, peak = kLowest, total = 0;
 
@@ -97,34 +95,6 @@ struct Joined {
   // A sink far above the peak overflows to infinity, and rightly leaves zero.
   __forceinline__ Elem mean(const Sink* sinks, int head) const {
     return Elem(sum / (HAS_SINKS ? total + expf(float(sinks[head]) - peak) : total));
-  }
-};
-
-// The tokens that this block reads, counted backwards: the new token's age is 0.
-struct Stretch {
-  int youngest, end, newest_slot, capacity;
-
-  __forceinline__ Stretch(const volatile i64* position, const volatile i64* start, int window,
-                          int slots)
-      : capacity(slots) {
-    const i64 newest = max(*position, i64{0});
-    const i64 first = HAS_STARTS ? min(max(*start, i64{0}), newest) : 0;
-    const int seen = min(newest - first, i64{max(min(window, capacity), 1) - 1}) + 1;
-    const int share = (seen + SPLITS - 1) / SPLITS;
-    youngest = blockIdx.y * share;
-    end = min(youngest + share, seen);
-    newest_slot = u32(newest) % u32(capacity);
-  }
-
-  __forceinline__ i64 offset(int age) const {
-    return i64{newest_slot - age + (age > newest_slot ? capacity : 0)} * DIM;
-  }
-
-  // Its youngest tokens, as far as their slots are neighbours.
-  __forceinline__ void prefetch_from(const Elem* cache) const {
-    constexpr int kBytes = DIM * sizeof(Elem), kMost = 16384 / kBytes;
-    const int count = min(min(end, newest_slot + 1) - youngest, kMost);
-    if (count > 0) prefetch_span(cache + offset(youngest + count - 1), count * kBytes);
   }
 };
 
@@ -169,68 +139,13 @@ struct Entrance {
   }
 };
 
-// Each team goes through its share of the stretch, DEPTH keys at a time, and leaves a part per
-// head.
-__forceinline__ void scan(const Stretch& stretch, const Elem* keys, const Elem* values,
-                          const Elem (&queries)[TOGETHER][DIM], float scale,
-                          Part (&parts)[TOGETHER][kTeams]) {
-  const int team = threadIdx.x / LANES, own = threadIdx.x % LANES * VEC;
-  // Where DIM is no power of two, the spare lanes read the first columns and count for nothing.
-  const bool is_spare = LANES * VEC > DIM && own >= DIM;
-  const int col = is_spare ? 0 : own;
-  Floats<VEC> qs[TOGETHER], sums[TOGETHER];
-  Floats<TOGETHER> peaks = kLowest, totals = 0;
-  WF_UNROLL
-  for (int head = 0; head < TOGETHER; ++head) {
-    qs[head] = load<VEC>(queries[head] + col) * (is_spare ? 0 : scale);
-    sums[head] = 0;
-  }
-
-  for (int round = stretch.youngest; round < stretch.end; round += DEPTH * kTeams) {
-    Pack<Elem, VEC> ks[DEPTH], vs[DEPTH];
-    WF_UNROLL
-    for (int i = 0; i < DEPTH; ++i) {
-      const i64 at = stretch.offset(min(round + i * kTeams + team, stretch.end - 1)) + col;
-      ks[i] = load_pack<VEC>(keys + at);
-      vs[i] = load_pack<VEC>(values + at);
-    }
-    WF_UNROLL
-    for (int head = 0; head < TOGETHER; ++head) {
-      Floats<DEPTH> scores;
-      WF_UNROLL
-      for (int i = 0; i < DEPTH; ++i) scores[i] = sum(qs[head] * widen(ks[i]));
-      scores = sum_in_warp<LANES>(scores);
-      WF_UNROLL
-      for (int i = 0; i < DEPTH; ++i) {
-        if (round + i * kTeams + team >= stretch.end) scores[i] = minus_infinity();
-      }
-      const float peak = fmaxf(peaks[head], largest(scores));
-      const float kept = exp_for<Elem>(peaks[head] - peak);
-      const Floats<DEPTH> shares = exp_for<Elem>(scores - peak);
-      peaks[head] = peak;
-      totals[head] = totals[head] * kept + sum(shares);
-      sums[head] *= kept;
-      WF_UNROLL
-      for (int i = 0; i < DEPTH; ++i) sums[head] += widen(vs[i]) * shares[i];
-    }
-  }
-
-  if (is_spare) return;
-  WF_UNROLL
-  for (int head = 0; head < TOGETHER; ++head) {
-    Part& part = parts[head][team];
-    WF_UNROLL
-    for (int i = 0; i < VEC; ++i) part.sums[col + i] = sums[head][i];
-    if (col == 0) part.peak = peaks[head], part.total = totals[head];
-  }
-}
-
 __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strided<const Elem, 3> v,
                        Elem* keys, Elem* values, const i64* position, Elem* y, float scale,
                        int window, const i64* starts, Strided<const Table, 2> cos,
                        Strided<const Table, 2> sin, const Elem* q_weight, const Elem* k_weight,
-                       float eps, float offset, const Sink* sinks, float* partial, int capacity) {
+                       float eps, float offset, const Sink* sinks, const i64* moved, float* partial, int capacity) {
   admit_next_kernel();
+  if (HAS_MOVED) keys += moved[0], values += moved[1], capacity += moved[2];
   const int sample = blockIdx.z, first_head = blockIdx.x * TOGETHER, group = first_head / SIZE;
   keys += (i64{sample} * GROUPS + group) * capacity * DIM;
   values += (i64{sample} * GROUPS + group) * capacity * DIM;
@@ -244,7 +159,7 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
   const Stretch stretch(position, starts + sample, window, capacity);
 
   // Each block that reads the new token writes it first, so none has to wait for another.
-  __shared__ __align__(16) Elem queries[TOGETHER][DIM];
+  __shared__ __align__(16) Queries queries;
   const Entrance entrance{cos.row(sample), sin.row(sample), eps, offset};
   const int jobs = TOGETHER + (HAS_K && blockIdx.y == 0 ? 2 : 0);
   for (int job = threadIdx.x / kWarp; job < jobs; job += THREADS / kWarp) {
@@ -260,7 +175,7 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
   }
   __syncthreads();
 
-  __shared__ Part parts[TOGETHER][kTeams];
+  __shared__ Parts parts;
   scan(stretch, keys, values, queries, scale, parts);
   __syncthreads();
   for (int i = threadIdx.x; i < TOGETHER * DIM; i += THREADS) {

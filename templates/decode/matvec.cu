@@ -11,35 +11,9 @@
 #pragma warpfit in      weight[ROWS, COLS]: Elem
 #pragma warpfit in      weight2[ROWS2, COLS]: Elem optional
 #pragma warpfit in      weight3[ROWS3, COLS]: Elem optional
-#pragma warpfit option  GATED = 0
-#pragma warpfit option  FUNCTION = 0
-#pragma warpfit out     y[batch..., (ROWS + ROWS2 + ROWS3) / (GATED ? 2 : 1)]: Elem
-#pragma warpfit in      residual[batch..., (ROWS + ROWS2 + ROWS3) / (GATED ? 2 : 1)]: Elem optional
-#pragma warpfit option  NORM = 0
-#pragma warpfit in      norm_weight[COLS]: Elem optional
-#pragma warpfit scalar  eps: f32 = 1e-6
-#pragma warpfit scalar  offset: f32 = 0
-#pragma warpfit in      bias[ROWS]: Elem optional
-#pragma warpfit in      bias2[ROWS2]: Elem optional
-#pragma warpfit in      bias3[ROWS3]: Elem optional
+#include "decode/operands.cuh"
 #pragma warpfit out     normed[batch..., COLS]: Elem optional
-#pragma warpfit in      b[ROWS, RANK]: Factor optional
-#pragma warpfit in      b2[ROWS2, RANK2]: Factor optional
-#pragma warpfit in      b3[ROWS3, RANK3]: Factor optional
-#pragma warpfit in      s[batch..., RANK + RANK2 + RANK3]: f32 optional
-#pragma warpfit type    Elem = f32, f16, bf16
-#pragma warpfit type    Factor = f32, f16, bf16
-#pragma warpfit let     RANKS = RANK + RANK2 + RANK3
-#pragma warpfit let     RANK_VEC = SM ? alignment(4, s, b, b2, b3) : 1
-#pragma warpfit require HAS_S == (RANKS > 0) "an adapter needs both s and its b"
-#pragma warpfit let     HEIGHT = ROWS + ROWS2 + ROWS3
-#pragma warpfit require COLS > 0 && ROWS > 0 && COLS <= 16777216 && HEIGHT <= 1073741824
-#pragma warpfit require FUNCTION >= 0 && FUNCTION <= 2
-#pragma warpfit require !GATED || HEIGHT % 2 == 0 "a gate needs two equal halves"
-#pragma warpfit require NORM || !HAS_NORM_WEIGHT "norm_weight needs NORM"
-#pragma warpfit require batch <= 8 "larger batches are a GEMM's work"
 
-#pragma warpfit let     PAIRS = ceil_div(HEIGHT, 2)
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Elem), x, weight, weight2, weight3, norm_weight)
 #pragma warpfit cpu     VEC = alignment(16, COLS)
 #pragma warpfit let     MMA = SM >= 80 && VEC == 8 && COLS % 32 == 0
@@ -51,7 +25,6 @@
 #pragma warpfit tune    AHEAD = MMA && SM >= 90 ? SHARE : 0, 0, MMA && SM >= 90 ? 1024 : 0
 #pragma warpfit cpu     WARPS = 32
 #pragma warpfit require WARPS * DEPTH <= 64 || !MMA
-#pragma warpfit let     LANES = SM ? 32 : 1
 #pragma warpfit launch  grid(batch ? ceil_div(PAIRS, MMA ? 8 : WARPS) : 0) \
                         block(LANES, SM ? WARPS : 1) dependent
 

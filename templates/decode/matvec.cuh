@@ -9,7 +9,7 @@
 //   load(col)            VEC values, for plain cores
 #pragma once
 
-#include "lib/activation.cuh"
+#include "decode/epilogue.cuh"
 #include "lib/mma.cuh"
 #include "lib/reduce.cuh"
 #include "lib/stream.cuh"
@@ -21,12 +21,6 @@ struct Pair {
   __forceinline__ explicit Pair(int index)
       : rows{min(index, PAIRS - 1), min(index + PAIRS, HEIGHT - 1)} {}
 };
-
-// An index into an array would put the array in local memory.
-template <typename T>
-__forceinline__ T one_of(int place, T first, T second, T third) {
-  return ROWS3 && place == 2 ? third : ROWS2 && place == 1 ? second : first;
-}
 
 struct Operands {
   Strided<const Elem, 2> x;
@@ -87,12 +81,9 @@ class Ending {
     }
   }
 
-  // Rounds wherever a model holds a tensor.
   __forceinline__ void write(Elem* y, const Floats<2>& products) const {
-    Floats<2> results = rounded<Elem>(products + biases_);
-    if (GATED) {
-      results = rounded<Elem>(rounded<Elem>(activate<FUNCTION, Elem>(results).value) * results[1]);
-    }
+    const Floats<2> totals = products + biases_;
+    Floats<2> results = gated(totals, Floats<2>(totals[1]));
     if (HAS_RESIDUAL) results += residuals_;
     if (count_ > 0) y[first_] = Elem(results[0]);
     if (count_ > 1) y[first_ + PAIRS] = Elem(results[1]);

@@ -42,6 +42,9 @@ class Pipeline {
     return full_[slot.stage];
   }
 
+  // That barrier again, for loads which start later.
+  __forceinline__ Mbarrier& barrier(Slot<STAGES> slot) { return full_[slot.stage]; }
+
   // For each copier, before and after its copies. It may skip all but one stage of a lap. Stages
   // fill in order but need not be released so, and the first wait keeps it from being a lap early.
   __forceinline__ void acquire_for_copies(Slot<STAGES> slot) {

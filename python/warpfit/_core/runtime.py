@@ -126,13 +126,13 @@ def untuned() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tuned_at_once(seconds: float = 4.0) -> Iterator[None]:
+def tuned_at_once(seconds: float = 4.0, *, is_earned: bool = False) -> Iterator[None]:
     """Tunes whatever the budget, for calls that a graph is about to capture for good.
 
     No search starts after `seconds`. Nor does one in a process that has found all its kernels in
-    the cache: an earlier process has had this chance, and this one should start quickly.
+    the cache, unless it `is_earned` by a long run: such a process should start quickly.
     """
-    _native.hasten_tuning(seconds if shared().stats()["compiles"] else 0)
+    _native.hasten_tuning(seconds if is_earned or shared().stats()["compiles"] else 0)
     try:
         yield
     finally:

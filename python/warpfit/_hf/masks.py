@@ -38,6 +38,7 @@ class Layout(NamedTuple):
     is_dense: bool = False  # A lazy mask would break a compiled layer's graph.
     maker: Maker | None = None  # A dry run and a decoding step make the masks themselves.
     on_search: Callable[[], None] | None = None  # Is told when stock looks for packed samples.
+    decodes: bool = False
 
 
 # Every causal mask follows this layout, and not the positions, while it is set.
@@ -152,6 +153,8 @@ def install() -> bool:
         own = patching.keywords_read_by(builders["eager"]) - names.MASK_KEYWORDS
         unknown = (unknown | own) - {names.MASK_DTYPE}
         builders["eager"] = _banded(builders["eager"], unknown, is_eager=True)
+    for name in [name for name in builders if names.is_flash(name)]:
+        builders[name] = _for_flash(builders[name])
     patching.replace(importlib.import_module(names.MASKING), names.FIND_PACKED, _unless_known)
     return True
 
@@ -229,6 +232,19 @@ def _banded(stock: Function, unknown: set[str], is_eager: bool) -> Function:
         longest = length if found is None else found.longest
         dtype = kwargs.get(names.MASK_DTYPE, torch.float32) if is_eager else torch.bool
         return BandMask(batch, length, reach(window, longest), device, found, dtype)
+
+    return build
+
+
+def _for_flash(stock: Function) -> Function:
+    """Wraps a builder that passes on only the padding, whatever the pattern, for a decoding step."""
+
+    @patching.wraps(stock)
+    def build(*args: Any, **kwargs: Any) -> Any:
+        known = None if torch.compiler.is_compiling() else layout.get()
+        if known is None or not known.decodes or known.maker is None:
+            return stock(*args, **kwargs)
+        return known.maker(True, None)
 
     return build
 

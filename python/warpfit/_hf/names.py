@@ -5,6 +5,7 @@ names, such as `input_ids`, and the methods of the objects that they stand in fo
 as "module:attribute", for `pkgutil.resolve_name`, so nothing here imports a library.
 """
 
+import pkgutil
 import sys
 from typing import Any
 
@@ -12,7 +13,7 @@ from warpfit._core.supported import Support
 
 TRANSFORMERS = Support("transformers", since="5.17", newest_tested="5.27.1", older_series=("4.57",))
 # Code from any other package counts as the user's.
-LIBRARIES = frozenset(("torch", "transformers", "peft", "warpfit"))
+LIBRARIES = frozenset(("torch", "transformers", "peft", "bitsandbytes", "warpfit"))
 
 # Models.
 ATTENTION_IMPLEMENTATION = "_attn_implementation"  # of a config
@@ -67,6 +68,8 @@ MASK_KEYWORDS = {
 CACHE_CLASS, LAYER_INDEX = "transformers.cache_utils.Cache", "layer_idx"
 ATTENTION_CLASS = "transformers.modeling_utils.AttentionInterface"
 SDPA, SCALE = "transformers.integrations.sdpa_attention:sdpa_attention_forward", "scaling"
+FLASH = "transformers.integrations.flash_attention:flash_attention_forward"
+FLASH_WINDOW = "sliding_window"  # Its mask has only the padding.
 QUERIES_MODULE = "transformers.utils.import_utils"  # It says which packages are installed.
 KERNEL_CHOICE = "_ACTIVE_KERNEL_FUNCS"  # a context variable
 
@@ -110,7 +113,21 @@ SAMPLING_LOOP, PREPARE_CACHE = "_sample", "_prepare_cache_for_generation"
 OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 PREPARE_INPUTS = "prepare_inputs_for_generation"
 UPDATE_ARGUMENTS = "_update_model_kwargs_for_generation"
-MAY_COMPILE = "_valid_auto_compile_criteria"
+MAY_COMPILE, PREFILL = "_valid_auto_compile_criteria", "_prefill"
+# The logits processors that one kernel can stand for, in its order, and their settings.
+PROCESSORS_MODULE = "transformers.generation.logits_process"
+PROCESSORS = {
+    "RepetitionPenaltyLogitsProcessor": ("penalty", "prompt_ignore_length"),
+    "MinLengthLogitsProcessor": ("eos_token_id", "min_length"),
+    "MinNewTokensLengthLogitsProcessor": (
+        *("eos_token_id", "prompt_length_to_skip", "min_new_tokens"),
+    ),
+    "TemperatureLogitsWarper": ("temperature",),
+    "TopKLogitsWarper": ("top_k",),
+    "TopPLogitsWarper": ("top_p",),
+    "MinPLogitsWarper": ("min_p",),
+}
+LEAST_LENGTH = ("min_length", "prompt_length_to_skip", "min_new_tokens")  # It is their sum.
 # The loop calls these for each token, and they neither run the model nor look into its cache.
 HARMLESS_METHODS = frozenset(("_has_unfinished_sequences",))
 # Multimodal models set this at each prompt. A step is given its positions, and only echoes it.
@@ -130,6 +147,7 @@ KEY_VALUE_LAYERS = {
     "StaticLayer": ("max_cache_len", None),
     "StaticSlidingWindowLayer": ("max_cache_len", "max_cache_len"),
 }
+GROWING_LAYER = "DynamicLayer"
 CACHES = "transformers.cache_utils"
 RECURRENT_LAYER, EMPTY_LAYER = "LinearAttentionLayer", "DummyLayer"
 
@@ -142,6 +160,12 @@ def model_base_class() -> Any:
 def is_whole_model(module: object) -> bool:
     """Tells whether the module is a model that a library loads from a checkpoint."""
     return hasattr(type(module), "from_pretrained")
+
+
+def is_flash(implementation: str) -> bool:
+    """Tells whether Transformers' wrapper of a flash attention goes by this name."""
+    table = pkgutil.resolve_name(ATTENTION_FUNCTIONS)()
+    return table.get(implementation) is pkgutil.resolve_name(FLASH)
 
 
 def is_experts(module: object) -> bool:

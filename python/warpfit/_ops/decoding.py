@@ -1,5 +1,7 @@
 """Implements attention for one token a sequence, with the steps around it."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from warpfit._core.errors import Declined
@@ -11,25 +13,37 @@ _NO_WINDOW = 2**31 - 1
 _NO_NORM = None, None, 0.0, 0.0
 
 
+class Ring(NamedTuple):
+    """Describes a layer's buffers in the step's cache."""
+
+    window: int | None
+    moved: Tensor  # As `attend` takes it.
+
+
 class Sight:
     """Is a step's attention mask: which of the cached tokens the new one sees."""
 
     def __init__(
-        self, position: Tensor, starts: Tensor, window: int | None, kept: dict[int, int | None]
+        self, position: Tensor, starts: Tensor, window: int | None, rings: dict[int, Ring]
     ) -> None:
-        """`kept` has the windows of the cache's own layers, by the address of their keys."""
+        """`rings` has the cache's layers, by the address of their keys."""
         self.position, self.starts = position, starts
-        self._window, self._kept = window, kept
+        self._window, self._rings = window, rings
 
-    def window(self, keys: Tensor) -> int:
-        """A token sees what both its mask shows and its layer of the cache has kept."""
-        if keys.data_ptr() not in self._kept:
+    def ring(self, keys: Tensor) -> Ring:
+        """Returns the layer that has these keys."""
+        if keys.data_ptr() not in self._rings:
             raise Declined("its attention reads something other than the cache")
-        kept = self._kept[keys.data_ptr()]
+        return self._rings[keys.data_ptr()]
+
+    def window(self, keys: Tensor, own: int | None) -> int:
+        """A token sees what its mask, or else its `own` window, shows and its layer has kept."""
+        kept, shown = self.ring(keys).window, self._window or own
         # Stock sizes each kind of mask by one layer, and may then fail on the others.
-        if len(set(self._kept.values())) > 1 and (kept is None) != (self._window is None):
+        is_mixed = len({each.window for each in self._rings.values()}) > 1
+        if is_mixed and (kept is None) != (shown is None):
             raise Declined("its masks do not match the layers of its cache")
-        return min(self._window or _NO_WINDOW, kept or _NO_WINDOW, _NO_WINDOW)
+        return min(shown or _NO_WINDOW, kept or _NO_WINDOW, _NO_WINDOW)
 
 
 def attend(
@@ -46,6 +60,7 @@ def attend(
     norm: tuple[Tensor | None, Tensor | None, float, float] | None = None,
     norm_v: bool = False,
     sinks: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """Returns [batch, 1, heads, width]. In q, k and v the heads may be axis 1 or axis 2.
 
@@ -62,9 +77,9 @@ def attend(
     y = q.new_empty(q.flatten(1, 2).shape)
     builtin("attend")(
         *(*heads, keys, values, sight.position, y, scale),
-        *(sight.window(keys), sight.starts),
+        *(sight.window(keys, window), sight.starts),
         *(None if table is None else table.flatten(0, -2) for table in tables),
         *(int(norm is not None), int(norm_v), *(norm or _NO_NORM)),
-        *(sinks, int(half_tables)),
+        *(sinks, int(half_tables), sight.ring(keys).moved),
     )
     return y[:, None]

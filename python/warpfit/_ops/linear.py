@@ -215,7 +215,7 @@ class _Linear(Op):
 def _decode(
     x: Tensor, weights: Any, biases: Any, residual: Any, adapters: Any, norm: Any, gate: Any
 ) -> Any:
-    if matvec.serves(x, weights, adapters):
+    if matvec.serves(x, weights, adapters, gate is not None):
         return matvec.matvec(x, weights, biases, residual, adapters, norm, gate)
     x = x if norm is None else spec_of(rms_norm)(x, *norm)
     if adapters or Weight4Bit in map(type, weights):

@@ -11,7 +11,7 @@ import pytest
 HERE = Path(__file__).parents[1]
 FILES = {
     "written": ("core/test_templates", "ops/test_step_templates", "ops/test_decode_templates"),
-    "decoding weights": ("ops/test_matvec_weights",),
+    "decoding weights": ("ops/test_matvec_weights", "ops/test_sampling"),
     "linear attention": ("ops/test_hybrid_templates",),
     "adapters": ("ops/test_adapter_templates",),
     "hopper": ("ops/test_gemm_templates", "ops/test_attention_templates"),

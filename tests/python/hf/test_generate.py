@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import weakref
 
 import pytest
@@ -25,12 +26,13 @@ from generation import (
 )
 from kernel_spy import spying
 from steps import TWO_KINDS_OF_LAYER, Rows, assert_near
+from torch.nn import functional
 
 import warpfit
 import warpfit.auto
 from warpfit._compile.passes import compile_ahead
 from warpfit._core.errors import Error
-from warpfit._hf.generate import decoder, model_state
+from warpfit._hf.generate import decoder, model_state, patience
 from warpfit._ir.running import compile_side_by_side
 
 
@@ -171,6 +173,56 @@ def test_a_sequence_outgrows_its_room_and_a_shorter_one_reuses_it(device, monkey
     step = model_state.of(model).step
     beside_stock(model, prompt(device, length=3))
     assert model_state.of(model).step is step
+
+
+def test_a_rank_that_has_finished_keeps_in_step_with_the_others(device, monkeypatch):
+    model, inputs = tiny(device), prompt(device, batch=1)
+    asked = itertools.cycle([True] * 9 + [False])
+    monkeypatch.setattr(type(model), "_has_unfinished_sequences", lambda *_, **__: next(asked))
+    ours, stock = beside_stock(model, inputs, synced_gpus=True, max_new_tokens=4)
+    assert_same_cache(cache_of(ours), cache_of(stock))
+
+
+def test_flash_attention_s_window_and_padding_hold_in_the_step(device, monkeypatch):
+    def flash(query, key, value, mask, *, softmax_scale, sliding_window, **_):
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        ages = torch.arange(-query.shape[2], 0)[:, None] - torch.arange(-key.shape[2], 0)
+        sees = ((ages >= 0) & (ages < (sliding_window or 99))).to(device)
+        if mask is not None:
+            sees = sees & (mask[:, None, None, -key.shape[2] :].bool() | (ages == 0).to(device))
+        options = {"scale": softmax_scale, "enable_gqa": True}
+        return functional.scaled_dot_product_attention(query, key, value, sees, **options).transpose(1, 2)
+
+    monkeypatch.setattr("transformers.integrations.flash_attention._flash_attention_forward", flash)
+    model = tiny(device, "mistral-7b", sliding_window=4)
+    vars(model.config)["_attn_implementation_internal"] = "flash_attention_2"
+    with torch.no_grad():
+        beside_stock(model, prompt(device))
+        rows, caches = Rows(), (transformers.DynamicCache() for _ in range(2))
+        ours = generate(model, prompt(device), past_key_values=next(caches))
+        assert rows.replaced(SUBJECT)
+        with warpfit.disabled():
+            assert_same(ours, generate(model, prompt(device), past_key_values=next(caches)))
+
+
+def test_a_first_call_begins_as_stock_and_is_traced_once_that_pays(device, monkeypatch):
+    monkeypatch.setenv("WARPFIT_MODE", "tune")
+    monkeypatch.setattr(patience, "BEFORE_TRACING", 1e6)
+    model, inputs = tiny(device, hidden_size=72, intermediate_size=56), prompt(device)
+    before = warpfit.stats()["launches"]
+    beside_stock(model, inputs, "not yet run long enough")
+    assert warpfit.stats()["launches"] == before
+
+    def later(ids, scores):
+        patience.BEFORE_TRACING = 1e6 if ids.shape[1] < 8 else 0
+        return scores
+
+    beside_stock(model, inputs, logits_processor=[later])
+    first = model_state.of(model).step
+    monkeypatch.setattr(patience, "BEFORE_TUNING", 0)
+    beside_stock(model, inputs)
+    assert first.is_provisional
+    assert not model_state.of(model).step.is_provisional
 
 
 def test_a_batch_too_large_for_the_kernels_runs_on_the_step_with_gemms(device):
@@ -393,17 +445,6 @@ def test_a_model_s_end_frees_its_step(device):
     del model
     gc.collect()
     assert cache() is None
-
-
-def test_training_gets_the_memory_of_the_step_back(device):
-    model, inputs = tiny(device), prompt(device)
-    beside_stock(model, inputs)
-    cache = weakref.ref(model_state.of(model).cache)
-    model(**inputs)
-    assert cache() is not None
-    model.train()(**inputs)
-    assert cache() is None
-    beside_stock(model.eval(), inputs)
 
 
 @pytest.mark.gpu

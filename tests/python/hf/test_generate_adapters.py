@@ -45,7 +45,7 @@ def test_a_layer_gains_one_launch_for_each_product(is_4bit, quantized, device):
     model_state.free_memory()
     with spying(note):
         generate(model, prompt(device), max_new_tokens=2)
-    product = ["_matvec_down", "_matvec_4bit" if is_4bit else "matvec"]
+    product = ["_prologue", "_matvec_4bit" if is_4bit else "matvec"]
     assert names[-11:] == [*product, "attend", *product * 3, "rms_norm", "matvec"]
 
 

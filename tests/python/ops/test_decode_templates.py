@@ -80,7 +80,7 @@ def attend(like, heads, groups, dim, capacity, position, **options):
     # Whatever the token must not see is NaN.
     keys, values = like.new_full((2, batch, groups, capacity, dim), torch.nan)
     seen = [
-        torch.arange(max(start, position + 1 - min(window, capacity)), position + 1) % capacity
+        torch.arange(max(min(start, position), position + 1 - min(window, capacity)), position + 1) % capacity
         for start in starts or [0]
     ]
     writes = options.get("writes", True)
@@ -152,6 +152,10 @@ CASES = {
         attend, heads=4, groups=1, dim=64, capacity=129, position=300, window=128, rotated=64,
         half_tables=True, sinks=[5.0, -200.0, 200.0, 3.0],
     ),
+    "seven heads a group": case(
+        attend, heads=7, groups=1, dim=128, capacity=150, position=170, starts=[0, 100, 2**62]
+    ),
+    "wide heads": case(attend, heads=16, groups=1, dim=256, capacity=40, position=33),
     "first token": case(attend, heads=2, groups=2, dim=128, capacity=32, position=0),
     "shared cache": case(
         attend, heads=2, groups=1, dim=512, capacity=24, position=19, writes=False
@@ -187,6 +191,18 @@ def test_the_default_configuration_is_accurate(name, gpu_runtime, device):
 def test_every_configuration_is_accurate(name, gpu_runtime, device):
     like = torch.empty(0, dtype=torch.bfloat16, device=device)
     assert run_every_configuration(lambda: SWEPT[name](like), gpu_runtime) > 1
+
+
+def test_a_recorded_call_follows_a_cache_that_has_moved_and_grown(device):
+    random = randoms(torch.empty(0, device=device))
+    (q, k, v), position = random(3, 2, 2, 8), torch.tensor([9], device=device)
+    old, new = random(2, 2, 2, 4, 8), random(2, 2, 2, 12, 8)
+    copy, (y, expected) = new.clone(), q.new_empty(2, *q.shape)
+    moved = [(a.data_ptr() - b.data_ptr()) // 4 for a, b in zip(new, old, strict=True)] + [8]
+    unused = 1.0, 99, None, None, None, 0, 0, None, None, 0.0, 0.0, None, 0
+    runtime.builtin("attend")(q, k, v, *copy, position, expected)
+    runtime.builtin("attend")(q, k, v, *old, position, y, *unused, position.new_tensor(moved))
+    torch.testing.assert_close((y, new), (expected, copy))
 
 
 def test_a_norm_of_large_float16_values_does_not_overflow(gpu_runtime, device):

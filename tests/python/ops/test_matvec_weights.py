@@ -4,10 +4,11 @@ import pytest
 import references
 import torch
 from hopper import emulating
-from kernel_spy import run_every_configuration, spying
+from kernel_spy import compiled_by_nvrtc, run_every_configuration, spying
 from test_decode_templates import assert_rounded, launch, randoms
 from torch.nn import functional
 
+from warpfit._compat import cards
 from warpfit._ops.linear import linear
 from warpfit._ops.quantized import GROUP, Weight4Bit
 
@@ -79,7 +80,7 @@ def case(*sizes, **options):
     return lambda like: product(like, *sizes, **options)
 
 
-DENSE, PACKED = ["_matvec_down", "matvec"], ["_matvec_down", "_matvec_4bit"]
+DENSE, PACKED = ["_prologue", "matvec"], ["_prologue", "_matvec_4bit"]
 CASES = {
     "q and v": (case(3, 1120, [9, 3, 5], [8, 0, 4], norm=True), DENSE),
     "up alone": (case(8, 64, [12, 12], [0, 3], gate=(), factors=torch.bfloat16), DENSE),
@@ -121,6 +122,52 @@ def test_a_large_batch_takes_the_products_of_training(block, device):
     like = torch.empty(0, device=device)
     product(like, 9, 64, [16, 16], [4, 0], block=block, norm=True, gate=())
     product(like, 9, 64, [16], [4], block=block, added=True)
+
+
+MANY_ROWS = {
+    "q, k and v": case(9, 328, [136, 8, 72], [20, 0, 3], norm=True),
+    "gate": case(40, 128, [72, 72], [0, 16], gate=(), norm=True, factors=torch.bfloat16),
+    "residual": case(130, 200, [16], added=True),
+}
+
+
+@pytest.fixture
+def as_hopper(hopper, monkeypatch):
+    if hopper.type == "cpu":
+        monkeypatch.setattr(cards, "of", lambda _: cards.CPU._replace(has_wgmma=True))
+    return hopper
+
+
+@pytest.mark.parametrize("name", MANY_ROWS)
+def test_hopper_has_a_kernel_for_many_rows(name, as_hopper, tmp_path):
+    like = torch.empty(0, dtype=torch.float16 if name == "gate" else torch.bfloat16)
+    names = compiled_by_nvrtc(
+        lambda: MANY_ROWS[name](like.to(as_hopper)), "sm_90", tmp_path, emulating()
+    )
+    assert names - {"_prologue"} == {"_skinny_gemm"}
+
+
+def test_each_of_its_configurations_is_accurate(as_hopper):
+    like = torch.empty(0, dtype=torch.bfloat16, device=as_hopper)
+    run = case(11, 704, [24], [4], added=True)
+    assert run_every_configuration(lambda: run(like), emulating()) > 1
+
+
+def test_it_gates_the_halves_of_one_weight(as_hopper):
+    random = randoms(torch.empty(0, dtype=torch.bfloat16, device=as_hopper))
+    x, weight, bias = random(12, 1, 64), random(80, 64, size=1 / 8), random(80)
+    gate, up = functional.linear(x.double(), weight.double(), bias.double()).chunk(2, -1)
+    ours = linear(x, [weight], [bias], decodes=True, gate=())
+    assert_rounded(ours, functional.silu(gate) * up, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [16, 64, 100, 256])
+def test_a_real_layer_s_shapes_at_a_large_batch(batch):
+    like = torch.empty(0, dtype=torch.bfloat16, device="cuda")
+    product(like, batch, 2560, [4096, 1024, 1024], [16] * 3, norm=True)
+    product(like, batch, 2560, [9728, 9728], norm=True, gate=())
+    product(like, batch, 9728, [2560], [16], added=True)
 
 
 @pytest.mark.gpu

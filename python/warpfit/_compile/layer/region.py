@@ -35,6 +35,8 @@ _BY_PARTS = "by parts"
 _building = threading.RLock()
 # Whether a reentrant checkpoint is recomputing a call whose program drew seeds.
 _is_redrawing = ContextVar("warpfit_redrawing", default=False)
+# Whether a call that has no program yet should be traced, or had better run as stock for now.
+may_trace = ContextVar("warpfit_may_trace", default=True)
 
 
 class Region:
@@ -136,6 +138,8 @@ class Region:
             self._runners = [runner, *self._runners[: _MOST_PROGRAMS - 1]]
             if (outcome := self._try([runner], args, kwargs)) is not None:
                 return outcome
+        if not may_trace.get():
+            return self._leave(args, "it has not yet run long enough to be worth compiling")
         return self._leave(args, "what it reads keeps changing")
 
     def _try(
@@ -165,6 +169,8 @@ class Region:
             self._stored[topic] = iter(store.load(topic))
         for program in self._stored[topic]:
             yield self._link(program, args)
+        if not may_trace.get():
+            return
 
         with _building:
             self._traces[owner] = self._traces.get(owner, 0) + 1

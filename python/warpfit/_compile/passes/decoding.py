@@ -55,6 +55,8 @@ def fuse_attention(node: Any) -> bool:
         v, options["norm_v"] = _untransposed(weightless[0]), True
     if node.meta.get("is_eager"):
         options["sinks"] = node.kwargs["sinks"]
+    if node.meta.get("window") is not None:
+        options["window"] = node.meta["window"]
     scale, (output, *weights) = node.meta["scale"], results(node)
     if weights:
         raise Declined("it returns the weights of its attention")

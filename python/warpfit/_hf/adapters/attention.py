@@ -42,7 +42,10 @@ class Functions:
                 return _of_pieces(tracer, name, attend, module, pieces, args, kwargs)
             kind = ATTENTION if _is_zero(kwargs.get(names.DROPOUT)) else ATTENTION_WITH_DROPOUT
             step = tracer.call(kind, attend, module, query, key, value, *args, **kwargs)
-            step.meta["has_options"] = any(map(step.kwargs.get, _options_of_sdpa()))
+            is_flash = names.is_flash(name)
+            options = _options_of(names.FLASH if is_flash else names.SDPA)
+            step.meta["has_options"] = any(map(step.kwargs.get, options - {names.FLASH_WINDOW}))
+            step.meta["window"] = step.kwargs.get(names.FLASH_WINDOW) if is_flash else None
             step.meta["scale"] = step.kwargs.get(names.SCALE)
             output = _output(tracer, step, 0, query, value)
             return output, None if name == "sdpa" else tracer.opaque_result(step, 1)
@@ -117,7 +120,7 @@ def _of_pieces(
     query, key, value = (each.whole for each in pieces)
 
     def join() -> Tensor:
-        options = *args, *map(kwargs.get, _options_of_sdpa())
+        options = *args, *map(kwargs.get, _options_of(names.SDPA))
         is_whole = kwargs.get("is_causal") is False and all(map(_is_zero, options))
         is_plain = is_whole and name == "sdpa" and len(args) <= 1
         operands = function, is_plain, lengths, module, query, key, value, *args
@@ -132,9 +135,9 @@ def _is_zero(rate: Any) -> bool:
     return type(rate) in (int, float, type(None)) and not rate
 
 
-def _options_of_sdpa() -> set[str]:
+def _options_of(function: str) -> set[str]:
     """It ignores the keywords that it does not name."""
-    return patching.keywords_read_by(pkgutil.resolve_name(names.SDPA)) - {names.SCALE, "is_causal"}
+    return patching.keywords_read_by(pkgutil.resolve_name(function)) - {names.SCALE, "is_causal"}
 
 
 def _result_dtype(query: Tensor) -> torch.dtype:

@@ -1,8 +1,7 @@
-"""Gives a step its own KV cache, which borrows the caller's tokens and gives the new ones back."""
+"""Reads and writes Transformers' caches, of the kinds from which a step can borrow."""
 
 import copy
-from types import SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +10,6 @@ from transformers import cache_utils
 
 from warpfit._core.errors import Declined
 from warpfit._hf import names
-from warpfit._ops.decoding import Sight
-from warpfit._ops.state_steps import Slots
 
 
 class KeyValues(NamedTuple):
@@ -34,6 +31,7 @@ class RecurrentStates(NamedTuple):
 Layers = dict[int, KeyValues | RecurrentStates]
 
 _probed: set[tuple[Any, ...]] = set()
+_bare: set[type] = set()  # The layers of which a new token changes the keys and values alone.
 
 
 def keyword(arguments: dict[str, Any]) -> str:
@@ -94,7 +92,7 @@ def _require_ordinary(held: KeyValues, length: int) -> None:
         raise Declined("the layers of its cache differ in length")
 
 
-def _write(cache: Any, index: int, new: KeyValues | RecurrentStates, places: Tensor) -> None:
+def write(cache: Any, index: int, new: KeyValues | RecurrentStates, places: Tensor) -> None:
     """Adds the tokens at these places by the cache's own methods, which keep its counts."""
     if isinstance(new, RecurrentStates):
         inputs = functional.pad(new.conv, (len(places) - new.conv.shape[-1], 0))
@@ -102,6 +100,19 @@ def _write(cache: Any, index: int, new: KeyValues | RecurrentStates, places: Ten
         cache.update_recurrent_state(new.recurrent, index)
     else:
         cache.update(new.keys, new.values, index, {names.QUERY_PLACES: places})
+
+
+def takes_views(cache: Any, index: int) -> bool:
+    """Tells whether the layer is no more than its keys and values, which may so be any tensors."""
+    return type(cache.layers[index]) in _bare
+
+
+def compact(cache: Any) -> None:
+    """Gives each layer that holds views memory of its own, without the room for further tokens."""
+    for index, layer in enumerate(cache.layers):
+        if takes_views(cache, index) and layer.keys is not None:
+            layer.keys = layer.keys.clone(memory_format=torch.contiguous_format)
+            layer.values = layer.values.clone(memory_format=torch.contiguous_format)
 
 
 def _probe(cache: Any, layer: Any, held: KeyValues | RecurrentStates, length: int) -> None:
@@ -121,7 +132,7 @@ def _probe(cache: Any, layer: Any, held: KeyValues | RecurrentStates, length: in
         keys, values = (x[:, :, -1:] for x in held[:2])
         new = KeyValues(torch.ones_like(keys), torch.zeros_like(values), None)
     try:
-        _write(twin, 0, new, torch.arange(length, length + 1, device=held[0].device))
+        write(twin, 0, new, torch.arange(length, length + 1, device=held[0].device))
         found, is_counted = _read(twin.layers[0], length + 1)[:2], True
         if isinstance(new, KeyValues):
             found = found[0][:, :, -1:], found[1][:, :, -1:]
@@ -131,6 +142,10 @@ def _probe(cache: Any, layer: Any, held: KeyValues | RecurrentStates, length: in
         is_known = False
     if not is_known:
         raise Declined(f"its cache's {type(layer).__name__} takes tokens in an unknown way")
+    if type(layer).__name__ == names.GROWING_LAYER:
+        before, after = (vars(x) | {"keys": 0, "values": 0} for x in (layer, twin.layers[0]))
+        has_tensors = any(isinstance(x, Tensor) for x in after.values())
+        (_bare.add if not has_tensors and before == after else _bare.discard)(type(layer))
     _probed.add(kind)
 
 
@@ -143,106 +158,3 @@ def layout(layers: Layers) -> list[Any]:
         return held.keys.shape[:2], held.keys.shape[3], held.values.shape[3], held.window
 
     return [(index, sizes(each), each[0].dtype, each[0].device) for index, each in layers.items()]
-
-
-class RingCache(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
-    """Keeps ring buffers at fixed addresses. Token i lies in slot i % their length."""
-
-    is_compileable = False
-
-    def __init__(self, like: Layers, capacity: int) -> None:
-        super().__init__(layers=[])
-        self.capacity = self.end = capacity
-        self._windows: dict[int, int | None] = {}
-        self.length = self._borrowed = 0
-        self.is_stepping = False
-        first = next(iter(like.values()))[0]
-        self.position = first.new_zeros(1, dtype=torch.int64)
-        self._starts = first.new_zeros(len(first), dtype=torch.int64)
-        self._buffers: dict[int, list[Tensor]] = {}
-        self._states: dict[int, list[Tensor]] = {}
-        for index, held in like.items():
-            if isinstance(held, RecurrentStates):
-                self._add_states(index, held)
-                continue
-            pair, window = held[:2], held.window
-            # One slot past the window, so that a step which is taken back has overwritten nothing.
-            slots = capacity if window is None else min(capacity, window + 1)
-            self._buffers[index] = [x.new_empty(*x.shape[:2], slots, x.shape[3]) for x in pair]
-            self._windows[self._buffers[index][0].data_ptr()] = window
-
-    def _add_states(self, index: int, like: RecurrentStates) -> None:
-        """Adds two of each, which take turns, so that a step can be taken back."""
-        self._states[index] = pairs = [x.new_empty(2, *x.shape) for x in like]
-        conv, recurrent = ([Slots(pair, self.position)] for pair in pairs)
-        layers: list[Any] = self.layers
-        layers += [SimpleNamespace()] * (index - len(layers))
-        layers.append(SimpleNamespace(conv_states=conv, recurrent_states=recurrent))
-
-    @property
-    def is_full(self) -> bool:
-        return self.length >= self.end
-
-    def borrow(self, layers: Layers, length: int, starts: Tensor | int) -> None:
-        """Copies in another cache's tokens. `starts` has each sequence's first real one."""
-        self.length = self._borrowed = length
-        rooms = (held.room for held in layers.values() if isinstance(held, KeyValues) and held.room)
-        self.end = min([self.capacity, *rooms])
-        self.position.fill_(length)
-        self._starts[:] = starts
-        for index, held in layers.items():
-            if isinstance(held, RecurrentStates):
-                for pair, state in zip(self._states[index], held, strict=True):
-                    pair[length % 2] = state
-                continue
-            for ring, tokens in zip(self._buffers[index], held[:2], strict=True):
-                ring[:, :, _slots(ring, length - tokens.shape[2], length)] = tokens
-
-    def give_back(self, cache: Any) -> None:
-        """Adds the new tokens to the cache. Its sliding layers drop those that a ring has lost."""
-        first, self._borrowed = self._borrowed, self.length
-        if first == self.length:
-            return
-        places = torch.arange(first, self.length, device=self.position.device)
-        for index, rings in self._buffers.items():
-            keys, values = (ring[:, :, _slots(ring, first, self.length)] for ring in rings)
-            _write(cache, index, KeyValues(keys, values, None), places)
-        for index, pairs in self._states.items():
-            _write(cache, index, RecurrentStates(*(x[self.length % 2] for x in pairs)), places)
-
-    def buffers(self, index: int) -> list[Tensor]:
-        """Returns a layer's ring of keys and its ring of values."""
-        return self._buffers[index]
-
-    def sight(self, is_band: bool, window: int | None) -> Sight:
-        """Returns what stands for a mask in the step."""
-        if not is_band:
-            raise Declined("its mask is not only causal or a window")
-        return Sight(self.position, self._starts, window, self._windows)
-
-    # What Transformers asks of a cache.
-
-    def __bool__(self) -> bool:
-        return True
-
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
-        """Returns a tensor within the step, since a graph would freeze a number."""
-        return self.position[0] if self.is_stepping else self.length
-
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return 0
-
-    def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
-        return 1, 0
-
-    def has_previous_state(self, *_: Any, **__: Any) -> bool:
-        return True
-
-    def update(self, *_: Any, **__: Any) -> NoReturn:
-        raise Declined("the model writes to its cache outside its layers")
-
-
-def _slots(ring: Tensor, first: int, end: int) -> Tensor | slice:
-    if end <= ring.shape[2]:
-        return slice(first, end)
-    return torch.arange(first, end, device=ring.device) % ring.shape[2]

@@ -1,12 +1,14 @@
-"""Keeps a model's decoding step and its cache from one call of generate() to the next."""
+"""Keeps a model's decoding step from one call of generate() to the next."""
 
 import threading
 import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from warpfit._hf.generate.patience import Clock
+
 if TYPE_CHECKING:
-    from warpfit._hf.generate.caches import RingCache
+    from warpfit._hf.generate.rings import RingCache
     from warpfit._hf.generate.step import Step
 
 
@@ -19,6 +21,9 @@ class ModelState:
     cache: "RingCache | None" = None
     step: "Step | None" = None
     failure: str | None = None
+    # How long its prompts have taken, and its later tokens.
+    prefilling: Clock = field(default_factory=Clock)
+    decoding: Clock = field(default_factory=Clock)
 
 
 _states: weakref.WeakKeyDictionary[Any, ModelState] = weakref.WeakKeyDictionary()
@@ -32,10 +37,11 @@ def of(model: Any) -> ModelState:
 
 
 def free_memory() -> None:
-    """Frees every idle model's step and cache, since stock's training step has that memory."""
+    """Drops each idle step that keeps recurrent states, since training may need that memory."""
     with _lock:
         every = list(_states.values())
     for state in every:
         if state.lock.acquire(blocking=False):
-            state.cache = state.step = None
+            if state.cache is not None and state.cache.states:
+                state.cache = state.step = None
             state.lock.release()

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from warpfit._compat import module_hooks
 from warpfit._compile.layer.program import STOCK
-from warpfit._compile.layer.region import Region
+from warpfit._compile.layer.region import Region, may_trace
 from warpfit._core.errors import Declined
-from warpfit._hf import names, patching
+from warpfit._hf import names
 from warpfit._hf.adapters import ADAPTERS
 from warpfit._hf.generate import user_code
-from warpfit._hf.hooks import is_only_passed_on
+from warpfit._hf.generate.patience import Postponed
 from warpfit._ops.linear import as_autocast, linear
 from warpfit._trace.guards import STOCKS
 
@@ -31,7 +31,8 @@ def _layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     forward = type(layer).forward
     result = _region(STOCKS.get(forward, forward)).run((layer, *args), kwargs)
     if result is STOCK:
-        raise Declined(f"{type(layer).__name__} has no decoding program")
+        kind = Declined if may_trace.get() else Postponed
+        raise kind(f"{type(layer).__name__} has no decoding program")
     return result
 
 
@@ -93,7 +94,7 @@ def forwards(model: nn.Module, tables: Tables) -> dict[nn.Module, Forward]:
     if module_hooks.are_on_all_modules():
         raise Declined("there are hooks on all modules")
     for name, module in model.named_modules():
-        is_wrapped = patching.has_own_forward(module) and (name or not is_only_passed_on(model))
+        is_wrapped = user_code.has_wrapper(module, is_root=not name)
         if is_wrapped or module_hooks.of_user(module, module_hooks.FORWARD_REGISTRIES):
             raise Declined(f"{name or 'the model'} has hooks")
     return dict(_forwards(model, tables))

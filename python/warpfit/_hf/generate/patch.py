@@ -84,8 +84,8 @@ def _obstacle(model: Any, kwargs: dict[str, Any]) -> str | None:
     quantizer = getattr(model, names.QUANTIZER, None)
     obstacles = {
         "the model has an encoder": model.config.is_encoder_decoder,
-        f"the model's attention is {attention}, not sdpa": (
-            attention != "sdpa" and not eager_attention.serves(model)
+        f"the model's attention is {attention}, not sdpa or flash": (
+            attention != "sdpa" and not names.is_flash(attention) and not eager_attention.serves(model)
         ),
         "the model is quantised, other than to 4 bits by bitsandbytes": (
             quantizer is not None and type(quantizer).__name__ != names.QUANTIZER_4BIT
@@ -95,7 +95,6 @@ def _obstacle(model: Any, kwargs: dict[str, Any]) -> str | None:
         ),
         "it asks for torch.compile": getattr(settings, "compile_config", None) is not None,
         "it drafts for another model": getattr(settings, "is_assistant", False),
-        "it keeps in step with other GPUs": kwargs.get("synced_gpus"),
         "it keeps no KV cache": not kwargs.get("use_cache", True),
     }
     # The user's would be given the step's cache, and be called for a step that starts early.

@@ -2,20 +2,25 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
 
+from warpfit._compile.layer.region import may_trace
 from warpfit._core import ledger
+from warpfit._core.context import scoped
 from warpfit._core.errors import Declined
 from warpfit._hf import names
-from warpfit._hf.generate import caches, model_state, user_code
+from warpfit._hf.generate import caches, model_state, patience, prefill, sampler, user_code
 from warpfit._hf.generate.decoder import Decoder
 from warpfit._hf.generate.patch import SUBJECT
 
 # What the loop gave the method that prepares inputs, by position and by name, and what it got.
 _Request = tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]
+_TOO_SHORT = "it has not yet run long enough to be worth compiling"
 
 
 class Session:
@@ -27,17 +32,26 @@ class Session:
     def __init__(self, model: Any, options: dict[str, Any]) -> None:
         """Sets `options` to the loop's keyword arguments, with this session's callbacks added."""
         self._model = model
-        criteria, streamer = options["stopping_criteria"], options.get("streamer")
-        callbacks = criteria, streamer, options["logits_processor"]
+        settings, streamer = options["generation_config"], options.get("streamer")
+        criteria, processors = options["stopping_criteria"], options["logits_processor"]
+        callbacks = criteria, streamer, processors
         in_criteria, in_streamer, in_processors = map(user_code.is_behind, callbacks)
         has_user_code = in_criteria or in_streamer or in_processors
-        cache = options.get(caches.keyword(options))
-        self._writes_through = has_user_code and user_code.can_reach(cache, model)
+        is_reachable = user_code.can_reach(options.get(caches.keyword(options)), model)
+        self._writes_through = has_user_code and is_reachable
+        self._returns_cache = is_reachable or settings.return_dict_in_generate
+        # The loop gives a row that has ended padding, whatever its logits.
+        pads = any(hasattr(each, "eos_token_id") for each in criteria)
+        skips_rows = pads and not (self._returns_cache or in_processors or user_code.wrote(criteria))
 
         # The step may run beside Transformers' own callbacks. The user's may touch the model.
-        criteria = copy.copy(criteria)
+        criteria = _reporting(criteria, self._note_ended) if skips_rows else copy.copy(criteria)
         criteria.insert(len(criteria) if in_criteria else 0, self._after_criteria)
         self.options = options | {"stopping_criteria": criteria}
+        if not (settings.return_dict_in_generate and settings.output_scores):
+            self.options["logits_processor"] = sampler.fused(
+                processors, settings.do_sample, lambda: self._is_reported and self._is_active
+            )
         if streamer is not None:
             self.options["streamer"] = _Streamer(streamer, self)
         self._waits_for_streamer = in_streamer
@@ -48,10 +62,10 @@ class Session:
         self._arguments: dict[str, Any] = {}  # The loop's, as its next step will bring them.
         self._request: _Request | None = None
         self._outputs: Any = None  # Of a step that was taken while its inputs were prepared.
-        self._has_prefilled = self._is_reported = False
+        self._has_prefilled = self._is_reported = self._is_postponed = False
 
         self._state = model_state.of(model)
-        self._decoder = Decoder(model, self._state, options["generation_config"], has_user_code)
+        self._decoder = Decoder(model, self._state, options, has_user_code)
         self._is_active = self._has_lock = self._state.lock.acquire(blocking=False)
         if not self._has_lock:
             ledger.decline(SUBJECT, "another call is decoding with the same model")
@@ -61,17 +75,22 @@ class Session:
         was_idle = self._is_active and not self._is_reported and self._tokens > 1
         has_lock, self._has_lock, self._is_active = self._has_lock, False, False
         try:
-            self._decoder.give_back()
+            (self._decoder.give_back if self._returns_cache else self._decoder.discard)()
         finally:
             if has_lock:
+                self._state.prefilling.stop()
+                self._state.decoding.stop()
                 self._state.lock.release()
         if was_idle:
-            ledger.decline(SUBJECT, "its loop calls the model in an unknown way")
+            reason = "its loop calls the model in an unknown way"
+            ledger.decline(SUBJECT, _TOO_SHORT if self._is_postponed else reason)
 
     # What the loop asks of its model.
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._model, name)
+        if name == names.PREFILL and not user_code.wrote(found):
+            return MethodType(found.__func__, self)  # So that the prompt too comes this way.
         if name not in names.HARMLESS_METHODS and callable(found):
             self._decoder.give_back()  # It may read the cache.
         return found
@@ -83,12 +102,16 @@ class Session:
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the step too while the cache is borrowed, as stock could not use its inputs."""
         self._request = self._outputs = None
+        if self._has_prefilled and self._has_lock:
+            self._state.prefilling.stop()
+            self._state.decoding.start()
         if self._decoder.has_borrowed:
             with self._else_stock():
                 inputs, self._outputs = self._step(args, kwargs)
                 return inputs
         inputs = getattr(self._model, names.PREPARE_INPUTS)(*args, **kwargs)
-        if self._is_active and self._has_prefilled:
+        is_waiting = self._is_postponed and self._state.decoding.is_within(patience.BEFORE_TRACING)
+        if self._is_active and self._has_prefilled and not is_waiting:
             self._request = args, kwargs, inputs | {"return_dict": True}
         return inputs
 
@@ -104,7 +127,18 @@ class Session:
                     raise Declined("its loop changes the inputs that it has prepared")
                 return self._step(positional, keywords)[1]
         self._decoder.give_back()
-        return self._model(*args, **inputs)
+        return self._without_step(args, inputs)
+
+    def _without_step(self, args: tuple[Any, ...], inputs: dict[str, Any]) -> Any:
+        is_prompt = not self._has_prefilled
+        clock = self._state.prefilling if is_prompt else self._state.decoding
+        if is_prompt and self._has_lock:
+            clock.start()
+        # Programs for one token are of no use to a call that is waiting for its step.
+        is_early = clock.is_within(patience.BEFORE_TRACING) or self._is_postponed
+        with scoped(may_trace, may_trace.get() and not is_early):
+            outputs = prefill.shared(self._model, inputs) if is_prompt and not args else None
+            return self._model(*args, **inputs) if outputs is None else outputs
 
     def update_arguments(self, *args: Any, **kwargs: Any) -> Any:
         """Notes the arguments that the loop will bring to its next step."""
@@ -120,6 +154,7 @@ class Session:
             raise Declined("its loop prepares its inputs in an unknown way")
         self._arguments = dict(kwargs)
         inputs, outputs = self._decoder.step(args[0], kwargs)
+        self._is_postponed = False
         if self._writes_through:
             self._decoder.give_back()
         if not self._is_reported:
@@ -134,6 +169,10 @@ class Session:
         self._chosen = input_ids
         self._start_early()
         return False
+
+    def _note_ended(self, is_done: Tensor) -> None:
+        if len(is_done) > 1:
+            self._decoder.skip(is_done)
 
     def after_streamer(self) -> None:
         """Notes that the streamer has had the new token."""
@@ -154,8 +193,11 @@ class Session:
     def _else_stock(self) -> Iterator[None]:
         try:
             yield
+        except patience.Postponed:
+            self._is_postponed = True
+            self._decoder.give_up()
         except Exception as error:
-            self._is_active = False
+            self._is_active = self._is_postponed = False
             self._decoder.give_up()
             ledger.decline(SUBJECT, error)
 
@@ -181,6 +223,22 @@ class _Streamer:
         """Closes the session first, since the stream's reader may now use cache and model."""
         self._session.close()
         return self._streamer.end(*args, **kwargs)
+
+
+def _reporting(criteria: Any, listener: Callable[[Tensor], None]) -> Any:
+    """Returns a copy of the list that also tells the listener which rows it stops."""
+    reporting = _reporting_kind(type(criteria))(criteria)
+    reporting.listener = listener
+    return reporting
+
+
+@functools.cache
+def _reporting_kind(kind: Any) -> Any:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.listener(is_done := kind.__call__(self, *args, **kwargs))
+        return is_done
+
+    return type(kind.__name__, (kind,), {"__call__": call})
 
 
 def _identities(inputs: dict[str, Any]) -> dict[str, int]:

@@ -1,24 +1,21 @@
 """Takes one token through a model at fixed addresses, and on a GPU replays that as a graph."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from warpfit._core import runtime
 from warpfit._core.context import scoped
 from warpfit._core.errors import Declined
 from warpfit._hf import masks
 from warpfit._hf.generate import parts
-from warpfit._hf.generate.caches import RingCache
+from warpfit._hf.generate.rings import RingCache
 from warpfit._hf.names import ECHOED
 from warpfit._hf.patching import overridden
 from warpfit._ir.literals import is_literal
 from warpfit._replay import core
 from warpfit._replay.recorder import Recorder
-
-# Enough for the five kernels of a Llama layer, and short enough to sit through.
-_TUNING_SECONDS = 5.0
 
 
 def signature(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -37,8 +34,12 @@ def signature(inputs: dict[str, Any]) -> dict[str, Any]:
 class Step:
     """Captures its first call, and replays the others. It does not keep its model alive."""
 
-    def __init__(self, rings: RingCache, keyword: str, inputs: dict[str, Any]) -> None:
-        self.signature = signature(inputs)
+    def __init__(
+        self, rings: RingCache, keyword: str, inputs: dict[str, Any], is_provisional: bool
+    ) -> None:
+        """A step that `is_provisional` is to be made again, once its kernels are worth tuning."""
+        self.signature, self.is_provisional = signature(inputs), is_provisional
+        self.capacity = rings.capacity  # Its attention is split to suit that.
         self._rings, self._keyword = rings, keyword
         self._form: tuple[type, list[str]] | None = None  # Of the outputs, and their cache's names.
         self._tensors = [name for name, given in inputs.items() if isinstance(given, Tensor)]
@@ -65,14 +66,19 @@ class Step:
         kind, names = self._form
         return kind(logits=logits, **dict.fromkeys(names, cache))
 
-    def __call__(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    def __call__(
+        self, model: nn.Module, inputs: dict[str, Any], tuning: AbstractContextManager[None]
+    ) -> Tensor:
         """Returns the logits, which may be read from `join` until the next call."""
         self._static.load([inputs[name] for name in self._tensors])
         self._tables.refresh()
+        if self._graph is None:
+            self._rings.anchor()
         if (recorder := self._recorder) is None:
-            logits = self._run(model)
+            with tuning:
+                logits = self._run(model)
         elif self._graph is None:
-            with recorder.own_stream(), runtime.tuned_at_once(_TUNING_SECONDS):
+            with recorder.own_stream(), tuning:
                 logits = self._run(model)
             self._graph = core.Graph(recorder, lambda: self._run(model))
             logits = self._graph.outputs.copy_(logits)
@@ -96,7 +102,7 @@ class Step:
     def _run(self, model: nn.Module) -> Tensor:
         rings = self._rings
         self._tables.rewind()
-        layout = masks.Layout(maker=rings.sight)
+        layout = masks.Layout(maker=rings.sight, decodes=True)
         with overridden(parts.forwards(model, self._tables)), scoped(masks.layout, layout):
             rings.is_stepping = True
             torch.clear_autocast_cache()  # A cast from outside the graph would never be renewed.

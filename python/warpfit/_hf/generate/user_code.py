@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from warpfit._compat import module_hooks
-from warpfit._hf import names
+from warpfit._hf import names, patching
+from warpfit._hf.hooks import is_only_passed_on
 
 # By id, those that generate() made for itself. Any other cache may be in its caller's hands.
 private_caches: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -30,6 +31,11 @@ def is_behind(callback: Any) -> bool:
     if wrote(callback) or any(map(wrote, held)):
         return True
     return isinstance(callback, list) and any(map(is_behind, callback))
+
+
+def has_wrapper(module: nn.Module, *, is_root: bool) -> bool:
+    """Tells whether the module has a `forward` of its own, other than one that trainers leave."""
+    return patching.has_own_forward(module) and not (is_root and is_only_passed_on(module))
 
 
 def can_reach(cache: Any, model: nn.Module) -> bool:
