@@ -27,6 +27,8 @@ _RUNS = {
     "tensor-cores": ("tensor_cores:run", 300),
     "decoding": ("decoding:run", 600),
     "generation": ("generation:run", 240),
+    "grpo": ("grpo:run", 240),
+    "encoders": ("encoders:run", 240),
     "experts": ("experts:run", 300),
     "expert-decoding": ("expert_decoding:run", 420),
     "deployment": ("deployment:run", 180),

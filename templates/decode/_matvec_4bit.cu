@@ -33,10 +33,9 @@
 #pragma warpfit let     BYTES = alignment(16, codes, codes2, codes3)
 #pragma warpfit let     VEC = min(alignment(16 / sizeof(Elem), x, norm_weight), 2 * BYTES)
 #pragma warpfit let     MMA = SM >= 80 && VEC == 8 && BYTES == 16 && COLS % 128 == 0
-#pragma warpfit tune    WARPS = PAIRS > 4096 ? 4 : PAIRS > 1024 || COLS < 2048 ? 8 : 16, 8, 4, 16
-#pragma warpfit tune    DEPTH = 4, MMA ? 8 : 4
-#pragma warpfit let     SHARE = clamp(33554432 / HEIGHT / 32 * 32, 1024, 32768)
-#pragma warpfit tune    AHEAD = MMA && SM >= 90 ? SHARE : 0, 0
+#pragma warpfit tune    WARPS = PAIRS > 2048 ? 4 : COLS < 2048 ? 8 : 16, 8, 4, 16
+#pragma warpfit tune    DEPTH = MMA && WARPS == 4 && PAIRS <= 4096 ? 8 : 4, 4, MMA ? 8 : 4
+#pragma warpfit let     AHEAD = 0
 #pragma warpfit cpu     WARPS = 32
 #pragma warpfit require WARPS * DEPTH <= 64 || !MMA
 #pragma warpfit launch  grid(batch ? ceil_div(PAIRS, MMA ? 8 : WARPS) : 0) \
@@ -86,9 +85,6 @@ struct FourBit {
     __forceinline__ Pack<Elem, 8> values(const Run& run, int i) const {
       return narrow<Elem>(Quantized<8>{run.codes.words[i], absmax(run.scale)}.values(levels));
     }
-    __forceinline__ void prefetch(int col, int count) const {
-      prefetch_span(weight.codes + (start + col) / 2, count / 2);
-    }
     __forceinline__ Floats<VEC> load(int col) const {
       const u32 codes = Quantized<VEC>::codes_at(weight.codes, start + col);
       return rounded<Elem>(Quantized<VEC>{codes, absmax(scale_at(col))}.values(levels));
@@ -118,7 +114,8 @@ __global__ void matvec_4bit(Strided<const Elem, 2> x, const f32* table, const u8
                             const Factor* b3, const f32* s, int batch) {
   admit_next_kernel();
   __shared__ float levels[16];  // Each in a bank of its own, so no look-up waits for another.
-  for (int i = threadIdx.y * LANES + threadIdx.x; i < 16; i += LANES) levels[i] = table[i];
+#pragma unroll 1
+  for (u32 i = threadIdx.y * LANES + threadIdx.x; i < 16; i += LANES) levels[i] = table[i];
   __syncthreads();
   const Operands in{
       x,    {bias, bias2, bias3}, norm_weight, residual, s, {b, b2, b3}, y, nullptr, eps, offset,

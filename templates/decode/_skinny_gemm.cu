@@ -24,7 +24,7 @@
 #pragma warpfit let     WIDTH = (ROWS + ROWS2 + ROWS3) / (GATED ? 2 : 1)
 #pragma warpfit require SM == 90 "wgmma is Hopper's alone"
 #pragma warpfit require HAS_S == (RANKS > 0) "an adapter needs both s and its b"
-#pragma warpfit require SAMPLES % 32 == 0 && SAMPLES > 0 && SAMPLES <= 256 && batch <= SAMPLES
+#pragma warpfit require SAMPLES % 32 == 0 && SAMPLES > 0 && SAMPLES <= 128 && batch <= SAMPLES
 #pragma warpfit require COLS > 0 && ROWS > 0 && ROWS % 8 == 0 && ROWS2 % 8 == 0 && ROWS3 % 8 == 0
 #pragma warpfit require FUNCTION >= 0 && FUNCTION <= 2 && aligned(4, y, residual)
 #pragma warpfit require !GATED || (ROWS3 == 0 && (ROWS2 == 0 || ROWS2 == ROWS)) \
@@ -36,18 +36,20 @@
 #pragma warpfit let     TILES = GATED ? ceil_div(WIDTH, BOX) : \
                                 ceil_div(ROWS, BOX) + ceil_div(ROWS2, BOX) + ceil_div(ROWS3, BOX)
 #pragma warpfit let     STEPS = ceil_div(COLS, 64)
-#pragma warpfit let     FILLING = clamp(min(132 / TILES, STEPS / 2), 1, 8)
-#pragma warpfit tune    SPLITS = FILLING, clamp(264 / TILES, 1, 8), min(FILLING + 1, 8)
+// Blocks that all run at once share the bandwidth evenly. If a few would be left over for a second
+// wave, many waves of deep blocks do better.
+#pragma warpfit let     IS_UNEVEN = TILES > (TILE > 64 ? 264 : 396) && TILES < 1024
+#pragma warpfit let     FILLING = TILE > 64 && TILES > 33 ? 132 / TILES : min(264 / TILES, TILE / 16)
+#pragma warpfit tune    SPLITS = clamp(IS_UNEVEN ? 2 : FILLING, 1, STEPS), clamp(132 / TILES, 1, 8), 2
 #pragma warpfit require SPLITS <= STEPS
+#pragma warpfit let     BLOCKS = TILES * SPLITS
 #pragma warpfit let     STAGE_BYTES = (TILE + SAMPLES) * 64 * 2
-#pragma warpfit tune    KIB = TILES * SPLITS > 264 && SAMPLES <= 64 ? 72 : SAMPLES > 128 ? 200 : 108, \
-                              108, 72, 54, 200
+#pragma warpfit tune    KIB = IS_UNEVEN || BLOCKS <= 132 ? 200 : BLOCKS > 264 && TILE == 64 ? 72 : 108, \
+                              108, 72, 200
 #pragma warpfit let     STAGES = KIB * 1024 / STAGE_BYTES
 #pragma warpfit require STAGES >= 3
-// Steps that go to the L2 while the previous kernel runs.
-#pragma warpfit tune    AHEAD = 0, clamp(8388608 / (TILES * SPLITS * TILE * 128), 0, 32)
 #pragma warpfit let     SHARED_BYTES = max(STAGES * STAGE_BYTES, SAMPLES * (TILE + 4) * 4) + 1024
-#pragma warpfit launch  grid(batch ? TILES * SPLITS : 0) block(2 * TILE + 32) cluster(SPLITS) \
+#pragma warpfit launch  grid(batch ? BLOCKS : 0) block(2 * TILE + 32) cluster(SPLITS) \
                         shared(SHARED_BYTES) dependent
 
 #pragma warpfit tma     x_map = x box(SAMPLES, 64) swizzled
@@ -105,24 +107,17 @@ struct Share {
 
 // The first lap's weights are on their way before the previous kernel has ended.
 __forceinline__ void produce(Shared& shared, Share share, const auto& x_map, auto map_of) {
-  const auto each_box = [&](int step, auto visit) {
+  const auto load_weights = [&](int step, Slot<STAGES> slot) {
+    Mbarrier& loaded = shared.pipeline.acquire(slot, sizeof(Stage));
     WF_UNROLL
     for (int half = 0; half < kBoxes; ++half) {
       const Box box = Box::of(share.tile, half);
-      visit(half, *map_of(box.place), Corner<2>{box.first, (share.first_step + step) * 64});
+      load_box(shared.stages[slot.stage].weights.at(half * BOX, 0), *map_of(box.place),
+               {box.first, (share.first_step + step) * 64}, loaded);
     }
-  };
-  const auto load_weights = [&](int step, Slot<STAGES> slot) {
-    Mbarrier& loaded = shared.pipeline.acquire(slot, sizeof(Stage));
-    each_box(step, [&](int half, const WeightMap& map, Corner<2> corner) {
-      load_box(shared.stages[slot.stage].weights.at(half * BOX, 0), map, corner, loaded);
-    });
   };
 
   for (int step = 0; step < min(share.steps, STAGES); ++step) load_weights(step, {step});
-  for (int step = STAGES; step < min(share.steps, STAGES + AHEAD); ++step) {
-    each_box(step, [](int, const WeightMap& map, Corner<2> corner) { prefetch_box(map, corner); });
-  }
   wait_for_previous_kernel();
   Slot<STAGES> slot;
 #pragma unroll 1
@@ -133,29 +128,48 @@ __forceinline__ void produce(Shared& shared, Share share, const auto& x_map, aut
   }
 }
 
-// Two neighbours in a row of a factor, with zeros past its rank.
-__forceinline__ u32 pair_of(const auto* row, int col, int rank) {
-  return join_pair<Elem>(col < rank ? float(row[col]) : 0, col + 1 < rank ? float(row[col + 1]) : 0);
+// A lane's part of 16 columns of a factor's row, with zeros past its rank.
+__forceinline__ Floats<4> four_of(const auto* row, int first, int rank) {
+  Floats<4> values;
+  WF_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const int col = first + threadIdx.x % 4 * 4 + i;
+    values[i] = col < rank ? float(row[col]) : 0;
+  }
+  return values;
+}
+
+// Each value as the sum of two, so that an adapter in float32 loses nothing that would show.
+__forceinline__ Pack<Elem, 4> piece_of(const Floats<4>& values, bool is_low) {
+  return narrow<Elem>(is_low ? values - rounded<Elem>(values) : values);
 }
 
 // Adds B S^T for a warp's 16 rows. The sums of mma lie in the lanes as those of wgmma do.
 __forceinline__ void add_low_rank_term(Accumulator<SAMPLES>& sums, Box box, int first_row,
                                        const Factor* b, const f32* s, int batch) {
+  constexpr int kTogether = SAMPLES % 64 == 0 ? 8 : 4;
   const int rank = one_of(box.place, RANK, RANK2, RANK3), g = fragment_row(0);
-  const Factor* rows[2];
-  for (int i = 0; i < 2; ++i) {
-    rows[i] = b + i64{box.first + min(first_row + 8 * i + g, box.count - 1)} * rank;
-  }
+  const auto row_of_b = [&](int row) { return b + i64{box.first + min(row, box.count - 1)} * rank; };
   s += one_of(box.place, 0, RANK, RANK + RANK2);
   for (int first = 0; first < rank; first += 16) {
-    const int col = first + fragment_col(0);
-    const u32 left[] = {pair_of(rows[0], col, rank), pair_of(rows[1], col, rank),
-                        pair_of(rows[0], col + 8, rank), pair_of(rows[1], col + 8, rank)};
+    const Floats<4> upper = four_of(row_of_b(first_row + g), first, rank);
+    const Floats<4> lower = four_of(row_of_b(first_row + g + 8), first, rank);
     WF_UNROLL
-    for (int i = 0; i < SAMPLES / 8; ++i) {
-      const f32* sample = s + min(8 * i + g, batch - 1) * RANKS;
-      const u32 right[] = {pair_of(sample, col, rank), pair_of(sample, col + 8, rank)};
-      multiply_fragments<Elem>(sums[i / 2].values + i % 2 * 4, left, right);
+    for (int start = 0; start < SAMPLES / 8; start += kTogether) {
+      Floats<4> samples[kTogether];
+      WF_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        samples[i] = four_of(s + min(8 * (start + i) + g, batch - 1) * RANKS, first, rank);
+      }
+      __syncwarp();  // Or the compiler puts most of the loads off until their first use.
+      WF_UNROLL
+      for (int i = 0; i < 3 * kTogether; ++i) {
+        const int tile = start + i / 3;
+        const auto top = piece_of(upper, i % 3 == 1), bottom = piece_of(lower, i % 3 == 1);
+        const u32 left[] = {top.words[0], bottom.words[0], top.words[1], bottom.words[1]};
+        multiply_fragments<Elem>(sums[tile / 2].values + tile % 2 * 4, left,
+                                 piece_of(samples[i / 3], i % 3 == 2).words);
+      }
     }
   }
 }

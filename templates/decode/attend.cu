@@ -45,7 +45,7 @@
 
 // A block serves TOGETHER heads of a group from one reading, for one of SPLITS stretches of the
 // cache. Its teams of LANES threads take turns: with MMA a warp takes 16 keys, and else a team one.
-#pragma warpfit tune    MMA = SM >= 80 && sizeof(Elem) == 2 && DIM % 64 == 0 && DIM <= 256, 0
+#pragma warpfit let     MMA = SM >= 80 && sizeof(Elem) == 2 && DIM % 64 == 0 && DIM <= 256
 #pragma warpfit tune    VEC = DIM > 256 ? 16 : 8
 #pragma warpfit cpu     VEC = DIM
 #pragma warpfit let     LANES = MMA ? 32 : ceil_pow2(DIM / VEC)
@@ -54,20 +54,24 @@
 #pragma warpfit tune    TOGETHER = MMA && SIZE <= 8 ? SIZE : MMA && SIZE % 8 == 0 ? 8 : FEW, 1
 #pragma warpfit require !MMA || TOGETHER >= FEW
 #pragma warpfit let     UNITS = HEADS / TOGETHER
+// A dependent launch piles its blocks on the idlest SMs. With two to an SM, 256 must spread evenly.
 #pragma warpfit tune    SPLITS = \
-    floor_pow2(min(min(256 / bucket(batch) / UNITS, bucket(capacity) / 16), 32)), \
+    floor_pow2(min(min(256 / bucket(batch) / UNITS, 64), \
+                   bucket(capacity) / (bucket(batch) > 1 ? 64 : 32) / TOGETHER)), \
     floor_pow2(min(min(128 / bucket(batch) / UNITS, bucket(capacity) / 64), 16)), \
-    floor_pow2(min(min(1024 / bucket(batch) / UNITS, bucket(capacity) / 16), 64))
-#pragma warpfit tune    THREADS = 128, 256
+    floor_pow2(min(min(1024 / bucket(batch) / UNITS, bucket(capacity) / 32), 64))
+#pragma warpfit tune    THREADS = MMA ? 256 : 128, 128, 256
 #pragma warpfit tune    DEPTH = VEC * sizeof(Elem) > 16 ? 2 : 4
 #pragma warpfit cpu     TOGETHER = 1
 #pragma warpfit cpu     SPLITS = 1
 #pragma warpfit cpu     THREADS = 1
 #pragma warpfit cpu     DEPTH = 1
 #pragma warpfit require THREADS / LANES * TOGETHER * (DIM + 2) <= 10240
-#pragma warpfit workspace partial[batch, HEADS, SPLITS > 1 ? SPLITS : 0, DIM + 2]: f32
-#pragma warpfit launch  attend grid(UNITS, SPLITS, batch) block(THREADS) dependent
-#pragma warpfit launch  join grid(HEADS, batch) block(SM ? DIM : 1) dependent when(SPLITS > 1)
+#pragma warpfit let     CLUSTER = SM >= 90 && SPLITS <= 8 ? SPLITS : 1
+#pragma warpfit workspace partial[batch, HEADS, SPLITS > CLUSTER ? SPLITS : 0, DIM + 2]: f32
+#pragma warpfit launch  attend grid(SPLITS, UNITS, batch) block(THREADS) cluster(CLUSTER) \
+                        occupancy(MMA && DIM <= 128 ? 512 / THREADS : 1) dependent
+#pragma warpfit launch  join grid(HEADS, batch) block(SM ? DIM : 1) dependent when(SPLITS > CLUSTER)
 
 #include "decode/scan.cuh"
 
@@ -79,17 +83,22 @@ struct Joined {
   float sum = 0, peak = kLowest, total = 0;
 
   template <int COUNT>
-  static __forceinline__ Joined of(const Part* parts, int col) {
+  static __forceinline__ Joined of(int col, auto part_at) {
     Joined all;
     WF_UNROLL
-    for (int i = 0; i < COUNT; ++i) all.peak = fmaxf(all.peak, parts[i].peak);
+    for (int i = 0; i < COUNT; ++i) all.peak = fmaxf(all.peak, part_at(i)->peak);
     WF_UNROLL
     for (int i = 0; i < COUNT; ++i) {
-      const float share = exp_for<Elem>(parts[i].peak - all.peak);
-      all.sum += share * parts[i].sums[col];
-      all.total += share * parts[i].total;
+      const float share = exp_for<Elem>(part_at(i)->peak - all.peak);
+      all.sum += share * part_at(i)->sums[col];
+      all.total += share * part_at(i)->total;
     }
     return all;
+  }
+
+  __forceinline__ void write(Part& part, int col) const {
+    part.sums[col] = sum;
+    if (col == 0) part.peak = peak, part.total = total;
   }
 
   // A sink far above the peak overflows to infinity, and rightly leaves zero.
@@ -104,7 +113,7 @@ struct Entrance {
   float eps, offset;
 
   template <bool NORM, bool WEIGHTED, int TURNED>
-  __forceinline__ void pass(const Elem* from, const Elem* weight, Elem* to) const {
+  __forceinline__ void pass(const Elem* from, const Elem* weight, auto place) const {
     constexpr int kEach = (DIM + kWarp - 1) / kWarp;
     const auto weighted = [&](int col) {
       return float(from[col]) * (WEIGHTED ? weight[col] + offset : 1);
@@ -129,6 +138,7 @@ struct Entrance {
     }
     const float scale =
         NORM ? rsqrtf(sum_in_warp<kWarp>(Floats<1>(squares))[0] * (1.f / DIM) + eps) : 1;
+    Elem* to = place();  // Only now, so that the loads above do not wait for the position.
 #if WF_SM
     WF_UNROLL
 #endif
@@ -146,49 +156,65 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
                        float eps, float offset, const Sink* sinks, const i64* moved, float* partial, int capacity) {
   admit_next_kernel();
   if (HAS_MOVED) keys += moved[0], values += moved[1], capacity += moved[2];
-  const int sample = blockIdx.z, first_head = blockIdx.x * TOGETHER, group = first_head / SIZE;
+  const int sample = blockIdx.z, first_head = blockIdx.y * TOGETHER, group = first_head / SIZE;
   keys += (i64{sample} * GROUPS + group) * capacity * DIM;
   values += (i64{sample} * GROUPS + group) * capacity * DIM;
   if (SM >= 90 && threadIdx.x == 0) {
     // The position may still be the last step's. That is good enough for a hint, and in bounds.
-    const Stretch likely(position, starts + sample, window, capacity);
+    const Stretch likely(Token(position, starts + sample), window, capacity);
     likely.prefetch_from(keys);
     likely.prefetch_from(values);
   }
+  if (SM >= 90 && threadIdx.x < DIM) {
+    if (HAS_Q_WEIGHT) prefetch(q_weight + threadIdx.x);
+    if (HAS_K_WEIGHT) prefetch(k_weight + threadIdx.x);
+  }
   wait_for_previous_kernel();
-  const Stretch stretch(position, starts + sample, window, capacity);
+  const Token token(position, starts + sample);
 
   // Each block that reads the new token writes it first, so none has to wait for another.
   __shared__ __align__(16) Queries queries;
   const Entrance entrance{cos.row(sample), sin.row(sample), eps, offset};
-  const int jobs = TOGETHER + (HAS_K && blockIdx.y == 0 ? 2 : 0);
+  const auto newest = [&] { return Stretch(token, window, capacity).offset(0); };
+  const int jobs = TOGETHER + (HAS_K && blockIdx.x == 0 ? 2 : 0);
   for (int job = threadIdx.x / kWarp; job < jobs; job += THREADS / kWarp) {
     if (job < TOGETHER) {
       entrance.pass<NORM_QK, HAS_Q_WEIGHT, kTurned>(q.row(sample, first_head + job), q_weight,
-                                                    queries[job]);
+                                                    [&] { return queries[job]; });
     } else if (job == TOGETHER) {
       entrance.pass<NORM_QK, HAS_K_WEIGHT, kTurned>(k.row(sample, group), k_weight,
-                                                    keys + stretch.offset(0));
+                                                    [&] { return keys + newest(); });
     } else {
-      entrance.pass<NORM_V, false, 0>(v.row(sample, group), nullptr, values + stretch.offset(0));
+      entrance.pass<NORM_V, false, 0>(v.row(sample, group), nullptr,
+                                      [&] { return values + newest(); });
     }
   }
   __syncthreads();
 
   __shared__ Parts parts;
-  scan(stretch, keys, values, queries, scale, parts);
+  scan(Stretch(token, window, capacity), keys, values, queries, scale, parts);
   __syncthreads();
+  const i64 first_row = i64{sample} * HEADS + first_head;
+  __shared__ Part of_block[CLUSTER > 1 ? TOGETHER : 1];
   for (int i = threadIdx.x; i < TOGETHER * DIM; i += THREADS) {
-    const int col = i % DIM;
-    const i64 head = i64{sample} * HEADS + first_head + i / DIM;
-    const Joined all = Joined::of<kTeams>(parts[i / DIM], col);
+    const int head = i / DIM, col = i % DIM;
+    const Joined all = Joined::of<kTeams>(col, [&](int team) { return &parts[head][team]; });
     if (SPLITS == 1) {
-      y[head * DIM + col] = all.mean(sinks, first_head + i / DIM);
+      y[first_row * DIM + i] = all.mean(sinks, first_head + head);
+    } else if (CLUSTER > 1) {
+      all.write(of_block[head], col);
     } else {
-      Part& part = reinterpret_cast<Part*>(partial)[head * SPLITS + blockIdx.y];
-      part.sums[col] = all.sum;
-      if (col == 0) part.peak = all.peak, part.total = all.total;
+      all.write(reinterpret_cast<Part*>(partial)[(first_row + head) * SPLITS + blockIdx.x], col);
     }
+  }
+  if constexpr (CLUSTER > 1) {
+    constexpr int kShare = TOGETHER * DIM / CLUSTER;
+    cluster_sync();
+    for (int i = blockIdx.x * kShare + threadIdx.x; i < (blockIdx.x + 1) * kShare; i += THREADS) {
+      const auto part_at = [&](int rank) { return in_block(rank, &of_block[i / DIM]); };
+      y[first_row * DIM + i] = Joined::of<CLUSTER>(i % DIM, part_at).mean(sinks, first_head + i / DIM);
+    }
+    cluster_sync();  // A block's shared memory ends with it.
   }
 }
 
@@ -197,5 +223,5 @@ __global__ void join(const float* partial, const Sink* sinks, Elem* y) {
   wait_for_previous_kernel();
   const i64 head = i64{blockIdx.y} * HEADS + blockIdx.x;
   const Part* parts = reinterpret_cast<const Part*>(partial) + head * SPLITS;
-  y[head * DIM + threadIdx.x] = Joined::of<SPLITS>(parts, threadIdx.x).mean(sinks, blockIdx.x);
+  y[head * DIM + threadIdx.x] = Joined::of<SPLITS>(threadIdx.x, [&](int i) { return parts + i; }).mean(sinks, blockIdx.x);
 }

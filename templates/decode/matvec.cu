@@ -17,12 +17,13 @@
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Elem), x, weight, weight2, weight3, norm_weight)
 #pragma warpfit cpu     VEC = alignment(16, COLS)
 #pragma warpfit let     MMA = SM >= 80 && VEC == 8 && COLS % 32 == 0
-// The fewer the blocks, the more loads each must have in flight.
-#pragma warpfit tune    WARPS = PAIRS > 4096 ? 4 : PAIRS > 1024 || COLS < 2048 ? 8 : 16, 8, 4, 16
-#pragma warpfit tune    DEPTH = 4, MMA ? 8 : 4, MMA ? 2 : 4
-// Columns that go to the L2 meanwhile: about 16 MB in all, which attention leaves the time for.
+// The fewer the blocks, the more warps each must have.
+#pragma warpfit tune    WARPS = PAIRS > 2048 ? 4 : COLS < 2048 ? 8 : 16, 8, 4, 16
+#pragma warpfit tune    DEPTH = !MMA ? 4 : WARPS == 4 && COLS >= 2048 ? 8 : WARPS == 16 ? 2 : 4, 4, \
+                                MMA ? 8 : 4, MMA ? 2 : 4
+// Columns that go to the L2 meanwhile. They delay the previous kernel, which often costs more.
 #pragma warpfit let     SHARE = clamp(8388608 / HEIGHT / 32 * 32, 1024, 8192)
-#pragma warpfit tune    AHEAD = MMA && SM >= 90 ? SHARE : 0, 0, MMA && SM >= 90 ? 1024 : 0
+#pragma warpfit tune    AHEAD = 0, MMA && SM >= 90 ? 1024 : 0, MMA && SM >= 90 ? SHARE : 0
 #pragma warpfit cpu     WARPS = 32
 #pragma warpfit require WARPS * DEPTH <= 64 || !MMA
 #pragma warpfit launch  grid(batch ? ceil_div(PAIRS, MMA ? 8 : WARPS) : 0) \

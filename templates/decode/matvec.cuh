@@ -5,7 +5,7 @@
 //
 //   read(col)            the load of a run, whose result is `Weights::Run`
 //   values(run, i)       its i-th pack
-//   prefetch(col, count)
+//   prefetch(col, count) unless AHEAD is 0
 //   load(col)            VEC values, for plain cores
 #pragma once
 
@@ -95,6 +95,24 @@ class Ending {
   Floats<2> biases_, residuals_;
 };
 
+// x * scale * (weight + offset). A bf16 comes with no scale, and takes two instructions a pair.
+template <typename T>
+__forceinline__ Pack<T, 8> weighted(Pack<T, 8> x, float scale, const Pack<T, 8>& weight,
+                                    float offset) {
+#if WF_SM
+  if constexpr (kSame<T, bf16>) {
+    WF_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      asm("{ .reg .b32 rest; fma.rn.bf16x2 rest, %0, %2, %3; fma.rn.bf16x2 %0, %0, %1, rest; }"
+          : "+r"(x.words[i])
+          : "r"(weight.words[i]), "r"(join_pair<T>(offset, offset)), "r"(0));
+    }
+    return x;
+  }
+#endif
+  return narrow<T>(widen(x) * scale * (widen(weight) + offset));
+}
+
 // A block takes 8 pairs and the whole batch. Its warps take turns along the columns, DEPTH slices
 // of 32 at a time.
 template <typename T, typename Weights>
@@ -124,8 +142,8 @@ __forceinline__ void on_tensor_cores(const Operands& in, const Weights& weights,
   const auto read_x = [&](int i, int col) { xs[i] = load_pack<8>(x + col); };
 
   if (first < COLS) each_slice(first, read_weights);
-  if (AHEAD > 0 && COLS > kRound && warp == 0 && t < 2) {
-    (t == 0 ? upper : lower).prefetch(kRound, min(AHEAD, COLS - kRound));
+  if constexpr (AHEAD > 0 && COLS > kRound) {
+    if (warp == 0 && t < 2) (t == 0 ? upper : lower).prefetch(kRound, min(AHEAD, COLS - kRound));
   }
   wait_for_previous_kernel();
   if (first < COLS) each_slice(first, read_x);
@@ -144,8 +162,9 @@ __forceinline__ void on_tensor_cores(const Operands& in, const Weights& weights,
   };
   // An f16 has too little range for x times the norm's weight, so there the scale comes first.
   constexpr bool kScalesFirst = HAS_NORM_WEIGHT && kSame<T, f16>;
-  float squares = 0, early_scale = 1;
+  float early_scale = 1;
   if constexpr (kScalesFirst) {
+    float squares = 0;
     for (int start = first; start < COLS; start += kRound) {
       each_slice(start, [&](int, int col) { squares += sum(load<8>(x + col) * load<8>(x + col)); });
     }
@@ -154,16 +173,15 @@ __forceinline__ void on_tensor_cores(const Operands& in, const Weights& weights,
     early_scale = scale_of(g);
   }
 
-  Floats<4> sums = 0;
+  Floats<4> sums = 0, gram = 0;  // The diagonal of x x^T has the sums of squares.
 #if WF_SM
 #pragma unroll 1
 #endif
   for (int start = first; start < COLS; start += kRound) {
     __syncwarp();  // Or the compiler puts some of the loads off until their first use.
     each_slice(start, [&](int i, int) {
-      const Floats<8> wide = widen(xs[i]);
-      if (NORM && !kScalesFirst) squares += sum(wide * wide);
-      if (HAS_NORM_WEIGHT) xs[i] = narrow<T>(wide * early_scale * (widen(factors[i]) + in.offset));
+      if (NORM && !kScalesFirst) multiply_add(gram, xs[i], xs[i], xs[i]);
+      if (HAS_NORM_WEIGHT) xs[i] = weighted(xs[i], early_scale, factors[i], in.offset);
       multiply_add(sums, upper.values(uppers[i / kRun], i % kRun),
                    lower.values(lowers[i / kRun], i % kRun), xs[i]);
     });
@@ -175,7 +193,7 @@ __forceinline__ void on_tensor_cores(const Operands& in, const Weights& weights,
   __shared__ float sums_of[WARPS][2][8][8];  // By half, row of x and pair.
   WF_UNROLL
   for (int i = 0; i < 4; ++i) sums_of[warp][i / 2][2 * t + i % 2][g] = sums[i];
-  if (NORM && !kScalesFirst) share_squares(squares);
+  if (NORM && !kScalesFirst) share_squares(t != g / 2 ? 0 : g % 2 ? gram[1] : gram[0]);
   __syncthreads();
   for (int each = 0; HAS_NORMED && each < in.batch; ++each) {
     for (int col = blockIdx.x * WARPS * 32 + thread; col < COLS; col += gridDim.x * WARPS * 32) {

@@ -16,18 +16,24 @@ struct Part {
 using Parts = Part[TOGETHER][kTeams];
 using Queries = Elem[TOGETHER][DIM];
 
+// The new token's number, and that of its sequence's first.
+struct Token {
+  i64 position, start;
+
+  __forceinline__ Token(const volatile i64* position, const volatile i64* start)
+      : position(*position), start(HAS_STARTS ? *start : 0) {}
+};
+
 // The tokens that this block reads, counted backwards: the new token's age is 0.
 struct Stretch {
   int youngest, end, newest_slot, capacity;
 
-  __forceinline__ Stretch(const volatile i64* position, const volatile i64* start, int window,
-                          int slots)
-      : capacity(slots) {
-    const i64 newest = max(*position, i64{0});
-    const i64 first = HAS_STARTS ? min(max(*start, i64{0}), newest) : 0;
+  __forceinline__ Stretch(Token token, int window, int slots) : capacity(slots) {
+    const i64 newest = max(token.position, i64{0});
+    const i64 first = min(max(token.start, i64{0}), newest);
     const int seen = min(newest - first, i64{max(min(window, capacity), 1) - 1}) + 1;
     const int share = (seen + SPLITS - 1) / SPLITS;
-    youngest = blockIdx.y * share;
+    youngest = blockIdx.x * share;
     end = min(youngest + share, seen);
     newest_slot = u32(newest) % u32(capacity);
   }
@@ -38,7 +44,7 @@ struct Stretch {
 
   // Its youngest tokens, as far as their slots are neighbours.
   __forceinline__ void prefetch_from(const Elem* cache) const {
-    constexpr int kBytes = DIM * sizeof(Elem), kMost = 16384 / kBytes;
+    constexpr int kBytes = DIM * sizeof(Elem), kMost = (THREADS > 128 ? 32768 : 16384) / kBytes;
     const int count = min(min(end, newest_slot + 1) - youngest, kMost);
     if (count > 0) prefetch_span(cache + offset(youngest + count - 1), count * kBytes);
   }
@@ -123,6 +129,7 @@ __forceinline__ void scan_on_tensor_cores(const Stretch& stretch, const T* keys,
     for (int i = 0; i < DIM / 16; ++i) {
       vs[i % 4][i / 4] = stream_pack(values + at(key_of(i % 4)) + i / 4 * 64 + 8 * g);
     }
+    __syncwarp();  // Or the compiler puts most of the loads off until their first use.
 
     Floats<4> products[] = {0, 0}, scores;
     WF_UNROLL

@@ -18,8 +18,13 @@ struct Quantized {
 
   __forceinline__ Floats<N> values(const float* table) const {
     Floats<N> values;
+    // Each byte is a level's offset in the table, and then takes one instruction to pick out.
+    const u32 offsets[] = {codes >> 2 & 0x3c3c3c3c, codes << 2 & 0x3c3c3c3c};
     WF_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = table[codes >> 4 * (i ^ 1) & 15] * absmax;
+    for (int i = 0; i < N; ++i) {
+      const u8* level = reinterpret_cast<const u8*>(table) + __byte_perm(offsets[i % 2], 0, 0x4440 + i / 2);
+      values[i] = *reinterpret_cast<const float*>(level) * absmax;
+    }
     return values;
   }
 };

@@ -65,6 +65,24 @@ def train(parallel, device):
     return history, [whole(p) for p in model.parameters()]
 
 
+def sample_between_steps(parallel, device):
+    """Each rank ends at another length."""
+    model, tokens = tiny_models.model("qwen3-4b", device, initializer_range=0.1), []
+    wrapped, rank = parallel(model), distributed.get_rank()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    kinds = [type(p) for p in model.model.layers.parameters()]
+    for step in range(2):
+        ids = tiny_models.tokens(device=device, seed=10 * step + rank)
+        torch.manual_seed(step)
+        options = {"max_new_tokens": 4 + 2 * rank, "do_sample": True, "synced_gpus": True}
+        tokens.append(model.generate(ids, eos_token_id=None, **options))
+        assert [type(p) for p in model.model.layers.parameters()] == kinds
+        wrapped(input_ids=tokens[-1], labels=tokens[-1], use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return tokens
+
+
 def main():
     has_gpu = torch.cuda.is_available()
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpu else "cpu")
@@ -87,6 +105,14 @@ def main():
         has_experts = any("experts" in ops for ops in rows.replaced("FSDPQwen3MoeDecoderLayer"))
         assert has_experts == (parallel is fsdp2_with_experts and not has_gpu)  # It is in float32.
         print(f"{parallel.__name__} agrees with stock\n", end="", flush=True)
+    for parallel in (ddp, fsdp2):
+        rows = Rows()
+        ours = sample_between_steps(parallel, device)
+        assert sum(rows.replaced("generate()").values()) == 2
+        assert not rows.left("generate()")
+        with warpfit.disabled():
+            assert all(map(torch.equal, ours, sample_between_steps(parallel, device)))
+        print(f"sampling under {parallel.__name__} agrees with stock\n", end="", flush=True)
     distributed.destroy_process_group()
 
 

@@ -23,10 +23,12 @@ class Tape(TorchDispatchMode):
 
     def record(self, work, may_fork=False):
         ops, undo = self._ops, self._undo = [], []
+        random_state = torch.get_rng_state()
         try:
             with self:
                 result = work()
         finally:
+            torch.set_rng_state(random_state)
             for tensor, before in reversed(undo):
                 tensor.copy_(before)
             for *_, made in ops:

@@ -18,6 +18,12 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    """Returns the generator from which PyTorch draws on this GPU, or on the CPU."""
+    is_cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+
+
 def begin_pool(index: int, pool: Pool) -> None:
     """Has the current stream allocate from a graph's pool, and takes a reference to the pool."""
     torch._C._cuda_beginAllocateCurrentStreamToPool(index, pool)

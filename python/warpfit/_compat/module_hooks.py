@@ -4,7 +4,8 @@ Libraries leave hooks behind for their own bookkeeping. Whoever knows a library 
 are, with `register`. Until then every hook counts as the user's.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -69,6 +70,23 @@ def any_is_busy(registry: Mapping[int, Any]) -> bool:
 def is_fsdp2s(hook: Any) -> bool:
     """Tells whether the hook is one with which `fully_shard` gathers and frees parameters."""
     return attribute(hook, "__module__").startswith("torch.distributed.fsdp.")
+
+
+@contextlib.contextmanager
+def suspended(module: nn.Module, is_meant: _Predicate) -> Iterator[None]:
+    """Takes some of the module's forward hooks away, and then puts them back in their places."""
+    saved = [(table, dict(table)) for table in map(vars(module).__getitem__, FORWARD_REGISTRIES)]
+    for table, before in saved:
+        for key in [key for key, hook in before.items() if is_meant(hook)]:
+            del table[key]
+    try:
+        yield
+    finally:
+        for table, before in saved:
+            kept = {key: hook for key, hook in before.items() if key in table or is_meant(hook)}
+            hooks = kept | table
+            table.clear()
+            table.update(hooks)
 
 
 def attribute(hook: Any, name: str) -> str:

@@ -7,7 +7,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from warpfit._core.context import scoped
 from warpfit._core.errors import ArgumentError, summary
+from warpfit._hf.generate import patience
 
 
 def has_weights(folder: Path) -> bool:
@@ -56,7 +58,8 @@ def on_meta(path: Path, dtype: str | None) -> Any:
 def generate(model: Any, ids: Tensor) -> None:
     """Runs the prompt and one decoding step."""
     model.generation_config = transformers.GenerationConfig(max_new_tokens=2)
-    model.generate(ids, attention_mask=torch.ones_like(ids))
+    with scoped(patience.is_waived, True):
+        model.generate(ids, attention_mask=torch.ones_like(ids))
 
 
 def _config(path: Path) -> Any:

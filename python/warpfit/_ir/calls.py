@@ -6,7 +6,7 @@ from typing import NoReturn
 class LiveCall:
     """Is the target of a step that calls a method of its first operand.
 
-    A pure one has no effects and draws no random numbers, so a CUDA Graph may stand for it.
+    A pure one has no effects but to draw for dropout, so a CUDA Graph may stand for it.
     """
 
     def __init__(self, name: str, method: str = "__call__", *, is_pure: bool = False) -> None:
@@ -23,7 +23,7 @@ class LiveCall:
 # - for a convolution, whether it is "activated" by SiLU, or None for another activation;
 # - for the delta rule, its "initial" state's keyword, and if it "keeps_state" and "normalises".
 ATTENTION = LiveCall("attention", is_pure=True)  # module, query, keys, values, mask
-ATTENTION_WITH_DROPOUT = LiveCall("attention_with_dropout")
+ATTENTION_WITH_DROPOUT = LiveCall("attention_with_dropout", is_pure=True)
 RAGGED_ATTENTION = LiveCall("ragged_attention")  # It reads its pieces' lengths back.
 KV_UPDATE = LiveCall("kv_update", "update")  # new keys, new values, layer
 KV_BUFFERS = LiveCall("kv_buffers", "buffers")  # layer

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from warpfit._core.errors import Declined
 from warpfit._core.runtime import builtin
+from warpfit._ops.linear import as_autocast
 
 # The most new tokens that a short sequence's cache gets room for. A limit is rarely reached.
 ROOM = 1024
@@ -69,12 +70,14 @@ def attend(
     """
     if not isinstance(sight, Sight):
         raise Declined("the model makes or changes its attention mask itself")
-    if any(each is not None and each.dtype != q.dtype for each in (k, v, keys, values)):
+    # Under autocast some of them may be float32, and the cache then is too.
+    is_narrowed = any(x is not None and x.itemsize > keys.itemsize for x in (q, k, v))
+    if is_narrowed or keys.dtype != values.dtype:
         raise Declined("its queries, keys and values differ in dtype")
     if keys.shape[-1] != values.shape[-1]:
         raise Declined("its keys and values differ in width")
-    heads = [None if each is None else each.flatten(1, 2) for each in (q, k, v)]
-    y = q.new_empty(q.flatten(1, 2).shape)
+    heads = [None if each is None else each.flatten(1, 2).to(keys.dtype) for each in (q, k, v)]
+    y = keys.new_empty(q.flatten(1, 2).shape)
     builtin("attend")(
         *(*heads, keys, values, sight.position, y, scale),
         *(sight.window(keys, window), sight.starts),
@@ -82,4 +85,4 @@ def attend(
         *(int(norm is not None), int(norm_v), *(norm or _NO_NORM)),
         *(sinks, int(half_tables), sight.ring(keys).moved),
     )
-    return y[:, None]
+    return as_autocast(y[:, None].to(q.dtype))[0]

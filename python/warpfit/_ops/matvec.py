@@ -13,8 +13,8 @@ from warpfit._ops.lora import Adapter
 from warpfit._ops.quantized import Weight4Bit
 
 MOST_ROWS, MOST_WEIGHTS = 8, 3
-# Hopper's kernel for more rows has these sizes. Past them, the products are those of training.
-SAMPLES = (32, 64, 128, 256)
+# Hopper's kernel for more rows has these sizes. Past them cuBLAS is as fast, even with no fusion.
+SAMPLES = (32, 64, 128)
 _BLOCK = 64
 _NO_WEIGHT = (None,) * 5
 

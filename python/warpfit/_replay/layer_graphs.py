@@ -46,6 +46,7 @@ class LayerGraphs(ABC):
         kind = values[self.copied[0]].device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.products: list[tuple[int, Postponed]] = []
+        self.generator: torch.Generator | None = None  # if the forward pass draws from one
 
     @abstractmethod
     def saves(self, values: Sequence[Any]) -> list[Tensor]:
@@ -182,6 +183,7 @@ class _Replay(torch.autograd.Function):
         ctx.graphs, ctx.others = graphs, {index: values[index] for index in graphs.others}
         if not replays:
             return torch.empty_like(graphs.forward.outputs)
+        ctx.random_state = None if graphs.generator is None else graphs.generator.get_state()
         graphs.inputs.load(values)
         return graphs.forward.replay().clone()
 
@@ -195,7 +197,8 @@ class _Replay(torch.autograd.Function):
             graphs.obstacle = "its parameters move between the forward and the backward pass"
         elif _is_plain_backward(upstream):
             return None, *graphs.gradients(values, upstream)
-        return None, *_without_graphs(graphs, values, upstream)
+        with _drawing_again(graphs.generator, getattr(ctx, "random_state", None)):
+            return None, *_without_graphs(graphs, values, upstream)
 
 
 # `apply` without its checks for functorch, under which no program runs.
@@ -236,6 +239,19 @@ def _copies(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     small = [x for x in tensors if x is not None and x.numel() <= _SMALL]
     copies = iter(multiply_each(small, 1) if small else ())
     return [x if x is None else next(copies) if x.numel() <= _SMALL else x.clone() for x in tensors]
+
+
+@contextlib.contextmanager
+def _drawing_again(generator: torch.Generator | None, state: Any) -> Iterator[None]:
+    if generator is None:
+        yield
+        return
+    now = generator.get_state()
+    generator.set_state(state)
+    try:
+        yield
+    finally:
+        generator.set_state(now)
 
 
 @contextlib.contextmanager

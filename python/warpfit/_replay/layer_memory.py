@@ -13,7 +13,7 @@ from warpfit._replay.recorder import Recorder
 
 # All layers are captured on one stream, and so one at a time.
 _stream_owner = functools.cache(Recorder)
-_in_use: "weakref.WeakValueDictionary[torch.device, LayerMemory]" = weakref.WeakValueDictionary()
+_in_use: "weakref.WeakValueDictionary[Hashable, LayerMemory]" = weakref.WeakValueDictionary()
 
 
 class LayerMemory:
@@ -33,9 +33,10 @@ class LayerMemory:
         self._buffers = weakref.WeakValueDictionary[Hashable, Tensor]()
 
     @staticmethod
-    def of(device: torch.device) -> "LayerMemory":
-        """Returns the memory for the device's next capture."""
-        return _in_use.get(device) or _in_use.setdefault(device, LayerMemory(device))
+    def of(device: torch.device, *, trains: bool) -> "LayerMemory":
+        """Returns the memory for the device's next capture. Training's is freed on its own."""
+        key = device, trains
+        return _in_use.get(key) or _in_use.setdefault(key, LayerMemory(device))
 
     def buffer(self, name: Hashable, like: Tensor) -> Tensor:
         """Returns the one tensor of this name and layout, which serves only under `lock`."""

@@ -3,8 +3,6 @@
 The copies into and out of a graph cost the GPU a little, so only a starved one is given graphs.
 """
 
-import dataclasses
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,46 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warpfit._compat import checkpoints, cuda, modes
-from warpfit._compat.capture import kernel_switches
-from warpfit._compat.lazy_tensor import LazyTensor
-from warpfit._compat.tensors import PLAIN_TYPES
+from warpfit._compat import checkpoints, cuda
 from warpfit._core import ledger
-from warpfit._core.errors import Declined
 from warpfit._ops import contests
-from warpfit._ops.quantized import Weight4Bit
 from warpfit._replay.core import Policy, Slot
+from warpfit._replay.inference import Inference
+from warpfit._replay.layer_calls import Call, Protect, capture_lock, require_free_memory
 from warpfit._replay.layer_graphs import Body, CheckpointedGraphs, KeepingGraphs, LayerGraphs
 from warpfit._replay.layer_memory import LayerMemory
 
-# Tokens times weights. Past this a layer's GEMMs outlast the launches on any host. Frozen weights
-# count for less: they have fewer GEMMs, and their adapters have many more launches.
-_MOST_WORK, _FROZEN_SHARE = 1e11, 0.1
-_EXPERTS_SHARE = 1 / 8  # A token meets about so much of a stack of weights.
 # How often in a row a call must come before it is captured. Each vain try raises that.
 _FIRST_STREAK, _BACKOFF = 2, 4
-_LEAST_FREE_MEMORY = 0.25
-_PURE_KINDS = Tensor, Weight4Bit, nn.Module, int
 
-# Returns the values, with copies of those that the caller may go on to change in place.
-Protect = Callable[[Sequence[Any]], Sequence[Any]]
-
-_capturing = threading.Lock()
 _layers: "weakref.WeakKeyDictionary[nn.Module, _Layer]" = weakref.WeakKeyDictionary()
-
-
-@dataclasses.dataclass
-class _Call:
-    body: Body
-    values: Sequence[Any]
-    hidden: Tensor
-    is_checkpointed: bool
-    protect: Protect
-    graphs: LayerGraphs | None = None  # that have served it
+_inferring: "weakref.WeakKeyDictionary[nn.Module, Inference]" = weakref.WeakKeyDictionary()
 
 
 def run(module: nn.Module, hidden: Tensor, body: Body, protect: Protect, *given: Any) -> Tensor:
     """Returns `body(*protect(given))`, which has no effects and reads no tensor but these."""
+    output: Tensor
+    if not torch.is_grad_enabled():
+        policy = _inferring.get(module) or _inferring.setdefault(module, Inference(module))
+        output = policy.run(Call(body, given, hidden, False, tuple))
+        return output
     journal, place = checkpoints.journal(), (run, id(module))
     values: Sequence[Any] = given
     if journal is not None:  # Only here do graphs save the caller's tensors.
@@ -60,7 +41,7 @@ def run(module: nn.Module, hidden: Tensor, body: Body, protect: Protect, *given:
             graphs: CheckpointedGraphs | None = journal.recall(place)
             return body(*values) if graphs is None else graphs.recompute(values)
     layer = _layers.get(module) or _layers.setdefault(module, _Layer(type(module).__name__))
-    output: Tensor = layer.run(call := _Call(body, values, hidden, journal is not None, protect))
+    output = layer.run(call := Call(body, values, hidden, journal is not None, protect))
     if journal is not None:
         journal.note(place, call.graphs)
     return output
@@ -75,13 +56,14 @@ class _Layer(Policy):
         self._name, self._streak_wanted, self._was_captured = name, _FIRST_STREAK, False
         self._signature: list[object] = []
         self._routes = contests.generation()
+        self._draws = False
 
-    def run_plainly(self, call: _Call) -> Tensor:
-        return call.body(*call.protect(call.values))
+    def run_plainly(self, call: Call) -> Tensor:
+        return call.run_plainly()
 
-    def choose(self, call: _Call) -> Callable[[_Call], Tensor] | None:
+    def choose(self, call: Call) -> Callable[[Call], Tensor] | None:
         slot = self.slot
-        if (signature := _signature(call)) != self._signature:
+        if (signature := call.signature()) != self._signature:
             self._streak_wanted *= _BACKOFF if self._was_captured else 1
             self._signature, self._was_captured = signature, False
             self._start_over(0)
@@ -89,7 +71,7 @@ class _Layer(Policy):
             self._start_over(min(slot.warm_ups, self._streak_wanted - 1))
         if (graphs := slot.graph) is not None and graphs.obstacle:
             self.give_up(slot, graphs.obstacle)
-        if slot.obstacle or not _is_plain_step(call):
+        if slot.obstacle or not call.is_plain():
             return None
         if slot.graph is None and slot.warm_ups >= self._streak_wanted:
             self._capture(call)
@@ -106,86 +88,38 @@ class _Layer(Policy):
                 if (graphs := layer.slot.graph) is not None and graphs.memory is own.memory:
                     layer.slot.graph = None
 
-    def _replay(self, graphs: LayerGraphs, call: _Call) -> Tensor:
+    def _replay(self, graphs: LayerGraphs, call: Call) -> Tensor:
         if (output := graphs.run(call.values)) is None:
             return self.run_plainly(call)
         call.graphs = graphs
         return output
 
-    def _run_and_judge(self, call: _Call) -> Tensor:
-        """Backs off unless the GPU has reached the layer's start when the host is at its end."""
-        start = torch.cuda.current_stream(call.hidden.device).record_event()
-        output = self.run_plainly(call)
-        if not (start.query() and _is_suitable(call.values, call.hidden)):
+    def _run_and_judge(self, call: Call) -> Tensor:
+        generator = cuda.generator_of(call.hidden.device)
+        state = generator.get_state()
+        output, would_gain = call.run_and_judge()
+        self._draws = not torch.equal(state, generator.get_state())
+        # A checkpointed layer's backward graph would draw other masks.
+        if not would_gain or (self._draws and call.is_checkpointed):
             self._streak_wanted *= _BACKOFF
         return output
 
-    def _capture(self, call: _Call) -> None:
+    def _capture(self, call: Call) -> None:
         def make() -> LayerGraphs:
             device = call.hidden.device
-            memory, (free, total) = LayerMemory.of(device), torch.cuda.mem_get_info(device)
-            # Between steps, stock would have the activations' memory for other work.
-            if free < _LEAST_FREE_MEMORY * total + memory.kept_bytes:
-                raise Declined("the GPU's memory is too full")
+            memory = LayerMemory.of(device, trains=True)
+            require_free_memory(device, memory.kept_bytes)
             before = torch.cuda.memory_allocated(device.index)
             kind = CheckpointedGraphs if call.is_checkpointed else KeepingGraphs
             graphs = kind(call.body, call.values, memory)
+            graphs.generator = cuda.generator_of(device) if self._draws else None
             memory.kept_bytes += torch.cuda.memory_allocated(device.index) - before
             ledger.replaced(self._name, "captured as CUDA Graphs").calls += 1
             self._was_captured = True
             return graphs
 
-        if _capturing.acquire(blocking=False):
+        if capture_lock.acquire(blocking=False):
             try:
                 self.capture(self.slot, make)
             finally:
-                _capturing.release()
-
-
-def _signature(call: _Call) -> list[object]:
-    """Returns what a graph fixes beyond the program's own guards."""
-    signature: list[object] = [call.body, call.is_checkpointed, kernel_switches()]
-    for x in call.values:
-        if (kind := type(x)) is nn.Parameter:
-            signature += x.data_ptr(), x.requires_grad
-        elif kind is Tensor:
-            signature += x.shape, x.dtype, x.requires_grad
-        elif kind is Weight4Bit:
-            signature.append(x.signature())
-        elif isinstance(x, LazyTensor):
-            signature.append(x.description() or object())
-        else:
-            signature.append(x if kind is int else id(x))
-    return signature
-
-
-def _is_plain_step(call: _Call) -> bool:
-    """Tells whether the call is neither offloaded, recomputed nor off the default stream."""
-    return (
-        (call.is_checkpointed or modes.saved_tensors_hooks(True) is None)
-        and not modes.is_in_backward()
-        and cuda.current_stream(call.hidden.device.index) == 0
-    )
-
-
-def _is_suitable(values: Sequence[Any], hidden: Tensor) -> bool:
-    # A mask that only chooses kernels is no input of a graph.
-    values = [x for x in values if not (isinstance(x, LazyTensor) and x.description())]
-    tensors = [x for x in values if isinstance(x, Tensor)]
-    copied = sum(x.numel() for x in tensors if type(x) is Tensor)
-    weights = sum(
-        x.numel()
-        * (1 if getattr(x, "requires_grad", False) else _FROZEN_SHARE)
-        * (_EXPERTS_SHARE if len(x.shape) == 3 else 1)
-        for x in values
-        if type(x) in (nn.Parameter, Weight4Bit)
-    )
-    return (
-        type(hidden) is Tensor
-        and all(type(x) in PLAIN_TYPES and x.device == hidden.device for x in tensors)
-        # Of the live objects that a program may call, only our own attention has no effects.
-        and all(isinstance(x, _PURE_KINDS) or hasattr(x, "_warpfit") for x in values)
-        and any(x.requires_grad for x in tensors)
-        and copied <= 4 * hidden.numel()
-        and hidden.shape[:-1].numel() * weights <= _MOST_WORK
-    )
+                capture_lock.release()

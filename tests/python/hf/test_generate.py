@@ -326,7 +326,7 @@ def under_accelerate(model, monkeypatch):
 
 
 @pytest.mark.parametrize("by_accelerate", [False, True])
-def test_autocast_runs_on_the_step_unless_it_casts_weights(by_accelerate, device, monkeypatch):
+def test_autocast_runs_on_the_step(by_accelerate, device, monkeypatch):
     model, inputs = tiny(device, dtype=torch.bfloat16), prompt(device)
     plain, rows = generate(model, inputs), Rows()
     if by_accelerate:
@@ -337,19 +337,26 @@ def test_autocast_runs_on_the_step_unless_it_casts_weights(by_accelerate, device
         assert rows.replaced(SUBJECT)
         assert not rows.left(SUBJECT)
         assert_near(torch.stack(ours.logits[:2]), torch.stack(plain.logits[:2]), 0.03)
-        generate(model.float(), inputs)
-    assert list(rows.left(SUBJECT)) == ["autocast would cast its weights"]
 
 
-def test_float32_norms_under_autocast_are_left_without_a_warning(device):
-    model = tiny(device, dtype=torch.bfloat16)
-    for layer in model.model.layers:
-        layer.self_attn.q_norm.float()
-        layer.self_attn.k_norm.float()
-    rows = Rows()
+@pytest.mark.parametrize("family", ["qwen3-4b", "llama-3.1-8b"])
+@pytest.mark.parametrize("wide", ["", "_norm"])
+def test_so_it_does_with_all_or_some_weights_in_float32(family, wide, device):
+    model, inputs = tiny(device, family, torch.bfloat16), prompt(device)
+    for name, module in model.named_modules():
+        module.to(torch.float32 if name.endswith(wide) else None)
+    forced = {"prefix_allowed_tokens_fn": lambda row, ids: [row + 3 * len(ids)]}
     with torch.autocast(device.type, torch.bfloat16):
-        generate(model, prompt(device))
-    assert rows.left(SUBJECT) == {"its queries, keys and values differ in dtype": 1}
+        rows, ours = Rows(), generate(model, inputs, **forced)
+        assert rows.replaced(SUBJECT)
+        assert not rows.left(SUBJECT)
+        with warpfit.disabled():
+            stock = generate(model, inputs, **forced)
+    with warpfit.disabled():
+        exact = torch.stack(generate(model.float(), inputs, **forced).logits)
+    ours_off, stock_off = ((torch.stack(each.logits) - exact).norm() for each in (ours, stock))
+    assert ours_off <= 1.1 * stock_off
+    assert cache_of(ours).layers[0].values.dtype == cache_of(stock).layers[0].values.dtype
 
 
 def test_the_wrappers_of_trl_and_accelerate_may_come_and_go(device, monkeypatch):
@@ -421,7 +428,7 @@ def test_a_kernel_that_fails_in_mid_sequence_loses_no_token(device, monkeypatch)
         kernel(*values)
 
     with spying(fail_later), pytest.warns(RuntimeWarning, match="out of luck"):
-        beside_stock(model, prompt(device), "out of luck", max_new_tokens=14)
+        beside_stock(model, prompt(device), "out of luck", max_new_tokens=20)
     assert not any("forward" in vars(module) for module in model.modules())
 
 

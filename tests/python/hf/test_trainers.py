@@ -333,4 +333,4 @@ def test_ddp_and_fsdp2_under_torchrun():
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
     )
-    assert output.count("agrees with stock") == 6 * ranks
+    assert output.count("agrees with stock") == 8 * ranks

@@ -18,7 +18,7 @@ from warpfit._core import ledger
 from warpfit._hf.masks import BandMask
 from warpfit._ops import contests
 from warpfit._ops.gemm import weight_gradient
-from warpfit._replay import layer_memory, layers
+from warpfit._replay import layer_calls, layer_memory, layers
 from warpfit._replay.layer_graphs import CheckpointedGraphs, KeepingGraphs
 
 
@@ -354,7 +354,7 @@ def test_a_new_length_gives_back_the_memory_of_all_layers(layer):
     assert [each()() for each in (layer, other) * 3] == [0] * 4 + [2] * 2
     finished = layer()  # It goes on holding the output.
     assert finished() == 2
-    memory = weakref.ref(layer_memory.LayerMemory.of(torch.device("cpu")))
+    memory = weakref.ref(layer_memory.LayerMemory.of(torch.device("cpu"), trains=True))
     assert memory() is not None
     layer(5)()
     assert memory() is None
@@ -405,7 +405,7 @@ def test_a_models_layer_hands_its_body_and_all_that_it_reads_to_the_policy(devic
     suitable = []
 
     def run(module, hidden, body, protect, *values):
-        suitable.append(layers._is_suitable(values, hidden) and hidden is values[0])
+        suitable.append(layer_calls._is_suitable(values, hidden) and hidden is values[0])
         return body(*values)
 
     monkeypatch.setattr("warpfit._replay.core.DEVICE_TYPES", (device.type,))
@@ -423,9 +423,9 @@ def test_a_layer_with_dropout_and_4_bit_weights_is_given_new_seeds_at_each_call(
     calls = []
 
     def run(module, hidden, body, protect, *values):
-        assert layers._is_suitable(values, hidden)
+        assert layer_calls._is_suitable(values, hidden)
         seeds = [x.item() for x in values if type(x) is torch.Tensor and x.shape == (1,)]
-        calls.append((seeds, layers._signature(layers._Call(body, values, hidden, False, protect))))
+        calls.append((seeds, layer_calls.Call(body, values, hidden, False, protect).signature()))
         output = body(*values)
         assert torch.equal(body(*values), output)
         return output

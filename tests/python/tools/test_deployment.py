@@ -242,6 +242,19 @@ def test_a_models_bundle_has_hoppers_templates_and_other_cards_do_without(here):
     assert "requires another architecture than sm_80" in run(*for_ampere, status=1).stderr
 
 
+@pytest.mark.slow
+def test_a_models_workload_has_the_sampler_and_hoppers_products_for_its_batches(here):
+    tiny_models.config("llama-3.1-8b", dtype="bfloat16").save_pretrained(here / "model")
+    options = "--use", "generate", "--tokens", "8-16", "--batch", "1-40", "--arch", "sm_90"
+    files = "--save-workload", here / "work.toml", "-o", here / "kernels.wfb"
+    run(*COMMAND, "prewarm", here / "model", *options, *files, CUDA_VISIBLE_DEVICES="")
+    workload = pytest.importorskip("tomllib").loads((here / "work.toml").read_text())
+    products = {(line["SAMPLES"], *line["batch"]) for line in workload["_skinny_gemm"].values()}
+    assert products == {(32, 9, 32), (64, 33, 40)}
+    assert len(workload["_sample"]) == 2
+    assert "_prologue" in workload
+
+
 def test_a_replica_of_a_recorded_model_does_not_trace(here, cache):
     tiny_models.config(tiny_models.FAMILIES[0]).save_pretrained(here / "model")
     job = sys.executable, "-c", MODEL_JOB + SAY_IF_TRACED, here / "model"

@@ -14,7 +14,7 @@ from warpfit._compile.layer.writer import Writer, lengths_in
 from warpfit._core import ledger
 from warpfit._core.errors import Declined
 from warpfit._ir.calls import OPAQUE, LiveCall
-from warpfit._ir.graph import is_tensor, value
+from warpfit._ir.graph import aten, is_tensor, value
 from warpfit._ir.plan import Buffer, Plan, Step, leaves, plan_of
 from warpfit._ops.dropout import draw_seed
 from warpfit._ops.expert_lists import listed_experts
@@ -30,6 +30,7 @@ from warpfit._trace.tracer import Lessons, trace
 
 # Fewer launches cost less than the copies into and out of a CUDA Graph.
 _FEWEST_REPLAYED = 16
+_DROPOUTS = aten.dropout.default, aten.native_dropout.default
 
 
 class Builder:
@@ -67,7 +68,7 @@ class Builder:
             raise Declined("it holds no op that a kernel would speed up")
         writer = Writer(plan)
         saved = [*map(writer.text, _saved_results(plan))] if trains else []
-        is_replayable = trains and is_method and not saved and _is_replayable(plan, graph)
+        is_replayable = is_method and not (saved or self._decodes) and _is_replayable(plan, graph)
         if is_replayable:  # A graph is given each step's new seeds, as it is given x.
             draws = [step for step in plan.steps if step.target is draw_seed]
             prologue = [line for step in draws for line in writer.statement(step)]
@@ -142,14 +143,14 @@ def _is_dense(step: Step) -> bool:
 
 
 def _is_replayable(plan: Plan, graph: fx.Graph) -> bool:
-    """Tells whether the plan is a long and pure function of its tensors, on a GPU."""
+    """Tells whether the plan is a long function of its tensors and of dropout alone, on a GPU."""
     targets = [step.target for step in plan.steps]
     return (
         isinstance(plan.outputs, Buffer)
         and getattr(plan.outputs.device, "type", None) in core.DEVICE_TYPES
         and len(graph.nodes) - len(plan.inputs) >= _FEWEST_REPLAYED
         and all(each.is_pure for each in targets if isinstance(each, LiveCall))
-        and not any(is_random(each) or is_mutable(each) for each in targets)
+        and not any((is_random(x) and x not in _DROPOUTS) or is_mutable(x) for x in targets)
         and listed_experts not in targets  # It reads its routing back.
     )
 

@@ -68,6 +68,13 @@ def contents(cache: Any) -> tuple[int, Layers]:
     return length, layers
 
 
+def bytes_in(cache: Any) -> int:
+    """Returns the size of the keys and values in a cache of any kind."""
+    layers = getattr(cache, "layers", ())
+    held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+    return sum(each.nbytes for each in held if isinstance(each, Tensor))
+
+
 def _read(layer: Any, length: int) -> KeyValues | RecurrentStates:
     if (attributes := names.KEY_VALUE_LAYERS.get(type(layer).__name__)) is not None:
         size, window = (None if name is None else getattr(layer, name) for name in attributes)

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from warpfit._compat import module_hooks
@@ -27,7 +26,6 @@ def _region(forward: Any) -> Region:
 
 
 def _layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    _require_no_casts(layer)
     forward = type(layer).forward
     result = _region(STOCKS.get(forward, forward)).run((layer, *args), kwargs)
     if result is STOCK:
@@ -37,22 +35,9 @@ def _layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Any:
-    _require_no_casts(module)
     x, weight, bias = as_autocast(x, module.weight, module.bias)
-    return linear(x, [weight], [bias], decodes=True)
-
-
-def _require_no_casts(module: nn.Module) -> None:
-    """A graph would cast a weight anew for each token, which only an adapter's size allows."""
-    cast = total = 0
-    for weight in module.parameters():
-        kind = weight.device.type
-        is_cast = torch.is_autocast_enabled(kind) and weight.dtype != torch.get_autocast_dtype(kind)
-        is_packed = hasattr(weight, names.QUANTIZATION_STATE)
-        cast += weight.numel() * (is_cast and weight.dim() > 1 and not is_packed)
-        total += weight.numel()
-    if 2 * cast > total:
-        raise Declined("autocast would cast its weights")
+    # A decoding kernel may read its weight before the cast of it has ended.
+    return linear(x, [weight], [bias], decodes=weight is module.weight)
 
 
 class Tables:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextvars import ContextVar
 
 from warpfit._core import runtime
 from warpfit._core.errors import Declined
@@ -9,6 +10,8 @@ from warpfit._core.errors import Declined
 # Tracing and compiling take a few seconds and save most of the time. Tuning takes a few more, and
 # saves a twentieth.
 BEFORE_TRACING, BEFORE_TUNING = 1.0, 60.0
+
+is_waived = ContextVar("warpfit_waives_patience", default=False)
 
 
 class Postponed(Declined):
@@ -36,9 +39,14 @@ class Clock:
         return self._elapsed() >= seconds
 
     def is_within(self, seconds: float) -> bool:
-        """Tells whether to go on waiting. A process that says how it is to tune does not wait."""
-        is_left_to_us = runtime.mode() == "tune" and not os.environ.get("WARPFIT_TUNE_SECONDS")
-        return is_left_to_us and not self.has_passed(seconds)
+        """Tells whether to go on waiting."""
+        return not self.has_passed(seconds) and _is_wanted()
 
     def _elapsed(self) -> float:
         return self._seconds + (0 if self._start is None else time.perf_counter() - self._start)
+
+
+def _is_wanted() -> bool:
+    """A process that says how it is to tune does not wait, nor one that is there for the kernels."""
+    is_told = any(map(os.environ.get, ("WARPFIT_TUNE_SECONDS", "WARPFIT_RECORD")))
+    return runtime.mode() == "tune" and not (is_told or is_waived.get())

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from warpfit._compat import modules
+from warpfit._compat.cuda import generator_of
 from warpfit._core import ledger
 from warpfit._hf import names
 from warpfit._hf.generate import caches, user_code
@@ -30,7 +32,7 @@ def shared(model: Any, inputs: dict[str, Any]) -> Any:
 
     device = inputs["input_ids"].device
     firsts = torch.tensor([sources.index(each) for each in numbers.values()], device=device)
-    trial, generator = copy.deepcopy(cache), _generator(device)
+    trial, generator = copy.deepcopy(cache), generator_of(device)
     state = generator.get_state()
     outputs = model(**inputs | {name: x[firsts] for name, x in rows.items()} | {keyword: trial})
     if outputs.keys() != {"logits", keyword} or not torch.equal(state, generator.get_state()):
@@ -59,10 +61,6 @@ def _may_share(model: Any, cache: Any) -> bool:
         user_code.has_wrapper(module, is_root=module is model)
         or user_code.wrote(type(module).forward)
         or names.ECHOED in vars(module)
+        or modules.is_sharded(module)  # A second try would leave the other ranks behind.
         for module in model.modules()
     )
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    is_cuda = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator

@@ -14,7 +14,7 @@ from warpfit._core import ledger
 from warpfit._core.context import scoped
 from warpfit._core.errors import Declined
 from warpfit._hf import names
-from warpfit._hf.generate import caches, model_state, patience, prefill, sampler, user_code
+from warpfit._hf.generate import caches, model_state, patience, prefill, sampler, sharded, user_code
 from warpfit._hf.generate.decoder import Decoder
 from warpfit._hf.generate.patch import SUBJECT
 
@@ -58,7 +58,8 @@ class Session:
         self._is_streamed = False
         self._chosen: Tensor | None = None  # The sequences, once the criteria have seen them.
 
-        self._tokens = 0
+        self._may_gather, self._gathering = options.get("synced_gpus"), contextlib.ExitStack()
+        self._tokens, self._most_tokens = 0, settings.max_length
         self._arguments: dict[str, Any] = {}  # The loop's, as its next step will bring them.
         self._request: _Request | None = None
         self._outputs: Any = None  # Of a step that was taken while its inputs were prepared.
@@ -75,8 +76,11 @@ class Session:
         was_idle = self._is_active and not self._is_reported and self._tokens > 1
         has_lock, self._has_lock, self._is_active = self._has_lock, False, False
         try:
-            (self._decoder.give_back if self._returns_cache else self._decoder.discard)()
+            with self._gathering:
+                (self._decoder.give_back if self._returns_cache else self._decoder.discard)()
         finally:
+            # Its callbacks lead back to it, so it would keep the cache until the collector runs.
+            self.options, self._arguments, self._request, self._outputs = {}, {}, None, None
             if has_lock:
                 self._state.prefilling.stop()
                 self._state.decoding.stop()
@@ -105,6 +109,9 @@ class Session:
         if self._has_prefilled and self._has_lock:
             self._state.prefilling.stop()
             self._state.decoding.start()
+        if self._has_prefilled and self._may_gather:
+            self._may_gather = False
+            self._gather(args[0], kwargs)
         if self._decoder.has_borrowed:
             with self._else_stock():
                 inputs, self._outputs = self._step(args, kwargs)
@@ -146,6 +153,16 @@ class Session:
         self._arguments |= updated
         self._has_prefilled, self._is_streamed, self._chosen = True, False, None
         return updated
+
+    def _gather(self, input_ids: Tensor, kwargs: dict[str, Any]) -> None:
+        """Comes after the prefill, which so has all the memory that it would have in stock."""
+        held = caches.bytes_in(kwargs.get(caches.keyword(kwargs)))
+        to_come = held * (self._most_tokens or input_ids.shape[1]) // input_ids.shape[1]
+        try:
+            self._gathering.enter_context(sharded.gathered(self._model, input_ids.device, to_come))
+        except Declined as refusal:
+            self._is_active = False
+            ledger.decline(SUBJECT, refusal)
 
     # The step, and its early start.
 

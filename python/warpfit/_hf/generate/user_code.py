@@ -40,9 +40,10 @@ def has_wrapper(module: nn.Module, *, is_root: bool) -> bool:
 
 def can_reach(cache: Any, model: nn.Module) -> bool:
     """Tells whether the cache is the caller's, is kept on the model, or will pass by a hook."""
+    hooks = (hook for module in model.modules() for hook in module_hooks.of_user(module))
     return (
         id(cache) not in private_caches
         or any(each is cache for each in vars(model).values())
         or module_hooks.are_on_all_modules()
-        or any(map(module_hooks.of_user, model.modules()))
+        or not all(map(module_hooks.is_fsdp2s, hooks))
     )

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from warpfit._core.errors import Error
 from warpfit._hf import folders
 from warpfit._ops import tensor_lists
+from warpfit._ops.matvec import MOST_ROWS
+from warpfit._ops.sampling import Rules, best_tokens, sampled_tokens
 from warpfit._tools.prewarm.experts import are_experts
 from warpfit._tools.prewarm.hopper import lines_on_hopper
 from warpfit._tools.prewarm.listener import Line, listening
-from warpfit._tools.prewarm.ranges import Shape, stretched
+from warpfit._tools.prewarm.ranges import Shape, of_many_rows, stretched
 
 
 class HollowModel:
@@ -58,10 +60,23 @@ class HollowModel:
             lines |= stretched(partial(self._heard_in, self._train_and_evaluate), least, most)
         if "generate" in uses:
             lines |= stretched(partial(self._heard_in, self._generate), least, most)
+            lines |= self._of_sampling()
+            if most.batch > MOST_ROWS:
+                shape = Shape(MOST_ROWS + 1, 2)
+                lines |= of_many_rows(self._heard_in(self._generate, shape), most.batch)
             if least.tokens == 1:  # A prompt of one token has programs of its own.
                 for batch in {min(least.batch, 2), min(most.batch, 2)}:
                     self._heard_in(self._generate, Shape(batch, 1))
         return lines
+
+    def _of_sampling(self) -> set[Line]:
+        """The kernel has one form for any batch and any settings."""
+        logits = torch.zeros(1, len(self._model.get_output_embeddings().weight), device=self._device)
+        ids = logits.new_zeros(1, 1, dtype=torch.int64)
+        with listening() as heard:
+            for choose in best_tokens, sampled_tokens:
+                choose(logits, Rules(ids, ids[0]))
+        return heard
 
     def _zeros_like(self, tensor: Tensor) -> Tensor:
         block = self._zeros[: tensor.numel() * tensor.element_size()]
@@ -81,8 +96,9 @@ class HollowModel:
                 setattr(module, name, torch.zeros_like(buffer, device=self._device))
 
     def _heard_in(self, use: Callable[[Tensor], None], shape: Shape) -> set[Line]:
+        rows = torch.arange(shape.batch, device=self._device)  # Equal ones would share a prefill.
         with listening(self._topics) as heard:
-            use(torch.zeros(shape, dtype=torch.int64, device=self._device))
+            use(rows[:, None].repeat(1, shape.tokens))
         return heard
 
     def _precision(self) -> torch.autocast:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from warpfit._ops.decoding import ROOM
-from warpfit._ops.matvec import MOST_ROWS
+from warpfit._ops.matvec import MOST_ROWS, SAMPLES
 from warpfit._tools.prewarm.experts import along_tokens, are_experts
 from warpfit._tools.prewarm.listener import Line, is_run_time
 
 # The last piece can have any size, however long the sequence is.
 _RUN_IN_PIECES = frozenset(("cross_entropy", "_band_softmax", "_band_softmax_backward"))
-_OF_FEW_ROWS = frozenset(("matvec", "_matvec_4bit", "_matvec_down", "_experts_up", "_experts_down"))
+_OF_FEW_ROWS = frozenset(("matvec", "_matvec_4bit", "_experts_up", "_experts_down"))
 _SHORT = 32
 
 
@@ -53,9 +53,27 @@ def stretched(run: Callable[[Shape], set[Line]], least: Shape, most: Shape) -> s
             if kind.template in _OF_FEW_ROWS and name == "batch":
                 low, high = min(low, MOST_ROWS), min(high, MOST_ROWS)
             if (kind.template, name) == ("attend", "capacity"):  # A window may make it any less.
-                low, high = 1, high + 2 * ROOM
+                low, high = 1, high + high // 8 + 2 * ROOM
             values[name] = f"[{max(low, 1)}, {high}]"
         lines.add(Line(kind.template, tuple(values.items())))
+    return lines
+
+
+def of_many_rows(heard: Iterable[Line], most: int) -> set[Line]:
+    """Returns the lines that a decoding step has only past `MOST_ROWS`, for batches up to `most`."""
+
+    def within(line: Line, low: int, high: int, **others: int) -> Line:
+        sizes = {name: str(size) for name, size in others.items()}
+        batch = {"batch": f"[{low}, {min(high, most)}]"}
+        return Line(line.template, tuple((dict(line.values) | batch | sizes).items()))
+
+    lines, starts = set(), [size + 1 for size in (MOST_ROWS, *SAMPLES)]
+    for line in heard:
+        if line.template == "_prologue":
+            lines.add(within(line, starts[0], SAMPLES[-1]))
+        elif line.template == "_skinny_gemm":
+            ranges = zip(starts, SAMPLES, strict=False)
+            lines |= {within(line, low, high, SAMPLES=high) for low, high in ranges if low <= most}
     return lines
 
 
