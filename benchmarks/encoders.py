@@ -87,7 +87,9 @@ def run(harness: Harness) -> None:
     environment = {"WARPFIT_CACHE": harness.new_folder()}
     harness.run_in_turns(
         [
-            Task(f"{name}, {use}, {stack}", partial(_measure, harness, stack, name, use), environment)
+            Task(
+                f"{name}, {use}, {stack}", partial(_measure, harness, stack, name, use), environment
+            )
             for stack in harness.stacks_among("reduce-overhead", "warpfit", "stock")
             for name in harness.cases_among(MODELS)
             for use in BATCHES

@@ -24,7 +24,9 @@ _STEPS = {"stock": 1, "warpfit": 3}
 
 def _tokenizer() -> Any:
     words = tokenizers.models.WordLevel({str(each): each for each in range(_WORDS)}, "0")
-    (tokenizer := tokenizers.Tokenizer(words)).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    (
+        tokenizer := tokenizers.Tokenizer(words)
+    ).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token="0", eos_token="1"
     )

@@ -95,7 +95,7 @@ struct FourBit {
   const float* levels;
 
   __forceinline__ Row row(int index) const {
-    const int place = (index >= ROWS) + (index >= ROWS + ROWS2);
+    const int place = Operands::place_of(index);
     const Stored weight = one_of(place, weights[0], weights[1], weights[2]);
     const unsigned long long own = index - one_of(place, 0, ROWS, ROWS + ROWS2);
     return {weight, levels, own * COLS, NESTED ? *weight.absmax_offset : 0};

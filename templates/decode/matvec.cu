@@ -17,10 +17,10 @@
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Elem), x, weight, weight2, weight3, norm_weight)
 #pragma warpfit cpu     VEC = alignment(16, COLS)
 #pragma warpfit let     MMA = SM >= 80 && VEC == 8 && COLS % 32 == 0
-// The fewer the blocks, the more warps each must have.
-#pragma warpfit tune    WARPS = PAIRS > 2048 ? 4 : COLS < 2048 ? 8 : 16, 8, 4, 16
-#pragma warpfit tune    DEPTH = !MMA ? 4 : WARPS == 4 && COLS >= 2048 ? 8 : WARPS == 16 ? 2 : 4, 4, \
-                                MMA ? 8 : 4, MMA ? 2 : 4
+// The fewer the blocks, the more warps each must have. Small blocks fit beside an adapter's kernel.
+#pragma warpfit tune    WARPS = PAIRS > 2048 ? 4 : COLS < 2048 || HAS_S ? 8 : 16, 8, 4, 16
+#pragma warpfit let     IS_USUAL = !MMA || HAS_S || COLS < 2048 || PAIRS <= 1024
+#pragma warpfit tune    DEPTH = IS_USUAL ? 4 : 32 / WARPS, 4, MMA ? 8 : 4, MMA ? 2 : 4
 // Columns that go to the L2 meanwhile. They delay the previous kernel, which often costs more.
 #pragma warpfit let     SHARE = clamp(8388608 / HEIGHT / 32 * 32, 1024, 8192)
 #pragma warpfit tune    AHEAD = 0, MMA && SM >= 90 ? 1024 : 0, MMA && SM >= 90 ? SHARE : 0

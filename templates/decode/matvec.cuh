@@ -37,13 +37,19 @@ struct Operands {
     return HAS_BIAS ? float(biases[0][index]) : 0;
   }
 
+  static __forceinline__ int place_of(int index) { return (index >= ROWS) + (index >= ROWS + ROWS2); }
+
+  __forceinline__ const Factor* row_of_b(int index) const {
+    const int place = place_of(index);
+    const i64 own = index - one_of(place, 0, ROWS, ROWS + ROWS2);
+    return one_of(place, b[0], b[1], b[2]) + own * one_of(place, RANK, RANK2, RANK3);
+  }
+
   // The adapter's term in one result.
   __forceinline__ float update(int sample, int index) const {
-    const int place = (index >= ROWS) + (index >= ROWS + ROWS2);
-    const int rank = one_of(place, RANK, RANK2, RANK3);
+    const int place = place_of(index), rank = one_of(place, RANK, RANK2, RANK3);
     const f32* left = s + sample * RANKS + one_of(place, 0, RANK, RANK + RANK2);
-    const Factor* right =
-        one_of(place, b[0], b[1], b[2]) + i64{index - one_of(place, 0, ROWS, ROWS + ROWS2)} * rank;
+    const Factor* right = row_of_b(index);
     Floats<RANK_VEC> sums = 0;
 #pragma unroll 4
     for (int i = 0; i < rank; i += RANK_VEC) {
@@ -144,6 +150,9 @@ __forceinline__ void on_tensor_cores(const Operands& in, const Weights& weights,
   if (first < COLS) each_slice(first, read_weights);
   if constexpr (AHEAD > 0 && COLS > kRound) {
     if (warp == 0 && t < 2) (t == 0 ? upper : lower).prefetch(kRound, min(AHEAD, COLS - kRound));
+  }
+  if (HAS_S && warp == 1 && t < 2) {
+    if (const Factor* row = in.row_of_b(t ? pair.rows[1] : pair.rows[0])) prefetch(row);
   }
   wait_for_previous_kernel();
   if (first < COLS) each_slice(first, read_x);

@@ -29,6 +29,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tools.coverage.table import table
 from tools.coverage.training import Result, compare
 from tools.coverage.uses import compare_uses
+from warpfit._hf.generate import patience
 
 _SECONDS_PER_TYPE = 300
 _TABLE_START = "<!-- python -m tools.coverage writes the rest of this page. -->"
@@ -83,6 +84,7 @@ def main() -> int:
         parser.error(f"Transformers has no causal LM of type {', '.join(sorted(unknown))}")
 
     os.nice(10)
+    patience.is_waived.set(True)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or no fork could start CUDA.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")

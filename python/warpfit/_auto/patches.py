@@ -7,7 +7,7 @@ from typing import Any
 from warpfit._auto import discovery, modules, optimizer
 from warpfit._auto.discovery import at_import, on_model_class, on_module_class, with_transformers
 from warpfit._core import ledger
-from warpfit._hf import attention, backbone, hooks, linear_attention, loss
+from warpfit._hf import attention, backbone, hooks, linear_attention, loss, whole_calls
 from warpfit._hf.generate import patch as generate
 from warpfit._ops import attention_plans, contests
 
@@ -28,6 +28,7 @@ PATCHES: tuple[tuple[str, Callable[[Any], None], Callable[..., object]], ...] = 
     ("generate()", with_transformers, generate.install),
     ("a backbone's forward", on_model_class, backbone.patch_forward),
     ("a model's forward", on_model_class, loss.patch_forward),
+    ("a whole call's graph", on_model_class, whole_calls.patch_forward),
 )
 
 

@@ -14,6 +14,7 @@ from warpfit._core.supported import Support
 TRANSFORMERS = Support("transformers", since="5.17", newest_tested="5.27.1", older_series=("4.57",))
 # Code from any other package counts as the user's.
 LIBRARIES = frozenset(("torch", "transformers", "peft", "bitsandbytes", "warpfit"))
+THEIR_HELPERS = frozenset(("huggingface_hub", "numpy", "packaging", "typing_extensions"))
 
 # Models.
 ATTENTION_IMPLEMENTATION = "_attn_implementation"  # of a config
@@ -44,6 +45,7 @@ FORWARD_WRAPPERS: dict[tuple[str | None, str], str] = {
 
 # Attention and its masks.
 ATTENTION_FUNCTIONS = "transformers:AttentionInterface"
+ATTENTION_TABLE = f"{ATTENTION_FUNCTIONS}._global_mapping"
 # A model's file has an eager function of its own, which reads these of its module.
 EAGER, SINKS, HEADS_PER_KEY = "eager_attention_forward", "sinks", "num_key_value_groups"
 ATTENTION_PARAMETERS, DROPOUT = ("module", "query", "key", "value", "attention_mask"), "dropout"

@@ -14,7 +14,7 @@ from warpfit._compat import checkpoints, cuda
 from warpfit._core import ledger
 from warpfit._ops import contests
 from warpfit._replay.core import Policy, Slot
-from warpfit._replay.inference import Inference
+from warpfit._replay.inference import InferringLayer
 from warpfit._replay.layer_calls import Call, Protect, capture_lock, require_free_memory
 from warpfit._replay.layer_graphs import Body, CheckpointedGraphs, KeepingGraphs, LayerGraphs
 from warpfit._replay.layer_memory import LayerMemory
@@ -23,14 +23,14 @@ from warpfit._replay.layer_memory import LayerMemory
 _FIRST_STREAK, _BACKOFF = 2, 4
 
 _layers: "weakref.WeakKeyDictionary[nn.Module, _Layer]" = weakref.WeakKeyDictionary()
-_inferring: "weakref.WeakKeyDictionary[nn.Module, Inference]" = weakref.WeakKeyDictionary()
+_inferring: "weakref.WeakKeyDictionary[nn.Module, InferringLayer]" = weakref.WeakKeyDictionary()
 
 
 def run(module: nn.Module, hidden: Tensor, body: Body, protect: Protect, *given: Any) -> Tensor:
     """Returns `body(*protect(given))`, which has no effects and reads no tensor but these."""
     output: Tensor
     if not torch.is_grad_enabled():
-        policy = _inferring.get(module) or _inferring.setdefault(module, Inference(module))
+        policy = _inferring.get(module) or _inferring.setdefault(module, InferringLayer(module))
         output = policy.run(Call(body, given, hidden, False, tuple))
         return output
     journal, place = checkpoints.journal(), (run, id(module))

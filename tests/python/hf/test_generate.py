@@ -191,7 +191,9 @@ def test_flash_attention_s_window_and_padding_hold_in_the_step(device, monkeypat
         if mask is not None:
             sees = sees & (mask[:, None, None, -key.shape[2] :].bool() | (ages == 0).to(device))
         options = {"scale": softmax_scale, "enable_gqa": True}
-        return functional.scaled_dot_product_attention(query, key, value, sees, **options).transpose(1, 2)
+        return functional.scaled_dot_product_attention(
+            query, key, value, sees, **options
+        ).transpose(1, 2)
 
     monkeypatch.setattr("transformers.integrations.flash_attention._flash_attention_forward", flash)
     model = tiny(device, "mistral-7b", sliding_window=4)

@@ -42,7 +42,7 @@ def test_a_layer_gains_one_launch_for_each_product(is_4bit, quantized, device):
         kernel(*values)
 
     beside_stock(model, prompt(device))
-    model_state.of(model).step = None
+    model_state._states.clear()  # A replay would launch nothing.
     with spying(note):
         generate(model, prompt(device), max_new_tokens=2)
     product = ["_prologue", "_matvec_4bit" if is_4bit else "matvec"]

@@ -36,7 +36,9 @@ def assert_stock_s_tokens(model, inputs, **options):
     with warpfit.disabled():
         stock = tokens_and_next_draw(model, inputs, **options)
     rows = Rows()
-    torch.testing.assert_close(tokens_and_next_draw(model, inputs, **options), stock, rtol=0, atol=0)
+    torch.testing.assert_close(
+        tokens_and_next_draw(model, inputs, **options), stock, rtol=0, atol=0
+    )
     assert rows.replaced(SUBJECT)
     return stock[0], rows
 

@@ -80,7 +80,8 @@ def attend(like, heads, groups, dim, capacity, position, **options):
     # Whatever the token must not see is NaN.
     keys, values = like.new_full((2, batch, groups, capacity, dim), torch.nan)
     seen = [
-        torch.arange(max(min(start, position), position + 1 - min(window, capacity)), position + 1) % capacity
+        torch.arange(max(min(start, position), position + 1 - min(window, capacity)), position + 1)
+        % capacity
         for start in starts or [0]
     ]
     writes = options.get("writes", True)

@@ -1,5 +1,8 @@
 """Layers that replay without gradients, and with dropout, as those of encoders do."""
 
+import weakref
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -11,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import warpfit
 import warpfit.auto
-from warpfit._replay import layers
+from warpfit._core import ledger, runtime
+from warpfit._hf import whole_calls
+from warpfit._replay import core, inference, layers
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 128}
@@ -89,13 +94,79 @@ def test_dropout_draws_stock_s_masks(how, layer, device):
     assert replays == {"plainly": 6, "twice": 3, "checkpointed": 0}[how]
 
 
+@pytest.fixture
+def classify(device, monkeypatch):
+    """Calls a classifier beside stock, and tells whether that was one replay."""
+
+    class Rerun:
+        """A tape cannot see warpfit's kernels, so a replay runs the call's Python again."""
+
+        def __init__(self, _, work):
+            self.outputs = work()
+            self.replay = lambda: (runtime.count_graph_replay(), work())[1]
+
+    if device.type == "cpu":
+        tape_layers(monkeypatch, SimpleNamespace(is_starved=False, free_memory=1.0))
+        monkeypatch.setattr(core, "DEVICE_TYPES", ("cpu",))
+        monkeypatch.setattr(inference, "Graph", Rerun)
+    monkeypatch.setattr(whole_calls, "_run_timed", lambda call: (call.run(), True))
+    config = transformers.AutoConfig.for_model("vit", **SIZES, image_size=32)
+    model = ENCODERS["vit"].from_config(config).to(device).eval()
+
+    @torch.no_grad()
+    def call():
+        pixels, before = torch.randn(1, 3, 32, 32, device=device), warpfit.stats()["graph_replays"]
+        ours = model(pixels, output_hidden_states=False)
+        replays = warpfit.stats()["graph_replays"] - before
+        with warpfit.disabled():
+            torch.testing.assert_close(ours, model(pixels), rtol=1e-3, atol=1e-3)
+        return replays == 1
+
+    call.model = model
+    return call
+
+
+CHANGES = {
+    "a hook": lambda model, _: model.classifier.register_forward_hook(lambda *call: -call[2]),
+    "a new head": lambda model, _: setattr(model, "classifier", nn.Identity()),
+    "a setting": lambda model, _: setattr(model.vit.layernorm, "eps", 1.0),
+    "a method": lambda _, patch: patch.setattr(nn.Linear, "forward", lambda m, x: x @ m.weight.T),
+    "a function": lambda _, patch: patch.setattr(functional, "linear", lambda x, w, _: x @ w.T),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_whole_call_is_one_replay_until_something_changes(change, classify, monkeypatch):
+    assert [classify() for _ in range(5)] == [False] * 3 + [True] * 2
+    classify.model.classifier.weight.data.neg_()
+    assert classify()
+    CHANGES[change](classify.model, monkeypatch)
+    replays = [classify() for _ in range(11)]
+    is_users_code = change in ("a hook", "a method", "a function")
+    assert replays == [False] * 9 + [not is_users_code] * 2
+    reasons = [entry.detail for entry in ledger.entries() if "CUDA Graphs" in entry.subject]
+    assert f"it runs code from {__name__}" in reasons or not is_users_code
+
+
+def test_its_graphs_do_not_keep_a_model_alive():
+    config = transformers.AutoConfig.for_model("bert", **SIZES)
+    model = weakref.ref(kept := ENCODERS["bert"].from_config(config))
+    has_changed = whole_calls._watch(kept)
+    assert not has_changed()
+    del kept
+    assert model() is None
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("kind", ENCODERS)
-def test_an_encoder_s_layers_are_replayed_with_changing_padding(kind, trains, monkeypatch):
+def test_an_encoder_is_replayed_with_changing_padding(kind, trains, monkeypatch):
     monkeypatch.setattr(torch.cuda.Event, "query", lambda _: True)
+    monkeypatch.setattr(whole_calls, "_run_timed", lambda call: (call.run(), True))
     config = transformers.AutoConfig.for_model(kind, **SIZES, image_size=32, local_attention=8)
     model = ENCODERS[kind].from_config(config).cuda().train(trains)
+    for name, parameter in model.named_parameters():  # Their true gradient is zero.
+        parameter.requires_grad_(not name.endswith(("key.bias", "k_proj.bias")))
 
     def run(model):
         torch.manual_seed(0)
@@ -114,4 +185,4 @@ def test_an_encoder_s_layers_are_replayed_with_changing_padding(kind, trains, mo
 
     before = warpfit.stats()["graph_replays"]
     assert_like_stock(model, run, 1e-3)
-    assert warpfit.stats()["graph_replays"] - before >= 2 * 4 * (1 + trains)
+    assert warpfit.stats()["graph_replays"] - before == (2 * 4 * 2 if trains else 3)

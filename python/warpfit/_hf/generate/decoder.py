@@ -18,8 +18,8 @@ from warpfit._hf import names
 from warpfit._hf.generate import caches, patience
 from warpfit._hf.generate.model_state import ModelState
 from warpfit._hf.generate.rings import RingCache
-from warpfit._hf.generate.snapshot import Snapshot
 from warpfit._hf.generate.step import Step, signature
+from warpfit._hf.snapshot import Snapshot
 from warpfit._ops.decoding import ROOM
 
 # Errors that come of a call's inputs or of its moment, and say nothing of the model.
@@ -211,7 +211,9 @@ class Decoder:
 
 def _room(layers: caches.Layers) -> int:
     """Returns how many new tokens to make room for at a time, which is fewer for a large batch."""
-    tensors = (x for held in layers.values() if isinstance(held, caches.KeyValues) for x in held[:2])
+    tensors = (
+        x for held in layers.values() if isinstance(held, caches.KeyValues) for x in held[:2]
+    )
     token_bytes = sum(x[:, :, :1].nbytes for x in tensors)
     return min(ROOM, max(ROOM // 8, _ROOM_BYTES // max(token_bytes, 1)))
 

@@ -10,9 +10,8 @@ from warpfit._compat import module_hooks
 from warpfit._compile.layer.program import STOCK
 from warpfit._compile.layer.region import Region, may_trace
 from warpfit._core.errors import Declined
-from warpfit._hf import names
+from warpfit._hf import names, user_code
 from warpfit._hf.adapters import ADAPTERS
-from warpfit._hf.generate import user_code
 from warpfit._hf.generate.patience import Postponed
 from warpfit._ops.linear import as_autocast, linear
 from warpfit._trace.guards import STOCKS

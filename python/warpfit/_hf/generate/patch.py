@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from warpfit._compat.eager import is_on
 from warpfit._core import ledger
 from warpfit._core.errors import Declined, summary
-from warpfit._hf import eager_attention, masks, names, patching
-from warpfit._hf.generate import user_code
+from warpfit._hf import eager_attention, masks, names, patching, user_code
 from warpfit._hf.patching import Function
 
 if TYPE_CHECKING:
@@ -85,7 +84,9 @@ def _obstacle(model: Any, kwargs: dict[str, Any]) -> str | None:
     obstacles = {
         "the model has an encoder": model.config.is_encoder_decoder,
         f"the model's attention is {attention}, not sdpa or flash": (
-            attention != "sdpa" and not names.is_flash(attention) and not eager_attention.serves(model)
+            attention != "sdpa"
+            and not names.is_flash(attention)
+            and not eager_attention.serves(model)
         ),
         "the model is quantised, other than to 4 bits by bitsandbytes": (
             quantizer is not None and type(quantizer).__name__ != names.QUANTIZER_4BIT

@@ -10,8 +10,8 @@ from transformers import cache_utils
 from warpfit._compat import modules
 from warpfit._compat.cuda import generator_of
 from warpfit._core import ledger
-from warpfit._hf import names
-from warpfit._hf.generate import caches, user_code
+from warpfit._hf import names, user_code
+from warpfit._hf.generate import caches
 from warpfit._ir.literals import is_literal
 
 SUBJECT = "equal prompts"

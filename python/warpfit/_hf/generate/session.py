@@ -13,8 +13,8 @@ from warpfit._compile.layer.region import may_trace
 from warpfit._core import ledger
 from warpfit._core.context import scoped
 from warpfit._core.errors import Declined
-from warpfit._hf import names
-from warpfit._hf.generate import caches, model_state, patience, prefill, sampler, sharded, user_code
+from warpfit._hf import names, user_code
+from warpfit._hf.generate import caches, model_state, patience, prefill, sampler, sharded
 from warpfit._hf.generate.decoder import Decoder
 from warpfit._hf.generate.patch import SUBJECT
 
@@ -42,7 +42,9 @@ class Session:
         self._returns_cache = is_reachable or settings.return_dict_in_generate
         # The loop gives a row that has ended padding, whatever its logits.
         pads = any(hasattr(each, "eos_token_id") for each in criteria)
-        skips_rows = pads and not (self._returns_cache or in_processors or user_code.wrote(criteria))
+        skips_rows = pads and not (
+            self._returns_cache or in_processors or user_code.wrote(criteria)
+        )
 
         # The step may run beside Transformers' own callbacks. The user's may touch the model.
         criteria = _reporting(criteria, self._note_ended) if skips_rows else copy.copy(criteria)

@@ -71,7 +71,9 @@ class HollowModel:
 
     def _of_sampling(self) -> set[Line]:
         """The kernel has one form for any batch and any settings."""
-        logits = torch.zeros(1, len(self._model.get_output_embeddings().weight), device=self._device)
+        logits = torch.zeros(
+            1, len(self._model.get_output_embeddings().weight), device=self._device
+        )
         ids = logits.new_zeros(1, 1, dtype=torch.int64)
         with listening() as heard:
             for choose in best_tokens, sampled_tokens:

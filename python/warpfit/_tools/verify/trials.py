@@ -16,6 +16,7 @@ from warpfit._compile.layer.program import STOCK
 from warpfit._core import ledger, switch, verify
 from warpfit._core.context import scoped
 from warpfit._core.errors import with_type
+from warpfit._hf.generate import patience
 from warpfit._tools.verify import findings
 from warpfit._tools.verify.copies import Copies
 from warpfit._tools.verify.draws import Seeds
@@ -105,9 +106,10 @@ def generation(subject: str, _: Function, model: Any, /, *args: Any, **kwargs: A
     def decode() -> Any:
         settings = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None}
         outputs = {"return_dict_in_generate": True, "output_logits": True}
-        return model.generate(
-            prompt, attention_mask=mask, logits_processor=[repeat_last], **settings, **outputs
-        ).logits
+        with scoped(patience.is_waived, True):
+            return model.generate(
+                prompt, attention_mask=mask, logits_processor=[repeat_last], **settings, **outputs
+            ).logits
 
     room = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     hooked = any(map(module_hooks.of_user, model.modules()))

@@ -1,4 +1,4 @@
-"""Finds the user's own code in a call of generate(), and what it can see between two tokens."""
+"""Finds the user's own code in a model or a call of generate(), and what that code can see."""
 
 import weakref
 from typing import Any
