@@ -1,5 +1,6 @@
 """A whole step of TRL's GRPOTrainer with LoRA: sampling, the log-probabilities and the update."""
 
+import contextlib
 import importlib
 import time
 from collections.abc import Iterator
@@ -18,8 +19,7 @@ from benchmarks.turns import Turn
 
 _PROMPTS = _SAMPLES = 8
 _TOKENS, _WORDS = 512, 200
-# The last of so many steps is timed. A short run comes first, and stock needs no more.
-_STEPS = {"stock": 1, "warpfit": 3}
+_STEPS = 3
 
 
 def _tokenizer() -> Any:
@@ -32,17 +32,20 @@ def _tokenizer() -> Any:
     )
 
 
-def _seconds(harness: Harness, model: Any, steps: int, tokens: int) -> float:
-    """Returns the time of the last step."""
+def _seconds(harness: Harness, model: Any, steps: int, tokens: int, alone: Any) -> float:
+    """Returns the time of the last step, which it takes `alone`."""
     trl, datasets = map(importlib.import_module, ("trl", "datasets"))
     times = list[float]()
 
     class Timer(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
+            if len(times) == 2 * (steps - 1):
+                turn.enter_context(alone)
+            self.on_step_end()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
             machine.wait()
             times.append(time.perf_counter())
-
-        on_step_end = on_step_begin
 
     lengths = range(64, 128, 64 // _PROMPTS)
     prompts = [" ".join(str(2 + (n + i) % 190) for i in range(n)) for n in lengths]
@@ -57,19 +60,21 @@ def _seconds(harness: Harness, model: Any, steps: int, tokens: int) -> float:
         disable_tqdm=True,
         use_cpu=not HAS_GPU,
     )
-    trl.GRPOTrainer(
+    trainer = trl.GRPOTrainer(
         model,
         lambda completion_ids, **_: [sum(ids) % 100 / 100 for ids in completion_ids],
         settings,
         train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
         processing_class=_tokenizer(),
         callbacks=[Timer()],
-    ).train()
+    )
+    with contextlib.ExitStack() as turn:
+        trainer.train()
     return times[-1] - times[-2]
 
 
 def _measure(harness: Harness, stack: str, turn: Turn) -> Iterator[Row]:
-    turn.reserve(36)
+    turn.reserve(30)
     if stack == "stock":
         torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each token.
     peft = importlib.import_module("peft")
@@ -77,10 +82,10 @@ def _measure(harness: Harness, stack: str, turn: Turn) -> Iterator[Row]:
     model = stacks.build(stack, models.MAIN, is_tiny=harness.is_tiny)
     with torch.device(machine.DEVICE):
         model = peft.get_peft_model(model, settings)
-    _seconds(harness, model, 1, 4)
-    with turn.alone():
-        machine.forget_peak()
-        seconds = round(_seconds(harness, model, _STEPS[stack], _TOKENS), 2)
+    if stack == "stock":  # It has nothing to compile, and a whole step takes most of a minute.
+        _seconds(harness, model, 1, 4, contextlib.nullcontext())
+    steps = 1 if stack == "stock" else _STEPS
+    seconds = round(_seconds(harness, model, steps, _TOKENS, turn.alone()), 2)
     row = {"part": "grpo", "stack": stack, "seconds": seconds, "peak_gib": machine.peak_gib()}
     yield row | {"trl": importlib.import_module("trl").__version__} | stacks.counts(stack)
 

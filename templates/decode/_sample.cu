@@ -64,7 +64,8 @@ __global__ void score(Strided<const f32, 2> logits, Strided<const i64, 2> seen, 
   for (int chunk = blockIdx.x * 8 + threadIdx.x / LANES; chunk < end; chunk += SCORING_WARPS) {
     const int first = chunk * CHUNK + threadIdx.x % LANES;
     float own[kEach];
-    for (int i = 0; i < kEach; ++i) own[i] = logits.row(blockIdx.y)[min(first + i * LANES, VOCAB - 1)];
+    for (int i = 0; i < kEach; ++i)
+      own[i] = logits.row(blockIdx.y)[min(first + i * LANES, VOCAB - 1)];
     Rank peak = 0;
     for (int i = 0; i < kEach; ++i) {
       const int token = first + i * LANES;
@@ -108,7 +109,8 @@ struct Kept {
     for (int first = threadIdx.x / LANES; first < CHUNKS; first += kThreads) {
       const int own = first + lane * WARPS;
       u32 wanted = __ballot_sync(~0u, own < CHUNKS && (peaks[own] | ~kScoreBits) >= least);
-      for (; wanted; wanted &= wanted - 1) visit((first + (__ffs(wanted) - 1) * WARPS) * CHUNK + lane);
+      for (; wanted; wanted &= wanted - 1)
+        visit((first + (__ffs(wanted) - 1) * WARPS) * CHUNK + lane);
     }
   }
 
@@ -151,7 +153,8 @@ struct Kept {
     }
   }
 
-  // Returns the highest bin from which on they hold `target`, or -1. Takes those above off `target`.
+  // Returns the highest bin from which on they hold `target`, or -1. Takes those above off
+  // `target`.
   static __forceinline__ int last_to_reach(const u32* bins, u32& target) {
     constexpr int kBins = 256 / LANES;
     const int lane = threadIdx.x % LANES;

@@ -149,7 +149,9 @@ __forceinline__ void add_low_rank_term(Accumulator<SAMPLES>& sums, Box box, int 
                                        const Factor* b, const f32* s, int batch) {
   constexpr int kTogether = SAMPLES % 64 == 0 ? 8 : 4;
   const int rank = one_of(box.place, RANK, RANK2, RANK3), g = fragment_row(0);
-  const auto row_of_b = [&](int row) { return b + i64{box.first + min(row, box.count - 1)} * rank; };
+  const auto row_of_b = [&](int row) {
+    return b + i64{box.first + min(row, box.count - 1)} * rank;
+  };
   s += one_of(box.place, 0, RANK, RANK + RANK2);
   for (int first = 0; first < rank; first += 16) {
     const Floats<4> upper = four_of(row_of_b(first_row + g), first, rank);

@@ -153,7 +153,8 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
                        Elem* keys, Elem* values, const i64* position, Elem* y, float scale,
                        int window, const i64* starts, Strided<const Table, 2> cos,
                        Strided<const Table, 2> sin, const Elem* q_weight, const Elem* k_weight,
-                       float eps, float offset, const Sink* sinks, const i64* moved, float* partial, int capacity) {
+                       float eps, float offset, const Sink* sinks, const i64* moved, float* partial,
+                       int capacity) {
   admit_next_kernel();
   if (HAS_MOVED) keys += moved[0], values += moved[1], capacity += moved[2];
   const int sample = blockIdx.z, first_head = blockIdx.y * TOGETHER, group = first_head / SIZE;
@@ -212,7 +213,8 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
     cluster_sync();
     for (int i = blockIdx.x * kShare + threadIdx.x; i < (blockIdx.x + 1) * kShare; i += THREADS) {
       const auto part_at = [&](int rank) { return in_block(rank, &of_block[i / DIM]); };
-      y[first_row * DIM + i] = Joined::of<CLUSTER>(i % DIM, part_at).mean(sinks, first_head + i / DIM);
+      y[first_row * DIM + i] =
+          Joined::of<CLUSTER>(i % DIM, part_at).mean(sinks, first_head + i / DIM);
     }
     cluster_sync();  // A block's shared memory ends with it.
   }
@@ -223,5 +225,6 @@ __global__ void join(const float* partial, const Sink* sinks, Elem* y) {
   wait_for_previous_kernel();
   const i64 head = i64{blockIdx.y} * HEADS + blockIdx.x;
   const Part* parts = reinterpret_cast<const Part*>(partial) + head * SPLITS;
-  y[head * DIM + threadIdx.x] = Joined::of<SPLITS>(threadIdx.x, [&](int i) { return parts + i; }).mean(sinks, blockIdx.x);
+  y[head * DIM + threadIdx.x] =
+      Joined::of<SPLITS>(threadIdx.x, [&](int i) { return parts + i; }).mean(sinks, blockIdx.x);
 }

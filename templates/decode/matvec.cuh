@@ -37,7 +37,9 @@ struct Operands {
     return HAS_BIAS ? float(biases[0][index]) : 0;
   }
 
-  static __forceinline__ int place_of(int index) { return (index >= ROWS) + (index >= ROWS + ROWS2); }
+  static __forceinline__ int place_of(int index) {
+    return (index >= ROWS) + (index >= ROWS + ROWS2);
+  }
 
   __forceinline__ const Factor* row_of_b(int index) const {
     const int place = place_of(index);

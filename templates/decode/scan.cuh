@@ -52,7 +52,9 @@ struct Stretch {
 
 // Each team goes through its share of the stretch, DEPTH keys at a time, and leaves a part per
 // head.
-__forceinline__ void scan_on_plain_cores(const Stretch& stretch, const Elem* keys, const Elem* values, const Queries& queries, float scale, Parts& parts) {
+__forceinline__ void scan_on_plain_cores(const Stretch& stretch, const Elem* keys,
+                                         const Elem* values, const Queries& queries, float scale,
+                                         Parts& parts) {
   const int team = threadIdx.x / LANES, own = threadIdx.x % LANES * VEC;
   // Where DIM is no power of two, the spare lanes read the first columns and count for nothing.
   const bool is_spare = LANES * VEC > DIM && own >= DIM;

@@ -22,7 +22,8 @@ struct Quantized {
     const u32 offsets[] = {codes >> 2 & 0x3c3c3c3c, codes << 2 & 0x3c3c3c3c};
     WF_UNROLL
     for (int i = 0; i < N; ++i) {
-      const u8* level = reinterpret_cast<const u8*>(table) + __byte_perm(offsets[i % 2], 0, 0x4440 + i / 2);
+      const u8* level =
+          reinterpret_cast<const u8*>(table) + __byte_perm(offsets[i % 2], 0, 0x4440 + i / 2);
       values[i] = *reinterpret_cast<const float*>(level) * absmax;
     }
     return values;

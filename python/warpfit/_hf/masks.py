@@ -212,6 +212,8 @@ def _banded(stock: Function, unknown: set[str], is_eager: bool) -> Function:
         is_band &= not patching.any_is_set(unknown, kwargs)
         if known.maker is not None:
             return known.maker(is_band, window)
+        if not is_eager and _hides_nothing(kwargs):
+            return None  # As stock does, except that it does not during a capture.
         if is_eager and not describes_eager.get():
             return stock(**kwargs)
         place = _square_without_past(kwargs) if is_band and not known.is_dense else None
@@ -234,6 +236,16 @@ def _banded(stock: Function, unknown: set[str], is_eager: bool) -> Function:
         return BandMask(batch, length, reach(window, longest), device, found, dtype)
 
     return build
+
+
+def _hides_nothing(arguments: dict[str, Any]) -> bool:
+    return (
+        bool(arguments.get(names.MAY_SKIP_BIDIRECTIONAL))
+        and arguments.get(names.PADDING) is None
+        and arguments.get(names.WINDOW) is None
+        and layout.get() in (None, Layout())
+        and is_on()
+    )
 
 
 def _for_flash(stock: Function) -> Function:

@@ -59,7 +59,8 @@ BATCH, DEVICE, QUERY_PLACES = "batch_size", "device", "cache_position"
 QUERIES, KEYS, MASK_OFFSETS = "q_length", "kv_length", ("q_offset", "kv_offset")
 PATTERN, PADDING, WINDOW = "mask_function", "attention_mask", "local_size"
 MAY_SKIP_CAUSAL, MASK_DTYPE = "allow_is_causal_skip", "dtype"
-MAY_SKIP = (MAY_SKIP_CAUSAL, "allow_is_bidirectional_skip")
+MAY_SKIP_BIDIRECTIONAL = "allow_is_bidirectional_skip"
+MAY_SKIP = (MAY_SKIP_CAUSAL, MAY_SKIP_BIDIRECTIONAL)
 # Those that a band mask accounts for.
 MASK_KEYWORDS = {
     *(BATCH, DEVICE, QUERY_PLACES, QUERIES, KEYS, *MASK_OFFSETS, PATTERN, PADDING, WINDOW),

@@ -128,7 +128,7 @@ def classify(device, monkeypatch):
 
 CHANGES = {
     "a hook": lambda model, _: model.classifier.register_forward_hook(lambda *call: -call[2]),
-    "a new head": lambda model, _: setattr(model, "classifier", nn.Identity()),
+    "a new head": lambda model, _: setattr(model, "classifier", nn.Identity().eval()),
     "a setting": lambda model, _: setattr(model.vit.layernorm, "eps", 1.0),
     "a method": lambda _, patch: patch.setattr(nn.Linear, "forward", lambda m, x: x @ m.weight.T),
     "a function": lambda _, patch: patch.setattr(functional, "linear", lambda x, w, _: x @ w.T),
@@ -143,7 +143,7 @@ def test_a_whole_call_is_one_replay_until_something_changes(change, classify, mo
     CHANGES[change](classify.model, monkeypatch)
     replays = [classify() for _ in range(11)]
     is_users_code = change in ("a hook", "a method", "a function")
-    assert replays == [False] * 9 + [not is_users_code] * 2
+    assert replays == [False] * 8 + [not is_users_code] * 3
     reasons = [entry.detail for entry in ledger.entries() if "CUDA Graphs" in entry.subject]
     assert f"it runs code from {__name__}" in reasons or not is_users_code
 
