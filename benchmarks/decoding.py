@@ -30,6 +30,8 @@ class Generation:
     ) -> None:
         if stack == "warpfit":
             importlib.import_module("warpfit.auto")
+            # It then tunes at once, and not in the middle of the timed calls.
+            importlib.import_module("warpfit._hf.generate.patience").is_waived.set(True)
         elif stack != "compile":
             # cuDNN builds a plan for each length, and so for each token.
             torch.backends.cuda.enable_cudnn_sdp(False)
@@ -73,17 +75,15 @@ class Generation:
         whole = statistics.median(self.seconds(batch, tokens) for _ in repeats)
         return (whole - min(self.seconds(batch, 1) for _ in range(2))) / (tokens - 1)
 
-    def row(self, batch: int, first_call: float, first_tokens: int, cache: str) -> Row:
+    def row(self, batch: int) -> Row:
         token = self.token_seconds(batch)
         return {
             "part": "decode",
             "model": self.name,
             "batch": batch,
             "stack": self._stack,
-            "cache": cache,
             "ms": round(token * 1e3, 3),
             "gb_per_s": round(weight_bytes(self.model) / token / 1e9),
-            "first_call_s": round(first_call - (first_tokens - 1) * token, 2),
         }
 
 
@@ -112,12 +112,12 @@ def _bandwidth(harness: Harness) -> Iterator[Row]:
     yield {"part": "bandwidth", "gb_per_s": gigabytes_per_second(harness)}
 
 
-def _measure(harness: Harness, stack: str, name: str, cache: str) -> Iterator[Row]:
+def _measure(harness: Harness, stack: str, name: str) -> Iterator[Row]:
     job = Generation(harness, stack, name)
     tokens = 2 if stack == "stock" else job.new_tokens
     for batch in BATCHES:
-        row = job.row(batch, job.seconds(batch, tokens), tokens, cache)
-        yield row | stacks.counts(stack)
+        job.seconds(batch, tokens)
+        yield job.row(batch) | stacks.counts(stack)
     for batch in BATCHES if harness.kernels else ():
         yield {"part": "decode profile", "model": name, "batch": batch} | profile(
             partial(job.generate, batch), harness.kernels
@@ -162,11 +162,12 @@ def _measure_compiled(
             if name != _SMALL_MODEL:
                 share_weights_between_layers(job.model)
         # With a sliding cache every length has a graph, which the second call records.
-        first_call, _ = (job.seconds(batch, job.new_tokens) for _ in range(2))
+        for _ in range(2):
+            job.seconds(batch, job.new_tokens)
     finally:
         all_compiled.wait(harness.timeout)
     with turn:
-        yield job.row(batch, first_call, job.new_tokens, "cold")
+        yield job.row(batch)
 
 
 def _accuracy(harness: Harness, name: str) -> Iterator[Row]:
@@ -222,9 +223,8 @@ def run(harness: Harness) -> None:
     harness.run("bandwidth", partial(_bandwidth, harness), WARPFIT_CACHE=harness.new_folder())
     for name in names:
         for stack in harness.stacks_among("warpfit", "stock"):
-            measure(name, stack, partial(_measure, harness, stack, name, "cold"))
+            measure(name, stack, partial(_measure, harness, stack, name))
     if "warpfit" in harness.stacks:
-        measure(models.MAIN, "warm", partial(_measure, harness, "warpfit", models.MAIN, "warm"))
         measure(_SMALL_MODEL, "accuracy", partial(_accuracy, harness, _SMALL_MODEL))
         measure(_SMALL_MODEL, "native", partial(_native, harness, _SMALL_MODEL))
     if "compile" in harness.stacks and names:

@@ -66,7 +66,7 @@ def _work(model: Any, use: str, stack: str) -> Callable[[], float]:
 
 
 def _measure(harness: Harness, stack: str, name: str, use: str, turn: Turn) -> Iterator[Row]:
-    turn.reserve(5)
+    turn.reserve(4 if use == "training" else 1.5)
     if stack == "warpfit":
         importlib.import_module("warpfit.auto")
     work, seconds = _work(_build(harness, name), use, stack), []

@@ -1,4 +1,4 @@
-"""generate() as people call it: sampled, in large batches, at length, with adapters and in 4 bits."""
+"""generate() as people call it: sampled, in batches, at length, with adapters and in 4 bits."""
 
 import contextlib
 import importlib
@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
     def most_gib(self) -> float:
         """Returns a rough bound on a peer's memory, most of which its prefill takes."""
-        return 5 + 2 * self.cache_bytes(models.config_of(self.model)) / 2**30
+        return 3 + 2 * self.cache_bytes(models.config_of(self.model)) / 2**30
 
 
 CASES = (

@@ -74,7 +74,7 @@ def _seconds(harness: Harness, model: Any, steps: int, tokens: int, alone: Any) 
 
 
 def _measure(harness: Harness, stack: str, turn: Turn) -> Iterator[Row]:
-    turn.reserve(30)
+    turn.reserve(24)
     if stack == "stock":
         torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each token.
     peft = importlib.import_module("peft")

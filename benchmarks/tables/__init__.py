@@ -10,6 +10,7 @@ from benchmarks.tables import (
     deployment,
     experts,
     fusion,
+    generation,
     hybrid,
     ops,
     packing,
@@ -49,7 +50,7 @@ def _failures(rows: list[Row]) -> Table:
 
 _TABLES: Tables = {"origins": _origins}
 _TOPICS = ops, training, adapters, tensor_cores, decoding, deployment, hybrid, packing, fusion
-for _topic in (*_TOPICS, experts, targets):
+for _topic in (*_TOPICS, experts, generation, targets):
     _TABLES |= _topic.TABLES
 _TABLES["failures"] = _failures
 

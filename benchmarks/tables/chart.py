@@ -25,7 +25,7 @@ def _compared(rows: list[Row], part: str, **case: object) -> _Models:
     chosen = (
         row
         for row in of(part, rows)
-        if case.items() <= row.items() and (row["stack"], row["cache"]) != ("warpfit", "warm")
+        if case.items() <= row.items() and (row["stack"], row.get("cache")) != ("warpfit", "warm")
     )
     return {
         str(model): group

@@ -9,7 +9,6 @@ _STACKS = (*PEERS, "warpfit")
 
 
 def _tokens(rows: list[Row]) -> Table:
-    cold = [row for row in of("decode", rows) if row["cache"] == "cold"]
     limits = {row["origin"]["gpu"]: row["gb_per_s"] for row in of("bandwidth", rows)}
 
     def share(row: Row) -> str:
@@ -24,17 +23,7 @@ def _tokens(rows: list[Row]) -> Table:
             speedup(group, "ms", PEERS),
             share(group["warpfit"]),
         ]
-        for case, group in by_stack(cold, "model", "batch").items()
-    ]
-
-
-def _first_tokens(rows: list[Row]) -> Table:
-    firsts = [row for row in of("decode", rows) if row["batch"] == 1]
-    stock = {row["model"]: row["first_call_s"] for row in firsts if row["stack"] == "stock"}
-    return ["Model", "Cache", "Stock", "warpfit"], [
-        [row["model"], row["cache"], stock.get(row["model"], "-"), row["first_call_s"]]
-        for row in firsts
-        if row["stack"] == "warpfit"
+        for case, group in by_stack(of("decode", rows), "model", "batch").items()
     ]
 
 
@@ -53,7 +42,6 @@ def _native(rows: list[Row]) -> Table:
 
 TABLES: Tables = {
     "tokens": _tokens,
-    "first tokens": _first_tokens,
     "logits": _accuracy,
     "native decoder": _native,
 }

@@ -35,7 +35,6 @@
 #pragma warpfit let     MMA = SM >= 80 && VEC == 8 && BYTES == 16 && COLS % 128 == 0
 #pragma warpfit tune    WARPS = PAIRS > 2048 ? 4 : COLS < 2048 ? 8 : 16, 8, 4, 16
 #pragma warpfit tune    DEPTH = MMA && WARPS == 4 && PAIRS <= 4096 ? 8 : 4, 4, MMA ? 8 : 4
-#pragma warpfit let     AHEAD = 0
 #pragma warpfit cpu     WARPS = 32
 #pragma warpfit require WARPS * DEPTH <= 64 || !MMA
 #pragma warpfit launch  grid(batch ? ceil_div(PAIRS, MMA ? 8 : WARPS) : 0) \

@@ -21,9 +21,6 @@
 #pragma warpfit tune    WARPS = PAIRS > 2048 ? 4 : COLS < 2048 || HAS_S ? 8 : 16, 8, 4, 16
 #pragma warpfit let     IS_USUAL = !MMA || HAS_S || COLS < 2048 || PAIRS <= 1024
 #pragma warpfit tune    DEPTH = IS_USUAL ? 4 : 32 / WARPS, 4, MMA ? 8 : 4, MMA ? 2 : 4
-// Columns that go to the L2 meanwhile. They delay the previous kernel, which often costs more.
-#pragma warpfit let     SHARE = clamp(8388608 / HEIGHT / 32 * 32, 1024, 8192)
-#pragma warpfit tune    AHEAD = 0, MMA && SM >= 90 ? 1024 : 0, MMA && SM >= 90 ? SHARE : 0
 #pragma warpfit cpu     WARPS = 32
 #pragma warpfit require WARPS * DEPTH <= 64 || !MMA
 #pragma warpfit launch  grid(batch ? ceil_div(PAIRS, MMA ? 8 : WARPS) : 0) \
@@ -40,9 +37,6 @@ struct Dense {
 
     __forceinline__ auto read(auto col) const { return stream_pack(start + col); }
     __forceinline__ const Run& values(const Run& run, int) const { return run; }
-    __forceinline__ void prefetch(int col, int count) const {
-      prefetch_span(start + col, count * sizeof(Elem));
-    }
     __forceinline__ Floats<VEC> load(int col) const { return ::load<VEC>(start + col); }
   };
 

@@ -5,7 +5,6 @@
 //
 //   read(col)            the load of a run, whose result is `Weights::Run`
 //   values(run, i)       its i-th pack
-//   prefetch(col, count) unless AHEAD is 0
 //   load(col)            VEC values, for plain cores
 #pragma once
 
@@ -149,10 +148,8 @@ __forceinline__ void on_tensor_cores(const Operands& in, const Weights& weights,
   };
   const auto read_x = [&](int i, int col) { xs[i] = load_pack<8>(x + col); };
 
+  // To fetch more than a round ahead would delay the previous kernel by more than it saves here.
   if (first < COLS) each_slice(first, read_weights);
-  if constexpr (AHEAD > 0 && COLS > kRound) {
-    if (warp == 0 && t < 2) (t == 0 ? upper : lower).prefetch(kRound, min(AHEAD, COLS - kRound));
-  }
   if (HAS_S && warp == 1 && t < 2) {
     if (const Factor* row = in.row_of_b(t ? pair.rows[1] : pair.rows[0])) prefetch(row);
   }

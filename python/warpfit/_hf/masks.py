@@ -249,7 +249,7 @@ def _hides_nothing(arguments: dict[str, Any]) -> bool:
 
 
 def _for_flash(stock: Function) -> Function:
-    """Wraps a builder that passes on only the padding, whatever the pattern, for a decoding step."""
+    """Wraps a builder that passes on only the padding, for the sake of a decoding step."""
 
     @patching.wraps(stock)
     def build(*args: Any, **kwargs: Any) -> Any:

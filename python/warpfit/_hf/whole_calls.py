@@ -97,12 +97,13 @@ class _Model(Recurring):
         self._has_changed: Callable[[], bool] | None = None
         self._waits_for_host: object = None  # The last signature that was found to.
         self._was_refused = False  # Then its layers should have graphs meanwhile.
+        self._has_failed = False
 
     def run_plainly(self, call: _Call) -> Any:
         return call.run()
 
     def choose(self, call: _Call) -> Callable[[_Call], Any] | None:
-        if not call.is_plain() or capture.is_step_graphed():
+        if self._has_failed or not call.is_plain() or capture.is_step_graphed():
             return None
         if self._has_changed is not None and self._has_changed():
             self._has_changed = None
@@ -112,7 +113,7 @@ class _Model(Recurring):
         slot = self.slot_of(
             (call.forward, arguments.key, capture.thread_modes(call.values[0].device))
         )
-        call.is_candidate = not (slot.obstacle or self._was_refused)
+        call.is_candidate = not self._was_refused
         return self.way_for(slot)
 
     def judge(self, call: _Call) -> tuple[Any, bool | None]:
@@ -127,6 +128,11 @@ class _Model(Recurring):
             ledger.decline(self.subject, obstacle, calls=0)
             self._was_refused = True
         return output, obstacle is None
+
+    def give_up(self, slot: core.Slot[Any], reason: str) -> None:
+        """Other shapes would fail alike, and each failed capture keeps some memory."""
+        super().give_up(slot, reason)
+        self._has_failed = True
 
     def forward_of(self, call: _Call) -> Forward:
         forward = Forward(call.on, call.values, call.values[0].device)
@@ -148,6 +154,7 @@ def _run_timed(call: _Call) -> tuple[Any, bool]:
 def _run_watched(call: _Call) -> tuple[Any, str | None]:
     """Also returns what a replay would leave out."""
     homes, random_state = set(), torch.get_rng_state()
+    has_changed, inputs = _watch(call.model), [x.clone() for x in call.values]
 
     def note(frame: FrameType, event: str, _: object) -> None:
         if event == "call":
@@ -165,6 +172,9 @@ def _run_watched(call: _Call) -> tuple[Any, str | None]:
         f"it runs code from {', '.join(strangers)}": strangers,
         "it has hooks": module_hooks.are_on_all_modules()
         or any(map(module_hooks.of_user, parts[1:])),
+        "it changes the model or its inputs": (
+            has_changed() or not all(map(torch.equal, inputs, call.values))
+        ),
         "a part of it is in training mode": any(part.training for part in parts),
         "it draws random numbers on the host": not torch.equal(random_state, torch.get_rng_state()),
     }

@@ -47,6 +47,6 @@ class Clock:
 
 
 def _is_wanted() -> bool:
-    """A process that says how it is to tune does not wait, nor one that is there for the kernels."""
+    """A process that says how it is to tune does not wait, nor one that wants the kernels."""
     is_told = any(map(os.environ.get, ("WARPFIT_TUNE_SECONDS", "WARPFIT_RECORD")))
     return runtime.mode() == "tune" and not (is_told or is_waived.get())

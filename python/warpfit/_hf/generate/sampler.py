@@ -110,34 +110,34 @@ class _Choice:
 class _Deferred(Tensor):
     """Stands for the processed scores, or for their softmax."""
 
-    _choice: _Choice
-    _is_softmax: bool
+    choice: _Choice
+    is_softmax: bool
 
     @staticmethod
     def of(choice: _Choice, is_softmax: bool) -> "_Deferred":
         deferred = choice.logits.as_subclass(_Deferred)
-        deferred._choice, deferred._is_softmax = choice, is_softmax
+        deferred.choice, deferred.is_softmax = choice, is_softmax
         return deferred
 
     @functools.cached_property
-    def _value(self) -> Tensor:
-        return self._choice.scores.softmax(-1) if self._is_softmax else self._choice.scores
+    def computed(self) -> Tensor:
+        return self.choice.scores.softmax(-1) if self.is_softmax else self.choice.scores
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if len(args) == 1 and type(args[0]) is cls and args[0]._choice.is_open:
+        if len(args) == 1 and type(args[0]) is cls and args[0].choice.is_open:
             options = {name: x for name, x in kwargs.items() if x is not None and name[0] != "_"}
-            if (answer := args[0]._answer(func, options)) is not None:
+            if (answer := args[0].answer(func, options)) is not None:
                 return answer
-        args, kwargs = tree_map_only(cls, lambda each: each._value, (args, kwargs))
+        args, kwargs = tree_map_only(cls, lambda each: each.computed, (args, kwargs))
         return func(*args, **kwargs)
 
-    def _answer(self, func: Any, options: dict[str, Any]) -> Tensor | None:
-        choice = self._choice
+    def answer(self, func: Any, options: dict[str, Any]) -> Tensor | None:
+        choice = self.choice
         if not choice.sampler.samples:
             return choice.tokens() if (func, options) == (torch.argmax, _LAST_AXIS) else None
-        if not self._is_softmax:
+        if not self.is_softmax:
             is_known = (func, options) == (functional.softmax, _LAST_AXIS)
             return self.of(choice, is_softmax=True) if is_known else None
         tokens = choice.tokens() if (func, options) == (torch.multinomial, _ONE_DRAW) else None

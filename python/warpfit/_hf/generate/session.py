@@ -111,7 +111,7 @@ class Session:
         if self._has_prefilled and self._has_lock:
             self._state.prefilling.stop()
             self._state.decoding.start()
-        if self._has_prefilled and self._may_gather:
+        if self._has_prefilled and self._may_gather and args:
             self._may_gather = False
             self._gather(args[0], kwargs)
         if self._decoder.has_borrowed:

@@ -60,7 +60,7 @@ def stretched(run: Callable[[Shape], set[Line]], least: Shape, most: Shape) -> s
 
 
 def of_many_rows(heard: Iterable[Line], most: int) -> set[Line]:
-    """Returns the lines that a decoding step has only past `MOST_ROWS`, for batches up to `most`."""
+    """Returns the lines that a step has only past `MOST_ROWS`, for batches up to `most`."""
 
     def within(line: Line, low: int, high: int, **others: int) -> Line:
         sizes = {name: str(size) for name, size in others.items()}
