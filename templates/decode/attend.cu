@@ -60,7 +60,7 @@
                    bucket(capacity) / (bucket(batch) > 1 ? 64 : 32) / TOGETHER)), \
     floor_pow2(min(min(128 / bucket(batch) / UNITS, bucket(capacity) / 64), 16)), \
     floor_pow2(min(min(1024 / bucket(batch) / UNITS, bucket(capacity) / 32), 64))
-#pragma warpfit tune    THREADS = MMA ? 256 : 128, 256
+#pragma warpfit tune    THREADS = MMA && DIM <= 128 ? 256 : 128, 256
 #pragma warpfit tune    DEPTH = VEC * sizeof(Elem) > 16 ? 2 : 4
 #pragma warpfit cpu     TOGETHER = 1
 #pragma warpfit cpu     SPLITS = 1
