@@ -51,7 +51,7 @@ CASES = (
 
 
 def _build(harness: Harness, name: str, kind: str) -> Any:
-    sizes = {"is_tiny": harness.is_tiny, "max_position_embeddings": 40960}
+    sizes: dict[str, Any] = {"is_tiny": harness.is_tiny, "max_position_embeddings": 40960}
     if kind == "NF4":
         settings = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
@@ -173,7 +173,7 @@ def _first_token(harness: Harness, stack: str) -> Iterator[Row]:
         torch.backends.cuda.enable_cudnn_sdp(False)
     model, times = _build(harness, models.MAIN, "greedy"), list[float]()
     ids = _prompts(model, _sized(harness, Case(models.MAIN, context=512)), "stock")
-    streamer = transformers.generation.BaseStreamer()
+    streamer = transformers.generation.streamers.BaseStreamer()
     vars(streamer).update(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
     machine.wait()
     start = time.perf_counter()

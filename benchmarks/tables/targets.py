@@ -392,12 +392,13 @@ def _experts(saved: _Saved) -> Iterator[Target]:
         for routing in ("even", "skewed"):
             ours = saved.ours("expert step", case=case, routing=routing)
             each = saved.every("expert step", case=case, routing=routing)
-            card = ours["origin"]["gpu"]  # A peer that is not needed counts from any run on it.
+            # A peer that is not needed counts from any run on the same card.
+            card = ours["origin"].get("gpu")
             rows = [
                 row
                 for row in each
                 if row["origin"] == ours["origin"]
-                or (row["stack"] not in cells.STACKS and row["origin"]["gpu"] == card)
+                or (row["stack"] not in cells.STACKS and row["origin"].get("gpu") == card)
             ]
             (group,) = experts.at_their_best(rows, "routing").values()
             if (peer := experts.best_peer(group, PEERS)) is None:

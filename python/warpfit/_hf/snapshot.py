@@ -27,7 +27,7 @@ class Snapshot:
             self.facts += type(module), type(module).forward
             if not branches_on_positions(module):
                 own = vars(module)
-                self._note_items(own | {ECHOED: None} if ECHOED in own else own, 0)
+                self._note_items(_what_matters(module), 0)
                 tables = [own, *map(own.get, module_hooks.FORWARD_REGISTRIES)]
                 tables += [getattr(own["config"], "__dict__", {})] if "config" in own else []
                 self._containers.update(zip(map(id, tables), tables, strict=True))
@@ -80,3 +80,12 @@ class Snapshot:
         elif id(settings := vars(value)) not in self._containers:
             self._containers[id(settings)] = settings
             self._note_items(settings, 0)
+
+
+def _what_matters(module: nn.Module) -> dict[str, Any]:
+    """Leaves out an echo, and the hooks of which a trainer adds more at every step."""
+    own = vars(module)
+    simpler: dict[str, Any] = {ECHOED: None} if ECHOED in own else {}
+    for name in filter(own.get, module_hooks.FORWARD_REGISTRIES):
+        simpler[name] = dict(enumerate(module_hooks.of_user(module, (name,))))
+    return own | simpler if simpler else own

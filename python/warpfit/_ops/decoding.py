@@ -85,4 +85,5 @@ def attend(
         *(int(norm is not None), int(norm_v), *(norm or _NO_NORM)),
         *(sinks, int(half_tables), sight.ring(keys).moved),
     )
-    return as_autocast(y[:, None].to(q.dtype))[0]
+    output: Tensor = as_autocast(y[:, None].to(q.dtype))[0]
+    return output

@@ -28,11 +28,10 @@ _inferring: "weakref.WeakKeyDictionary[nn.Module, InferringLayer]" = weakref.Wea
 
 def run(module: nn.Module, hidden: Tensor, body: Body, protect: Protect, *given: Any) -> Tensor:
     """Returns `body(*protect(given))`, which has no effects and reads no tensor but these."""
-    output: Tensor
     if not torch.is_grad_enabled():
         policy = _inferring.get(module) or _inferring.setdefault(module, InferringLayer(module))
-        output = policy.run(Call(body, given, hidden, False, tuple))
-        return output
+        result: Tensor = policy.run(Call(body, given, hidden, False, tuple))
+        return result
     journal, place = checkpoints.journal(), (run, id(module))
     values: Sequence[Any] = given
     if journal is not None:  # Only here do graphs save the caller's tensors.
@@ -41,7 +40,7 @@ def run(module: nn.Module, hidden: Tensor, body: Body, protect: Protect, *given:
             graphs: CheckpointedGraphs | None = journal.recall(place)
             return body(*values) if graphs is None else graphs.recompute(values)
     layer = _layers.get(module) or _layers.setdefault(module, _Layer(type(module).__name__))
-    output = layer.run(call := Call(body, values, hidden, journal is not None, protect))
+    output: Tensor = layer.run(call := Call(body, values, hidden, journal is not None, protect))
     if journal is not None:
         journal.note(place, call.graphs)
     return output

@@ -139,7 +139,9 @@ def test_warpfit_prewarm_names_a_wrong_use(arguments, cause):
 def signature_of(name):
     """As docs/reference/builtins.md writes it."""
     (file,) = ROOT.glob(f"templates/*/{name}.cu")
-    defaults = dict(re.findall(r"warpfit +(?:scalar|option) +(\w+).* = (\S+)", file.read_text()))
+    headers = re.findall(r'#include "(.+)"', file.read_text())
+    text = "".join(each.read_text() for each in (file, *(file.parents[1] / x for x in headers)))
+    defaults = dict(re.findall(r"warpfit +(?:scalar|option) +(\w+).* = (\S+)", text))
     roles = "", "out ", "inout ", "scalar ", "option "
     words = []
     for parameter, role, optional, is_list in _native.Runtime().builtin(name).parameters():

@@ -249,7 +249,7 @@ def test_a_steps_rotation_and_sinks_are_in_one_kernel(device):
     model = gpt_oss(device).eval()
     with spying(note):
         generate(model, prompt(device), max_new_tokens=2)
-    *_, sinks, has_half_tables = [values for name, values in calls if name == "attend"][-1]
+    *_, sinks, has_half_tables, _ = [values for name, values in calls if name == "attend"][-1]
     assert sinks is model.model.layers[1].self_attn.sinks
     assert has_half_tables
 

@@ -420,6 +420,19 @@ def test_what_the_step_cannot_take_runs_as_stock_with_its_reason(device):
     beside_stock(model, inputs, "hidden states", output_hidden_states=True)
 
 
+@pytest.mark.parametrize("loop", ["beam search", "assisted decoding"])
+def test_other_loops_give_stock_s_tokens_on_the_layers_programs(loop, device):
+    model, inputs = tiny(device), prompt(device, batch=1)
+    drafter = tiny(device, num_hidden_layers=1)
+    options = {"num_beams": 3} if loop == "beam search" else {"assistant_model": drafter}
+    with warpfit.disabled():
+        stock = generate(model, inputs, **options)
+    rows, ours = Rows(), generate(model, inputs, **options)
+    assert torch.equal(ours.sequences, stock.sequences)
+    assert f"it is {loop}" in rows.left(SUBJECT)
+    assert rows.replaced("Qwen3DecoderLayer")
+
+
 def test_a_kernel_that_fails_in_mid_sequence_loses_no_token(device, monkeypatch):
     monkeypatch.setattr(decoder, "ROOM", 4)  # On a GPU only a new step calls the kernels again.
     model = tiny(device, "gemma-4-e4b", **TWO_KINDS_OF_LAYER)

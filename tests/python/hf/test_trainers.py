@@ -19,6 +19,7 @@ from steps import Rows, assert_near, beside_stock
 import warpfit
 import warpfit.auto
 from warpfit._hf import logits, logits_memory
+from warpfit._hf.generate import decoder
 
 HERE = Path(__file__).parents[1]
 LOSS = "language-model loss"
@@ -224,7 +225,7 @@ def test_trl_with_adapters(method, is_4bit, device, tmp_path, bitsandbytes):
     assert not rows.left("Qwen3DecoderLayer")
 
 
-def test_trl_grpo(device, tmp_path):
+def test_trl_grpo(device, tmp_path, monkeypatch):
     import datasets
     import peft
     import trl
@@ -242,7 +243,29 @@ def test_trl_grpo(device, tmp_path):
             peft_config=peft.LoraConfig(target_modules="all-linear"),
         )
 
-    rows = assert_trains_like_stock(tiny_models.model("qwen3-4b", device), trainer)
+    def watched(model):
+        """Notes the float32 tensors of a whole batch's logits that the trainer keeps."""
+        made = trainer(model)
+        compute_loss = made.compute_loss
+
+        def note(x):
+            is_logits = x.shape[-1:] == (model.config.vocab_size,) and x.dim() == 3
+            kept.append(is_logits and x.dtype == torch.float32)
+            return x
+
+        def noting(*args, **kwargs):
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+                return compute_loss(*args, **kwargs)
+
+        made.compute_loss = noting
+        return made
+
+    kept, steps = [], mock.Mock(wraps=decoder.Step)
+    monkeypatch.setattr(decoder, "Step", steps)
+    rows = assert_trains_like_stock(tiny_models.model("qwen3-4b", device), watched)
+    assert kept
+    assert not any(kept)
+    assert steps.call_count == 1
     assert sum(rows.replaced("generate()").values()) == STEPS
     assert rows.replaced("Qwen3DecoderLayer, decoding").keys() == {"project, lora, attend"}
 

@@ -38,7 +38,7 @@ def shared(model: Any, inputs: dict[str, Any]) -> Any:
     if outputs.keys() != {"logits", keyword} or not torch.equal(state, generator.get_state()):
         generator.set_state(state)  # With dropout, equal prompts have unequal results.
         return None
-    index = torch.tensor(sources, device=device)
+    index: Any = torch.tensor(sources, device=device)
     trial.reorder_cache(index)
     vars(cache).update(vars(trial))
     ledger.replaced(SUBJECT, "one prefill").calls += 1

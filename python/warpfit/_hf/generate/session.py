@@ -246,7 +246,7 @@ class _Streamer:
 
 def _reporting(criteria: Any, listener: Callable[[Tensor], None]) -> Any:
     """Returns a copy of the list that also tells the listener which rows it stops."""
-    reporting = _reporting_kind(type(criteria))(criteria)
+    reporting = _reporting_kind(criteria.__class__)(criteria)
     reporting.listener = listener
     return reporting
 
