@@ -13,7 +13,7 @@ from warpfit._core.supported import Support
 
 TRANSFORMERS = Support("transformers", since="5.17", newest_tested="5.27.1", older_series=("4.57",))
 # Code from any other package counts as the user's.
-LIBRARIES = frozenset(("torch", "transformers", "peft", "bitsandbytes", "warpfit"))
+LIBRARIES = frozenset(("torch", "transformers", "kernels", "peft", "bitsandbytes", "warpfit"))
 THEIR_HELPERS = frozenset(("huggingface_hub", "numpy", "packaging", "typing_extensions"))
 
 # Models.

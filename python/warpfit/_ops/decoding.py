@@ -71,8 +71,7 @@ def attend(
     if not isinstance(sight, Sight):
         raise Declined("the model makes or changes its attention mask itself")
     # Under autocast some of them may be float32, and the cache then is too.
-    is_narrowed = any(x is not None and x.itemsize > keys.itemsize for x in (q, k, v))
-    if is_narrowed or keys.dtype != values.dtype:
+    if any(x is not None and x.itemsize > keys.itemsize for x in (q, k, v)):
         raise Declined("its queries, keys and values differ in dtype")
     if keys.shape[-1] != values.shape[-1]:
         raise Declined("its keys and values differ in width")

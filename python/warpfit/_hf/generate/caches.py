@@ -164,4 +164,4 @@ def layout(layers: Layers) -> list[Any]:
             return held.conv.shape, held.recurrent.shape
         return held.keys.shape[:2], held.keys.shape[3], held.values.shape[3], held.window
 
-    return [(index, sizes(each), each[0].dtype, each[0].device) for index, each in layers.items()]
+    return [(i, sizes(x), x[0].dtype, x[1].dtype, x[0].device) for i, x in layers.items()]

@@ -35,14 +35,15 @@ def shared(model: Any, inputs: dict[str, Any]) -> Any:
     trial, generator = copy.deepcopy(cache), generator_of(device)
     state = generator.get_state()
     outputs = model(**inputs | {name: x[firsts] for name, x in rows.items()} | {keyword: trial})
-    if outputs.keys() != {"logits", keyword} or not torch.equal(state, generator.get_state()):
+    returned = [name for name, each in outputs.items() if each is trial]
+    if outputs.keys() != {"logits", *returned} or not torch.equal(state, generator.get_state()):
         generator.set_state(state)  # With dropout, equal prompts have unequal results.
         return None
     index: Any = torch.tensor(sources, device=device)
     trial.reorder_cache(index)
     vars(cache).update(vars(trial))
     ledger.replaced(SUBJECT, "one prefill").calls += 1
-    return type(outputs)(logits=outputs.logits[index], **{keyword: cache})
+    return type(outputs)(logits=outputs.logits[index], **dict.fromkeys(returned, cache))
 
 
 def _by_row(inputs: dict[str, Any], keyword: str) -> dict[str, Tensor]:

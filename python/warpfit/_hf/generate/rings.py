@@ -30,6 +30,8 @@ class RingCache(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
         self.position = first.new_zeros(1, dtype=torch.int64)
         self.starts = first.new_zeros(len(first), dtype=torch.int64)
         self._windows = {i: x.window for i, x in like.items() if isinstance(x, KeyValues)}
+        # Under autocast a layer's keys may be wider than its values. Its rings are alike.
+        self._dtypes = {index: (x[0].dtype, x[1].dtype) for index, x in like.items()}
         self._buffers: dict[int, list[Tensor]] = {}
         self._anchors: Tensor | None = None
         self._moved = first.new_zeros(len(self._windows), 3, dtype=torch.int64)
@@ -63,7 +65,8 @@ class RingCache(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
                 continue
             # One slot past the window, so that a step which is taken back has overwritten nothing.
             slots = capacity if held.window is None else min(capacity, held.window + 1)
-            self._buffers[index] = [_ring_of(tokens, length, slots) for tokens in held[:2]]
+            dtype = torch.promote_types(*self._dtypes[index])
+            self._buffers[index] = [_ring_of(x.to(dtype), length, slots) for x in held[:2]]
             self._share(cache, index)
         if self._anchors is not None:
             self._moved.copy_(self._places() - self._anchors)
@@ -82,7 +85,7 @@ class RingCache(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
 
     def _share(self, cache: Any, index: int) -> bool:
         """Has the layer hold views of the rings, if it can."""
-        if can := caches.takes_views(cache, index):
+        if can := caches.takes_views(cache, index) and len(set(self._dtypes[index])) == 1:
             layer = cache.layers[index]
             layer.keys, layer.values = (x[:, :, : self.length] for x in self._buffers[index])
         return can
@@ -94,7 +97,8 @@ class RingCache(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
         for index in list(self._buffers) if first < self.length else ():
             if not self._share(cache, index):
                 new = [x[:, :, _slots(x, first, self.length)] for x in self._buffers.pop(index)]
-                caches.write(cache, index, KeyValues(new[0], new[1], None), places)
+                keys, values = map(Tensor.to, new, self._dtypes[index])
+                caches.write(cache, index, KeyValues(keys, values, None), places)
         for index, pairs in self.states.items() if first < self.length else ():
             states = RecurrentStates(*(x[self.length % 2] for x in pairs))
             caches.write(cache, index, states, places)

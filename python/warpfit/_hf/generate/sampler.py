@@ -16,7 +16,6 @@ from torch.nn import functional
 
 from warpfit._compat.pytree import tree_map_only
 from warpfit._core import ledger
-from warpfit._core.errors import Error
 from warpfit._hf import names
 from warpfit._ops.sampling import Rules, best_tokens, sampled_tokens
 
@@ -56,10 +55,13 @@ def _place_of(processor: Any) -> int | None:
 class _Sampler:
     def __init__(self, known: list[Any], samples: bool, is_wanted: Callable[[], bool]) -> None:
         self._known, self.samples, self._is_wanted = known, samples, is_wanted
+        self.has_failed = False
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         is_plain = type(scores) is Tensor and scores.dtype == torch.float32 and scores.dim() == 2
-        if not (is_plain and scores.device.type in DEVICE_TYPES and self._is_wanted()):
+        if self.has_failed or not (
+            is_plain and scores.device.type in DEVICE_TYPES and self._is_wanted()
+        ):
             return self.as_stock(input_ids, scores)
         return _Deferred.of(_Choice(self, input_ids, scores), is_softmax=False)
 
@@ -74,12 +76,19 @@ class _Sampler:
         bans = []
         for own in map(vars, self._known):
             if "penalty" in own:
-                seen = input_ids[:, own["prompt_ignore_length"] :]
+                seen = _without_start(input_ids, own["prompt_ignore_length"])
             elif "eos_token_id" in own:
                 least = sum(own.get(name, 0) for name in names.LEAST_LENGTH)
                 bans += [own["eos_token_id"].to(input_ids).flatten()] * (length < least)
             settings |= {name: own[name] for name in own.keys() & Rules._fields}
         return Rules(seen, torch.cat(bans) if bans else input_ids[0, :0], **settings)
+
+
+def _without_start(input_ids: Tensor, lengths: Tensor | int | None) -> Tensor:
+    if not isinstance(lengths, Tensor):
+        return input_ids[:, lengths:]
+    places = torch.arange(input_ids.shape[1], device=input_ids.device)
+    return input_ids.masked_fill(places < lengths.to(places)[:, None], -1)
 
 
 class _Choice:
@@ -100,7 +109,8 @@ class _Choice:
         choose = sampled_tokens if self.sampler.samples else best_tokens
         try:
             tokens = choose(self.logits, self.sampler.rules(self.input_ids))
-        except Error as error:
+        except Exception as error:  # Stock's way raises again whatever is the caller's fault.
+            self.sampler.has_failed = True
             ledger.decline(SUBJECT, error)
             return None
         ledger.replaced(SUBJECT, "one kernel for the processors and the choice").calls += 1
