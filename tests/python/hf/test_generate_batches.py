@@ -90,6 +90,12 @@ def test_equal_prompts_share_a_prefill(family, device):
     assert_same_cache(cache_of(ours), cache_of(stock))
 
 
+def test_so_they_do_when_the_prompt_comes_in_chunks(device):
+    inputs = {name: x[[1, 1, 0]] for name, x in prompt(device, length=7).items()}
+    ours, stock = beside_stock(tiny(device), inputs, prefill_chunk_size=3)
+    assert_same_cache(cache_of(ours), cache_of(stock))
+
+
 @pytest.mark.parametrize("obstacle", ["dropout", "hook"])
 def test_they_share_none_if_that_would_show(obstacle, device):
     model, sizes = tiny(device, attention_dropout=0.5), []

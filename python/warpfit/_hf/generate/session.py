@@ -95,7 +95,7 @@ class Session:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._model, name)
-        if name == names.PREFILL and not user_code.wrote(found):
+        if name == names.PREFILL and _is_the_loops_own(found):
             return MethodType(found.__func__, self)  # So that the prompt too comes this way.
         if name not in names.HARMLESS_METHODS and callable(found):
             self._decoder.give_back()  # It may read the cache.
@@ -242,6 +242,12 @@ class _Streamer:
         """Closes the session first, since the stream's reader may now use cache and model."""
         self._session.close()
         return self._streamer.end(*args, **kwargs)
+
+
+def _is_the_loops_own(method: Any) -> bool:
+    """A model's own method may call `super()`, which needs the real model."""
+    owner = getattr(method, "__qualname__", "").partition(".")[0]
+    return owner == names.GENERATION and not user_code.wrote(method)
 
 
 def _reporting(criteria: Any, listener: Callable[[Tensor], None]) -> Any:
