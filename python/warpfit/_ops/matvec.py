@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpfit._compat import cards
 from warpfit._core.runtime import builtin
 from warpfit._ops.activation import function_of
+from warpfit._ops.contests import has_wgmma
 from warpfit._ops.lora import Adapter
 from warpfit._ops.quantized import Weight4Bit
 
@@ -33,15 +33,10 @@ def serves(x: Tensor, weights: Sequence[Any], adapters: Sequence[Any], is_gated:
     )
 
 
-def has_skinny_gemm(x: Any) -> bool:
-    """Tells whether the kernel for more rows serves this device and dtype."""
-    return cards.of(x.device).has_wgmma and x.dtype in (torch.bfloat16, torch.float16)
-
-
 def _suits_hopper(x: Tensor, weights: Sequence[Tensor], is_gated: bool) -> bool:
     heights = [len(each) for each in weights]
     return (
-        has_skinny_gemm(x)
+        has_wgmma(x)
         and x.shape[:-1].numel() <= SAMPLES[-1]
         and all(size % 8 == 0 for size in (x.shape[-1], *heights))
         and all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in (x, *weights))

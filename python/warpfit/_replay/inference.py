@@ -16,7 +16,7 @@ from warpfit._compat.pytree import tree_map_only
 from warpfit._core import ledger
 from warpfit._ops import contests
 from warpfit._replay.core import Graph, Policy, Slot, StaticInputs
-from warpfit._replay.layer_calls import Call, capture_lock, require_free_memory
+from warpfit._replay.layer_calls import Call, capture_in_turn, require_free_memory
 from warpfit._replay.layer_memory import LayerMemory
 
 # The calls before a first capture, and before the others, each of which costs several.
@@ -101,11 +101,8 @@ class Recurring(Policy):
         output, would_gain = self.judge(call)
         if would_gain is False:
             slot.warm_ups = -_BACKOFF * _WARM_UPS
-        elif would_gain and capture_lock.acquire(blocking=False):
-            try:
-                self.capture(slot, lambda: self.forward_of(call))
-            finally:
-                capture_lock.release()
+        elif would_gain:
+            capture_in_turn(self, slot, lambda: self.forward_of(call))
         if slot.graph is not None:
             self._graphs, self._warm_ups = self._graphs + 1, _WARM_UPS
             ledger.replaced(self._name, "captured as CUDA Graphs").calls += 1

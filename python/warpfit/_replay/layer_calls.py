@@ -14,6 +14,7 @@ from warpfit._compat.lazy_tensor import LazyTensor
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._core.errors import Declined
 from warpfit._ops.quantized import Weight4Bit
+from warpfit._replay.core import Policy, Slot
 from warpfit._replay.layer_graphs import Body, LayerGraphs
 
 # Tokens times weights. Past this a layer's GEMMs outlast the launches on any host. Frozen weights
@@ -26,7 +27,7 @@ _PURE_KINDS = Tensor, Weight4Bit, nn.Module, int
 # Returns the values, with copies of those that the caller may go on to change in place.
 Protect = Callable[[Sequence[Any]], Sequence[Any]]
 
-capture_lock = threading.Lock()
+_capturing = threading.Lock()
 
 
 @dataclasses.dataclass
@@ -73,6 +74,15 @@ class Call:
             and not modes.is_in_backward()
             and cuda.current_stream(self.hidden.device.index) == 0
         )
+
+
+def capture_in_turn(policy: Policy, slot: Slot[Any], make: Callable[[], Any]) -> None:
+    """Captures, unless another thread is doing so on the stream that all these graphs share."""
+    if _capturing.acquire(blocking=False):
+        try:
+            policy.capture(slot, make)
+        finally:
+            _capturing.release()
 
 
 def require_free_memory(device: torch.device, kept_bytes: int) -> None:

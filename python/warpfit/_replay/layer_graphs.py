@@ -181,9 +181,9 @@ class _Replay(torch.autograd.Function):
         graphs, saved, replays = state
         ctx.save_for_backward(*saved)
         ctx.graphs, ctx.others = graphs, {index: values[index] for index in graphs.others}
+        ctx.random_state = None if graphs.generator is None else graphs.generator.get_state()
         if not replays:
             return torch.empty_like(graphs.forward.outputs)
-        ctx.random_state = None if graphs.generator is None else graphs.generator.get_state()
         graphs.inputs.load(values)
         return graphs.forward.replay().clone()
 
@@ -197,7 +197,7 @@ class _Replay(torch.autograd.Function):
             graphs.obstacle = "its parameters move between the forward and the backward pass"
         elif _is_plain_backward(upstream):
             return None, *graphs.gradients(values, upstream)
-        with _drawing_again(graphs.generator, getattr(ctx, "random_state", None)):
+        with _drawing_again(graphs.generator, ctx.random_state):
             return None, *_without_graphs(graphs, values, upstream)
 
 

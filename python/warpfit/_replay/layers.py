@@ -15,7 +15,7 @@ from warpfit._core import ledger
 from warpfit._ops import contests
 from warpfit._replay.core import Policy, Slot
 from warpfit._replay.inference import InferringLayer
-from warpfit._replay.layer_calls import Call, Protect, capture_lock, require_free_memory
+from warpfit._replay.layer_calls import Call, Protect, capture_in_turn, require_free_memory
 from warpfit._replay.layer_graphs import Body, CheckpointedGraphs, KeepingGraphs, LayerGraphs
 from warpfit._replay.layer_memory import LayerMemory
 
@@ -117,8 +117,4 @@ class _Layer(Policy):
             self._was_captured = True
             return graphs
 
-        if capture_lock.acquire(blocking=False):
-            try:
-                self.capture(self.slot, make)
-            finally:
-                capture_lock.release()
+        capture_in_turn(self, self.slot, make)

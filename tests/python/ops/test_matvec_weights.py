@@ -8,7 +8,7 @@ from kernel_spy import compiled_by_nvrtc, run_every_configuration, spying
 from test_decode_templates import assert_rounded, launch, randoms
 from torch.nn import functional
 
-from warpfit._compat import cards
+from warpfit._ops import contests
 from warpfit._ops.linear import linear
 from warpfit._ops.quantized import GROUP, Weight4Bit
 
@@ -136,7 +136,7 @@ MANY_ROWS = {
 @pytest.fixture
 def as_hopper(hopper, monkeypatch):
     if hopper.type == "cpu":
-        monkeypatch.setattr(cards, "of", lambda _: cards.CPU._replace(has_wgmma=True))
+        monkeypatch.setattr(contests, "DEVICE_TYPES", ("cpu",))
     return hopper
 
 

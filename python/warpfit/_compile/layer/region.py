@@ -30,6 +30,7 @@ _MOST_PROGRAMS = 128
 _MOST_HINTS = 4096
 _MOST_TRACES_PER_MODULE = 24
 _BY_PARTS = "by parts"
+TOO_EARLY = "it has not yet run long enough to be worth compiling"
 
 # PyTorch has one stack of pre-dispatch modes for all threads.
 _building = threading.RLock()
@@ -139,7 +140,7 @@ class Region:
             if (outcome := self._try([runner], args, kwargs)) is not None:
                 return outcome
         if not may_trace.get():
-            return self._leave(args, "it has not yet run long enough to be worth compiling")
+            return self._leave(args, TOO_EARLY)
         return self._leave(args, "what it reads keeps changing")
 
     def _try(

@@ -17,12 +17,12 @@ from warpfit._core.runtime import builtin
 from warpfit._ir import calls as live
 from warpfit._ir.graph import Symbolic, Value, calls, is_tensor, value
 from warpfit._ir.running import compile_side_by_side
-from warpfit._ops import boundaries, experts, lora
+from warpfit._ops import boundaries, contests, experts, lora
 from warpfit._ops.causal_conv import causal_conv
 from warpfit._ops.delta_rule import delta_rule
 from warpfit._ops.gate import Gate
 from warpfit._ops.linear import linear
-from warpfit._ops.matvec import MOST_ROWS, SAMPLES, has_skinny_gemm
+from warpfit._ops.matvec import MOST_ROWS, SAMPLES
 from warpfit._ops.spec import OpSpec, no_kernels, spec_of
 
 _Job = tuple[Any, ...]  # a function and its arguments, with each tensor as its Value
@@ -52,7 +52,7 @@ def _jobs(node: Node) -> Iterator[tuple[_Job, torch.device]]:
         if not all(map(is_tensor, node.args[1])):  # type: ignore[arg-type]
             return
         (x, *args), options = _as_called(node.args), _as_called(node.kwargs)
-        if math.prod(x.shape[:-1]) <= (SAMPLES[-1] if has_skinny_gemm(x) else MOST_ROWS):
+        if math.prod(x.shape[:-1]) <= (SAMPLES[-1] if contests.has_wgmma(x) else MOST_ROWS):
             yield (_project, options, x, *args), x.device
         return
     if calls(node, linear) and "adapters" in node.kwargs:

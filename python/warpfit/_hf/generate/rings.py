@@ -93,16 +93,20 @@ class RingCache(cache_utils.Cache):  # type: ignore[misc,unused-ignore]
     def give_back(self, cache: Any) -> None:
         """Adds the new tokens to the cache. Its sliding layers drop those that a ring has lost."""
         first, self._borrowed = self._borrowed, self.length
+        if first < self.length:
+            self._write_from(first, cache)
+        self.release()
+
+    def _write_from(self, first: int, cache: Any) -> None:
         places = torch.arange(first, self.length, device=self.position.device)
-        for index in list(self._buffers) if first < self.length else ():
+        for index in list(self._buffers):
             if not self._share(cache, index):
                 new = [x[:, :, _slots(x, first, self.length)] for x in self._buffers.pop(index)]
                 keys, values = map(Tensor.to, new, self._dtypes[index])
                 caches.write(cache, index, KeyValues(keys, values, None), places)
-        for index, pairs in self.states.items() if first < self.length else ():
+        for index, pairs in self.states.items():
             states = RecurrentStates(*(x[self.length % 2] for x in pairs))
             caches.write(cache, index, states, places)
-        self.release()
 
     def release(self) -> None:
         """Lets go of the buffers."""

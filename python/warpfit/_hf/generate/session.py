@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from warpfit._compile.layer.region import may_trace
+from warpfit._compile.layer.region import TOO_EARLY, may_trace
 from warpfit._core import ledger
 from warpfit._core.context import scoped
 from warpfit._core.errors import Declined
@@ -20,7 +20,6 @@ from warpfit._hf.generate.patch import SUBJECT
 
 # What the loop gave the method that prepares inputs, by position and by name, and what it got.
 _Request = tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]
-_TOO_SHORT = "it has not yet run long enough to be worth compiling"
 
 
 class Session:
@@ -89,7 +88,7 @@ class Session:
                 self._state.lock.release()
         if was_idle:
             reason = "its loop calls the model in an unknown way"
-            ledger.decline(SUBJECT, _TOO_SHORT if self._is_postponed else reason)
+            ledger.decline(SUBJECT, TOO_EARLY if self._is_postponed else reason)
 
     # What the loop asks of its model.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from warpfit._compile import store
 from warpfit._core import runtime
-from warpfit._ops import attention, contests, experts_decoding, hopper_attention, matvec
+from warpfit._ops import attention, contests, experts_decoding, hopper_attention
 from warpfit._tools.prewarm.listener import Line
 from warpfit._tools.prewarm.ranges import rows_of_gemm
 
@@ -34,7 +34,6 @@ def _as_hopper(hear: Callable[[], set[Line]]) -> set[Line]:
     vars(contests).update(DEVICE_TYPES=("cpu",), FEWEST_FLOPS=0, is_won=_take_both_routes)
     vars(attention).update(flash_supports=_suit_templates)
     vars(experts_decoding).update(DEVICE_TYPES=("cpu",))
-    vars(matvec).update(has_skinny_gemm=contests.has_wgmma)
     return hear()
 
 
