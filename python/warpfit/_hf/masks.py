@@ -212,7 +212,7 @@ def _banded(stock: Function, unknown: set[str], is_eager: bool) -> Function:
         is_band &= not patching.any_is_set(unknown, kwargs)
         if known.maker is not None:
             return known.maker(is_band, window)
-        if not is_eager and _hides_nothing(kwargs):
+        if not is_eager and _hides_nothing(kwargs) and not patching.any_is_set(unknown, kwargs):
             return None  # As stock does, except that it does not during a capture.
         if is_eager and not describes_eager.get():
             return stock(**kwargs)

@@ -8,7 +8,7 @@ import pkgutil
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -60,6 +60,7 @@ def _replayed(stock: Function) -> Function:
 class _Call:
     arguments: Arguments
     values: list[Tensor]
+    homes: set[str]  # The Python modules whose code it has been seen to run.
 
     def __init__(self, forward: Function, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.forward, self.model, self.args, self.kwargs = forward, model, args, kwargs
@@ -95,7 +96,7 @@ class _Model(Recurring):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._has_changed: Callable[[], bool] | None = None
-        self._waits_for_host: object = None  # The last signature that was found to.
+        self._timed: set[Hashable] = set()  # The keys that were found to wait for the host.
         self._was_refused = False  # Then its layers should have graphs meanwhile.
         self._has_failed = False
 
@@ -117,9 +118,10 @@ class _Model(Recurring):
         return self.way_for(slot)
 
     def judge(self, call: _Call) -> tuple[Any, bool | None]:
-        if self._waits_for_host != call.arguments.key:
+        if (key := call.arguments.key) not in self._timed:
             output, waits = _run_timed(call)
-            self._waits_for_host = call.arguments.key if waits else None
+            if waits:
+                self._timed.add(key)
             return output, None if waits else False
         if sys.getprofile() is not None:
             return call.run(), None
@@ -136,7 +138,7 @@ class _Model(Recurring):
 
     def forward_of(self, call: _Call) -> Forward:
         forward = Forward(call.on, call.values, call.values[0].device)
-        self._has_changed = self._has_changed or _watch(call.model)
+        self._has_changed = self._has_changed or _watch(call.model, call.homes)
         return forward
 
 
@@ -153,7 +155,8 @@ def _run_timed(call: _Call) -> tuple[Any, bool]:
 
 def _run_watched(call: _Call) -> tuple[Any, str | None]:
     """Also returns what a replay would leave out."""
-    homes, random_state = set(), torch.get_rng_state()
+    homes = call.homes = set()
+    random_state = torch.get_rng_state()
     has_changed, inputs = _watch(call.model), [x.clone() for x in call.values]
 
     def note(frame: FrameType, event: str, _: object) -> None:
@@ -185,15 +188,17 @@ def _run_watched(call: _Call) -> tuple[Any, str | None]:
     return output, patching.first_reason(obstacles)
 
 
-def _watch(model: nn.Module) -> Callable[[], bool]:
+def _watch(model: nn.Module, homes: Iterable[str] = ()) -> Callable[[], bool]:
     """Returns a test for a change to the model, or to the code that people patch."""
     has_changed = Snapshot(model).watch()
     parts = list(model.modules())[1:]  # The model itself must not be kept alive.
     kinds = list(map(type, parts))
     classes = {base for kind in (type(model), *kinds) for base in kind.__mro__}
-    files = {sys.modules.get(each.__module__) for each in classes} - {None}
-    tables = [*map(vars, (functional, *files)), pkgutil.resolve_name(names.ATTENTION_TABLE)]
-    copies, views = list(map(dict, tables)), list(map(vars, classes))
+    # warpfit's own globals count the replays.
+    ran = (home for home in homes if home.partition(".")[0] in names.LIBRARIES - {"warpfit"})
+    files = set(map(sys.modules.get, (*ran, *(each.__module__ for each in classes)))) - {None}
+    tables = [*map(vars, (torch, functional, *files)), pkgutil.resolve_name(names.ATTENTION_TABLE)]
+    copies, views = list(map(dict, tables)), list(map(vars, (Tensor, *classes)))
     definitions = list(map(dict, views))
 
     def has_any_changed() -> bool:

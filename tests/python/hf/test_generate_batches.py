@@ -76,6 +76,7 @@ def test_a_processor_with_an_unknown_setting_runs_as_it_is():
     kept, last = sampler.fused(others, True, bool)
     assert kept is others[0]
     assert last is not usual
+    assert sampler.fused([max], True, bool)[0] is max  # It has no `__dict__`.
 
 
 @pytest.mark.parametrize("family", ["qwen3-4b", "gemma-4-e4b"])
@@ -161,6 +162,18 @@ def test_a_training_step_between_calls_needs_no_new_step(device):
     after, _ = beside_stock(model.eval(), prompt(device, length=7))
     assert model_state.of(model).step is step
     assert not torch.allclose(after.logits[-1], before.logits[-1])
+
+
+def test_training_gets_the_memory_of_recurrent_states_back(device):
+    pytest.importorskip("transformers.models.qwen3_5")
+    model = tiny(device, "qwen3.5-4b", layer_types=["linear_attention", "full_attention"])
+    inputs = prompt(device)
+    beside_stock(model, inputs)
+    cache = weakref.ref(model_state.of(model).cache)
+    model(**inputs)
+    assert cache().states
+    model.train()(**inputs)
+    assert cache() is None
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """Layers that replay without gradients, and with dropout, as those of encoders do."""
 
 import weakref
+from dataclasses import fields
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from tape import tape_layers
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from transformers.utils import generic
 
 import warpfit
 import warpfit.auto
@@ -114,8 +116,11 @@ def classify(device, monkeypatch):
     model = ENCODERS["vit"].from_config(config).to(device).eval()
 
     @torch.no_grad()
-    def call():
-        pixels, before = torch.randn(1, 3, 32, 32, device=device), warpfit.stats()["graph_replays"]
+    def call(batch=1):
+        pixels, before = (
+            torch.randn(batch, 3, 32, 32, device=device),
+            warpfit.stats()["graph_replays"],
+        )
         ours = model(pixels, output_hidden_states=False)
         replays = warpfit.stats()["graph_replays"] - before
         with warpfit.disabled():
@@ -126,12 +131,15 @@ def classify(device, monkeypatch):
     return call
 
 
+CAT = torch.cat
 CHANGES = {
     "a hook": lambda model, _: model.classifier.register_forward_hook(lambda *call: -call[2]),
     "a new head": lambda model, _: setattr(model, "classifier", nn.Identity().eval()),
     "a setting": lambda model, _: setattr(model.vit.layernorm, "eps", 1.0),
     "a method": lambda _, patch: patch.setattr(nn.Linear, "forward", lambda m, x: x @ m.weight.T),
     "a function": lambda _, patch: patch.setattr(functional, "linear", lambda x, w, _: x @ w.T),
+    "one of torch": lambda _, patch: patch.setattr(torch, "cat", lambda *x, **o: -CAT(*x, **o)),
+    "a helper": lambda _, patch: patch.setattr(generic, "fields", lambda x: (*fields(x),)),
 }
 
 
@@ -142,10 +150,14 @@ def test_a_whole_call_is_one_replay_until_something_changes(change, classify, mo
     assert classify()
     CHANGES[change](classify.model, monkeypatch)
     replays = [classify() for _ in range(11)]
-    is_users_code = change in ("a hook", "a method", "a function")
+    is_users_code = change not in ("a new head", "a setting")
     assert replays == [False] * 8 + [not is_users_code] * 3
     reasons = [entry.detail for entry in ledger.entries() if "CUDA Graphs" in entry.subject]
     assert f"it runs code from {__name__}" in reasons or not is_users_code
+
+
+def test_two_shapes_that_take_turns_both_get_a_graph(classify):
+    assert [classify(1 + turn % 2) for turn in range(24)][-2:] == [True, True]
 
 
 def test_its_graphs_do_not_keep_a_model_alive():

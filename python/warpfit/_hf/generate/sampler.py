@@ -42,10 +42,11 @@ def fused(processors: Any, samples: bool, is_wanted: Callable[[], bool]) -> Any:
 
 def _place_of(processor: Any) -> int | None:
     """Returns its place in the kernel's order, if it has only settings that the kernel knows."""
-    kind, own = type(processor), vars(processor)
+    kind = type(processor)
     settings = names.PROCESSORS.get(kind.__name__)
     if kind.__module__ != names.PROCESSORS_MODULE or settings is None:
         return None
+    own = vars(processor)
     others = {name: x for name, x in own.items() if name not in settings and x is not None}
     usual = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
     is_usual = all(name in usual and x == usual[name] for name, x in others.items())
