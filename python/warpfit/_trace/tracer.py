@@ -7,7 +7,6 @@ import operator
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -55,12 +54,11 @@ class _Refused(BaseException):
     """Ends a trace. It is no Exception, so that traced code does not catch it."""
 
 
-@dataclass
-class Lessons:
+class Lessons(NamedTuple):
     """Keeps what earlier traces of a function have shown."""
 
-    shapes: History = field(default_factory=History)
-    used_numbers: set[str] = field(default_factory=set)
+    shapes: History
+    used_numbers: set[str]
 
 
 class Trace(NamedTuple):

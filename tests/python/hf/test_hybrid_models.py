@@ -128,6 +128,15 @@ def test_training_follows_the_recurrence(family, device):
     assert (q.shape[2], v.shape[2]) == (2, 4)
 
 
+def test_a_second_model_of_other_widths_is_fused_like_the_first(device):
+    for hidden_size, head_dim in ((48, 64), (80, 16)):
+        kinds = {"layer_types": ["full_attention"], "num_hidden_layers": 1}
+        model = tiny(device, hidden_size=hidden_size, head_dim=head_dim, **kinds)
+        with torch.no_grad(), watching() as seen:
+            model(tiny_models.tokens(device=device), use_cache=False)
+        assert "rms_norm_rotary" in seen.replaced[type(model.model.layers[0]).__name__]
+
+
 @SLOW
 def test_all_such_layers_share_one_trace(device, monkeypatch):
     traced, trace = [], build.trace

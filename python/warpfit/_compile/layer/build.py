@@ -1,5 +1,6 @@
 """Takes one call from its trace to a program. Importing this imports SymPy, so it is done late."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ from warpfit._ops.linear import linear
 from warpfit._ops.spec import OpSpec
 from warpfit._replay import core
 from warpfit._trace.adapters import Adapters
+from warpfit._trace.sizes import History
 from warpfit._trace.tracer import Lessons, trace
 
 # Fewer launches cost less than the copies into and out of a CUDA Graph.
@@ -37,12 +39,20 @@ class Builder:
     """Builds the programs of one function, and learns from each trace for the next."""
 
     def __init__(self, function: Callable[..., Any], adapters: Adapters, decodes: bool) -> None:
-        self._function, self._adapters, self._lessons = function, adapters, Lessons()
-        self._decodes = decodes
+        self._function, self._adapters, self._decodes = function, adapters, decodes
+        self._used_numbers: set[str] = set()
+        # Another model's widths must not count as varying, or its kernels could not be fused.
+        self._histories: defaultdict[str, History] = defaultdict(History)
 
-    def build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, bool]:
-        """Returns the program, and whether another process would come to the same one."""
-        found = trace(self._function, args, kwargs, self._lessons, self._adapters)
+    def build(
+        self, topic: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Program, bool]:
+        """Returns the program, and whether another process would come to the same one.
+
+        Calls have the same `topic` if their modules' parameters have the same shapes.
+        """
+        lessons = Lessons(self._histories[topic], self._used_numbers)
+        found = trace(self._function, args, kwargs, lessons, self._adapters)
         guards, reason, is_lasting = found.guards, found.refusal, found.is_lasting
         if found.graph is not None:
             try:

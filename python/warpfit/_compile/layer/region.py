@@ -176,7 +176,7 @@ class Region:
         with _building:
             self._traces[owner] = self._traces.get(owner, 0) + 1
             self._builder = self._builder or self._new_builder()
-            program, is_lasting = self._builder.build(args, kwargs)
+            program, is_lasting = self._builder.build(topic, args, kwargs)
         if is_lasting:
             store.save(topic, program)
         yield self._link(program, args)
