@@ -25,6 +25,7 @@ _RUNS = {
     "adapters": ("adapters:run", 300),
     "adapter-routes": ("adapters:run_routes", 300),
     "tensor-cores": ("tensor_cores:run", 300),
+    "outside": ("outside:run", 300),
     "decoding": ("decoding:run", 600),
     "generation": ("generation:run", 240),
     "grpo": ("grpo:run", 240),

@@ -47,15 +47,15 @@ if(Python_FOUND)
                   OUTPUT_VARIABLE WARPFIT_SITE_PACKAGES)
 endif()
 add_library(headers::cuda INTERFACE IMPORTED)
-foreach(header cudaTypedefs.h nvrtc.h)
+foreach(header cudaTypedefs.h nvrtc.h nvtx3/nvToolsExt.h)
   string(MAKE_C_IDENTIFIER "WARPFIT_${header}_INCLUDE" include)
   find_path(${include} ${header}
             HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda ${WARPFIT_SITE_PACKAGES}
             PATH_SUFFIXES include nvidia/cu13/include nvidia/cuda_runtime/include
-                          nvidia/cuda_nvrtc/include)
+                          nvidia/cuda_nvrtc/include nvidia/nvtx/include)
   if(NOT ${include})
     message(FATAL_ERROR "${header} was not found. Set CUDA_HOME to a CUDA 12 or 13 toolkit, or run: "
-                        "pip install nvidia-cuda-runtime nvidia-cuda-nvrtc")
+                        "pip install nvidia-cuda-runtime nvidia-cuda-nvrtc nvidia-nvtx")
   endif()
   target_include_directories(headers::cuda INTERFACE "${${include}}")
 endforeach()

@@ -7,7 +7,8 @@ if(NOT WARPFIT_DLPACK_INCLUDE)
   message(FATAL_ERROR "dlpack.h was not found. Run: pip install apache-tvm-ffi")
 endif()
 
-pybind11_add_module(_native NO_EXTRAS binding/arguments.cpp binding/deploy.cpp binding/module.cpp)
+pybind11_add_module(_native NO_EXTRAS binding/arguments.cpp binding/deploy.cpp binding/inspect.cpp
+                                      binding/module.cpp)
 target_include_directories(_native PRIVATE "${PROJECT_SOURCE_DIR}")
 target_include_directories(_native SYSTEM PRIVATE "${WARPFIT_DLPACK_INCLUDE}")
 target_link_libraries(_native PRIVATE warpfit)

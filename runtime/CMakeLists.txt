@@ -3,17 +3,18 @@ add_subdirectory(backend/host)
 # Everything but the C boundary, so that tests can reach inside.
 add_library(warpfit_core STATIC
   backend/cuda/cuda.cpp backend/cuda/driver.cpp backend/cuda/graph.cpp backend/cuda/nvrtc.cpp
-  backend/cuda/params.cpp
+  backend/cuda/params.cpp backend/cuda/resources.cpp
   deploy/artifacts.cpp deploy/entry.cpp deploy/prewarm.cpp deploy/recorder.cpp deploy/stand_in.cpp
   deploy/workload.cpp
   dispatch/recording.cpp dispatch/region.cpp dispatch/runtime.cpp dispatch/settings.cpp
   dispatch/shortcut.cpp dispatch/template.cpp dispatch/variant.cpp
+  inspect/inspect.cpp
   plan/blueprint.cpp plan/device.cpp plan/launch.cpp plan/plan.cpp
   spec/call.cpp spec/conditions.cpp spec/declaration.cpp spec/describe.cpp spec/directives.cpp
   spec/expression.cpp spec/expression_parser.cpp spec/fields.cpp spec/flags.cpp spec/generate.cpp
-  spec/includes.cpp spec/layout.cpp spec/macros.cpp spec/signatures.cpp spec/space.cpp spec/text.cpp
-  spec/tokens.cpp
-  support/threads.cpp
+  spec/host_code.cpp spec/includes.cpp spec/layout.cpp spec/macros.cpp spec/signatures.cpp
+  spec/space.cpp spec/text.cpp spec/tokens.cpp
+  support/profiler.cpp support/threads.cpp
   tune/bench.cpp tune/budget.cpp tune/compare.cpp tune/contest.cpp tune/invent.cpp tune/numbers.cpp
   tune/sample.cpp tune/search.cpp)
 target_include_directories(warpfit_core PUBLIC "${PROJECT_SOURCE_DIR}" include)
@@ -30,8 +31,8 @@ file(GLOB_RECURSE templates CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/templates/*
 list(FILTER templates EXCLUDE REGEX "lib/fused/")
 warpfit_embed(warpfit_core embedded_templates "${PROJECT_SOURCE_DIR}/templates" ${templates})
 
-add_library(warpfit SHARED api/boundary.cpp api/deploy.cpp api/region.cpp api/runtime.cpp
-                           api/template.cpp)
+add_library(warpfit SHARED api/boundary.cpp api/deploy.cpp api/inspect.cpp api/region.cpp
+                           api/runtime.cpp api/template.cpp)
 add_library(warpfit::warpfit ALIAS warpfit)
 target_include_directories(warpfit PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 target_compile_definitions(warpfit PRIVATE WARPFIT_VERSION="${PROJECT_VERSION}")

@@ -13,6 +13,7 @@ from benchmarks.tables import (
     generation,
     hybrid,
     ops,
+    outside,
     packing,
     targets,
     tensor_cores,
@@ -50,7 +51,7 @@ def _failures(rows: list[Row]) -> Table:
 
 _TABLES: Tables = {"origins": _origins}
 _TOPICS = ops, training, adapters, tensor_cores, decoding, deployment, hybrid, packing, fusion
-for _topic in (*_TOPICS, experts, generation, targets):
+for _topic in (*_TOPICS, experts, generation, outside, targets):
     _TABLES |= _topic.TABLES
 _TABLES["failures"] = _failures
 

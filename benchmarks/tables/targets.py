@@ -424,6 +424,14 @@ def _experts(saved: _Saved) -> Iterator[Target]:
             yield _at_least(bound, text, partial(share, model, batch))
 
 
+def _outside(saved: _Saved) -> Iterator[Target]:
+    def gain(case: str) -> float:
+        return tensor_cores.gain(saved.every("outside kernel", case=case)[-1])
+
+    for case in "wkv", "unpack", "rmsnorm":
+        yield _at_least(1, f"Another project's {case}, over nvcc's build", partial(gain, case))
+
+
 def _cells(target: Target) -> list[object]:
     need = f"at most {target.high:g}" if target.low < 0 else f"at least {target.low:g}"
     try:
@@ -438,7 +446,7 @@ def _targets(rows: list[Row]) -> Table:
     topics = _ops, _training, _adapters, _tensor_cores, _decoding, _deployment, _fusion, _hybrid
     return ["Figure", "Must be", "Is", "Verdict"], [
         _cells(target)
-        for topic in (*topics, _experts, _generation)
+        for topic in (*topics, _experts, _generation, _outside)
         for target in topic(_Saved(rows))
     ]
 

@@ -53,6 +53,12 @@ class Callbacks {
   std::exception_ptr raised_;
 };
 
+/// For text from a file or a path, neither of which need be UTF-8.
+inline py::object text_or_none(const char* text) {
+  if (text == nullptr) return py::none();
+  return py::bytes(text).attr("decode")("utf-8", "replace");
+}
+
 inline const char* or_null(const std::optional<std::string>& text) {
   return text ? text->c_str() : nullptr;
 }

@@ -9,12 +9,6 @@ namespace {
 
 using namespace py::literals;
 
-/// A record's text comes from a file, and a problem's from a path: neither need be UTF-8.
-py::object text_or_none(const char* text) {
-  if (text == nullptr) return py::none();
-  return py::bytes(text).attr("decode")("utf-8", "replace");
-}
-
 py::dict as_dict(const wf_cache_record& record) {
   py::dict row("kind"_a = text_or_none(record.kind), "key"_a = record.key, "bytes"_a = record.bytes,
                "problem"_a = text_or_none(record.problem), "template"_a = text_or_none(record.name),

@@ -16,6 +16,7 @@
 #include "python/binding/arguments.hpp"
 #include "python/binding/boundary.hpp"
 #include "python/binding/deploy.hpp"
+#include "python/binding/inspect.hpp"
 
 namespace warpfit::python {
 namespace {
@@ -307,6 +308,11 @@ void define_kernel(py::module_& module) {
            [](const Kernel& kernel, const py::tuple& values) {
              return kernel.text_from(values, wf_template_workload_line);
            })
+      .def("inspect",
+           [](const Kernel& kernel, const std::string& key, std::pair<int, int> device,
+              const std::optional<std::string>& arch) {
+             return inspect(kernel.get(), key, {device.first, device.second}, or_null(arch));
+           })
       .def("compile", [](const Kernel& kernel, const py::tuple& values, const std::string& arch) {
         kernel.describe(values, wf_template_compile, arch.c_str());
       });
@@ -345,6 +351,12 @@ void define_runtime(py::module_& module) {
            [](const Runtime& runtime, const std::string& name) {
              return Kernel([&](wf_template** result) {
                return wf_template_builtin(runtime.get(), name.c_str(), result);
+             });
+           })
+      .def("cached",
+           [](const Runtime& runtime, const std::string& name) {
+             return Kernel([&](wf_template** result) {
+               return wf_template_cached(runtime.get(), name.c_str(), result);
              });
            })
       .def("open", [](const Runtime& runtime, const std::string& path) {

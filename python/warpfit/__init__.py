@@ -11,9 +11,21 @@ from warpfit._native import version as _version
 
 if _typing.TYPE_CHECKING:
     from warpfit import ops, optim, pack
+    from warpfit._ops.custom import custom_op
     from warpfit._replay.step import graphed
 
-__all__ = ["Error", "Template", "disabled", "graphed", "ops", "optim", "pack", "report", "stats"]
+__all__ = [
+    "Error",
+    "Template",
+    "custom_op",
+    "disabled",
+    "graphed",
+    "ops",
+    "optim",
+    "pack",
+    "report",
+    "stats",
+]
 __version__ = _version()
 
 # A pickle names a class by its module, and only this one's name will last.
@@ -21,6 +33,7 @@ Error.__module__ = Template.__module__ = __name__
 
 # These need PyTorch, which a user of Template or of the command may not have.
 _SUBMODULES = ("ops", "optim", "pack")
+_FUNCTIONS = {"custom_op": "_ops.custom", "graphed": "_replay.step"}
 
 
 def __dir__() -> list[str]:
@@ -30,6 +43,6 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> _typing.Any:
     if name in _SUBMODULES:
         return _importlib.import_module(f"warpfit.{name}")
-    if name == "graphed":
-        return _importlib.import_module("warpfit._replay.step").graphed
+    if name in _FUNCTIONS:
+        return getattr(_importlib.import_module(f"warpfit.{_FUNCTIONS[name]}"), name)
     raise AttributeError(f"module 'warpfit' has no attribute {name!r}")

@@ -87,6 +87,17 @@ wf_status wf_template_generated(wf_runtime* runtime, const wf_file* files, size_
   });
 }
 
+wf_status wf_template_cached(wf_runtime* runtime, const char* name, wf_template** result) {
+  return create(runtime, result, [&] {
+    Runtime& owner = *runtime->shared;
+    std::vector<warpfit::cache::Artifact> sources;
+    auto found = owner.artifacts().find_template(required(name, "name"),
+                                                 owner.nvrtc().header_folders(), sources);
+    if (!found) fail(WF_ERROR_TEMPLATE, "the cache has no generated template '{}'", name);
+    return std::move(*found);
+  });
+}
+
 void wf_template_destroy(wf_template* kernel) { delete kernel; }
 
 const char* wf_template_header(const wf_template* kernel, size_t index) {

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <map>
 #include <set>
+#include <sstream>
 #include <utility>
 
 #include "cache/key.hpp"
@@ -231,7 +233,55 @@ void add_alignments(Entry& entry, const Declaration& declaration, const Scope& s
   }
 }
 
+Entry::Value value_of(const std::string& text) {
+  const auto is_read_as = [&](auto& number) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+    return error == std::errc() && end == text.data() + text.size();
+  };
+  if (int64_t whole = 0; is_read_as(whole)) return whole;
+  if (double real = 0; is_read_as(real)) return real;
+  return text;
+}
+
+std::map<std::string, Entry::Value> words_of(std::string_view key) {
+  constexpr std::string_view kAligned = "aligned(";
+  std::map<std::string, Entry::Value> values;
+  std::istringstream words{std::string(key)};
+  for (std::string word; words >> word;) {
+    const size_t sign = word.find_first_of("=~");
+    if (sign == std::string::npos)
+      fail(WF_ERROR_ARGUMENT, "'{}' is not like rows~4096 or Elem=bf16", word);
+    std::string name = word.substr(0, sign);
+    if (name.starts_with(kAligned) && name.ends_with(')'))
+      name =
+          name.substr(kAligned.size(), sign - kAligned.size() - 1) + std::string(kAlignmentSuffix);
+    values[name] = value_of(word.substr(sign + 1));
+  }
+  return values;
+}
+
 }  // namespace
+
+Entry entry_of(const Declaration& declaration, std::string_view key) {
+  std::map<std::string, Entry::Value> values = words_of(key);
+  Scope scope{};
+  bool is_whole = true;
+  for (const Parameter& parameter : declaration.parameters) {
+    if (parameter.role == WF_ROLE_SCALAR && !parameter.fallback)
+      values.try_emplace(parameter.name, int64_t{1});
+    if (!parameter.presence) continue;
+    const auto given = values.find(declaration.symbols[*parameter.presence].name);
+    is_whole &= given != values.end();
+    scope[*parameter.presence] = is_whole && given->second != Entry::Value(int64_t{0}) ? 1 : 0;
+  }
+  // A whole key also has the sizes and types of absent tensors, which a line must not.
+  for (const SymbolId id : declaration.key) {
+    const Symbol& symbol = declaration.symbols[id];
+    const bool is_of_tensors = symbol.kind == Kind::kDimension || symbol.kind == Kind::kType;
+    if (is_whole && is_of_tensors && !is_bound(declaration, scope, id)) values.erase(symbol.name);
+  }
+  return {declaration.name, "", {values.begin(), values.end()}, ""};
+}
 
 Entry entry_of(const Declaration& declaration, const Call& call) {
   const std::string variant = describe_variant(declaration, call.scope);

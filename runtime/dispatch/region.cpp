@@ -6,6 +6,7 @@
 
 #include "runtime/spec/layout.hpp"
 #include "runtime/support/error.hpp"
+#include "runtime/support/profiler.hpp"
 
 namespace warpfit::core {
 namespace {
@@ -59,6 +60,7 @@ void Region::capture(Layout& layout, const Body& body, Stream stream) {
 }
 
 void Region::replay(Recording& recording, Stream stream) {
+  const ProfilerRange range("replay {} launches", recording.launches());
   recording.replay(stream);
   Counters& counters = runtime_->services().counters;
   counters.launches.fetch_add(recording.launches(), std::memory_order_relaxed);

@@ -35,7 +35,8 @@ int count_gpus() {
 
 Runtime::Runtime(Settings settings)
     : settings_(std::move(settings)),
-      services_{settings_.mode, settings_.log, settings_.is_interrupted, open_store(settings_), {}},
+      services_{settings_.mode,           settings_.keeps_lines, settings_.log,
+                settings_.is_interrupted, open_store(settings_), {}},
       budget_(settings_.tune_seconds),
       nvrtc_(settings_.nvrtc_folders),
       recorder_(settings_.record, settings_.log) {}

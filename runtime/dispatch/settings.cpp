@@ -20,8 +20,9 @@ namespace fs = std::filesystem;
 
 /// Those that any part of warpfit reads.
 constexpr auto kVariables = std::to_array<std::string_view>(
-    {"WARPFIT_BUNDLES", "WARPFIT_CACHE", "WARPFIT_CACHE_MIB", "WARPFIT_DISABLE", "WARPFIT_LOG",
-     "WARPFIT_MODE", "WARPFIT_NVRTC", "WARPFIT_RECORD", "WARPFIT_TUNE_SECONDS"});
+    {"WARPFIT_API_KEY", "WARPFIT_BUNDLES", "WARPFIT_CACHE", "WARPFIT_CACHE_MIB", "WARPFIT_DISABLE",
+     "WARPFIT_LINEINFO", "WARPFIT_LOG", "WARPFIT_MODE", "WARPFIT_NVRTC", "WARPFIT_RECORD",
+     "WARPFIT_TUNE_SECONDS"});
 
 /// A replica whose settings are misspelt would otherwise compile and tune without a word.
 void warn_of_unknown_variables(const Log& log) {
@@ -128,6 +129,7 @@ Log log_of(const wf_runtime_options& options) {
 Settings::Settings(const wf_runtime_options& options)
     : mode(mode_of(options)),
       emulate(options.emulate != 0),
+      keeps_lines(choice("WARPFIT_LINEINFO", {"0", "1"}, "0") != 0 && mode != WF_MODE_FROZEN),
       tune_seconds(tune_seconds_of(options)),
       cache_folder(pinned(cache_folder_of(options))),
       cache_bytes(cache_limit()),

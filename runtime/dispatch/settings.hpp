@@ -22,6 +22,7 @@ struct Settings {
 
   wf_mode mode;
   bool emulate;
+  bool keeps_lines;  ///< Never when frozen, since bundles have no such kernels.
   std::optional<double> tune_seconds;
   std::filesystem::path cache_folder;  ///< Empty if the user has no home.
   uint64_t cache_bytes;

@@ -5,6 +5,7 @@
 #include "runtime/dispatch/shortcut.hpp"
 #include "runtime/spec/layout.hpp"
 #include "runtime/support/error.hpp"
+#include "runtime/support/profiler.hpp"
 #include "runtime/tune/contest.hpp"
 
 namespace warpfit::core {
@@ -81,9 +82,12 @@ void Template::call(Args args, const wf_call_options& options) {
   const Plan& plan = options.configuration != nullptr
                          ? variant.named(options.configuration)
                          : variant.choose(call, args, options.stream, tuning_of(options, pass));
+  const ProfilerRange range("{} {}", blueprint_.text.name, plan.text());
   if (pass != nullptr && pass->recording != nullptr) return plan.run(call, *pass->recording);
   StreamQueue queue(variant.backend(), options, counters);
-  if (shortcut == nullptr || !variant.is_settled_on(plan)) return plan.run(call, queue);
+  // A shortcut has no range, so that only a profiled process pays for one.
+  if (shortcut == nullptr || !variant.is_settled_on(plan) || is_profiled())
+    return plan.run(call, queue);
 
   Shortcut::Learner learner(*shortcut, variant.backend(), queue);
   plan.run(call, learner);
@@ -133,6 +137,7 @@ wf_verdict Template::contest(Args args, const wf_contest& contest) {
       services.store.lock(cache::Key().with(cache::kVerdict).with(name), kLockPatience);
   if (const wf_verdict known = artifacts.verdict(name); known != WF_VERDICT_NONE) return known;
 
+  const ProfilerRange range("contest {}", name);
   const auto own_call = [&](wf_tuning tuning) -> std::function<void()> {
     wf_call_options options{};
     options.stream = contest.stream;

@@ -18,6 +18,7 @@ class Template {
   Template(std::shared_ptr<Runtime> runtime, Blueprint blueprint);
 
   [[nodiscard]] const Blueprint& blueprint() const { return blueprint_; }
+  [[nodiscard]] Runtime& runtime() const { return *runtime_; }
 
   void call(Args args, const wf_call_options& options);
   [[nodiscard]] wf_output output(Args args, size_t index) const;

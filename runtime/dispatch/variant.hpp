@@ -48,6 +48,8 @@ class Variant {
   [[nodiscard]] const Plan* current() const { return current_; }
   [[nodiscard]] std::vector<Configuration> space() const;
   [[nodiscard]] cache::Key winner_key() const { return winner_key_; }
+  /// What messages call it.
+  [[nodiscard]] std::string subject() const;
 
  private:
   const Plan& choose_unsettled(const Call& call, std::span<const wf_arg> args, Stream stream,
@@ -56,7 +58,6 @@ class Variant {
   void tune(const Call& call, std::span<const wf_arg> args, Stream stream, bool in_full);
   bool adopt(const std::optional<cache::Winner>& winner, std::span<const Configuration> space);
   const Plan& plan_for(const Configuration& configuration);
-  [[nodiscard]] std::string subject() const;
 
   Runtime& runtime_;
   const Blueprint& blueprint_;

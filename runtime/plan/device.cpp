@@ -6,6 +6,7 @@
 #include "cache/lock.hpp"
 #include "runtime/spec/generate.hpp"
 #include "runtime/support/error.hpp"
+#include "runtime/support/profiler.hpp"
 #include "runtime/support/threads.hpp"
 
 namespace warpfit::core {
@@ -18,20 +19,11 @@ cache::Key key_of(const Source& source, const Compiler& compiler) {
   return key;
 }
 
-/// A compiler recurses as deeply as the source nests, and the caller may be a fiber with 64 KiB.
-/// Pages that it does not reach cost nothing.
-size_t stack_bytes_for(const Source& source) {
-  constexpr size_t kLeastBytes = size_t{16} << 20;
-  constexpr size_t kBytesPerCharacter = 1024;
-  size_t longest = source.main.text.size();
-  for (const SourceFile& header : source.headers) longest = std::max(longest, header.text.size());
-  return kLeastBytes + kBytesPerCharacter * longest;
-}
-
 std::string compile(Services& services, const Source& source, const Compiler& compiler) {
   if (services.mode == WF_MODE_FROZEN) {
     fail(WF_ERROR_FROZEN, "the mode is frozen, and the cache has no kernel for this call");
   }
+  const ProfilerRange range("compile {}", source.main.name);
   std::string image;
   run_on_stack(stack_bytes_for(source), [&] { image = compiler.compile(source); });
   ++services.counters.compiles;
@@ -48,6 +40,14 @@ Image obtain(Services& services, const std::string& name, const Source& source,
 
 }  // namespace
 
+size_t stack_bytes_for(const Source& source) {
+  constexpr size_t kLeastBytes = size_t{16} << 20;
+  constexpr size_t kBytesPerCharacter = 1024;
+  size_t longest = source.main.text.size();
+  for (const SourceFile& header : source.headers) longest = std::max(longest, header.text.size());
+  return kLeastBytes + kBytesPerCharacter * longest;
+}
+
 cache::Key image_key(const Blueprint& blueprint, const Configuration& configuration,
                      const Compiler& compiler) {
   return key_of(generate_source(blueprint.declaration, blueprint.text, configuration), compiler);
@@ -61,7 +61,8 @@ Image obtain_image(Services& services, const Blueprint& blueprint,
 }
 
 Plan Device::plan(const Blueprint& blueprint, const Configuration& configuration, Use use) {
-  const Source source = generate_source(blueprint.declaration, blueprint.text, configuration);
+  Source source = generate_source(blueprint.declaration, blueprint.text, configuration);
+  if (services_.keeps_lines) source.options.emplace_back("-lineinfo");
   Image image{key_of(source, backend_->compiler()), "", false};
   std::unique_lock lock(cache::fork_safe_mutex());
   Code& code = codes_[image.key];

@@ -18,6 +18,10 @@ struct Image {
   bool compiled;  ///< Just now, and not found in the cache.
 };
 
+/// A compiler recurses as deeply as the source nests, and the caller may be a fiber with 64 KiB.
+/// Pages that it does not reach cost nothing.
+[[nodiscard]] size_t stack_bytes_for(const Source& source);
+
 [[nodiscard]] cache::Key image_key(const Blueprint& blueprint, const Configuration& configuration,
                                    const Compiler& compiler);
 

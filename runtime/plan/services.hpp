@@ -24,6 +24,7 @@ struct Counters {
 /// What every layer below dispatch shares within one runtime.
 struct Services {
   wf_mode mode;
+  bool keeps_lines;  ///< Whether kernels are compiled with line information.
   Log log;
   std::function<bool()> is_interrupted;  ///< Whether the host wants a search to end.
   cache::Store store;

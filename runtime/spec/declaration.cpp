@@ -61,11 +61,12 @@ class Parser {
     if (line.accept("cpu")) return cpu(line);
     if (line.accept("require")) return require(line);
     if (line.accept("tolerance")) return tolerance(line);
+    if (line.accept("work")) return work(line);
     if (line.accept("launch")) return launch(line);
     if (line.accept("nvcc")) return static_cast<void>(Flags().read(line));  // The scanner has them.
     line.unexpected(
         "in, out, inout, workspace, tma, scalar, option, type, let, tune, cpu, require, "
-        "tolerance, launch or nvcc");
+        "tolerance, work, launch or nvcc");
   }
 
   // ---- Arguments ----
@@ -329,6 +330,14 @@ class Parser {
   void tolerance(Tokens& line) {
     result_.tolerance = line.number();
     if (!(*result_.tolerance >= 0)) line.fail("a tolerance cannot be negative");
+  }
+
+  void work(Tokens& line) {
+    do {
+      const bool is_flops = line.accept("flops");
+      if (!is_flops && !line.accept("bytes")) line.unexpected("flops or bytes");
+      (is_flops ? result_.work.flops : result_.work.bytes) = arguments(line, 1, 1)[0];
+    } while (!line.done());
   }
 
   // ---- Launches ----

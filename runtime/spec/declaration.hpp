@@ -131,6 +131,16 @@ struct Stage {
   Expression occupancy{0};
   Expression condition{1};
   bool dependent = false;
+
+  [[nodiscard]] int64_t threads(const Scope& scope) const {
+    return block[0](scope) * block[1](scope) * block[2](scope);
+  }
+};
+
+/// A `work` line: what a call must do, against which its speed is judged.
+struct Work {
+  std::optional<Expression> flops;
+  std::optional<Expression> bytes;
 };
 
 struct Declaration {
@@ -144,6 +154,7 @@ struct Declaration {
   std::vector<Requirement> requirements;
   std::vector<Stage> stages;
   std::optional<double> tolerance;
+  Work work;
   std::vector<SymbolId> key;  ///< The symbols that are in the key.
 
   /// The bytes in a row of the map's box.

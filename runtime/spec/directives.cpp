@@ -66,4 +66,10 @@ std::vector<Directive> directives(std::string_view bare) {
   return found;
 }
 
+void blank_directive(std::string& text, std::string_view bare, const Directive& directive) {
+  for (size_t i = directive.begin; i < directive.end; ++i) {
+    if (bare[i] != ' ' && bare[i] != '\n') text[i] = ' ';
+  }
+}
+
 }  // namespace warpfit::core

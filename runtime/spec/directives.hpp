@@ -26,4 +26,7 @@ std::string without_comments(std::string text);
 /// `bare` has no comments.
 std::vector<Directive> directives(std::string_view bare);
 
+/// Leaves the comments on its lines, since a block comment that opens there must still close.
+void blank_directive(std::string& text, std::string_view bare, const Directive& directive);
+
 }  // namespace warpfit::core

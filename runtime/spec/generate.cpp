@@ -180,12 +180,12 @@ std::string entry(const Declaration& declaration, size_t index, const Scope& sco
     }
     callee = fmt::format("[]({}) {{ {}{}; }}", fmt::join(names, ", "), callee, *stage.arguments);
   }
-  const int64_t threads = stage.block[0](scope) * stage.block[1](scope) * stage.block[2](scope);
   return fmt::format(
       "#line {}{}\nstruct wf_params_{} {{ {}}}; WF_ENTRY({}, {}, {}, wf_params_{}) {{ {}{}({}); "
       "}}\n",
-      stage.line, file, index, maps + members, entry_symbol(declaration, index), threads,
-      stage.occupancy(scope), index, prologue, callee, fmt::join(arguments, ", "));
+      stage.line, file, index, maps + members, entry_symbol(declaration, index),
+      stage.threads(scope), stage.occupancy(scope), index, prologue, callee,
+      fmt::join(arguments, ", "));
 }
 
 }  // namespace

@@ -26,6 +26,13 @@ constexpr auto kStandIns = std::to_array<std::pair<std::string_view, std::string
     {"utility", "libcudacxx"},  {"type_traits", "libcudacxx"},
     {"cub/cub.cuh", "cub"},     {"device_launch_parameters.h", "implicit"},
 });
+
+constexpr auto kHostHeaders = std::to_array<std::string_view>({
+    "algorithm", "atomic", "chrono", "ctime", "exception", "fstream", "functional", "iomanip",
+    "iostream", "map", "memory", "mutex", "numeric", "optional", "random", "set", "sstream",
+    "stdexcept", "string", "sys/time.h", "thread", "time.h", "tuple", "unistd.h", "unordered_map",
+    "vector", "cublas_v2.h",
+});
 // clang-format on
 
 }  // namespace
@@ -58,6 +65,15 @@ std::optional<File> IncludePath::find(const File& includer, const std::string& n
   if (stand_in != kStandIns.end()) try_embedded("std/" + std::string(stand_in->second) + ".cuh");
   for (const fs::path& folder : cuda) try_disk(Source::kCuda, folder, name, folder);
   return found;
+}
+
+std::optional<File> IncludePath::stand_in_for_host(const std::string& name) const {
+  const auto is_under = [&](const char* folder) { return name.starts_with(folder); };
+  const bool is_torchs =
+      std::ranges::any_of(std::array{"torch/", "ATen/", "c10/", "pybind11/"}, is_under);
+  if (!is_torchs && std::ranges::count(kHostHeaders, name) == 0) return std::nullopt;
+  const std::string path(is_torchs ? kTorchStandIn : "std/host.cuh");
+  return File{File::Source::kEmbedded, path, {}, read_embedded(path).value_or("")};
 }
 
 }  // namespace warpfit::core

@@ -9,6 +9,7 @@
 #include "cache/record.hpp"
 #include "runtime/spec/conditions.hpp"
 #include "runtime/spec/directives.hpp"
+#include "runtime/spec/host_code.hpp"
 #include "runtime/spec/macros.hpp"
 #include "runtime/spec/tokens.hpp"
 
@@ -86,6 +87,7 @@ class Scanner {
       for (const std::string& name : macros_.reached_from(condition))
         result_.tested.try_emplace(name, place);
     }
+    refuse_tests_of_torch();
   }
 
  private:
@@ -99,18 +101,38 @@ class Scanner {
     for (const Directive& directive : directives(bare)) {
       const size_t unread = conditions.fate() == Fate::kDropped ? done : directive.begin;
       if (auto replacement = follow(file, directive, conditions)) {
-        // A block comment that opens on this line must still close, so comments are left alone.
-        for (size_t i = directive.begin; i < directive.end; ++i) {
-          if (bare[i] != ' ' && bare[i] != '\n') code[i] = ' ';
-        }
+        blank_directive(code, bare, directive);
         insertions.emplace_back(directive.begin, std::move(*replacement));
       }
       blank(bare, unread, done = directive.end);
+    }
+    // A file that tests for NVRTC has set its host code apart itself.
+    if (is_users_for_nvcc(file) && file.text.find("__CUDACC_RTC__") == std::string::npos &&
+        shows_host_code(bare)) {
+      blank_host_code(code, bare, macros_);
     }
     for (const auto& [at, text] : std::views::reverse(insertions)) code.insert(at, text);
     if (file.source != File::Source::kCuda)
       std::ranges::move(signatures(file.name, bare), std::back_inserter(result_.kernels));
     return code;
+  }
+
+  [[nodiscard]] bool is_users_for_nvcc(const File& file) const {
+    return result_.flags.is_for_nvcc && file.is_users();
+  }
+
+  /// With a stand-in for PyTorch's headers, such a name would silently count as 0.
+  void refuse_tests_of_torch() const {
+    if (!aliases_.contains(kTorchStandIn)) return;
+    for (const auto& [name, place] : result_.tested) {
+      const bool is_torchs =
+          name.starts_with("TORCH_") || name.starts_with("C10_") || name.starts_with("AT_");
+      const bool is_given = result_.flags.macros.find(" " + name) != std::string::npos;
+      if (is_torchs && !is_given && !result_.macros.contains(name)) {
+        fail(WF_ERROR_TEMPLATE,
+             "{0}: PyTorch's headers are not read, so set {1} with -D{1} or -U{1}", place, name);
+      }
+    }
   }
 
   /// Returns the directive's replacement, if the compiler must not see it as it is.
@@ -128,6 +150,8 @@ class Scanner {
     const Fate fate = conditions.fate();
     if (fate == Fate::kDropped) return std::nullopt;
     if (keyword == "include") return include(file, tokens, fate);
+    if (keyword == "include_next" || keyword == "import" || keyword == "embed")
+      return fmt::format("#error #{} would read a file that is not in the key", keyword);
     if (keyword == "define") (is_cudas ? cuda_macros_ : macros_).add(tokens);
     if (keyword != "pragma" || !tokens.accept("warpfit")) return std::nullopt;
     return declare(file, directive, tokens, conditions);
@@ -183,6 +207,7 @@ class Scanner {
     if (name.starts_with('/'))
       return refuse(fmt::format(R"(include "{}" by a path relative to the template)", name));
     auto file = path_.find(includer, name, is_quoted);
+    if (!file && is_users_for_nvcc(includer)) file = path_.stand_in_for_host(name);
     if (!file && is_quoted)
       return refuse(fmt::format(R"(cannot read "{}", which it includes)", name));
     if (!file) {
@@ -223,8 +248,7 @@ class Scanner {
   /// Returns what the compiler knows the file as.
   std::string add(File file, const Tokens& place, Fate fate) {
     using Source = File::Source;
-    const bool is_users = file.source == Source::kOwn || file.source == Source::kPath;
-    if (is_users && std::ranges::count(result_.paths, file.path.string()) == 0)
+    if (file.is_users() && std::ranges::count(result_.paths, file.path.string()) == 0)
       result_.paths.push_back(file.path);
     const auto [known, is_new] =
         aliases_.try_emplace(file.source == Source::kEmbedded ? file.name : file.location.string());

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/support/error.hpp"
+#include "runtime/support/profiler.hpp"
 #include "runtime/support/stopwatch.hpp"
 #include "runtime/support/threads.hpp"
 #include "runtime/tune/bench.hpp"
@@ -55,13 +56,20 @@ class Search {
            rival.best() * 1e6);
     }
     while (!rivals_.empty() && rivals_.front().best() < default_.median()) {
-      if (const Candidate* winner = hold_final())
-        return {winner->plan, winner->median(), default_.median()};
+      if (const Candidate* winner = hold_final()) return conclude(*winner);
     }
-    return {default_.plan, default_.median(), default_.median()};
+    return conclude(default_);
   }
 
  private:
+  SearchResult conclude(const Candidate& winner) {
+    for (auto& [configuration, outcome] : outcomes_) {
+      if (configuration == winner.plan.text() || !outcome.loss.empty()) continue;
+      outcome.loss = outcome.seconds < winner.median() ? "its lead is within the noise" : "slower";
+    }
+    return {winner.plan, winner.median(), default_.median(), std::move(outcomes_), bench_.sample()};
+  }
+
   [[nodiscard]] Plan trial_of(const Configuration& configuration) const {
     return device_.plan(request_.blueprint, configuration, Device::Use::kTrials);
   }
@@ -98,14 +106,19 @@ class Search {
     for (size_t i = 0; i < order.size(); ++i) {
       if (!failures[i].empty()) drop(order[i]->text, failures[i]);
       std::optional<Plan>& plan = plans[i];
-      if (plan && plan->spilled_bytes() <= default_.plan.spilled_bytes())
+      if (!plan) continue;
+      if (plan->spilled_bytes() > default_.plan.spilled_bytes()) {
+        outcomes_[plan->text()].loss = "it takes more local memory than the default";
+      } else {
         rivals_.push_back({std::move(*plan), nullptr, {}});
+      }
     }
   }
 
   void time(Candidate& candidate) {
     const double seconds = bench_.time(*candidate.graph);
     candidate.seconds.insert(std::ranges::upper_bound(candidate.seconds, seconds), seconds);
+    outcomes_[candidate.plan.text()].seconds = candidate.median();
     heed_host();
   }
 
@@ -138,9 +151,10 @@ class Search {
     if (expected_.empty()) expected_ = bench_.results_of(default_.plan);
     const auto difference =
         find_difference(declaration_, bench_.sample(), expected_, bench_.results_of(plan));
-    if (difference)
-      log_(WF_LOG_WARNING, "{}: {} is wrong: {}", request_.subject, plan.text(), *difference);
-    return !difference;
+    if (!difference) return true;
+    log_(WF_LOG_WARNING, "{}: {} is wrong: {}", request_.subject, plan.text(), *difference);
+    outcomes_[plan.text()].loss = "wrong: " + *difference;
+    return false;
   }
 
   /// Drops those of the first `count` rivals for which `step` fails. Returns how many remain.
@@ -158,7 +172,8 @@ class Search {
     return kept;
   }
 
-  void drop(const std::string& configuration, const std::string& reason) const {
+  void drop(const std::string& configuration, const std::string& reason) {
+    outcomes_[configuration].loss = reason;
     log_(WF_LOG_DEBUG, "{}: {} cannot run: {}", request_.subject, configuration, reason);
   }
 
@@ -180,6 +195,7 @@ class Search {
   Bench bench_;
   Candidate default_;
   std::vector<Candidate> rivals_;
+  std::map<std::string, Outcome> outcomes_;
   Results expected_;
   bool explained_ = false;
 };
@@ -187,6 +203,7 @@ class Search {
 }  // namespace
 
 SearchResult search(const SearchRequest& request, Device& device, const Services& services) {
+  const ProfilerRange range("tune {}", request.subject);
   return Search(request, device, services).run();
 }
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 
 #include "runtime/plan/device.hpp"
+#include "runtime/tune/sample.hpp"
 
 namespace warpfit::core {
 
@@ -17,10 +19,18 @@ struct SearchRequest {
   bool exhaustive;      ///< Try every configuration, however long it takes to compile them.
 };
 
+/// What became of one configuration.
+struct Outcome {
+  double seconds = 0;  ///< The median, or 0 if it was not timed.
+  std::string loss;    ///< Why it did not win.
+};
+
 struct SearchResult {
   Plan plan;
   double seconds;
   double default_seconds;
+  std::map<std::string, Outcome> outcomes;  ///< Of those that were compiled.
+  Sample sample;
 };
 
 /// What a search throws when the host asks it to end.

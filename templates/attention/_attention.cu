@@ -5,6 +5,8 @@
 #pragma warpfit out     y[batch, tokens, HEADS, DIM]: Elem
 #pragma warpfit out     log_sums[batch, HEADS, tokens]: f32
 #include "attention/options.cuh"
+#pragma warpfit work    flops(HAS_OFFSETS || window ? 0 : \
+                              4 * batch * HEADS * DIM * tokens * tokens / (CAUSAL ? 2 : 1))
 
 #pragma warpfit let     QUERIES = 128
 #pragma warpfit tune    KEYS = DIM == 256 ? 64 : 128, DIM == 64 ? 192 : 160, 96

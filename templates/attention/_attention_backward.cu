@@ -14,6 +14,8 @@
 #pragma warpfit out     dv[batch, tokens, SHARES, DIM]: Elem
 #pragma warpfit out     dsinks[batch, HEADS, tokens]: f32 optional
 #include "attention/options.cuh"
+#pragma warpfit work    flops(HAS_OFFSETS || window ? 0 : \
+                              10 * batch * HEADS * DIM * tokens * tokens / (CAUSAL ? 2 : 1))
 #pragma warpfit require SHARES > 0 && SHARES % GROUPS == 0 && HEADS % SHARES == 0
 #pragma warpfit require aligned(8, y, dq)
 #pragma warpfit require HAS_SINKS || !HAS_DSINKS

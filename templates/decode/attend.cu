@@ -32,6 +32,7 @@
 #pragma warpfit in      sinks[HEADS]: Sink optional
 #pragma warpfit option  HALF_TABLES = 0
 #pragma warpfit in      moved[3]: i64 optional values(0, 1)
+#pragma warpfit work    bytes(2 * batch * GROUPS * min(capacity / 2, window) * DIM * sizeof(Elem))
 #pragma warpfit type    Elem = f32, f16, bf16
 #pragma warpfit type    Table = f32, f16, bf16
 #pragma warpfit type    Sink = f32, f16, bf16

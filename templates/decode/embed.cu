@@ -2,6 +2,7 @@
 #pragma warpfit in      table[entries, COLS]: Elem
 #pragma warpfit in      ids[rows]: Id values(0, entries)
 #pragma warpfit out     y[rows, COLS]: Elem
+#pragma warpfit work    bytes(2 * rows * COLS * sizeof(Elem))
 #pragma warpfit type    Id = i64, i32
 #pragma warpfit type    Elem = f32, f16, bf16
 #pragma warpfit require COLS > 0 && COLS <= 1048576

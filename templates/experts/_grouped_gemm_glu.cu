@@ -11,6 +11,7 @@
 #pragma warpfit in      s[rows, RANK]: Elem strided optional
 #pragma warpfit in      gate_b[EXPERTS, COLS, RANK]: Elem strided optional
 #pragma warpfit in      up_b[EXPERTS, COLS, RANK]: Elem strided optional
+#pragma warpfit work    flops(4 * rows * COLS * (DEPTH + RANK))
 #include "experts/gate.cuh"
 #pragma warpfit require DEPTH > 0 && aligned(8, x)
 #pragma warpfit require HAS_GATE == HAS_UP && HAS_S == HAS_GATE_B && HAS_S == HAS_UP_B

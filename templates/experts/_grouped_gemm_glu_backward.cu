@@ -15,6 +15,7 @@
 #pragma warpfit out     h[rows, COLS]: Elem strided optional
 #pragma warpfit in      ds[rows, RANK]: Elem strided optional
 #pragma warpfit in      a[EXPERTS, RANK, COLS]: Elem strided optional
+#pragma warpfit work    flops(2 * rows * COLS * (DEPTH + RANK))
 #include "experts/gate.cuh"
 #pragma warpfit require DEPTH > 0 && HAS_DS == HAS_A && aligned(8, dy)
 

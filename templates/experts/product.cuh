@@ -13,5 +13,6 @@
 #pragma warpfit in      bias[EXPERTS, COLS]: Elem optional
 #pragma warpfit in      s[rows, RANK]: Elem strided optional
 #pragma warpfit in      b[EXPERTS, (TRANSPOSED ? RANK : COLS), (TRANSPOSED ? COLS : RANK)]: Elem strided optional
+#pragma warpfit work    flops(2 * rows * COLS * (DEPTH + RANK))
 #pragma warpfit require DEPTH > 0 && HAS_S == HAS_B
 // clang-format on

@@ -10,4 +10,5 @@
 #pragma warpfit in      offsets[EXPERTS + 1]: i32 values(0, depth / 64) sorted
 #pragma warpfit option  GATHERS_DY = 0
 #pragma warpfit option  GATHERS_X = 0
+#pragma warpfit work    flops(2 * ROWS * COLS * depth)
 // clang-format on

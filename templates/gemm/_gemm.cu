@@ -6,6 +6,7 @@
 #pragma warpfit in      addend[rows, cols]: Elem strided optional
 #pragma warpfit in      s[rows, rank]: Elem strided optional
 #pragma warpfit in      b[cols, rank]: Elem strided optional
+#pragma warpfit work    flops(2 * rows * cols * (depth + rank))
 #pragma warpfit require depth > 0 && HAS_S == HAS_B && aligned(2, bias)
 
 #pragma warpfit let     height = bucket(rows)

@@ -10,6 +10,7 @@
 #pragma warpfit in      s[rows, rank]: Elem strided optional
 #pragma warpfit in      gate_b[cols, rank]: Elem strided optional
 #pragma warpfit in      up_b[cols, rank]: Elem strided optional
+#pragma warpfit work    flops(4 * rows * cols * (depth + rank))
 #pragma warpfit require depth > 0 && FUNCTION >= 0 && FUNCTION <= 2
 #pragma warpfit require HAS_GATE == HAS_UP && HAS_S == HAS_GATE_B && HAS_S == HAS_UP_B
 

@@ -11,6 +11,7 @@
 #pragma warpfit out     x[rows, cols]: Elem strided optional
 #pragma warpfit in      ds[rows, rank]: Elem strided optional
 #pragma warpfit in      a[rank, cols]: Elem strided optional
+#pragma warpfit work    flops(2 * rows * cols * (depth + rank))
 #pragma warpfit require depth > 0 && FUNCTION >= 0 && FUNCTION <= 2 && HAS_DS == HAS_A
 
 #pragma warpfit let     PARTS = 1

@@ -10,6 +10,7 @@
 #pragma warpfit in      weight2[depth2, cols]: Elem strided optional
 #pragma warpfit in      dy3[rows, depth3]: Elem strided optional
 #pragma warpfit in      weight3[depth3, cols]: Elem strided optional
+#pragma warpfit work    flops(2 * rows * cols * (depth + depth2 + depth3 + rank))
 #pragma warpfit require depth > 0 && HAS_DS == HAS_A
 #pragma warpfit require HAS_DY2 == HAS_WEIGHT2 && HAS_DY3 == HAS_WEIGHT3
 

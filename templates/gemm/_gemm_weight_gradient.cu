@@ -3,6 +3,7 @@
 #pragma warpfit in      x[tokens, cols]: Elem strided
 #pragma warpfit out     dweight[rows, cols]: Elem strided
 #pragma warpfit in      addend[rows, cols]: Elem strided optional
+#pragma warpfit work    flops(2 * rows * cols * tokens)
 #pragma warpfit require tokens > 0
 
 #pragma warpfit let     height = rows

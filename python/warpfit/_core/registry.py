@@ -32,27 +32,46 @@ class Entry(NamedTuple):
         """Returns the path of the copy's .cu file."""
         return self.folder / _SOURCES / str(self.contract["template"])
 
+    @property
+    def backward(self) -> Path | None:
+        """Returns that of the backward template, if there is one."""
+        name = self.contract.get("backward")
+        return None if name is None else self.folder / _SOURCES / str(name)
 
-def files_of(template: Path, reference: Path) -> dict[str, bytes]:
-    """Returns all that the template and the reference consist of, by its place in a registration.
+
+class Files(NamedTuple):
+    """Holds all that a registration consists of."""
+
+    texts: dict[str, bytes]  # by their places in its folder
+    templates: list[str]  # the forward one's place among the sources, and any backward one's
+
+
+def files_of(template: Path, reference: Path, backward: Path | None = None) -> Files:
+    """Reads the templates, their headers and the reference.
 
     A header that is found through an absolute path keeps that, since a copy would not be read.
     """
-    headers = map(os.fsdecode, runtime.shared().open(os.fsencode(template)).headers())
-    texts = {name: (template.parent / name).read_bytes() for name in (template.name, *headers)}
-    copied = {n: os.path.abspath(template.parent / n) for n in texts if not os.path.isabs(n)}
-    root = os.path.commonpath([os.path.dirname(path) for path in copied.values()])
-    places = {name: f"{_SOURCES}/{os.path.relpath(path, root)}" for name, path in copied.items()}
-    files = {places.get(name, name): text for name, text in texts.items()}
-    return files | {REFERENCE: reference.read_bytes()}
+    templates = [os.path.abspath(path) for path in (template, backward) if path is not None]
+    texts, copied = {REFERENCE: reference.read_bytes()}, {}
+    for path in map(Path, templates):
+        for name in path.name, *map(os.fsdecode, runtime.shared().open(bytes(path)).headers()):
+            text = (path.parent / name).read_bytes()
+            if os.path.isabs(name):
+                texts[name] = text
+            else:
+                copied[os.path.abspath(path.parent / name)] = text
+    root = os.path.commonpath([os.path.dirname(path) for path in copied])
+    texts |= {f"{_SOURCES}/{os.path.relpath(path, root)}": text for path, text in copied.items()}
+    return Files(texts, [os.path.relpath(path, root) for path in templates])
 
 
-def add(name: str, files: dict[str, bytes], contract: dict[str, Any]) -> Path:
-    """Registers what `files_of` gave, in place of any template of that name."""
+def add(name: str, read: Files, contract: dict[str, Any]) -> Path:
+    """Registers the files, in place of any template of that name."""
     if len(contract["results"]) != 1 or contract["results"][0] in contract["inputs"]:
         raise ArgumentError("only a template with one `out` and no `inout` can be registered")
-    template = next(iter(files)).removeprefix(f"{_SOURCES}/")
-    contract = contract | {"version": _VERSION, "template": template, "digest": _digest(files)}
+    files = read.texts
+    contract = contract | dict(zip(("template", "backward"), read.templates, strict=False))
+    contract = contract | {"version": _VERSION, "digest": _digest(files)}
     if outside := [place for place in files if os.path.isabs(place)]:
         contract["outside"] = outside
     copies = {place: text for place, text in files.items() if place not in outside}

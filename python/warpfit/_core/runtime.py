@@ -91,6 +91,12 @@ def replaced_by(other: _native.Runtime) -> Iterator[None]:
         install(usual)
 
 
+def device_named(name: str | None) -> tuple[int, int]:
+    """Returns the `wf_device` of "cpu", "cuda" or "cuda:1". With None, the library chooses."""
+    kind, _, index = (name or "").partition(":")
+    return ("", "cpu", "cuda").index(kind), int(index or 0)
+
+
 def mode() -> str:
     """Returns "tune", "default" or "frozen", as the environment says."""
     return os.environ.get("WARPFIT_MODE", "tune")

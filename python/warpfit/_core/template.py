@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
+from warpfit import _native
 from warpfit._core import arrays, runtime
 
 IN, OUT, INOUT, SCALAR = range(4)
@@ -29,6 +30,11 @@ class Parameter(NamedTuple):
         return self.role == OUT and not self.optional and not self.is_list
 
 
+def declaration_of(kernel: _native.Kernel) -> dict[str, Parameter]:
+    """Returns a template's arguments by name, in their order."""
+    return {row["name"]: Parameter(**row) for row in kernel.declaration()}
+
+
 class Template:
     """Runs a CUDA template, compiled and tuned at the first call with each kind of argument.
 
@@ -42,7 +48,7 @@ class Template:
         if "\0" in self._path:
             raise ValueError(f"the path {self._path!r} holds a NUL character")
         self._kernel = runtime.shared().open(os.fsencode(path))
-        self._parameters = [Parameter(**row) for row in self._kernel.declaration()]
+        self._parameters = list(declaration_of(self._kernel).values())
         self._positional = [p.name for p in self._parameters if p.role != OUT]
 
     def __repr__(self) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from warpfit._core import ledger, reference_file, registry
-from warpfit._core.template import Template
-from warpfit._ops.spec import Kernels, OpSpec, no_kernels
+from warpfit._core.contract import Contract, gradient_of
+from warpfit._ops.spec import Gradients, Kernels, Needs, OpSpec, no_kernels
+from warpfit._ops.user_template import UserTemplate
 
 PREFIX = "registered:"
 
@@ -17,28 +18,46 @@ PREFIX = "registered:"
 def find(name: str) -> OpSpec:
     """Returns its spec, whose operands are the input tensors and then the numbers."""
     entry = registry.entries()[name]
-    contract, template = entry.contract, Template(entry.template)
+    terms = Contract(*(entry.contract[field] for field in Contract._fields))
     function = reference_file.load(entry.folder / registry.REFERENCE)
-    kinds = dict.fromkeys(contract["inputs"], Tensor) | dict.fromkeys(contract["numbers"], float)
+    passes = UserTemplate(entry.template, function, terms, entry.backward)
+    kinds = dict.fromkeys(terms.inputs, Tensor) | dict.fromkeys(terms.numbers, float)
+    (result,) = terms.results
 
     def body(**operands: Any) -> Any:
-        values = dict(zip(kinds, operands.values(), strict=True))
-        result = reference_file.call(function, contract["pairs"], values)
-        return result if isinstance(result, Tensor) else result[0]
+        return passes.reference(dict(zip(kinds, operands.values(), strict=True)))[0]
 
-    def forward(kernels: Kernels, *operands: Any) -> Any:
+    def forward(kernels: Kernels, *args: Any) -> Any:
+        operands = dict(zip(kinds, args, strict=True))
         if kernels is no_kernels:
-            like = spec.reference(*operands)
-            return like.new_empty(like.shape)
-        result = template(**dict(zip(kinds, operands, strict=True)))
+            return passes.empty_results(operands)[0]
+        (y,) = passes.forward(operands)
         ledger.replaced(f"the reference of {name}", "the registered template").calls += 1
-        return result
+        return y
+
+    def backward(kernels: Kernels, _: Needs, dy: Tensor, *saved: Any) -> Gradients:
+        known = dict(zip((*kinds, result), saved, strict=False)) | {gradient_of(result): dy}
+        if kernels is no_kernels:
+            return tuple(map(passes.empty_gradients(known).get, terms.inputs))
+        gradients = passes.backward(known)
+        ledger.replaced(f"the gradients of {name}", "the registered template").calls += 1
+        return tuple(map(gradients.get, terms.inputs))
 
     # A template's own names may be Python's keywords.
+    aliases = {own: f"operand{index}" for index, own in enumerate(kinds)}
     parameters = [
-        Parameter(f"operand{index}", Parameter.KEYWORD_ONLY, annotation=kind)
-        for index, kind in enumerate(kinds.values())
+        Parameter(aliases[own], Parameter.KEYWORD_ONLY, annotation=kind)
+        for own, kind in kinds.items()
     ]
     body.__name__, body.__signature__ = PREFIX + name, Signature(parameters)  # type: ignore[attr-defined]
-    spec = OpSpec(body, forward, beats_generated=True)
-    return spec
+    if entry.backward is None:
+        return OpSpec(body, forward, beats_generated=True)
+    takes, differentiates = passes.backward_terms
+    return OpSpec(
+        body,
+        forward,
+        backward,
+        saved_result=0 if result in takes else None,
+        constants=tuple(aliases[own] for own in terms.inputs if own not in differentiates),
+        beats_generated=True,
+    )

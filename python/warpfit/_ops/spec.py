@@ -124,7 +124,7 @@ class OpSpec:
         """Keeps them in an autograd node, where `restored` finds them."""
         if self.results > 1:
             ctx.set_materialize_grads(False)
-        if not self._unsaved:  # Most ops take this shorter way.
+        if not self._unsaved and self.saved_result is None:  # Most ops take this shorter way.
             ctx.save_for_backward(*args[: self.tensors])
             ctx.others = (None,) * self.tensors + args[self.tensors :]
             return

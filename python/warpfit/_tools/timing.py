@@ -11,6 +11,8 @@ from warpfit._core.errors import ArgumentError
 
 Work = Callable[[], object]
 
+# A smaller gain is within the noise of two timings.
+LEAST_GAIN = 1.03
 _ROUNDS = 5
 
 
@@ -42,11 +44,3 @@ def wait_for(device: torch.device) -> None:
     """Waits until the device has done all its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-def as_text(seconds: float) -> str:
-    """Writes a time in s, ms or us."""
-    for unit, scale in (("s", 1.0), ("ms", 1e3)):
-        if seconds * scale >= 1:
-            return f"{seconds * scale:.2f} {unit}"
-    return f"{seconds * 1e6:.1f} us"

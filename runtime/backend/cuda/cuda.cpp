@@ -20,11 +20,7 @@ CUdeviceptr on_device(const void* data) { return reinterpret_cast<CUdeviceptr>(d
 CUstream cu(Stream stream) { return static_cast<CUstream>(stream); }
 
 Target query_target(CUdevice device) {
-  const auto attribute = [&](CUdevice_attribute which) {
-    int value = 0;
-    check(driver().DeviceGetAttribute(&value, which, device), "query the GPU");
-    return value;
-  };
+  const auto attribute = [&](CUdevice_attribute which) { return attribute_of(device, which); };
   std::array<char, 256> name{};
   check(driver().DeviceGetName(name.data(), name.size() - 1, device), "query the GPU");
   const int sm = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +

@@ -82,6 +82,12 @@ inline void check(CUresult result, std::string_view action) {
     fail_with(result, action);
 }
 
+inline int attribute_of(CUdevice device, CUdevice_attribute which) {
+  int value = 0;
+  check(driver().DeviceGetAttribute(&value, which, device), "query the GPU");
+  return value;
+}
+
 /// Makes a context current for a scope. A new thread has none, and a caller may have another.
 class ContextScope {
  public:

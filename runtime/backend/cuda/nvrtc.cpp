@@ -127,6 +127,11 @@ struct Nvrtc::Library {
     return bytes;
   }
 
+  std::string read_text(nvrtcProgram program, auto get_size, auto get) const {
+    const std::string text = read(program, get_size, get);
+    return text.substr(0, text.find('\0'));
+  }
+
   void* handle;  ///< Never closed: NVRTC's exit handlers must outlive every runtime.
   WARPFIT_FUNCTION(Version);
   WARPFIT_FUNCTION(GetErrorString);
@@ -137,6 +142,8 @@ struct Nvrtc::Library {
   WARPFIT_FUNCTION(CompileProgram);
   WARPFIT_FUNCTION(GetProgramLogSize);
   WARPFIT_FUNCTION(GetProgramLog);
+  WARPFIT_FUNCTION(GetPTXSize);
+  WARPFIT_FUNCTION(GetPTX);
   WARPFIT_FUNCTION(GetCUBINSize);
   WARPFIT_FUNCTION(GetCUBIN);
   int major = 0;
@@ -201,7 +208,7 @@ void Nvrtc::check(Needs needs) { find(needs); }
 
 std::string Nvrtc::describe(Needs needs) { return library(needs).describe(); }
 
-std::string Nvrtc::compile(const Source& source, std::vector<std::string> options, Needs needs) {
+Listing Nvrtc::compile(const Source& source, std::vector<std::string> options, Needs needs) {
   const Library& nvrtc = library(needs);
   options.insert(options.end(), source.options.begin(), source.options.end());
   // NVRTC's own cache would start the driver, which a process that forks later cannot afford.
@@ -216,11 +223,14 @@ std::string Nvrtc::compile(const Source& source, std::vector<std::string> option
                                                                             nvrtc.DestroyProgram);
   const nvrtcResult result = nvrtc.CompileProgram(program, static_cast<int>(options.size()),
                                                   c_strings(options, std::identity()).data());
-  if (result == NVRTC_SUCCESS) return nvrtc.read(program, nvrtc.GetCUBINSize, nvrtc.GetCUBIN);
-  const std::string log = nvrtc.read(program, nvrtc.GetProgramLogSize, nvrtc.GetProgramLog);
+  const std::string log = nvrtc.read_text(program, nvrtc.GetProgramLogSize, nvrtc.GetProgramLog);
+  if (result == NVRTC_SUCCESS) {
+    return {nvrtc.read(program, nvrtc.GetCUBINSize, nvrtc.GetCUBIN),
+            nvrtc.read_text(program, nvrtc.GetPTXSize, nvrtc.GetPTX), log};
+  }
   fail(result == NVRTC_ERROR_COMPILATION ? WF_ERROR_TEMPLATE : WF_ERROR_UNAVAILABLE,
        "NVRTC {}.{} could not compile it ({}):\n{}", nvrtc.major, nvrtc.minor,
-       nvrtc.GetErrorString(result), log.c_str());
+       nvrtc.GetErrorString(result), log);
 }
 
 NvrtcCompiler::NvrtcCompiler(Nvrtc& nvrtc, const Target& target, int driver_major)
@@ -234,7 +244,13 @@ std::string NvrtcCompiler::identity() const {
 }
 
 std::string NvrtcCompiler::compile(const Source& source) const {
-  return nvrtc_.compile(source, options_, needs_);
+  return nvrtc_.compile(source, options_, needs_).cubin;
+}
+
+Listing NvrtcCompiler::list(const Source& source) const {
+  std::vector<std::string> options = options_;
+  options.insert(options.end(), {"-lineinfo", "--ptxas-options=-v"});
+  return nvrtc_.compile(source, std::move(options), needs_);
 }
 
 }  // namespace warpfit::core::cuda

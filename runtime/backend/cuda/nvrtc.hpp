@@ -11,6 +11,13 @@
 
 namespace warpfit::core::cuda {
 
+/// What one run of the compiler gives.
+struct Listing {
+  std::string cubin;
+  std::string ptx;
+  std::string report;
+};
+
 /// The NVRTC library, found and loaded when it is first needed: a warm cache never needs it.
 class Nvrtc {
  public:
@@ -26,8 +33,8 @@ class Nvrtc {
   explicit Nvrtc(std::vector<std::filesystem::path> folders);
   ~Nvrtc();
 
-  [[nodiscard]] std::string compile(const Source& source, std::vector<std::string> options,
-                                    Needs needs);
+  [[nodiscard]] Listing compile(const Source& source, std::vector<std::string> options,
+                                Needs needs);
   /// "13.0 at /usr/local/cuda/lib64/libnvrtc.so.13". Throws WF_ERROR_UNAVAILABLE.
   [[nodiscard]] std::string describe(Needs needs);
   /// Throws WF_ERROR_UNAVAILABLE if there are NVRTCs and none will do. To have none is no fault,
@@ -54,6 +61,8 @@ class NvrtcCompiler final : public Compiler {
 
   [[nodiscard]] std::string identity() const override;
   [[nodiscard]] std::string compile(const Source& source) const override;
+  /// Compiles with line information, and has ptxas report on each kernel.
+  [[nodiscard]] Listing list(const Source& source) const;
 
  private:
   Nvrtc& nvrtc_;

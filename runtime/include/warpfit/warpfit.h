@@ -157,6 +157,8 @@ typedef struct wf_file {
  * that wf_prewarm finds them from a workload. A name must therefore hold a hash of its text. */
 WF_API wf_status wf_template_generated(wf_runtime* runtime, const wf_file* files, size_t count,
                                        wf_template** result);
+/* A generated template, from the texts that the cache has kept. `name` has no ".cu". */
+WF_API wf_status wf_template_cached(wf_runtime* runtime, const char* name, wf_template** result);
 /* A header that the template has read from disk, but none of CUDA's, or NULL past the last. A path
  * that is not absolute starts at the template's folder. It lives as long as the template. */
 WF_API const char* wf_template_header(const wf_template* kernel, size_t index);
@@ -260,6 +262,55 @@ WF_API wf_status wf_template_selected(wf_template* kernel, const wf_arg* args, s
  * GPU, and reads no tensor's data or device. */
 WF_API wf_status wf_template_compile(wf_template* kernel, const wf_arg* args, size_t count,
                                      const char* arch);
+
+/* ---- What a search finds ---- */
+
+typedef struct wf_inspect_options {
+  size_t size;
+  /* The call, in the words of a winner's record: "rows~4096 COLS=2560 Elem=bf16". A size may also
+   * be given as "rows=5000", and a scalar by its name. */
+  const char* key;
+  wf_device device; /* to time on. Zeroed: the default device */
+  const char* arch; /* such as "sm_90": only compile, with no device. Or NULL */
+} wf_inspect_options;
+
+/* One configuration. A number that is not known is 0, and a text NULL. */
+typedef struct wf_candidate {
+  size_t size;
+  const char* configuration;
+  const char* loss; /* why it did not win */
+  double seconds;
+  int32_t registers; /* this and the next three are the worst of any of its kernels */
+  int32_t spilled_bytes;
+  int64_t shared_bytes;
+  double occupancy; /* the share of a multiprocessor's warps that it can keep resident */
+  const char* source;
+  const char* ptx; /* with line information, as the cubin has */
+  const void* cubin;
+  size_t cubin_bytes;
+} wf_candidate;
+
+typedef struct wf_inspection {
+  size_t size;
+  const char* key;
+  const char* device;
+  const char* sizes; /* at which it was timed. A search shrinks a large call */
+  double bytes;      /* moved at those sizes: the `work` line's, or else those of the tensors */
+  double flops;      /* the `work` line's, or 0 */
+  double peak_bytes; /* a second, at the GPU's highest clocks, as is the next */
+  double peak_flops;
+  const char* winner;                    /* of this search */
+  const char* stored_winner;             /* the cache's, which calls run */
+  const wf_candidate* const* candidates; /* the default first */
+  size_t count;
+} wf_inspection;
+
+/* `inspection` is valid until the visitor returns. */
+typedef void (*wf_inspection_visitor)(void* context, const wf_inspection* inspection);
+
+/* Repeats a key's search with every configuration, on invented data, and stores no winner. */
+WF_API wf_status wf_template_inspect(wf_template* kernel, const wf_inspect_options* options,
+                                     wf_inspection_visitor visit, void* context);
 
 /* ---- A template against a library call, such as one of cuBLAS ---- */
 

@@ -151,6 +151,7 @@ FUNCTION(wf_template_parse, wf_status, wf_runtime*, const char*, const char*, wf
 FUNCTION(wf_template_destroy, void, wf_template*);
 FUNCTION(wf_template_parameter, const wf_parameter*, const wf_template*, size_t);
 FUNCTION(wf_template_generated, wf_status, wf_runtime*, const wf_file*, size_t, wf_template**);
+FUNCTION(wf_template_cached, wf_status, wf_runtime*, const char*, wf_template**);
 FUNCTION(wf_template_header, const char*, const wf_template*, size_t);
 FUNCTION(wf_template_evaluate, wf_status, const wf_template*, const char*, const char* const*,
          const int64_t*, size_t, int64_t*);
@@ -195,6 +196,43 @@ FUNCTION(wf_template_output, wf_status, const wf_template*, const wf_arg*, size_
 FUNCTION(wf_template_configurations, wf_status, wf_template*, const wf_arg*, size_t, const char**);
 FUNCTION(wf_template_selected, wf_status, wf_template*, const wf_arg*, size_t, const char**);
 FUNCTION(wf_template_compile, wf_status, wf_template*, const wf_arg*, size_t, const char*);
+
+/* ---- What a search finds ---- */
+
+GROWS(wf_inspect_options, 32, arch);
+FIELD(wf_inspect_options, 8, key, const char*);
+FIELD(wf_inspect_options, 16, device, wf_device);
+FIELD(wf_inspect_options, 24, arch, const char*);
+
+GROWS(wf_candidate, 88, cubin_bytes);
+FIELD(wf_candidate, 8, configuration, const char*);
+FIELD(wf_candidate, 16, loss, const char*);
+FIELD(wf_candidate, 24, seconds, double);
+FIELD(wf_candidate, 32, registers, int32_t);
+FIELD(wf_candidate, 36, spilled_bytes, int32_t);
+FIELD(wf_candidate, 40, shared_bytes, int64_t);
+FIELD(wf_candidate, 48, occupancy, double);
+FIELD(wf_candidate, 56, source, const char*);
+FIELD(wf_candidate, 64, ptx, const char*);
+FIELD(wf_candidate, 72, cubin, const void*);
+FIELD(wf_candidate, 80, cubin_bytes, size_t);
+
+GROWS(wf_inspection, 96, count);
+FIELD(wf_inspection, 8, key, const char*);
+FIELD(wf_inspection, 16, device, const char*);
+FIELD(wf_inspection, 24, sizes, const char*);
+FIELD(wf_inspection, 32, bytes, double);
+FIELD(wf_inspection, 40, flops, double);
+FIELD(wf_inspection, 48, peak_bytes, double);
+FIELD(wf_inspection, 56, peak_flops, double);
+FIELD(wf_inspection, 64, winner, const char*);
+FIELD(wf_inspection, 72, stored_winner, const char*);
+FIELD(wf_inspection, 80, candidates, const wf_candidate* const*);
+FIELD(wf_inspection, 88, count, size_t);
+
+CALLBACK(wf_inspection_visitor, void, void*, const wf_inspection*);
+FUNCTION(wf_template_inspect, wf_status, wf_template*, const wf_inspect_options*,
+         wf_inspection_visitor, void*);
 
 /* ---- A template against a library call ---- */
 

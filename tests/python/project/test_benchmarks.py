@@ -143,5 +143,5 @@ def test_every_run_and_that_none_is_repeated(tmp_path):
     saved = rows.read(tmp_path / "out")
     page = tables.refreshed(tables.PAGE.read_text(), saved)
     empty = re.findall(r"table: (.*) -->\n\*Not measured", page)
-    assert empty in ([], ["first calls"])  # That one needs a GPU.
+    assert empty in ([], ["first calls", "outside kernels"])  # Those need a GPU.
     assert '"part"' not in rehearse(tmp_path, "")

@@ -131,6 +131,18 @@ def test_checking_a_template(tmp_path):
     assert fields_of(outcome) == CHECK_FIELDS
 
 
+def test_inspecting_a_builtin_and_a_file(tmp_path):
+    output = shell(snippet("inspect.md", "warpfit inspect"), tmp_path)
+    assert re.search(r"the winner takes .* GB/s", output)
+    assert "MUFU.EX2" in (tmp_path / "mish" / "mish.sass").read_text()
+
+
+def test_the_request_for_a_template(tmp_path):
+    output = shell(snippet("write.md", "warpfit write"), tmp_path, "--dry-run")
+    assert "aten.rsqrt" in output
+    assert "at n0=512 D1=1000" in output
+
+
 @pytest.mark.slow
 def test_the_table_of_models(tmp_path):
     page = tmp_path / "docs" / "models.md"

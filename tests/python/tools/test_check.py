@@ -19,8 +19,7 @@ from warpfit._core import registry, runtime
 from warpfit._core.reference_file import load
 from warpfit._ops import registered
 from warpfit._tools.check import gate
-from warpfit._tools.check.cases import Case, Inventor, allowed_dtypes
-from warpfit._tools.check.trial import Failure
+from warpfit._tools.check.cases import Case, Failure, Inventor, allowed_dtypes
 from warpfit._tools.cli import main
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -69,9 +68,12 @@ def run_gate(files, tmp_path, monkeypatch):
     monkeypatch.setattr(gate, "_TIMED_ELEMENTS", {"cpu": 1 << 10})
     events = []
 
-    def run(*texts, **settings):
+    def run(*texts, backward=None, **settings):
         paths = dict(zip(("template", "reference"), files(*texts), strict=True))
         job = paths | {"settings": settings, "device": "cpu", "cache": str(tmp_path / "cache")}
+        if backward is not None:
+            job["backward"] = str(tmp_path / "backward.cu")
+            Path(job["backward"]).write_text(backward)
         gate.Gate(job, lambda **event: events.append(event)).run()
 
     run.last = lambda kind: [event[kind] for event in events if kind in event][-1]
@@ -100,6 +102,54 @@ def test_each_fault_is_found_at_its_stage(right, wrong, stage, cause, run_gate):
     assert run_gate.last("stage") == stage
 
 
+SOFTMAX_BACKWARD = """
+#pragma warpfit in      dy[rows, cols]: f32
+#pragma warpfit in      y[rows, cols]: f32
+#pragma warpfit out     dx[rows, cols]: f32
+#pragma warpfit launch  grid(rows) block(1)
+
+__global__ void softmax_backward(const float* dy, const float* y, float* dx, i64 cols) {
+  const i64 first = blockIdx.x * cols;
+  double dot = 0;
+  for (i64 i = first; i < first + cols; ++i) dot += dy[i] * y[i];
+  for (i64 i = first; i < first + cols; ++i) dx[i] = y[i] * (dy[i] - dot);
+}
+"""
+
+
+def test_a_backward_template_is_held_to_autograd(run_gate):
+    with pytest.raises(Failure, match=r"dx\[\d+, \d+\] is .*, but should be"):
+        run_gate(backward=SOFTMAX_BACKWARD.replace("- dot", ""))
+    assert run_gate.last("stage") == "backward smoke"
+    run_gate(backward=SOFTMAX_BACKWARD)
+    assert run_gate.last("backward_speed")["seconds"] > 0
+    assert run_gate.last("contract")["results"] == ["y"]
+
+
+def test_a_registered_backward_template_gives_the_gradients(files, tmp_path, monkeypatch):
+    (backward := tmp_path / "gradients" / "backward.cu").parent.mkdir()
+    backward.write_text(SOFTMAX_BACKWARD)
+    paths = files(reference="def softmax(x):\n    return x.exp() / x.exp().sum(-1, True)\n")
+    contract = {"pairs": {"x": "x"}, "inputs": ["x"], "results": ["y"], "numbers": {}}
+    contract |= {"devices": [DEVICE], "signatures": [[["float32", [3, 24]]] * 2]}
+    monkeypatch.setenv("WARPFIT_CACHE", str(tmp_path / "cache"))
+    try:
+        registry.add("my softmax", registry.files_of(*map(Path, paths), backward), contract)
+        backward.unlink()
+        block, x = Block(load(Path(paths[1]))), torch.randn(5, 8, device=DEVICE)
+        seen = compare(forward_and_backward(block, x))
+        assert "the gradients of my softmax" in seen.replaced
+        assert seen.launches == 2
+        rows, compiled = Rows(), torch.compile(block, backend="warpfit")
+        with warpfit.disabled():
+            expected = forward_and_backward(block, x)()
+        assert_near(forward_and_backward(compiled, x)(), expected, 1e-5)
+        assert rows.replaced("the gradients of my softmax")["the registered template"] == 1
+    finally:
+        registry.entries.cache_clear()
+        registered.find.cache_clear()
+
+
 def test_rows_that_are_taken_to_be_dense(run_gate):
     source = SOFTMAX.replace("cols]: f32\n", "cols]: f32 strided\n", 1)
     source = source.replace("const float* x,", "Strided<const float, 2> x,")
@@ -116,7 +166,7 @@ def test_a_template_that_changes_an_argument(run_gate):
     run_gate((EXAMPLES / "axpy.cu").read_text(), "def axpy(x, y, a):\n    y += a * x\n", n=1000)
     assert run_gate.last("speed")["case"] == "n=1000 a=0.75, f32"
     with pytest.raises(ValueError, match="one `out` and no `inout`"):
-        registry.add("axpy", {}, run_gate.last("contract"))
+        registry.add("axpy", registry.Files({}, []), run_gate.last("contract"))
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,7 @@ def test_a_flag_cannot_be_abbreviated(command):
 def test_seconds_that_are_none(value, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["optimize", "model.py", "--seconds", value])
-    assert f"'{value}' is not a positive number of seconds" in capsys.readouterr().err
+    assert f"'{value}' is not a positive number" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

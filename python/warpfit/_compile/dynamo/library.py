@@ -47,7 +47,7 @@ def call(name: str, *args: Any) -> Any:
 class _Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, spec: OpSpec, *args: Any) -> Any:
-        results = _opaquely(spec.name.partition(":")[0], spec.forward, spec.reference, args)
+        results = _opaquely(_family(spec), spec.forward, spec.reference, args)
         result = tuple(results) if spec.results > 1 else results[0]
         ctx.spec = spec
         spec.save(ctx, args, result)
@@ -69,9 +69,14 @@ class _Traced(torch.autograd.Function):
         args = *grads, *spec.restored(ctx)
         found: Sequence[Any] = ()
         if any(each is not None for each in grads):
-            name = f"{spec.name}_backward"
+            name = f"{_family(spec)}_backward"
             found = _opaquely(name, by_kernels, plain, args) if spec.backward else plain(*args)
         return None, *found, *[None] * (len(needs) - len(found))
+
+
+def _family(spec: OpSpec) -> str:
+    """All registered templates share one operator, since a file's name may be no identifier."""
+    return spec.name.partition(":")[0]
 
 
 def _opaquely(name: str, by_kernels: Any, plain: Any, args: Sequence[Any]) -> list[Any]:

@@ -43,7 +43,7 @@ class Program:
     def __init__(self, module: fx.GraphModule, role: Role, subject: str) -> None:
         self.steps: Side = []
         self.refusal = ""
-        self._module, self._role, self._subject = module, role, subject
+        self.module, self._role, self._subject = module, role, subject
         self._rows: list[tuple[ledger.Entry, int]] = []
         self._run: Run = self._first_run
         self._foresees: Callable[[list[Any]], bool] | None = None
@@ -147,7 +147,7 @@ class Program:
         return (
             len(self.steps) >= _FEWEST_REPLAYED
             and lowering.is_on_one_device
-            and all(map(_can_be_captured, self._module.graph.nodes))
+            and all(map(_can_be_captured, self.module.graph.nodes))
         )
 
     def _report(self) -> None:
@@ -170,16 +170,16 @@ class Program:
 
     def _make_plain(self) -> None:
         """Takes the written kernels out of what `_stock` runs, since one may have failed."""
-        nodes = [node for node in self._module.graph.nodes if node.target in PLAIN_FORMS]
+        nodes = [node for node in self.module.graph.nodes if node.target in PLAIN_FORMS]
         for node in nodes:
             node.target = PLAIN_FORMS[node.target]
         if nodes:
-            self._module.recompile()
+            self.module.recompile()
 
     def _stock(self, inputs: list[Any]) -> Sequence[Any]:
         args = inputs.copy()
         inputs.clear()
-        results: Sequence[Any] = self._module.forward(*args)  # A call would print its errors.
+        results: Sequence[Any] = self.module.forward(*args)  # A call would print its errors.
         return results
 
 

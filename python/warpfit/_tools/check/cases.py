@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from warpfit import _native
-from warpfit._core import reference_file
-from warpfit._core.errors import ArgumentError
-from warpfit._core.template import INOUT, OUT, Parameter
+from warpfit._core import contract, reference_file
+from warpfit._core.errors import ArgumentError, with_type
+from warpfit._core.template import Parameter, declaration_of
 
-_DTYPES = {
+DTYPES = {
     **{"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f64": torch.float64},
     **{"i64": torch.int64, "i32": torch.int32, "i16": torch.int16, "i8": torch.int8},
     **{"u8": torch.uint8, "bool": torch.bool},
@@ -44,6 +44,14 @@ def _with_one(x: Tensor, value: float) -> Tensor:
     return x
 
 
+class Failure(Exception):
+    """Says that the template is wrong."""
+
+
+class Skipped(Exception):
+    """Says that the declaration or the reference does not take this case."""
+
+
 @dataclass(frozen=True)
 class Case:
     """Is one call that a template is checked on."""
@@ -55,6 +63,7 @@ class Case:
     extra_axes: int = 0  # of size 2, in front of each dimension that takes many
     layout: str = ""  # "misaligned" or "strided"
     configuration: str | None = None
+    seed: int = 0
 
     def sized(self, **sizes: int) -> "Case":
         """Returns the case with some dimensions changed."""
@@ -78,25 +87,12 @@ class Inventor:
     def __init__(
         self, kernel: _native.Kernel, function: Callable[..., Any], settings: Mapping[str, float]
     ) -> None:
-        self._kernel, self.function = kernel, function
-        self.parameters = {row["name"]: Parameter(**row) for row in kernel.declaration()}
-        tensors = {name: line for name, line in self.parameters.items() if line.role <= INOUT}
-        numbers = [name for name in self.parameters if name not in tensors]
-        if listed := [line.name for line in tensors.values() if line.is_list]:
-            raise ArgumentError(f"{listed[0]!r} is a list of tensors, which cannot be checked")
-        declared = [name for name, line in self.parameters.items() if line.role != OUT]
-        required = [n for n in declared if n in tensors and not tensors[n].optional]
-        self.pairs = reference_file.match_parameters(function, declared, required)
-        self.inputs = [name for name in declared if name in tensors and name in self.pairs.values()]
-        self.results = [
-            line.name
-            for line in tensors.values()
-            if (line.role == OUT and not line.optional)
-            or (line.role == INOUT and line.name in self.inputs)
-        ]
-        if not self.inputs or not self.results:
-            raise ArgumentError("a template needs an input and a result to be checked")
-        axes = dict.fromkeys(axis for n in self.inputs + self.results for axis in tensors[n].axes)
+        self._kernel, self._function = kernel, function
+        self.parameters = declaration_of(kernel)
+        self.terms = contract.between(self.parameters, function)
+        _, self.inputs, self.results, numbers = self.terms
+        lines = [self.parameters[name] for name in self.inputs + self.results]
+        axes = dict.fromkeys(axis for line in lines for axis in line.axes)
         # Those that a caller is free to choose.
         self.dimensions = [axis for axis in axes if axis.isidentifier() and axis not in numbers]
         if unknown := settings.keys() - {*self.dimensions, *numbers}:
@@ -104,13 +100,29 @@ class Inventor:
             raise ArgumentError(f"--set {min(unknown)}: the template has only {names}")
         self.given_sizes = {name: int(n) for name, n in settings.items() if name not in numbers}
         self.numbers = {name: self._number(name, settings.get(name)) for name in numbers}
-
-    @property
-    def dtypes(self) -> list[str]:
-        """Returns the dtypes that the inputs are tried in."""
         kinds = [allowed_dtypes(self.parameters[name]) for name in self.inputs]
         varying = [dtype for allowed in kinds if len(allowed) > 1 for dtype in allowed]
-        return list(dict.fromkeys(varying)) or kinds[0]
+        self.dtypes = list(dict.fromkeys(varying)) or kinds[0]  # those that inputs are tried in
+
+    def call(self, values: Mapping[str, Any]) -> Any:
+        """Runs the reference on the template's arguments."""
+        return reference_file.call(self._function, self.terms.pairs, values)
+
+    def expected(self, values: Mapping[str, Any]) -> list[Tensor]:
+        """Returns the reference's results, in the order of the template's."""
+        try:
+            returned = self.call(values)
+        except Exception as error:
+            raise Skipped(f"the reference raises {with_type(error)}") from error
+        given = list(returned) if isinstance(returned, tuple | list) else [returned]
+        given = [each for each in given if each is not None]
+        names = self.results
+        if len(given) < len(names):  # It has changed the others in place.
+            names = [name for name in names if name not in self.inputs]
+        if len(given) != len(names) or not all(isinstance(each, Tensor) for each in given):
+            raise Failure(f"the reference must return tensors for ({', '.join(self.results)})")
+        found = {**values, **dict(zip(names, given, strict=True))}
+        return [found[name] for name in self.results]
 
     def elements(self, case: Case) -> int:
         """Returns a measure of the case's cost, which is mostly the size of its largest input."""
@@ -130,13 +142,13 @@ class Inventor:
 
     def arguments(self, case: Case) -> dict[str, Any]:
         """Returns the inputs and numbers, on the CPU and the same for the same case."""
-        chance = torch.Generator().manual_seed(0)
+        chance = torch.Generator().manual_seed(case.seed)
         lines = (self.parameters[name] for name in self.inputs)
         return case.numbers | {line.name: self._tensor(line, case, chance) for line in lines}
 
     def _tensor(self, line: Parameter, case: Case, chance: torch.Generator) -> Tensor:
         shape, allowed = self._shape(line, case), allowed_dtypes(line)
-        dtype = _DTYPES[case.dtype if case.dtype in allowed else allowed[0]]
+        dtype = DTYPES[case.dtype if case.dtype in allowed else allowed[0]]
         if dtype is torch.bool:
             return torch.rand(shape, generator=chance) < 0.5
         if not line.values:
@@ -153,9 +165,10 @@ class Inventor:
 
     def _number(self, name: str, given: float | None) -> Any:
         line = self.parameters[name]
-        parameters = inspect.signature(self.function).parameters
-        own = next((parameters[key].default for key, n in self.pairs.items() if n == name), None)
-        is_float = _DTYPES[line.dtypes].is_floating_point
+        parameters = inspect.signature(self._function).parameters
+        pairs = self.terms.pairs.items()
+        own = next((parameters[key].default for key, paired in pairs if paired == name), None)
+        is_float = DTYPES[line.dtypes].is_floating_point
         usual = _FLOAT_SCALAR if is_float else _INTEGER_SCALAR
         value = next(x for x in (given, own, line.default, usual) if isinstance(x, int | float))
         return float(value) if is_float else int(value)

@@ -16,11 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpfit._compat.pytree import tree_map_only
 from warpfit._core import reference_file, runtime
 from warpfit._core.errors import ArgumentError, Error
 from warpfit._tools import timing
-from warpfit._tools.check.cases import EXTREMES, NOT_FINITE, Case, Inventor
-from warpfit._tools.check.trial import POISONS, Failure, Place, Skipped, Trial, same_bits
+from warpfit._tools.check.backward import BackwardInventor
+from warpfit._tools.check.cases import EXTREMES, NOT_FINITE, Case, Failure, Inventor, Skipped
+from warpfit._tools.check.trial import POISONS, Place, Trial, same_bits
 
 _FIRST_SIZES = (64, 128, 32, 256, 16, 8, 4, 3, 2, 1, 512, 1024)
 _USUAL_SIZES = (5, 24, 96, 200, 768, 2560)
@@ -39,18 +41,26 @@ Report = Callable[..., None]
 class Gate:
     """Takes a template through the stages, and reports each."""
 
-    def __init__(self, job: dict[str, Any], report: Report) -> None:
+    def __init__(
+        self, job: dict[str, Any], report: Report, forward: Inventor | None = None
+    ) -> None:
+        """With `forward`, it is the job's backward template that is checked."""
         self._job, self._report = job, report
-        self._cache, self._template = Path(job["cache"]), os.fsencode(job["template"])
+        self._prefix = "" if forward is None else "backward "
+        self._cache = Path(job["cache"])
+        self._template = os.fsencode(job["template" if forward is None else "backward"])
         self._places = self._open_places()
-        function = reference_file.load(Path(job["reference"]))
-        self._inventor = Inventor(self._places[-1].kernel, function, job["settings"])
+        if forward is None:
+            function = reference_file.load(Path(job["reference"]))
+            self._inventor = Inventor(self._places[-1].kernel, function, job["settings"])
+        else:
+            self._inventor = BackwardInventor(forward, self._places[-1].kernel)
         self._signatures: dict[str, Any] = {}
         self._passed = self._skipped = 0
 
-    def run(self) -> None:
-        """Runs every stage, and raises Failure at the first that the template fails."""
-        stages = {
+    def stages(self) -> dict[str, Callable[[], None]]:
+        """Returns them in their order."""
+        return {
             "smoke": self._smoke,
             "shapes": self._shapes,
             "configurations": self._configurations,
@@ -60,17 +70,23 @@ class Gate:
             "bounds": self._bounds,
             "speed": self._speed,
         }
-        for name, stage in stages.items():
+
+    def run(self) -> None:
+        """Runs every stage, and raises Failure at the first that the template fails."""
+        for name, stage in self.stages().items():
             self._passed = self._skipped = 0
-            self._report(stage=name, case="")
+            self._report(stage=self._prefix + name, case="")
             stage()
             if not self._passed and name != "edge sizes":
                 raise Failure("the declaration or the reference refuses every case")
             self._report(passed=self._passed, skipped=self._skipped)
-        inventor = self._inventor
-        contract = {
-            **{"pairs": inventor.pairs, "inputs": inventor.inputs, "results": inventor.results},
-            "numbers": inventor.numbers,
+        if self._prefix:
+            return
+        if self._job.get("backward"):
+            self._report(stage="backward loading", case="")
+            Gate(self._job, self._report, self._inventor).run()
+        contract = self._inventor.terms._asdict() | {
+            "numbers": self._inventor.numbers,
             "devices": sorted({place.device.type for place in self._places}),
             "signatures": list(self._signatures.values()),
         }
@@ -112,9 +128,9 @@ class Gate:
 
     def _smoke(self) -> None:
         inventor, device = self._inventor, self._places[-1]
-        given = {*inventor.pairs.values(), *self._job["settings"]}
+        given = {*inventor.terms.pairs.values(), *self._job["settings"]}
         for name, value in inventor.numbers.items():
-            if inventor.parameters[name].default is None and name not in given:
+            if not self._prefix and inventor.parameters[name].default is None and name not in given:
                 self._report(note=f"The reference has no {name}, so it is {value}. See --set.")
         self._base = self._first_case()
         if device.device.type == "cuda" and len(self._places) > 1:
@@ -186,7 +202,7 @@ class Gate:
             self._verify([replace(odd, dtype=dtype, extra_axes=axes)])
         self._verify(replace(self._base, dtype=dtype) for dtype in inventor.dtypes[1:])
         for name, value in inventor.numbers.items():
-            if isinstance(value, float) and name in inventor.pairs.values():
+            if isinstance(value, float) and name in inventor.terms.pairs.values():
                 self._verify([replace(odd, numbers=odd.numbers | {name: _OTHER_SCALAR})])
 
     def _configurations(self) -> None:
@@ -251,21 +267,19 @@ class Gate:
         trial = self._trial(place, case)
         tensors = trial.on_device()
         ours = functools.partial(place.kernel, *trial.values(tensors))
-        stock = functools.partial(
-            reference_file.call, inventor.function, inventor.pairs, case.numbers | trial.on_device()
-        )
+        copies = tree_map_only(Tensor, lambda x: x.to(device, copy=True), trial.arguments)
+        stock = functools.partial(inventor.call, copies)
         with runtime.tuned_at_once():
             self._verify([case], [place])
             ours()
         winner = place.kernel.selected(trial.values(tensors))
         seconds = [timing.seconds_per_call(each, device, 0.25) for each in (ours, stock)]
-        self._report(
-            speed={
-                **{"case": str(case), "configuration": winner},
-                **{"seconds": seconds[0], "reference_seconds": seconds[1]},
-                "bytes": sum(tensor.nbytes for tensor in tensors.values()),
-            }
-        )
+        speed = {
+            **{"case": str(case), "configuration": winner},
+            **{"seconds": seconds[0], "reference_seconds": seconds[1]},
+            "bytes": sum(tensor.nbytes for tensor in tensors.values()),
+        }
+        self._report(**{"backward_speed" if self._prefix else "speed": speed})
 
     def _timed_case(self, most: int) -> Case:
         """The sizes that were not given double in turn, up to `most` elements."""
@@ -284,7 +298,7 @@ class Gate:
         return case
 
 
-def main() -> None:
+def main(kind: type[Gate] = Gate) -> None:
     """Runs the job that the command has put on the command line."""
     job = json.loads(sys.argv[1])
     with open(job["channel"], "w", buffering=1) as channel, torch.no_grad():
@@ -294,7 +308,7 @@ def main() -> None:
 
         sys.path.insert(0, str(Path(job["reference"]).resolve().parent))  # As for a script.
         try:
-            Gate(job, report).run()
+            kind(job, report).run()
         except (Failure, Skipped, Error) as error:
             report(failure=str(error))
         except Exception as error:  # After a fault on a GPU, PyTorch's next call raises.

@@ -1,5 +1,6 @@
 """Runs one case on one back end, between canaries, and holds its results to the reference's."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,23 +9,15 @@ import torch
 from torch import Tensor
 
 from warpfit import _native
-from warpfit._core import arrays, reference_file
-from warpfit._core.errors import ArgumentError, Error, with_type
+from warpfit._core import arrays
+from warpfit._core.errors import ArgumentError, Error
 from warpfit._tools import accuracy
-from warpfit._tools.check.cases import Case, Inventor
+from warpfit._tools.check.cases import Case, Failure, Inventor, Skipped
 
 _MARGIN = 256  # elements on each side, which keeps every alignment
 _ROW_GAP = 8
 # A byte that makes a NaN of every float, and one that makes a plausible number.
 POISONS = (0xFF, 0x3C)
-
-
-class Failure(Exception):
-    """Says that the template is wrong."""
-
-
-class Skipped(Exception):
-    """Says that the declaration or the reference does not take this case."""
 
 
 class Place(NamedTuple):
@@ -63,7 +56,11 @@ class Trial:
 
     def __init__(self, inventor: Inventor, place: Place, case: Case) -> None:
         self._inventor, self._place, self._case = inventor, place, case
-        self.arguments = inventor.arguments(case)
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        """Returns the case's inputs and numbers, on the CPU."""
+        return self._inventor.arguments(self._case)
 
     def values(self, tensors: dict[str, Any]) -> tuple[Any, ...]:
         """Returns the kernel's arguments, in its order."""
@@ -108,24 +105,9 @@ class Trial:
 
     def expected(self, change: Callable[[Tensor], Tensor] = torch.clone) -> list[Tensor]:
         """Returns the reference's results, for the floating-point inputs after `change`."""
-        inventor = self._inventor
-        values = self.arguments | {
-            name: change(x) if (x := self.arguments[name]).is_floating_point() else x.clone()
-            for name in inventor.inputs
-        }
-        try:
-            returned = reference_file.call(inventor.function, inventor.pairs, values)
-        except Exception as error:
-            raise Skipped(f"the reference raises {with_type(error)}") from error
-        given = list(returned) if isinstance(returned, tuple | list) else [returned]
-        given = [each for each in given if each is not None]
-        names = inventor.results
-        if len(given) < len(names):  # It has changed the others in place.
-            names = [name for name in names if name not in inventor.inputs]
-        if len(given) != len(names) or not all(isinstance(each, Tensor) for each in given):
-            raise Failure(f"the reference must return tensors for ({', '.join(inventor.results)})")
-        found = values | dict(zip(names, given, strict=True))
-        return [found[name] for name in inventor.results]
+        tensors = {name: x for name, x in self.arguments.items() if isinstance(x, Tensor)}
+        changed = {n: change(x) if x.is_floating_point() else x.clone() for n, x in tensors.items()}
+        return self._inventor.expected(self.arguments | changed)
 
     def verify(self) -> list[Tensor]:
         """Returns the template's results, and raises Failure unless they are accurate."""

@@ -20,10 +20,11 @@ from warpfit._core import runtime, switch
 from warpfit._core.errors import ArgumentError, Error, blamed_on, summary, with_type
 from warpfit._hf import hooks
 from warpfit._tools import timing
-from warpfit._tools.optimize import delivery, profiling, validation, views
+from warpfit._tools.optimize import delivery, leftovers, profiling, validation, views
 from warpfit._tools.optimize.meters import Measurement, Meter
 from warpfit._tools.optimize.problem import Problem
 from warpfit._tools.optimize.report import OURS, STOCK, Report
+from warpfit._tools.write.chat import Chat
 
 _TUNE_SECONDS = 600
 
@@ -35,6 +36,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.source.name == "config.json":
         arguments.source = arguments.source.parent
     folder = arguments.output
+    if arguments.write and folder is None:
+        raise ArgumentError("--write keeps its templates in the folder of -o, so it needs that")
     stem = arguments.report or Path(folder or "", f"{arguments.source.resolve().stem}.report")
     try:
         for each in filter(None, (folder, stem.parent)):  # Before minutes are spent.
@@ -71,6 +74,7 @@ def _optimize(arguments: argparse.Namespace) -> Report:
 class _Workflow:
     def __init__(self, arguments: argparse.Namespace, device: torch.device, scratch: Path) -> None:
         self._arguments, self._device, self._scratch = arguments, device, scratch
+        self._chat = Chat.of(arguments) if arguments.write else None
         dtype = arguments.dtype and getattr(torch, arguments.dtype)
         shape = arguments.batch, arguments.tokens
         self._problem = Problem(arguments.source, device, dtype, shape)
@@ -140,6 +144,11 @@ class _Workflow:
                 report.delivered = [*map(str, self._deliver(optimized, folder, ops))]
             except Error as error:
                 report.notes.append(f"It could not be delivered: {error}.")
+        if self._chat is not None:
+            device = self._device, report.device
+            report.notes += leftovers.write(
+                optimized, self._inputs, device, self._chat, self._arguments
+            )
         return [measurement]
 
     def _deliver(self, optimized: export.Optimized, folder: Path, ops: set[str]) -> list[Path]:

@@ -40,7 +40,7 @@ def _ends(text: str) -> tuple[int, int]:
 
 
 _device = _value(str, re.compile(r"cpu|cuda(:[0-9]{1,2})?").fullmatch, "cpu, cuda or cuda:N")
-_seconds = _value(float, lambda seconds: 0 < seconds < 1e6, "a positive number of seconds")
+_seconds = _value(float, lambda seconds: 0 < seconds < 1e6, "a positive number")
 _count = _value(int, lambda count: count > 0, "a positive whole number")
 _mebibytes = _value(float, lambda size: size >= 0, "a number of MiB")
 _setting = _value(_name_and_number, lambda pair: math.isfinite(pair[1]), "like COLS=4096")
@@ -61,8 +61,10 @@ def build() -> argparse.ArgumentParser:
     _prewarm(_add(commands, "prewarm", "compile and tune ahead of time, into one bundle"))
     _cache(_add(commands, "cache", "list, show, verify, merge, prune or clear caches and bundles"))
     _check(_add(commands, "check", "test a template against a PyTorch function, and time it"))
+    _inspect(_add(commands, "inspect", "time every configuration of a template, and show its code"))
     summary = "profile a model, generate fused kernels for it, and measure them"
     _optimize(_add(commands, "optimize", summary))
+    _write(_add(commands, "write", "have a language model write a template for a PyTorch function"))
     return parser
 
 
@@ -126,6 +128,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("template", type=Path, help="a .cu file")
     add("--against", required=True, type=Path, metavar="FILE", help="defines `reference`")
+    add("--backward", type=Path, metavar="FILE", help="a template for the gradients, to check too")
     add(
         "--set",
         action="append",
@@ -138,6 +141,19 @@ def _check(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=_seconds, default=120, metavar="SECONDS", help="for each case")
     add("--register", action="store_true", help="if it passes, use it in place of the reference")
     add("--json", action="store_true", help="print the outcome as JSON")
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("template", help="a .cu file, or the name of a built-in or a generated template")
+    add("key", nargs="*", help="the call as `warpfit cache list` shows it: rows~4096 Elem=bf16")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--plot", type=Path, metavar="FILE", help="draw the candidates, as .svg, .png or .pdf")
+    add("--code", type=Path, metavar="DIR", help="write the winner's source, PTX, cubin and SASS")
+    add("--configuration", metavar="TEXT", help="with --code: this one in place of the winner")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--device", type=_device, help=_DEVICE_HELP)
+    add("--arch", help="such as sm_90: only compile, with no GPU")
 
 
 def _optimize(parser: argparse.ArgumentParser) -> None:
@@ -153,3 +169,39 @@ def _optimize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("for a Transformers folder").add_argument
     add("--batch", type=_count, default=1, help="sequences or images (default: 1)")
     add("--tokens", type=_count, default=128, help="in each sequence (default: 128)")
+    add = parser.add_argument
+    add("--write", type=_count, metavar="N", help="ask for templates of the N slowest ops left")
+    _language_model(parser)
+
+
+def _write(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=Path, help="a file with `reference` or Model, and get_inputs")
+    add("-o", "--output", required=True, type=Path, metavar="DIR", help="a rerun goes on from it")
+    add("--dry-run", action="store_true", help="print the next request, and send nothing")
+    add("--device", type=_device, help=_DEVICE_HELP)
+    add("--dtype", choices=_DTYPES, help="default: the inputs' own")
+    add("--eval", action="store_true", help="put the model in eval mode first")
+    _language_model(parser)
+
+
+def _language_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "the language model", "Its key is WARPFIT_API_KEY."
+    ).add_argument
+    add("--url", help="of an OpenAI-compatible server, such as http://localhost:8080/v1")
+    add("--model", metavar="NAME", help="as that server calls it")
+    add("--rounds", type=_count, default=8, metavar="N", help="in all (default: 8)")
+    add("--minutes", type=_seconds, default=60, metavar="N", help="for this run (default: 60)")
+    add("--total-tokens", type=_count, default=200_000, metavar="N", help="default: 200000")
+    add("--reply-tokens", type=_count, default=8192, metavar="N", help="default: 8192")
+    add(
+        "--patience",
+        type=_seconds,
+        default=600,
+        metavar="SECONDS",
+        help="for a reply (default: 600)",
+    )
+    add(
+        "--timeout", type=_seconds, default=120, metavar="SECONDS", help="for a case (default: 120)"
+    )

@@ -12,15 +12,13 @@ from warpfit._core import runtime
 from warpfit._core.errors import ArgumentError, Error
 from warpfit._tools.cli.parser import USES
 
-_DEVICE_TYPES = {"": 0, "cpu": 1, "cuda": 2}  # With 0, the library chooses.
 _MODEL_OPTIONS = ("tokens", "batch", "use", "dtype", "autocast", "save_workload")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     """Writes the bundle."""
     templates = [runtime.shared().open(os.fsencode(path)) for path in arguments.template]
-    kind, _, index = (arguments.device or "").partition(":")
-    device = _DEVICE_TYPES[kind], int(index or 0)
+    device = runtime.device_named(arguments.device)
     try:
         with _workload(arguments) as workload, _progress() as progress:
             paths = os.fsencode(workload), os.fsencode(arguments.output)

@@ -33,6 +33,17 @@ class Inputs(NamedTuple):
         return ", ".join(kind_of(x) for x in tree_leaves(tuple(self)) if isinstance(x, Tensor))
 
 
+class Function(nn.Module):
+    """Makes a module of a function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
 class Problem:
     """Holds a model on its device, and draws inputs for it from a seed."""
 
@@ -60,12 +71,15 @@ class Problem:
     def _from_file(self, path: Path) -> tuple[nn.Module, Callable[[], Inputs]]:
         sys.path.insert(0, str(path.resolve().parent))  # As for a script.
         scope = run_file(path)
-        if absent := [name for name in _CONVENTION if not callable(scope.get(name))]:
-            raise ArgumentError(
-                f"{path} must define {', '.join(_CONVENTION)}, but lacks {absent[0]}"
-            )
+        is_function = "Model" not in scope and "reference" in scope
+        needed = ("reference", "get_inputs") if is_function else _CONVENTION
+        if absent := [name for name in needed if not callable(scope.get(name))]:
+            raise ArgumentError(f"{path} must define {', '.join(needed)}, but lacks {absent[0]}")
         with blamed_on("Model(*get_init_inputs())"):
-            model = scope["Model"](*scope["get_init_inputs"]())
+            if is_function:
+                model = Function(scope["reference"])
+            else:
+                model = scope["Model"](*scope["get_init_inputs"]())
         if not isinstance(model, nn.Module):
             raise ArgumentError(f"Model is a {type(model).__name__}, not a torch.nn.Module")
 

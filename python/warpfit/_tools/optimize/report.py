@@ -12,11 +12,10 @@ from warpfit._core.tables import Table
 from warpfit._tools.optimize.meters import Measurement
 from warpfit._tools.optimize.profiling import Region
 from warpfit._tools.optimize.validation import Validation
-from warpfit._tools.timing import as_text
+from warpfit._tools.timing import LEAST_GAIN
+from warpfit._tools.units import as_text
 
 STOCK, OURS = "stock", "warpfit"
-# A smaller gain is within the noise of two timings.
-_LEAST_GAIN = 1.03
 _MOST_ROWS = 15
 # For each figure of a Measurement, its column and its text.
 FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -59,7 +58,7 @@ class Report:
             return f"The optimized model failed validation: {self.validation.cause}."
         if self.speedup is None:
             return f"Nothing got faster: {self.refusal}."
-        if self.speedup < _LEAST_GAIN:
+        if self.speedup < LEAST_GAIN:
             return f"Nothing got faster: warpfit runs at {self.speedup:.2f}x stock's speed."
         peers = {stack: time for stack, time in self.times.items() if stack not in (STOCK, OURS)}
         best = min(peers, key=peers.__getitem__, default=None)

@@ -1,0 +1,40 @@
+"""Implements `warpfit write`, in which a language model proposes templates for a function."""
+
+import argparse
+import time
+
+import torch
+
+from warpfit._core import runtime, switch
+from warpfit._core.errors import ArgumentError
+from warpfit._tools import timing
+from warpfit._tools.optimize.problem import Problem
+from warpfit._tools.write import task
+from warpfit._tools.write.chat import Chat
+from warpfit._tools.write.rounds import Writer
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    """Runs the rounds, and returns 0 if a template is kept."""
+    deadline = time.monotonic() + 60 * arguments.minutes
+    if not arguments.source.is_file():
+        raise ArgumentError(f"there is no file {str(arguments.source)!r}")
+    chat = None if arguments.dry_run else Chat.of(arguments)
+    device, name = timing.open_device(arguments.device, runtime.shared())
+    dtype = arguments.dtype and getattr(torch, arguments.dtype)
+    problem = Problem(arguments.source, device, dtype, (1, 1))
+    if arguments.eval:
+        problem.model.eval()
+    with switch.disabled():  # The file may import warpfit.auto.
+        traced = task.of_call(arguments.source.stem, problem.model, *problem.inputs(0))
+    writer = Writer(traced, arguments.output, name, arguments)
+    if chat is None:
+        for message in writer.messages():
+            print(f"==== {message['role']} ====\n{message['content']}\n")
+        return 0
+    try:
+        writer.run(chat, deadline)
+    finally:  # What has been found is kept, even if the server has gone.
+        is_kept, verdict = writer.deliver()
+        print(verdict)
+    return int(not is_kept)

@@ -1,0 +1,1 @@
+"""Shows what a search finds for one key of a template."""
