@@ -33,6 +33,7 @@ _RUNS = {
     "experts": ("experts:run", 300),
     "expert-decoding": ("expert_decoding:run", 420),
     "deployment": ("deployment:run", 180),
+    "exported": ("exported:run", 420),
     "hybrid": ("hybrid:run", 300),
     "packing": ("packing:run", 150),
     "fill": ("packing:run_fill", 60),
@@ -41,8 +42,9 @@ _RUNS = {
     "fusion-programs": ("fusion:run_programs", 240),
 }
 _GPU_ONLY = ("liger", "fla", "unsloth", "unsloth-offloaded")
-_PEERS = ("stock", "eager-experts", *_GPU_ONLY, "compile", "reduce-overhead", "continuous")
-_STACKS = (*_PEERS, "warpfit", "libraries", "optimized")
+_PEERS: tuple[str, ...] = ("stock", "eager-experts", *_GPU_ONLY, "compile", "reduce-overhead")
+_PEERS += ("continuous", "aotinductor")
+_STACKS = (*_PEERS, "warpfit", "libraries", "optimized", "exported")
 
 
 def _parse() -> argparse.Namespace:

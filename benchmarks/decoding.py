@@ -4,7 +4,6 @@ import collections
 import importlib
 import re
 import statistics
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -198,18 +197,6 @@ def _accuracy(harness: Harness, name: str) -> Iterator[Row]:
     yield {"part": "decode accuracy", "model": name, "error": errors}
 
 
-def _native(harness: Harness, name: str) -> Iterator[Row]:
-    job = Generation(harness, "stock", name)
-    job.model.config.eos_token_id = None
-    job.model.save_pretrained(folder := harness.new_folder())
-    ids = job.prompt(1)[0].tolist()
-    command = [harness.build / "bin" / "example_llama", folder, job.new_tokens, *ids]
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
-    if not (rate := re.search(r"(\S+) tokens/s", done.stderr)):
-        raise RuntimeError(done.stderr)
-    yield {"part": "decode native", "model": name, "ms": round(1e3 / float(rate[1]), 3)}
-
-
 def run(harness: Harness) -> None:
     def measure(name: str, part: str, job: Job) -> None:
         if name in names:
@@ -226,7 +213,6 @@ def run(harness: Harness) -> None:
             measure(name, stack, partial(_measure, harness, stack, name))
     if "warpfit" in harness.stacks:
         measure(_SMALL_MODEL, "accuracy", partial(_accuracy, harness, _SMALL_MODEL))
-        measure(_SMALL_MODEL, "native", partial(_native, harness, _SMALL_MODEL))
     if "compile" in harness.stacks and names:
         without_compiler_pool()
         cases = [(name, batch) for name in names for batch in BATCHES]

@@ -24,6 +24,7 @@ warpfit_headers(fmt fmt/format.h https://github.com/fmtlib/fmt 10.2.1 include)
 warpfit_headers(xxhash xxhash.h https://github.com/Cyan4973/xxHash v0.8.2 . XXH_INLINE_ALL)
 warpfit_headers(msgpack msgpack.hpp https://github.com/msgpack/msgpack-c cpp-6.1.1 include
                 MSGPACK_NO_BOOST)
+warpfit_headers(json nlohmann/json.hpp https://github.com/nlohmann/json v3.11.3 single_include)
 warpfit_headers(toml toml++/toml.h https://github.com/marzer/tomlplusplus v3.4.0 include)
 
 # Used as headers only, fmt takes two thirds of the build's time.

@@ -11,6 +11,7 @@ set_target_properties(warpfit_prewarm PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to
 install(TARGETS warpfit_prewarm)
 install(TARGETS warpfit EXPORT warpfit INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(DIRECTORY runtime/include/ TYPE INCLUDE)
+install(FILES NOTICES.txt DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/warpfit")
 # Only to be read: a built-in's declaration says how to call it. The library has its own copy.
 install(DIRECTORY templates DESTINATION "${CMAKE_INSTALL_DATADIR}/warpfit")
 

@@ -10,9 +10,8 @@ set_target_properties(example_graph PROPERTIES CXX_STANDARD 17)  # All that warp
 add_executable(example_train train.cpp)
 target_link_libraries(example_train PRIVATE warpfit::warpfit)
 
-warpfit_headers(json nlohmann/json.hpp https://github.com/nlohmann/json v3.11.3 single_include)
-add_executable(example_llama llama/main.cpp)
-target_link_libraries(example_llama PRIVATE warpfit::warpfit headers::json)
+add_executable(example_generate generate.c)
+target_link_libraries(example_generate PRIVATE warpfit::warpfit)
 
 set(cache "${CMAKE_CURRENT_BINARY_DIR}/cache")
 add_test(NAME examples.empty_cache COMMAND "${CMAKE_COMMAND}" -E rm -rf "${cache}")

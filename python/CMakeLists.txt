@@ -8,7 +8,7 @@ if(NOT WARPFIT_DLPACK_INCLUDE)
 endif()
 
 pybind11_add_module(_native NO_EXTRAS binding/arguments.cpp binding/deploy.cpp binding/inspect.cpp
-                                      binding/module.cpp)
+                                      binding/model.cpp binding/module.cpp)
 target_include_directories(_native PRIVATE "${PROJECT_SOURCE_DIR}")
 target_include_directories(_native SYSTEM PRIVATE "${WARPFIT_DLPACK_INCLUDE}")
 target_link_libraries(_native PRIVATE warpfit)

@@ -9,6 +9,7 @@ from benchmarks.tables import (
     decoding,
     deployment,
     experts,
+    exported,
     fusion,
     generation,
     hybrid,
@@ -51,7 +52,7 @@ def _failures(rows: list[Row]) -> Table:
 
 _TABLES: Tables = {"origins": _origins}
 _TOPICS = ops, training, adapters, tensor_cores, decoding, deployment, hybrid, packing, fusion
-for _topic in (*_TOPICS, experts, generation, outside, targets):
+for _topic in (*_TOPICS, experts, generation, outside, exported, targets):
     _TABLES |= _topic.TABLES
 _TABLES["failures"] = _failures
 

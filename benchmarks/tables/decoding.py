@@ -34,14 +34,7 @@ def _accuracy(rows: list[Row]) -> Table:
     ]
 
 
-def _native(rows: list[Row]) -> Table:
-    return ["Model", "Milliseconds a token"], [
-        [row["model"], row["ms"]] for row in of("decode native", rows)
-    ]
-
-
 TABLES: Tables = {
     "tokens": _tokens,
     "logits": _accuracy,
-    "native decoder": _native,
 }

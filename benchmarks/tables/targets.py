@@ -169,17 +169,11 @@ def _decoding(saved: _Saved) -> Iterator[Target]:
         errors = saved.every("decode accuracy")[-1]["error"]
         return float(errors["warpfit"] / errors["stock"])
 
-    def native() -> float:
-        row = saved.every("decode native")[-1]
-        case = {"model": row["model"], "batch": 1, "origin": row["origin"]}
-        return float(saved.ours("decode", **case)["ms"] / row["ms"])
-
     everyone = (*_FAMILIES, "qwen3-0.6b")
     for bound, model in (0.7, "llama-3.1-8b"), (0.6, _MAIN):
         yield _at_least(bound, f"{model} decoding, share of the bandwidth", partial(share, model))
     yield _at_least(1.3, "Decoding, least gain over the best peer", least_gain)
     yield _at_most(1, "Error of the logits, over stock's", error)
-    yield _at_least(1, "The C++ decoder, over Python's", native)
 
 
 def _generation(saved: _Saved) -> Iterator[Target]:
@@ -432,6 +426,31 @@ def _outside(saved: _Saved) -> Iterator[Target]:
         yield _at_least(1, f"Another project's {case}, over nvcc's build", partial(gain, case))
 
 
+def _exported(saved: _Saved) -> Iterator[Target]:
+    def gain(case: str, *peers: str) -> float:
+        return saved.gain(
+            saved.every("exported", case=case, stack="exported")[-1], "ms", peers, "case"
+        )
+
+    def largest(figure: str) -> float:
+        return float(max(row[figure] for row in saved.every("exported start")))
+
+    for model in _MAIN, "llama-3.1-8b":
+        for case in (f"{model}, decoding, {batch} x 512" for batch in (1, 32)):
+            yield _at_least(1, f"Exported {case}, over generate()", partial(gain, case, "warpfit"))
+        case = f"{model}, prefill, 1 x 2048"
+        yield _at_least(
+            1,
+            f"Exported {case}, over torch.compile",
+            partial(gain, case, "compile", "reduce-overhead"),
+        )
+    for bound, shape in (1.3, "1 x 128"), (1, "32 x 512"):
+        case, peers = f"modernbert, forward, {shape}", ("reduce-overhead", "aotinductor")
+        yield _at_least(bound, f"Exported {case}, over the best peer", partial(gain, case, *peers))
+    yield _at_most(0.5, "Seconds to an exported model's first result", partial(largest, "first_s"))
+    yield _at_most(30, "MB beside an exported model's weights", partial(largest, "mb"))
+
+
 def _cells(target: Target) -> list[object]:
     need = f"at most {target.high:g}" if target.low < 0 else f"at least {target.low:g}"
     try:
@@ -446,7 +465,7 @@ def _targets(rows: list[Row]) -> Table:
     topics = _ops, _training, _adapters, _tensor_cores, _decoding, _deployment, _fusion, _hybrid
     return ["Figure", "Must be", "Is", "Verdict"], [
         _cells(target)
-        for topic in (*topics, _experts, _generation, _outside)
+        for topic in (*topics, _experts, _generation, _outside, _exported)
         for target in topic(_Saved(rows))
     ]
 

@@ -48,7 +48,7 @@ void prune(const std::string& folder, uint64_t max_bytes) {
 
 void prewarm(wf_runtime* runtime, const std::string& workload, const std::string& bundle,
              std::span<wf_template* const> templates, wf_device device, const char* archs,
-             const py::function& progress) {
+             const char* lengths, const py::function& progress) {
   struct Context : Callbacks {
     py::function progress;
   } context{{}, progress};
@@ -64,7 +64,8 @@ void prewarm(wf_runtime* runtime, const std::string& workload, const std::string
                                    .templates = templates.data(),
                                    .template_count = templates.size(),
                                    .progress = report,
-                                   .progress_context = &context};
+                                   .progress_context = &context,
+                                   .lengths = lengths};
   context.check(without_gil([&] { return wf_prewarm(runtime, &options); }));
 }
 

@@ -17,6 +17,7 @@
 #include "python/binding/boundary.hpp"
 #include "python/binding/deploy.hpp"
 #include "python/binding/inspect.hpp"
+#include "python/binding/model.hpp"
 
 namespace warpfit::python {
 namespace {
@@ -340,18 +341,23 @@ void define_runtime(py::module_& module) {
       .def("prewarm",
            [](const Runtime& runtime, const std::string& workload, const std::string& bundle,
               const std::vector<const Kernel*>& kernels, std::pair<int, int> device,
-              const std::optional<std::string>& archs, const py::function& progress) {
+              const std::optional<std::string>& archs, const std::optional<std::string>& lengths,
+              const py::function& progress) {
              std::vector<wf_template*> templates;
              templates.reserve(kernels.size());
              for (const Kernel* kernel : kernels) templates.push_back(kernel->get());
              prewarm(runtime.get(), workload, bundle, templates, {device.first, device.second},
-                     or_null(archs), progress);
+                     or_null(archs), or_null(lengths), progress);
            })
       .def("builtin",
            [](const Runtime& runtime, const std::string& name) {
              return Kernel([&](wf_template** result) {
                return wf_template_builtin(runtime.get(), name.c_str(), result);
              });
+           })
+      .def("model",
+           [](const Runtime& runtime, const std::string& folder, std::pair<int, int> device) {
+             return Model(runtime.get(), folder, {device.first, device.second});
            })
       .def("cached",
            [](const Runtime& runtime, const std::string& name) {
@@ -382,6 +388,7 @@ std::vector<std::string> builtin_names() {
 PYBIND11_MODULE(_native, module) {
   namespace python = warpfit::python;
   python::define_kernel(module);
+  python::Model::define(module);
   python::define_runtime(module);
   python::define_cache(module);
   module.def("version", &wf_version);

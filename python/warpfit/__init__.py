@@ -13,12 +13,14 @@ if _typing.TYPE_CHECKING:
     from warpfit import ops, optim, pack
     from warpfit._ops.custom import custom_op
     from warpfit._replay.step import graphed
+    from warpfit._tools.export.api import export
 
 __all__ = [
     "Error",
     "Template",
     "custom_op",
     "disabled",
+    "export",
     "graphed",
     "ops",
     "optim",
@@ -33,7 +35,7 @@ Error.__module__ = Template.__module__ = __name__
 
 # These need PyTorch, which a user of Template or of the command may not have.
 _SUBMODULES = ("ops", "optim", "pack")
-_FUNCTIONS = {"custom_op": "_ops.custom", "graphed": "_replay.step"}
+_FUNCTIONS = {"custom_op": "_ops.custom", "export": "_tools.export.api", "graphed": "_replay.step"}
 
 
 def __dir__() -> list[str]:

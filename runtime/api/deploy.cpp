@@ -4,6 +4,7 @@
 #include "runtime/api/template.hpp"
 #include "runtime/deploy/entry.hpp"
 #include "runtime/deploy/prewarm.hpp"
+#include "runtime/model/variants.hpp"
 
 using namespace warpfit::core;  // NOLINT(google-build-using-namespace)
 namespace cache = warpfit::cache;
@@ -78,8 +79,20 @@ wf_status wf_template_workload_line(const wf_template* kernel, const wf_arg* arg
 
 wf_status wf_prewarm(wf_runtime* runtime, const wf_prewarm_options* options) {
   return guarded([&] {
-    prewarm(*required(runtime, "runtime")->shared,
-            request_of(read_options(required(options, "options"))));
+    Runtime& owner = *required(runtime, "runtime")->shared;
+    const wf_prewarm_options given = read_options(required(options, "options"));
+    PrewarmRequest request = request_of(given);
+    std::optional<Export> exported;
+    if (std::error_code error; std::filesystem::exists(request.workload / kPlanFile, error)) {
+      const Export& model = exported.emplace(request.workload, owner.nvrtc().header_folders());
+      for (const Blueprint& blueprint : model.blueprints) request.templates.push_back(&blueprint);
+      request.lines = [&](const Target& target) {
+        return variants_of(model, given.lengths != nullptr ? given.lengths : "", target);
+      };
+    } else if (given.lengths != nullptr) {
+      fail(WF_ERROR_ARGUMENT, "lengths are for an exported model, which {} is not", given.workload);
+    }
+    prewarm(owner, request);
   });
 }
 

@@ -16,10 +16,12 @@ namespace {
 constexpr const char* kUsage = R"(usage: warpfit-prewarm WORKLOAD -o BUNDLE [options]
 
 Compiles and tunes all that a workload asks for, and writes it as one bundle.
+WORKLOAD may also be the folder of an exported model.
 If it is interrupted, the same command goes on from where it was.
 
   -o, --output BUNDLE  the file to write
   --template FILE      a template of yours that the workload names; may be repeated
+  --lengths TEXT       of an exported model, such as "batch=1-8 tokens=1-2048"
   --device DEVICE      cpu, cuda or cuda:N (default: the first GPU, or else the CPU)
   --arch LIST          build default configurations for GPUs such as sm_80,sm_90; needs no GPU
   --version            print the version
@@ -80,6 +82,8 @@ std::optional<Request> parse(int argc, char** argv) {
       request.templates.emplace_back(value());
     } else if (flag == "--device") {
       request.options.device = device_named(value());
+    } else if (flag == "--lengths") {
+      request.options.lengths = value();
     } else if (flag == "--arch") {
       request.options.archs = value();
     } else if (flag.starts_with('-')) {

@@ -71,13 +71,15 @@ class Prewarmer {
       : runtime_(runtime),
         services_(runtime.services()),
         request_(request),
-        tunes_(request.archs.empty() && services_.mode == WF_MODE_TUNE),
-        entries_(read_workload(request.workload)) {}
+        tunes_(request.archs.empty() && services_.mode == WF_MODE_TUNE) {}
 
   void run() && {
-    if (entries_.empty()) fail(WF_ERROR_ARGUMENT, "{} has no lines", request_.workload.string());
+    if (!request_.lines) entries_ = read_workload(request_.workload);
     cache::Bundle::check_writable(request_.bundle);
     find_destinations();
+    for (size_t i = 0; request_.lines && i < destinations_.size(); ++i)
+      std::ranges::move(request_.lines(destinations_[i].target), std::back_inserter(entries_));
+    if (entries_.empty()) fail(WF_ERROR_ARGUMENT, "{} has no lines", request_.workload.string());
     for (const Entry& entry : entries_) at_line(entry, [&] { add(entry); });
     report_foreign_lines();
     if (!lacking_.empty()) {
@@ -283,7 +285,7 @@ class Prewarmer {
   Services& services_;
   const PrewarmRequest& request_;
   const bool tunes_;
-  const std::vector<Entry> entries_;
+  std::vector<Entry> entries_;
   std::vector<Destination> destinations_;
   std::map<std::string, Blueprint> opened_;
   std::vector<const Entry*> lacking_;

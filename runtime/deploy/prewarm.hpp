@@ -19,6 +19,8 @@ struct PrewarmRequest {
   wf_device device;
   /// Called on the caller's thread. What it throws ends the work.
   std::function<void(const char* stage, size_t done, size_t total)> progress;
+  /// If set, it gives each target's lines, and `workload` is not read.
+  std::function<std::vector<Entry>(const Target&)> lines{};
 };
 
 /// Compiles and tunes all that a workload asks for, and writes what a frozen process will need of

@@ -19,6 +19,7 @@ class Template {
 
   [[nodiscard]] const Blueprint& blueprint() const { return blueprint_; }
   [[nodiscard]] Runtime& runtime() const { return *runtime_; }
+  [[nodiscard]] Variant& variant(const Call& call) { return variants_[call]; }
 
   void call(Args args, const wf_call_options& options);
   [[nodiscard]] wf_output output(Args args, size_t index) const;

@@ -3,6 +3,7 @@
     python -m tools.coverage                  # every type that has no result yet
     python -m tools.coverage llama gpt2       # these, again
     python -m tools.coverage --table docs/models.md
+    python -m tools.coverage --export --table docs/reference/exported.md
 
 It exits with 1 if any type's results differ from stock's.
 """
@@ -17,7 +18,7 @@ import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from tools.coverage.exports import compare_export, export_table
 from tools.coverage.table import table
 from tools.coverage.training import Result, compare
 from tools.coverage.uses import compare_uses
@@ -34,26 +36,33 @@ from warpfit._hf.generate import patience
 _SECONDS_PER_TYPE = 300
 _TABLE_START = "<!-- python -m tools.coverage writes the rest of this page. -->"
 
+Work = Callable[[str], Result]
 
-def _report_to(parent: Connection, model_type: str) -> None:
+
+def _compare_all(model_type: str) -> Result:
     result = compare(model_type)
     if "error" in result:
         result["uses"] = compare_uses(model_type, result["sensitivity"])
-    parent.send(result)
+    return result
+
+
+def _report_to(parent: Connection, work: Work, model_type: str) -> None:
+    torch.set_num_threads(1)  # A fork has no pool, and autograd's threads would race to make it.
+    parent.send(work(model_type))
 
 
 def _verdicts(result: Result) -> list[str]:
     return [result["verdict"], *(use["verdict"] for use in result.get("uses", {}).values())]
 
 
-def _in_own_processes(types: list[str], jobs: int) -> Iterator[tuple[str, Result]]:
+def _in_own_processes(work: Work, types: list[str], jobs: int) -> Iterator[tuple[str, Result]]:
     """A fork starts at once, and leaves the next type an empty report and all of the memory."""
     context, waiting = multiprocessing.get_context("fork"), types[::-1]
     running: dict[Any, tuple[str, Any, float]] = {}
     while waiting or running:
         while waiting and len(running) < jobs:
             receiver, sender = context.Pipe(duplex=False)
-            child = context.Process(target=_report_to, args=(sender, waiting[-1]))
+            child = context.Process(target=_report_to, args=(sender, work, waiting[-1]))
             child.start()
             sender.close()
             running[receiver] = waiting.pop(), child, time.monotonic() + _SECONDS_PER_TYPE
@@ -76,12 +85,17 @@ def main() -> int:
         formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("types", nargs="*", metavar="TYPE")
-    parser.add_argument("--results", type=Path, default=Path("build/coverage.json"))
+    parser.add_argument("--export", action="store_true", help="export each, instead of training")
+    parser.add_argument("--results", type=Path, help="the file to resume from")
     parser.add_argument("--table", type=Path, help="a page whose table to rewrite")
     parser.add_argument("--jobs", type=int, default=1, help="how many types to run at once")
     options = parser.parse_args()
     if unknown := set(options.types) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         parser.error(f"Transformers has no causal LM of type {', '.join(sorted(unknown))}")
+    work, as_table = (compare_export, export_table) if options.export else (_compare_all, table)
+    options.results = options.results or Path(
+        f"build/{'exports' if options.export else 'coverage'}.json"
+    )
 
     os.nice(10)
     patience.is_waived.set(True)
@@ -93,13 +107,14 @@ def main() -> int:
         "transformers.modeling_utils",
         "warpfit.auto",
         "warpfit._compile.layer.build",
+        "warpfit._tools.export.api",
         "torch._inductor.config",
     ):
         importlib.import_module(module)  # Once, instead of in every fork.
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     options.results.parent.mkdir(parents=True, exist_ok=True)
     missing = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in results]
-    for model_type, result in _in_own_processes(options.types or missing, options.jobs):
+    for model_type, result in _in_own_processes(work, options.types or missing, options.jobs):
         results[model_type] = result
         print(f"{model_type:28} {', '.join(_verdicts(result)):50} {result['reason']}", flush=True)
         draft = options.results.with_suffix(".draft")
@@ -108,7 +123,7 @@ def main() -> int:
 
     if options.table:
         introduction = options.table.read_text().partition(_TABLE_START)[0]
-        options.table.write_text(f"{introduction}{_TABLE_START}\n\n{table(results)}")
+        options.table.write_text(f"{introduction}{_TABLE_START}\n\n{as_table(results)}")
     counts = Counter(verdict for result in results.values() for verdict in _verdicts(result))
     print(dict(counts))
     return 1 if counts["wrong"] or counts["unfinished"] else 0

@@ -1,6 +1,7 @@
 """Defines the steps of a program that PyTorch runs, and the values that those are given."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,8 @@ from warpfit._ir.plan import Step
 
 # For each op that launches a written kernel, the same in PyTorch's ops.
 PLAIN_FORMS: dict[Any, Callable[..., Any]] = {}
+# An exported plan has none, so there a template runs even what a library would run faster.
+has_libraries = ContextVar("warpfit_has_libraries", default=True)
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ _HEADERS = Path(__file__).with_name("headers")  # In a checkout, a link to templ
 _NEIGHBOUR = re.compile(r'^#include "(\w+)\.cuh"\n', re.MULTILINE)
 # One of the written templates' headers stays in its place, which may be inside a namespace.
 _WRITTEN = re.compile(r'^#include "(\w+/\w+\.cuh)"\n', re.MULTILINE)
+_INCLUDED = re.compile(r'^#include "([\w/]+\.cuh)"', re.MULTILINE)
 
 
 def digest(text: str) -> str:
@@ -25,6 +26,20 @@ def header(topic: str) -> tuple[str, str]:
     """Returns the name and the text of one header, joined with all that it includes."""
     text = _joined(topic, set())
     return f"fused_{topic}_{digest(text)[:12]}.cuh", text
+
+
+@functools.cache
+def written(name: str) -> dict[str, str]:
+    """Returns the files of one of the written templates, by their paths from its folder."""
+    (path,) = _HEADERS.glob(f"*/{name}.cu")
+    files, waiting = {}, [(f"{name}.cu", path)]
+    for place, path in waiting:
+        files[place] = path.read_text(encoding="utf-8")
+        for included in _INCLUDED.findall(files[place]):
+            header = _HEADERS / included if "/" in included else path.parent / included
+            if (pair := (header.relative_to(_HEADERS).as_posix(), header)) not in waiting:
+                waiting.append(pair)
+    return files
 
 
 def _joined(topic: str, seen: set[str]) -> str:

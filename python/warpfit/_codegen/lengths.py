@@ -30,7 +30,7 @@ class Unknowns:
         self.all: dict[tuple[sympy.Expr, _Least], Unknown] = {}
         self._sizes: dict[tuple[sympy.Expr, _Least], Size] = {}
         self._inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
-        self._conditions: list[str] = []
+        self._positions: list[tuple[Size, Size]] = []  # each with the size of its axis
         self._texts: dict[sympy.Symbol, str] = {}
         self._hints: dict[sympy.Symbol, sympy.Expr] = {}
         for number, read in _numbers(self._inputs):
@@ -56,9 +56,15 @@ class Unknowns:
 
     def expect_within(self, position: int | torch.SymInt, size: int | torch.SymInt) -> None:
         """Notes a position that must lie on an axis, which a trace does not always check."""
-        at, end = (text(self.position(position)), text(*self.shape([size])))
+        at, (end,) = self.position(position), self.shape([size])
         if not (isinstance(position, int) and isinstance(size, int) and -size <= position < size):
-            self._conditions.append(f"-{end} <= {at} < {end}")
+            self._positions.append((at, end))
+
+    def conditions(self) -> list[sympy.Basic]:
+        """Returns what `guard` tests, in terms of the Unknowns."""
+        pairs = [(each, least) for (_, least), each in self.all.items() if least is not None]
+        pairs += [pair for at, end in self._positions for pair in ((at, -end), (end - 1, at))]
+        return [sympy.Ge(*pair, evaluate=False) for pair in pairs]
 
     def definitions(self, passed: Iterable[Any] = ()) -> list[str]:
         """Writes the lines that define every Unknown, and the symbols among `passed`."""
@@ -71,8 +77,7 @@ class Unknowns:
 
     def guard(self) -> Callable[[list[Any]], bool] | None:
         """Makes the test of whether a call's inputs bear out what was assumed, if anything was."""
-        bounded = ((each, least) for (_, least), each in self.all.items() if least is not None)
-        conditions = [*self._conditions, *(f"{each.name} >= {least}" for each, least in bounded)]
+        conditions = [" >= ".join(text(tidy(x)) for x in each.args) for each in self.conditions()]
         if not conditions:
             return None
         lines = [f"[{', '.join(f'a{place}' for place in range(len(self._inputs)))}] = inputs"]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from warpfit._codegen import scalars
+from warpfit._codegen.calls import has_libraries
 from warpfit._codegen.indices import Axis, Position, address
 from warpfit._codegen.kernels import ceil_pow2
 from warpfit._codegen.loop_nests import LoopNest, Product
@@ -84,10 +85,15 @@ def matmul(
         return sums + load(bias.buffer, address(position, bias.strides) + bias.offset)
 
     terms, outputs = hint(a.shape[-1]), hint(result.numel)
+    is_exact = result.dtype == torch.float32 and not allows_tf32("matmul")
+    tiled = Product(
+        result, element, partial(_write_matmul, a=a, b=b, is_exact=is_exact), outputs * terms
+    )
+    if not has_libraries.get():
+        return tiled
     # Which side wins depends on the sizes, and a wrong choice can cost a factor of ten.
     if unknowns_in(result.numel * a.shape[-1]):
         return None
-    is_exact = result.dtype == torch.float32 and not allows_tf32("matmul")
     # The library has instructions for 16 bits and TF32 that are twice as fast as the tiled
     # template's, and splits a long sum over blocks where there are few results.
     if outputs * terms > SMALL_WORK and not is_exact:
@@ -98,8 +104,7 @@ def matmul(
         return Product(result, element, write, outputs * terms, needs_epilogue=True)
     if terms > 1024 and (outputs < 2**16 or min(map(hint, result.shape[-2:])) < 16):
         return None
-    write = partial(_write_matmul, a=a, b=b, is_exact=is_exact)
-    return Product(result, element, write, outputs * terms)
+    return tiled
 
 
 def _suits_tma(x: Reference) -> bool:
@@ -230,7 +235,7 @@ class Filters(NamedTuple):
         fills_tiles = inputs >= 16 and outputs >= 64 and not self.is_transposed
         if (self.suits_template and not fills_tiles) or self.groups != 1 or len(self.shape) < 4:
             return False
-        if x.dtype == torch.float32 and not allows_tf32("conv"):
+        if not has_libraries.get() or (x.dtype == torch.float32 and not allows_tf32("conv")):
             return False
         # A filter of one tap is a matrix product in any layout.
         is_wanted = product(self.shape[2:]) != 1 or _comes_channels_last(x)

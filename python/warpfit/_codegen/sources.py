@@ -34,6 +34,7 @@ class Source:
     text: str
     header: tuple[str, str]  # its name and its text
     ops: tuple[str, ...]
+    names: tuple[str, ...]  # of the buffers, in its declaration
     buffers: tuple[Buffer, ...]
     lengths: tuple[Unknown, ...]
     extents: tuple[Size, ...]
@@ -126,7 +127,13 @@ class Draft:
             *self._functions(in_order, stages),
         ]
         text = "\n".join(lines) + "\n"
-        passed = tuple(self.names), in_order, varying, tuple(self.matrices)
+        passed = (
+            tuple(self.names.values()),
+            tuple(self.names),
+            in_order,
+            varying,
+            tuple(self.matrices),
+        )
         return Source(self.name, text, header, self.ops, *passed)
 
     def _extents(self) -> list[Size]:

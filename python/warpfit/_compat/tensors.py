@@ -5,6 +5,14 @@ from collections.abc import Callable
 import torch
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# By their names in a template's declaration.
+DTYPES = {
+    **{"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f64": torch.float64},
+    **{"i64": torch.int64, "i32": torch.int32, "i16": torch.int16, "i8": torch.int8},
+    **{"u8": torch.uint8, "bool": torch.bool},
+    **{"f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2},
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # A subclass may have no memory of its own, or may want to see every op.
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 

@@ -73,5 +73,19 @@ DECODE: Sequence[Pass] = (
     simplify,
 )
 
+# For a whole model that is exported. One plan serves a prompt and each next token.
+EXPORT: Sequence[Pass] = (
+    canonicalise,
+    applying(attention.rotate_by_half_tables),
+    recognise,
+    applying(linear.lift),
+    applying(linear.mark_decoding),
+    applying(linear.fuse_gate),
+    applying(linear.share_input),
+    applying(linear.fuse_residual),
+    applying(linear.fuse_norm),
+    simplify,
+)
+
 # For Dynamo's graph, before AOTAutograd takes it apart and the rest becomes generated kernels.
 DYNAMO: Sequence[Pass] = (canonicalise, substitute, recognise, *_FUSE_OPS, _SPARE_BACKWARD)

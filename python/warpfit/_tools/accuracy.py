@@ -14,6 +14,9 @@ from torch import Tensor
 # Another order of summation may be this many times further off than stock's.
 _LEEWAY, _LEEWAY_IN_NORM = 4, 3
 _FLOORS = {torch.float32: 1e-5, torch.float64: 1e-12}
+_BESIDE_STOCK = {torch.float16: 1e-2, torch.bfloat16: 8e-2}
+_BESIDE_STOCK_OTHERWISE = 1e-4
+TF32 = 2**-8
 # Comparing takes several float64 copies, for which a large tensor leaves no room.
 _PIECE = 2**22
 
@@ -68,6 +71,11 @@ def distance_in_norm(
 
     size = max(norm(exact), least_size, 1e-30)
     return Distance(error(actual), floor + _LEEWAY_IN_NORM * error(stock))
+
+
+def allowed_beside_stock(dtype: torch.dtype) -> float:
+    """Returns the distance that is allowed where no wider run shows stock's own error."""
+    return _BESIDE_STOCK.get(dtype, _BESIDE_STOCK_OTHERWISE)
 
 
 def norm(x: Tensor) -> float:

@@ -366,6 +366,85 @@ WF_API wf_status wf_region_run(wf_region* region, const wf_tensor* tensors, size
 /* Forgets the region's graphs, for when something that a body uses has changed. */
 WF_API wf_status wf_region_reset(wf_region* region);
 
+/* ---- Exported models: docs/export.md is the guide ---- */
+
+typedef struct wf_model wf_model;
+typedef struct wf_session wf_session;
+
+/* Reads a folder from `warpfit export`, and puts its weights on `device`. Zeroed, that is the
+ * default device. The folder holds kernels, so trust it as you would a program. */
+WF_API wf_status wf_model_open(wf_runtime* runtime, const char* folder, wf_device device,
+                               wf_model** model);
+/* Sessions keep their model alive. */
+WF_API void wf_model_destroy(wf_model* model);
+
+/* A tensor that the caller gives to a run. */
+typedef struct wf_port {
+  size_t size;
+  const char* name;
+  wf_role role; /* WF_ROLE_IN, WF_ROLE_OUT, or WF_ROLE_INOUT for a KV cache */
+  wf_dtype dtype;
+  const char* const* axes; /* the size of each, such as "batch" or "768" */
+  size_t ndim;
+} wf_port;
+
+/* The port at `index`, or NULL past the last. It lives as long as the model. */
+WF_API const wf_port* wf_model_port(const wf_model* model, size_t index);
+
+typedef struct wf_binding {
+  const char* name;
+  const wf_tensor* tensor; /* dense, and aligned to 16 bytes */
+} wf_binding;
+
+/* The tensor to allocate for the output `name`, given the inputs. Reads no tensor's data. */
+WF_API wf_status wf_model_output(const wf_model* model, const wf_binding* inputs, size_t count,
+                                 const char* name, wf_output* output);
+
+typedef struct wf_session_options {
+  size_t size;
+  void* stream; /* a CUstream, for all of the session's work; NULL is the default stream */
+  /* For scratch memory and the KV cache, aligned to 16 bytes. Both NULL: warpfit allocates. */
+  void* (*allocate)(void* context, size_t bytes);
+  void (*free)(void* context, void* data); /* when the stream has finished with it */
+  void* context;
+} wf_session_options;
+
+/* A session has scratch memory and graphs, and serves one call at a time. `options` may be NULL. */
+WF_API wf_status wf_session_create(wf_model* model, const wf_session_options* options,
+                                   wf_session** session);
+WF_API void wf_session_destroy(wf_session* session);
+/* Queues one run, given a tensor for every port. Sizes that come again replay as one graph. */
+WF_API wf_status wf_session_run(wf_session* session, const wf_binding* tensors, size_t count);
+
+typedef struct wf_prompt {
+  const int64_t* tokens; /* in host memory */
+  size_t count;
+} wf_prompt;
+
+/* Of the rules for sampling, one that is 0 is off. Callbacks run on the calling thread. */
+typedef struct wf_generate_options {
+  size_t size;
+  const wf_prompt* prompts; /* which may differ in length */
+  size_t count;
+  int64_t max_new_tokens;
+  double temperature; /* 0: the likeliest token */
+  int64_t top_k;
+  double top_p;
+  double min_p;
+  double repetition_penalty;
+  uint64_t seed;
+  const int64_t* end_tokens; /* each ends its row. NULL: the model's own */
+  size_t end_token_count;
+  /* Gets each new token of a prompt's row, an end token too. Nonzero ends that row. */
+  int (*on_token)(void* context, size_t row, int64_t token);
+  /* Asked before each step, if not NULL. Nonzero ends the call, with WF_OK. */
+  int (*is_cancelled)(void* context);
+  void* context;
+} wf_generate_options;
+
+/* Continues the prompts with an exported decoder, and returns when every row has ended. */
+WF_API wf_status wf_session_generate(wf_session* session, const wf_generate_options* options);
+
 /* ---- Deployment: docs/deployment.md is the guide ---- */
 
 /* The line of a workload that asks for this call's kernel. Reads no tensor's data or device. */
@@ -374,7 +453,7 @@ WF_API wf_status wf_template_workload_line(const wf_template* kernel, const wf_a
 
 typedef struct wf_prewarm_options {
   size_t size;
-  const char* workload; /* the file to read */
+  const char* workload; /* the file to read, or the folder of an exported model */
   const char* bundle;   /* the file to write */
   wf_device device;     /* to tune on. Zeroed: the default device */
   const char* archs;    /* such as "sm_80,sm_90": default configurations, with no device. Or NULL */
@@ -383,6 +462,7 @@ typedef struct wf_prewarm_options {
   /* Called on this thread, if not NULL. Any status but WF_OK ends the work, and is returned. */
   wf_status (*progress)(void* context, const char* stage, size_t done, size_t total);
   void* progress_context;
+  const char* lengths; /* of an exported model, such as "batch=1-8 tokens=1-2048". May be NULL */
 } wf_prewarm_options;
 
 /* Compiles and tunes all that a workload asks for, and writes it as one bundle. Finished steps stay

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <exception>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -222,6 +223,115 @@ class Region {
   std::unique_ptr<wf_region, detail::Deleter<wf_region_destroy>> handle_;
 };
 
+/// A model's tensors, by name.
+using Named = std::vector<std::pair<std::string, Tensor>>;
+
+namespace detail {
+
+inline std::vector<wf_binding> to_bindings(const Named& tensors) {
+  std::vector<wf_binding> bindings;
+  bindings.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors)
+    bindings.push_back({name.c_str(), &static_cast<const wf_tensor&>(tensor)});
+  return bindings;
+}
+
+}  // namespace detail
+
+/// One thread's use of a model.
+class Session {
+ public:
+  /// Gets a new token of a row, and returns whether that row is to go on.
+  using OnToken = std::function<bool(size_t row, int64_t token)>;
+
+  /// Takes ownership.
+  explicit Session(wf_session* handle) : handle_(handle) {}
+
+  [[nodiscard]] wf_session* get() const { return handle_.get(); }
+
+  void run(const Named& tensors) {
+    check(wf_session_run(get(), detail::to_bindings(tensors).data(), tensors.size()));
+  }
+
+  /// Returns each prompt's new tokens. Of `options` it reads the limits and the rules for sampling.
+  /// What a callback throws ends the work, and is thrown from here.
+  std::vector<std::vector<int64_t>> generate(const std::vector<std::vector<int64_t>>& prompts,
+                                             wf_generate_options options,
+                                             const OnToken& on_token = {},
+                                             const std::function<bool()>& is_cancelled = {}) {
+    std::vector<wf_prompt> given;
+    given.reserve(prompts.size());
+    for (const auto& prompt : prompts) given.push_back({prompt.data(), prompt.size()});
+    Listener listener{on_token, is_cancelled, std::vector<std::vector<int64_t>>(prompts.size()),
+                      nullptr};
+    options.size = sizeof(options);
+    options.prompts = given.data();
+    options.count = given.size();
+    options.context = &listener;
+    options.on_token = [](void* context, size_t row, int64_t token) {
+      Listener& own = *static_cast<Listener*>(context);
+      return own.ends([&] {
+        own.rows[row].push_back(token);
+        return own.on_token && !own.on_token(row, token);
+      });
+    };
+    options.is_cancelled = [](void* context) {
+      Listener& own = *static_cast<Listener*>(context);
+      return own.ends([&] { return own.is_cancelled && own.is_cancelled(); });
+    };
+    const wf_status status = wf_session_generate(get(), &options);
+    if (listener.failure) std::rethrow_exception(listener.failure);
+    check(status);
+    return std::move(listener.rows);
+  }
+
+ private:
+  struct Listener {
+    const OnToken& on_token;
+    const std::function<bool()>& is_cancelled;
+    std::vector<std::vector<int64_t>> rows;
+    std::exception_ptr failure;
+
+    template <typename Question>
+    int ends(Question question) noexcept {
+      try {
+        return failure || question() ? 1 : 0;
+      } catch (...) {
+        failure = std::current_exception();
+        return 1;
+      }
+    }
+  };
+
+  std::unique_ptr<wf_session, detail::Deleter<wf_session_destroy>> handle_;
+};
+
+/// An exported model, with its weights on a device.
+class Model {
+ public:
+  /// Takes ownership.
+  explicit Model(wf_model* handle) : handle_(handle) {}
+
+  [[nodiscard]] wf_model* get() const { return handle_.get(); }
+
+  [[nodiscard]] wf_output output(const Named& inputs, const std::string& name) const {
+    wf_output found{};
+    check(wf_model_output(get(), detail::to_bindings(inputs).data(), inputs.size(), name.c_str(),
+                          &found));
+    return found;
+  }
+
+  [[nodiscard]] Session session(wf_session_options options = {}) const {
+    options.size = sizeof(options);
+    wf_session* made = nullptr;
+    check(wf_session_create(get(), &options, &made));
+    return Session(made);
+  }
+
+ private:
+  std::unique_ptr<wf_model, detail::Deleter<wf_model_destroy>> handle_;
+};
+
 /// Copies share one runtime, and all that it makes keeps it alive.
 class Runtime {
  public:
@@ -254,6 +364,10 @@ class Runtime {
   [[nodiscard]] Template parse(const std::string& name, const std::string& source) const {
     return Template(
         result_of<wf_template*>(wf_template_parse, get(), name.c_str(), source.c_str()));
+  }
+
+  [[nodiscard]] Model model(const std::string& folder, wf_device device = {}) const {
+    return Model(result_of<wf_model*>(wf_model_open, get(), folder.c_str(), device));
   }
 
   void prewarm(wf_prewarm_options options) const {

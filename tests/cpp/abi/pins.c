@@ -265,9 +265,58 @@ FUNCTION(wf_region_destroy, void, wf_region*);
 FUNCTION(wf_region_run, wf_status, wf_region*, const wf_tensor*, size_t, wf_region_body, void*,
          void*);
 
+/* ---- Exported models ---- */
+
+GROWS(wf_port, 40, ndim);
+FIELD(wf_port, 8, name, const char*);
+FIELD(wf_port, 16, role, wf_role);
+FIELD(wf_port, 20, dtype, wf_dtype);
+FIELD(wf_port, 24, axes, const char* const*);
+FIELD(wf_port, 32, ndim, size_t);
+
+FIXED(wf_binding, 16);
+FIELD(wf_binding, 0, name, const char*);
+FIELD(wf_binding, 8, tensor, const wf_tensor*);
+
+FIXED(wf_prompt, 16);
+FIELD(wf_prompt, 0, tokens, const int64_t*);
+FIELD(wf_prompt, 8, count, size_t);
+
+GROWS(wf_session_options, 40, context);
+FIELD(wf_session_options, 8, stream, void*);
+FIELD(wf_session_options, 16, allocate, void* (*)(void*, size_t));
+FIELD(wf_session_options, 24, free, void (*)(void*, void*));
+FIELD(wf_session_options, 32, context, void*);
+
+GROWS(wf_generate_options, 120, context);
+FIELD(wf_generate_options, 8, prompts, const wf_prompt*);
+FIELD(wf_generate_options, 16, count, size_t);
+FIELD(wf_generate_options, 24, max_new_tokens, int64_t);
+FIELD(wf_generate_options, 32, temperature, double);
+FIELD(wf_generate_options, 40, top_k, int64_t);
+FIELD(wf_generate_options, 48, top_p, double);
+FIELD(wf_generate_options, 56, min_p, double);
+FIELD(wf_generate_options, 64, repetition_penalty, double);
+FIELD(wf_generate_options, 72, seed, uint64_t);
+FIELD(wf_generate_options, 80, end_tokens, const int64_t*);
+FIELD(wf_generate_options, 88, end_token_count, size_t);
+FIELD(wf_generate_options, 96, on_token, int (*)(void*, size_t, int64_t));
+FIELD(wf_generate_options, 104, is_cancelled, int (*)(void*));
+FIELD(wf_generate_options, 112, context, void*);
+
+FUNCTION(wf_model_open, wf_status, wf_runtime*, const char*, wf_device, wf_model**);
+FUNCTION(wf_model_destroy, void, wf_model*);
+FUNCTION(wf_model_port, const wf_port*, const wf_model*, size_t);
+FUNCTION(wf_model_output, wf_status, const wf_model*, const wf_binding*, size_t, const char*,
+         wf_output*);
+FUNCTION(wf_session_create, wf_status, wf_model*, const wf_session_options*, wf_session**);
+FUNCTION(wf_session_destroy, void, wf_session*);
+FUNCTION(wf_session_run, wf_status, wf_session*, const wf_binding*, size_t);
+FUNCTION(wf_session_generate, wf_status, wf_session*, const wf_generate_options*);
+
 /* ---- Deployment ---- */
 
-GROWS(wf_prewarm_options, 72, progress_context);
+GROWS(wf_prewarm_options, 80, lengths);
 FIELD(wf_prewarm_options, 8, workload, const char*);
 FIELD(wf_prewarm_options, 16, bundle, const char*);
 FIELD(wf_prewarm_options, 24, device, wf_device);
@@ -276,6 +325,7 @@ FIELD(wf_prewarm_options, 40, templates, wf_template* const*);
 FIELD(wf_prewarm_options, 48, template_count, size_t);
 FIELD(wf_prewarm_options, 56, progress, wf_status (*)(void*, const char*, size_t, size_t));
 FIELD(wf_prewarm_options, 64, progress_context, void*);
+FIELD(wf_prewarm_options, 72, lengths, const char*);
 
 CALLBACK(wf_program_visitor, void, void*, const void*, size_t);
 FUNCTION(wf_program_save, wf_status, wf_runtime*, const char*, const void*, size_t);

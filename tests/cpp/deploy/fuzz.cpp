@@ -21,7 +21,8 @@ extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
     if (args.size() > 2 && reader.name == args[1]) chosen = &reader;
   }
   if (chosen == nullptr) {
-    std::fputs("usage: fuzz template|workload|record|bundle CORPUS [options]\n", stderr);
+    std::fputs("usage: fuzz template|workload|record|bundle|plan|weights CORPUS [options]\n",
+               stderr);
     std::_Exit(2);
   }
   const std::filesystem::path corpus = args[2];

@@ -11,6 +11,9 @@
 #include "cache/maintenance.hpp"
 #include "runtime/backend/cuda/cuda.hpp"
 #include "runtime/deploy/entry.hpp"
+#include "runtime/model/decoder.hpp"
+#include "runtime/model/safetensors.hpp"
+#include "runtime/model/schedule.hpp"
 #include "runtime/plan/blueprint.hpp"
 #include "runtime/spec/generate.hpp"
 #include "runtime/support/embedded.hpp"
@@ -177,13 +180,64 @@ std::vector<std::string> bundle_seeds() {
   return {written.read(0, written.size())};
 }
 
+/// Goes as far as the places of its buffers, with every length at 3.
+bool read_plan(std::string_view bytes) {
+  return unless_refused(WF_ERROR_ARGUMENT, [&] {
+    const Program program = parse_program(bytes, "plan.json");
+    Scope lengths = scope_for(cuda::offline_target("sm_90"));
+    for (size_t id = Symbols::kSharedLimit + 1; id < program.symbols.size(); ++id) lengths[id] = 3;
+    const Schedule schedule(program, lengths);
+    for (size_t index = 0; index < program.storages.size(); ++index) {
+      const int64_t offset = schedule.offsets[index];
+      promise(offset < 0 ||
+                  offset + bytes_of(program.storages[index], lengths) <= schedule.scratch_bytes,
+              "a buffer beyond the scratch memory");
+    }
+    if (program.generation) promise(Decoder(program).vocabulary > 0, "no vocabulary");
+  });
+}
+
+std::vector<std::string> plan_seeds() {
+  return {
+      R"json({"format": "warpfit-plan", "version": 1, "lengths": ["batch", "tokens", "capacity", "fresh"],
+    "requires": ["tokens % 3 == 0"], "generation": {"end_tokens": [2], "max_tokens": 99},
+    "templates": ["first"], "buffers": [
+      {"role": "input", "name": "input_ids", "dtype": "i64", "shape": ["batch", "tokens"]},
+      {"role": "input", "name": "position", "dtype": "i64", "shape": [1]},
+      {"role": "input", "name": "starts", "dtype": "i64", "shape": ["batch"]},
+      {"role": "output", "name": "logits", "dtype": "f32", "shape": ["batch", 32]},
+      {"role": "cache", "name": "keys.0", "dtype": "bf16", "shape": ["batch", 1, "capacity", 8]},
+      {"role": "scratch", "dtype": "f32", "shape": ["64 * batch * tokens / 2"]}],
+    "steps": [{"template": 0, "when": "SM == 90", "args": {"eps": 0.5, "n": "min(tokens, 8)",
+      "y": {"buffer": 5, "offset": 16, "shape": ["batch * tokens", 16], "strides": [32, 1]}}}]})json"};
+}
+
+/// The bytes are the header of a safetensors file of 4096 bytes.
+bool read_weights(std::string_view bytes) {
+  constexpr int64_t kFileBytes = 4096;
+  return unless_refused(WF_ERROR_ARGUMENT, [&] {
+    for (const auto& [name, tensor] : parse_tensor_index(bytes, kFileBytes, "weights")) {
+      promise(tensor.offset > 0 && tensor.bytes >= 0 && tensor.offset + tensor.bytes <= kFileBytes,
+              "a tensor beyond the file");
+    }
+  });
+}
+
+std::vector<std::string> weights_seeds() {
+  return {
+      R"({"__metadata__": {"format": "pt"}, "a": {"dtype": "BF16", "shape": [4, 8], "data_offsets": [0, 64]},
+              "b": {"dtype": "I32", "shape": [], "data_offsets": [64, 68]}})"};
+}
+
 }  // namespace
 
 std::span<const Reader> readers() {
   static constexpr std::array kReaders{Reader{"template", read_template, template_seeds},
                                        Reader{"workload", read_lines, workload_seeds},
                                        Reader{"record", read_record, record_seeds},
-                                       Reader{"bundle", read_bundle, bundle_seeds}};
+                                       Reader{"bundle", read_bundle, bundle_seeds},
+                                       Reader{"plan", read_plan, plan_seeds},
+                                       Reader{"weights", read_weights, weights_seeds}};
   return kReaders;
 }
 

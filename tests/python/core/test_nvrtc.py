@@ -50,7 +50,9 @@ def test_every_builtin_compiles(arch, dtype, tmp_path):
     workload, bundle = tmp_path / "calls.toml", os.fsencode(tmp_path / "kernels.wfb")
     calls = CALLS.read_text() + (HOPPER_CALLS.read_text() if arch == "sm_90" else "")
     workload.write_text(calls.replace('"T"', f'"{dtype}"'))
-    compiler().prewarm(os.fsencode(workload), bundle, [], (0, 0), arch.encode(), lambda *_: None)
+    compiler().prewarm(
+        os.fsencode(workload), bundle, [], (0, 0), arch.encode(), None, lambda *_: None
+    )
     compiled = {(record["template"], record["target"]) for record in _native.inspect_cache(bundle)}
     lacking = set() if arch == "sm_90" else tomllib.loads(HOPPER_CALLS.read_text()).keys()
     assert compiled == {(name, arch) for name in _native.builtin_names() if name not in lacking}

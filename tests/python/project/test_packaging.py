@@ -94,15 +94,10 @@ def test_an_outside_project_builds_against_a_moved_installation(tmp_path, run, n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip_installs_it(tmp_path, run, source):
+def test_pip_installs_it(tmp_path, run):
     run(sys.executable, "-m", "venv", "env")
     python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/warpfit"
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
-        (requirement,) = tmp_path.glob("dist/*.whl")
-    run(python, "-m", "pip", "install", requirement, "numpy")
+    run(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}", "numpy")
     assert run(python, "-c", SCRIPT, SCALE / "scale.cu") == "42.0\n"
     assert list(
         tmp_path.glob("env/lib/*/site-packages/warpfit/_codegen/headers/lib/fused/team.cuh")

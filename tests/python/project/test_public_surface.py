@@ -26,7 +26,9 @@ SIGNATURES = {
     "Template": "(path)",
     "Template.__call__": "(self, /, *args, **kwargs)",
     "Template.configuration": "(self, /, *args, **kwargs)",
+    "custom_op": "(template, reference, backward=None)",
     "disabled": "()",
+    "export": "(model, path, inputs=None, *, lengths=None)",
     "graphed": "(step, *, max_graphs=16)",
     "report": "()",
     "stats": "()",
@@ -65,23 +67,33 @@ FLAGS = {
     "warpfit cache prune": "--json PATH --mib",
     "warpfit cache show": "--json PATH --name",
     "warpfit cache verify": "--json PATH",
-    "warpfit check": "TEMPLATE --against --set --device --timeout --register --json",
+    "warpfit check": ("TEMPLATE --against --backward --set --device --timeout --register --json"),
     "warpfit doctor": "",
+    "warpfit export": (
+        "SOURCE -o --output --dtype=bfloat16|float16|float32 --device --adapter --forward"
+    ),
+    "warpfit inspect": "TEMPLATE KEY --json --plot --code --configuration --device --arch",
     "warpfit optimize": (
         "SOURCE -o --output --report --device --dtype=bfloat16|float16|float32 --eval "
-        "--no-compile --seconds --batch --tokens"
+        "--no-compile --seconds --batch --tokens --write --url --model --rounds --minutes "
+        "--total-tokens --reply-tokens --patience --timeout"
     ),
     "warpfit prewarm": (
-        "SOURCE -o --output --template --device --arch --tokens --batch "
-        "--use=train|generate --dtype=bfloat16|float16|float32 "
-        "--autocast=bfloat16|float16 --save-workload"
+        "SOURCE -o --output --template --lengths --device --arch --tokens --batch "
+        "--use=train|generate --dtype=bfloat16|float16|float32 --autocast=bfloat16|float16 "
+        "--save-workload"
     ),
     "warpfit run": "--report --verify -m COMMAND",
+    "warpfit write": (
+        "SOURCE -o --output --dry-run --device --dtype=bfloat16|float16|float32 --eval --url "
+        "--model --rounds --minutes --total-tokens --reply-tokens --patience --timeout"
+    ),
 }
 
 VARIABLES = {
     *("WARPFIT_BUNDLES", "WARPFIT_CACHE", "WARPFIT_CACHE_MIB", "WARPFIT_DISABLE", "WARPFIT_LOG"),
     *("WARPFIT_MODE", "WARPFIT_NVRTC", "WARPFIT_RECORD", "WARPFIT_TUNE_SECONDS"),
+    *("WARPFIT_API_KEY", "WARPFIT_LINEINFO"),
 }
 
 

@@ -1,7 +1,11 @@
 """The manual's C++ and CMake, built against an installation and run."""
 
 import pytest
+import tiny_models
+import torch
 from manual import ROOT, shell, snippet
+
+import warpfit
 
 pytestmark = pytest.mark.skipif(
     not (ROOT / "build" / "cmake_install.cmake").exists(), reason="needs the CMake build in build/"
@@ -79,3 +83,44 @@ def test_an_outside_project_made_of_the_snippets(tmp_path, nvrtc):
     )
     output = shell("outside/server", tmp_path, WARPFIT_NVRTC=nvrtc)
     assert output == "3.000 3f80 400 1"
+
+
+EXPORTED = """
+#include <cstdio>
+#include "examples/memory.hpp"
+
+void generate() { GENERATE }
+
+int main() {
+  generate();
+  const warpfit::Runtime runtime;
+  const wf_device device = runtime.default_device();
+  Memory memory(runtime);
+  const std::vector<float> ones(32 * 16, 1);
+  const warpfit::Tensor result = memory.copy_of(ones.data(), warpfit::kF32, {32, 10});
+  void* x = wf_tensor(memory.copy_of(ones.data(), warpfit::kF32, {32, 16})).data;
+  void* y = wf_tensor(result).data;
+  FORWARD
+  std::printf("%.9g", memory.read<float>(result).back());
+}
+"""
+
+
+def test_exported_models(tmp_path, nvrtc, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(code := snippet("export.md", "warpfit.export"), names := {})
+    assert capsys.readouterr().out.strip() == code.partition("# ")[2].strip()
+    decoder = tiny_models.model("llama-3.1-8b", vocab_size=10_000, eos_token_id=None)
+    warpfit.export(decoder.eval(), "smol")
+    program = EXPORTED.replace("GENERATE", snippet("export.md", "session.generate"))
+    (tmp_path / "main.cpp").write_text(
+        program.replace("FORWARD", snippet("export.md", "session.run"))
+    )
+    script = """
+        c++ -std=c++17 main.cpp -I "$INCLUDE" -L build/lib -lwarpfit
+        LD_LIBRARY_PATH=build/lib ./a.out
+    """
+    variables = {"WARPFIT_NVRTC": nvrtc, "INCLUDE": str(ROOT / "runtime" / "include")}
+    *tokens, last = shell(script, tmp_path, **variables).splitlines()
+    assert [line[0] for line in tokens] == ["0", "1"] * 24
+    assert float(last) == pytest.approx(names["model"](torch.ones(16))[-1].item(), abs=1e-5)

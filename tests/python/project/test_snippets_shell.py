@@ -103,13 +103,14 @@ def test_prewarming_from_a_model(tmp_path):
     assert {"rms_norm", "cross_entropy", "adamw", "matvec"} <= templates
 
 
-@pytest.mark.skipif(not (ROOT / "build/bin/example_llama").exists(), reason="needs ./run build")
-def test_the_native_decoder(tmp_path, nvrtc):
+@pytest.mark.skipif(not (ROOT / "build/bin/example_generate").exists(), reason="needs ./run build")
+def test_exporting_a_decoder_and_freezing_it(tmp_path, nvrtc):
     model = tiny_models.model("llama-3.1-8b", vocab_size=10_000, eos_token_id=None)
     model.bfloat16().save_pretrained(tmp_path / "SmolLM2-135M-Instruct")
-    script = snippet("inference.md", "example_llama")
-    output = shell(script, tmp_path, "2>/dev/null", WARPFIT_NVRTC=nvrtc)
-    assert len(output.split()) == 48
+    scripts = snippet("export.md", "warpfit export"), snippet("export.md", "--lengths")
+    plain, frozen = (shell(each, tmp_path, WARPFIT_NVRTC=nvrtc) for each in scripts)
+    assert len(tokens := re.findall(r"(?m)^\d+$", plain)) == 24
+    assert frozen.split()[-24:] == tokens
 
 
 def test_optimizing_a_file_and_a_folder(tmp_path):

@@ -14,7 +14,7 @@ from warpfit._codegen.sizes import Size, hint, replaced, tidy, unknowns_in
 from warpfit._codegen.tensors import Read, Tensor, Unsupported, broadcast_position, view
 
 # Each part and each varying length is one of a template's arguments.
-_MOST_PARTS, _MOST_LENGTHS = 8, 12
+MOST_PARTS, _MOST_LENGTHS = 8, 12
 
 
 def _from_start(position: Size, size: Size) -> Size:
@@ -156,8 +156,8 @@ def _repeat(out: Result, x: Tensor, _: Any) -> Tensor:
 @rule("cat")
 def _cat(out: Result, parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if 0 not in part.shape]
-    if len(parts) > _MOST_PARTS:
-        raise Unsupported(f"it joins more than {_MOST_PARTS} tensors")
+    if len(parts) > MOST_PARTS:
+        raise Unsupported(f"it joins more than {MOST_PARTS} tensors")
     if len({n for part in parts for n in unknowns_in(part.numel)}) > _MOST_LENGTHS:
         raise Unsupported(f"its parts have more than {_MOST_LENGTHS} lengths that vary")
     edges = [*itertools.accumulate((part.shape[axis] for part in parts), initial=0)]

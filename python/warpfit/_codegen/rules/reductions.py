@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from warpfit._codegen import tensors
+from warpfit._codegen.calls import has_libraries
 from warpfit._codegen.rules.elementwise import absolute, equal, exp, log, maximum, rsqrt, sqrt
 from warpfit._codegen.rules.table import Result, rule
 from warpfit._codegen.scalars import Scalar, call, constant, where
@@ -110,7 +111,7 @@ def _cumulative(name: str, out: Result, x: Tensor, axis: int, _: Any) -> Tensor:
         raise Unsupported("it has nothing to add up")
     terms = x.shape[axis]
     is_short = isinstance(terms, int) and terms <= _MOST_TERMS_OF_FEW_SCANS
-    if not is_short and hint(x.numel) // hint(terms) < _FEWEST_LONG_SCANS:
+    if has_libraries.get() and not is_short and hint(x.numel) // hint(terms) < _FEWEST_LONG_SCANS:
         raise Unsupported("it has few rows, which may be long")
     return tensors.scan(_cast_first(x, out.dtype), axis % len(x.shape), name)
 

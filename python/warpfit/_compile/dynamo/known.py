@@ -3,7 +3,6 @@
 That happens before autograd takes the graph apart, so that each brings its own backward kernel.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from warpfit._compat import dynamo
 from warpfit._compat.schemas import SET_GRAD_ENABLED, OpOverload, is_mutable
-from warpfit._compat.symbolic import as_python
+from warpfit._compat.symbolic import as_python, evaluated
 from warpfit._compile import pipelines
 from warpfit._compile.dynamo import library
 from warpfit._core import ledger, runtime
@@ -107,7 +106,7 @@ def _rebuilt(canonical: fx.Graph, originals: dict[Node, Node]) -> fx.Graph:
         if not isinstance(each, Symbolic):
             return made[each] if isinstance(each, Node) else each
         lengths = {str(symbol): symbols[str(symbol)] for symbol in each.expression.free_symbols}
-        return graph.call_function(_evaluated, (as_python(each.expression), lengths))
+        return graph.call_function(evaluated, (as_python(each.expression), lengths))
 
     for node in canonical.nodes:
         if node.op == "placeholder":
@@ -118,8 +117,3 @@ def _rebuilt(canonical: fx.Graph, originals: dict[Node, Node]) -> fx.Graph:
         else:
             made[node] = graph.create_node(node.op, node.target, args, kwargs)
     return graph
-
-
-def _evaluated(expression: str, lengths: dict[str, Any]) -> Any:
-    names = {"math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min}
-    return eval(expression, names, dict(lengths))

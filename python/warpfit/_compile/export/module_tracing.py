@@ -79,8 +79,8 @@ def trace(model: nn.Module, state: list[str], inputs: list[Any], keywords: list[
 
 
 @contextlib.contextmanager
-def _attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Restores the attributes, and refuses a model that counts calls or fills a cache in them."""
+def attributes_restored(model: nn.Module) -> Iterator[dict[str, dict[str, tuple[Any, Any]]]]:
+    """Yields each module's attributes, and puts them back, so that no fake tensor stays in one."""
     modules = dict(model.named_modules())
     before = {path: _copied(vars(module)) for path, module in modules.items()}
     # On a GPU it would ask for the addresses of the traced weights.
@@ -88,15 +88,23 @@ def _attributes_kept(model: nn.Module) -> Iterator[None]:
         if isinstance(module, nn.RNNBase):
             vars(module)["flatten_parameters"] = lambda: None
     try:
+        yield before
+    finally:
+        for path, module in modules.items():
+            _restore(vars(module), before[path])
+
+
+@contextlib.contextmanager
+def _attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Also refuses a model that counts calls or fills a cache in them."""
+    modules = dict(model.named_modules())
+    with attributes_restored(model) as before:
         yield
         for path, module in modules.items():
             for key, value in vars(module).items():
                 if not key.startswith("_flat_weight") and _is_new(value, before[path].get(key)):
                     place = f"{path}.{key}".removeprefix(".")
                     raise Error(f"{type(model).__name__} changes its attribute {place} as it runs")
-    finally:
-        for path, module in modules.items():
-            _restore(vars(module), before[path])
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

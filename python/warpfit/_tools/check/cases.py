@@ -10,16 +10,11 @@ import torch
 from torch import Tensor
 
 from warpfit import _native
+from warpfit._compat.tensors import DTYPES
 from warpfit._core import contract, reference_file
 from warpfit._core.errors import ArgumentError, with_type
 from warpfit._core.template import Parameter, declaration_of
 
-DTYPES = {
-    **{"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f64": torch.float64},
-    **{"i64": torch.int64, "i32": torch.int32, "i16": torch.int16, "i8": torch.int8},
-    **{"u8": torch.uint8, "bool": torch.bool},
-    **{"f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2},
-}
 # These stand in where a declaration allows any dtype.
 _USUAL_DTYPES = "f32 f16 bf16"
 _FLOAT_SCALAR, _INTEGER_SCALAR = 0.75, 2

@@ -58,6 +58,7 @@ def build() -> argparse.ArgumentParser:
     summary = "check the driver, the compilers and the cache, and run a kernel on each device"
     _add(commands, "doctor", summary)
     _run(_add(commands, "run", "run a script with warpfit.auto imported first"))
+    _export(_add(commands, "export", "write a model as a folder that the C library can run"))
     _prewarm(_add(commands, "prewarm", "compile and tune ahead of time, into one bundle"))
     _cache(_add(commands, "cache", "list, show, verify, merge, prune or clear caches and bundles"))
     _check(_add(commands, "check", "test a template against a PyTorch function, and time it"))
@@ -85,15 +86,27 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("command", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")
 
 
+def _export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=Path, help="a Transformers folder, or a file with Model and its inputs")
+    add("-o", "--output", required=True, type=Path, metavar="FOLDER", help="the folder to write")
+    add("--dtype", choices=_DTYPES, help="default: the model's own")
+    add("--device", type=_device, help=f"to check it on: {_DEVICE_HELP}")
+    add = parser.add_argument_group("for a Transformers folder").add_argument
+    add("--adapter", type=Path, metavar="FOLDER", help="a PEFT adapter to put on the model")
+    add("--forward", action="store_true", help="export a causal LM's forward pass, not a decoder")
+
+
 def _prewarm(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", type=Path, help="a workload file, or a Transformers model folder or config.json")
+    add("source", type=Path, help="a workload, an exported model, or a Transformers folder")
     add("-o", "--output", required=True, metavar="BUNDLE", help="the file to write")
     add("--template", action="append", default=[], metavar="FILE", help="one of yours; repeatable")
+    add("--lengths", metavar="TEXT", help="of an exported model, as in 'batch=1-8 tokens=1-2048'")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--device", type=_device, help=_DEVICE_HELP)
     add("--arch", metavar="LIST", help="such as sm_80,sm_90: default configurations, with no GPU")
-    add = parser.add_argument_group("for a model").add_argument
+    add = parser.add_argument_group("for a Transformers folder").add_argument
     add("--tokens", type=_range, metavar="LOW-HIGH", help="of a sequence (default: 1-8192)")
     add("--batch", type=_range, metavar="LOW-HIGH", help="sequences at once (default: 1)")
     add("--use", choices=USES, help="only this one (default: both)")

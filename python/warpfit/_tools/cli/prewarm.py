@@ -22,8 +22,9 @@ def execute(arguments: argparse.Namespace) -> int:
     try:
         with _workload(arguments) as workload, _progress() as progress:
             paths = os.fsencode(workload), os.fsencode(arguments.output)
-            archs = None if arguments.arch is None else os.fsencode(arguments.arch)
-            runtime.shared().prewarm(*paths, templates, device, archs, progress)
+            texts = arguments.arch, arguments.lengths
+            archs, lengths = (None if each is None else os.fsencode(each) for each in texts)
+            runtime.shared().prewarm(*paths, templates, device, archs, lengths, progress)
     except KeyboardInterrupt:
         print("warpfit: interrupted; the same command goes on from here", file=sys.stderr)
         raise
@@ -36,9 +37,11 @@ def _workload(arguments: argparse.Namespace) -> Iterator[Path]:
     if not source.exists():
         hint = "" if source.suffix == ".toml" else ". A model is not downloaded: give its folder"
         raise ArgumentError(f"there is no file or folder {str(source)!r}{hint}")
-    if not source.is_dir() and source.suffix != ".json":
+    if (source / "plan.json").exists() or not (source.is_dir() or source.suffix == ".json"):
         if given := next((name for name in _MODEL_OPTIONS if getattr(arguments, name)), None):
-            raise ArgumentError(f"--{given.replace('_', '-')} is for a model, not for a workload")
+            raise ArgumentError(
+                f"--{given.replace('_', '-')} is for a model, not for a workload or an export"
+            )
         yield source
         return
     with tempfile.TemporaryDirectory() as folder:

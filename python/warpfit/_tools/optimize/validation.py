@@ -18,10 +18,6 @@ from warpfit._tools.optimize.problem import Inputs, Problem
 
 _SEEDS = (1, 2, 3)  # The model was traced on the inputs of seed 0.
 _DRAWS = 4  # The seed of the numbers that a model draws itself.
-# Without a float64 run, stock's own error is unknown.
-_BESIDE_STOCK = {torch.float16: 1e-2, torch.bfloat16: 8e-2}
-_BESIDE_STOCK_OTHERWISE = 1e-4
-_TF32 = 2**-8
 
 
 @dataclass
@@ -73,8 +69,8 @@ def _validated(
     for index, (actual, expected) in enumerate(zip(ours, stock, strict=True)):
         if not isinstance(actual, Tensor) or actual is expected:
             continue
-        floor = 0 if exact else _BESIDE_STOCK.get(actual.dtype, _BESIDE_STOCK_OTHERWISE)
-        floor = max(floor, _TF32 * _may_use_tf32(problem.device, ops))
+        floor = 0 if exact else accuracy.allowed_beside_stock(actual.dtype)
+        floor = max(floor, accuracy.TF32 * _may_use_tf32(problem.device, ops))
         found = accuracy.distance(actual, (exact or stock)[index], expected, floor=floor)
         if not found.is_close:
             cause = f"element {list(found.place)} of result {index} is off"

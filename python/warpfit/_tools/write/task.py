@@ -15,13 +15,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from warpfit._compat import pytree
 from warpfit._compat.fake_tensors import DATA_DEPENDENT, FakeTensorMode
 from warpfit._compat.schemas import OpOverload
-from warpfit._compat.symbolic import Environment, as_python
+from warpfit._compat.symbolic import Environment, as_python, assumptions_of
+from warpfit._compat.tensors import DTYPE_NAMES
 from warpfit._core.errors import ArgumentError, blamed_on
 from warpfit._ir.literals import literal
 from warpfit._tools import accuracy
-from warpfit._tools.check.cases import DTYPES
 
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MOST_CONSTANT_ELEMENTS = 64
 # What a declaration's expressions can say, once Python's operators are spelt as C's.
 _C_SPELLINGS = {"//": "/", " and ": " && ", " or ": " || "}
@@ -148,17 +147,17 @@ class _Trace:
         ]
         results = pytree.tree_leaves(self._module.graph.output_node().args)
         arguments += [self._argument(f"y{place}", node) for place, node in enumerate(results)]
-        guards = (self._environment.replace(guard.expr) for guard in self._environment.guards)
-        conditions = [*dict.fromkeys(guard for guard in guards if _limits_sizes(guard))]
+        known = map(self._environment.replace, assumptions_of(self._environment))
+        conditions = [each for each in dict.fromkeys(known) if each.free_symbols]
         requirements = [*map(self._in_c, conditions)]
         return Task(name, arguments, requirements, self._hints, self._source(arguments, conditions))
 
     def _argument(self, name: str, node: fx.Node, values: str = "") -> Argument:
         fake = node.meta["val"]
-        if fake.dtype not in _DTYPE_NAMES:
+        if fake.dtype not in DTYPE_NAMES:
             raise ArgumentError(f"a template cannot take a tensor of {fake.dtype}")
         axes = [str(n) if isinstance(n, int) else self._in_c(n.node.expr) for n in fake.shape]
-        return Argument(name, _DTYPE_NAMES[fake.dtype], axes, values)
+        return Argument(name, DTYPE_NAMES[fake.dtype], axes, values)
 
     def _in_python(self, expression: sympy.Basic) -> str:
         return as_python(expression.xreplace(self._dimensions))
@@ -214,16 +213,6 @@ class _Trace:
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(self._operand, value))}]"
         return "x0.device" if isinstance(value, torch.device) else literal(value)
-
-
-def _limits_sizes(guard: sympy.Basic) -> bool:
-    """PyTorch asks whether sizes are 0 or 1 only to choose strides and short cuts."""
-    is_routine = (
-        isinstance(guard, sympy.Ne)
-        and guard.rhs in (-1, 0, 1)
-        and not guard.lhs.atoms(sympy.Function)
-    )
-    return bool(guard.free_symbols) and not is_routine
 
 
 def _range_of(example: Tensor) -> str:

@@ -1,0 +1,1 @@
+"""Presents the models of Transformers to an export."""

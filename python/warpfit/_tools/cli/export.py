@@ -1,0 +1,52 @@
+"""Implements `warpfit export`, which writes a model as a folder that the C library can run."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from warpfit._core import runtime
+from warpfit._core.errors import ArgumentError, blamed_on
+from warpfit._export import folder
+from warpfit._tools import timing
+from warpfit._tools.export.api import export_into
+from warpfit._tools.optimize.problem import Problem
+
+# Enough for a model's ops to show, and few enough to compare quickly.
+_EXAMPLE_SHAPE = 2, 16
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    """Exports the model, and says what the folder takes and gives."""
+    source: Path = arguments.source
+    if not source.exists():
+        raise ArgumentError(
+            f"there is no file or folder {str(source)!r}. A model is not downloaded"
+        )
+    if source.is_dir():
+        from warpfit._hf import folders
+        from warpfit._hf.export import checkpoint
+
+        if not folders.has_weights(source):
+            raise ArgumentError(f"{source} has no weights of a Transformers model")
+    device, name = timing.open_device(arguments.device, runtime.shared())
+    dtype = arguments.dtype and getattr(torch, arguments.dtype)
+    with folder.drafting(arguments.output) as draft:
+        print(f"warpfit: exporting {source}, and checking it on {name}", file=sys.stderr)
+        problem = Problem(source, device, dtype, _EXAMPLE_SHAPE)
+        model = problem.model.eval()
+        inputs: Any = problem.inputs(0).args if source.is_file() else None
+        if source.is_dir():
+            with blamed_on("reading the adapter or the tokenizer"):
+                model = checkpoint.with_adapter(model, arguments.adapter)
+                checkpoint.save_tokenizer(model, source, draft)
+            inputs = checkpoint.examples(model, problem.inputs(0).args, arguments.forward)
+        made = export_into(draft, model, inputs, None)
+    print(f"Exported to {arguments.output}. Its results are within {made.error:.1e} of PyTorch's.")
+    for port, kind in made.tensors.items():
+        print(f"  {port}: {kind}")
+    for line in (*(f"It requires {each}." for each in made.requirements), *made.notes):
+        print(line)
+    return 0

@@ -1,0 +1,1 @@
+"""Exports a model for the C library, and checks the result against PyTorch."""

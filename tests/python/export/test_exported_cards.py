@@ -1,0 +1,116 @@
+"""One export serves every card. Each card's steps run here in emulation, and go through NVRTC."""
+
+import copy
+import shutil
+
+import pytest
+import tiny_models
+import torch
+from exported import FROZEN, Running, choose_steps_as_on
+from torch import nn
+from torch.nn import functional
+
+import warpfit
+from warpfit import _native
+from warpfit._hf.export.decoder import Decoder
+from warpfit._tools.cli import main
+
+
+@pytest.fixture(autouse=True)
+def _stock():
+    with warpfit.disabled(), torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "head_dim": 64, "initializer_range": 0.1}
+    model = tiny_models.model("qwen3-4b", dtype=torch.bfloat16, **sizes).eval()
+    warpfit.export(model, folder := tmp_path_factory.mktemp("decoder") / "out")
+    return model, folder
+
+
+def assert_as_accurate(ours, stock, exact):
+    assert (ours - exact).norm() <= 1.5 * (stock - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("sm", "templates"),
+    [(80, {"_linear_mma"}), (90, {"_gemm", "_gemm_glu", "_skinny_gemm", "_attention"})],
+)
+def test_a_decoder_s_steps(sm, templates, decoder, tmp_path):
+    model, folder = decoder[0], shutil.copytree(decoder[1], tmp_path / "out")
+    choose_steps_as_on(sm, folder)
+    running, wide = Running(folder, emulate=True), copy.deepcopy(model).float()
+    ids, zero, starts = tiny_models.tokens(2, 83), torch.tensor([0]), torch.tensor([0, 5])
+    shape = 2, model.config.num_key_value_heads, 256, 64
+    caches = {name: torch.empty(shape, dtype=torch.bfloat16) for name in ("keys.0", "values.0")}
+    for first, end in (0, 70), (70, 82), (82, 83):
+        given = {"input_ids": ids[:, first:end], "position": zero + first, "starts": starts}
+        ours = running(given | caches, ["logits"])["logits"]
+        stock, exact = (Decoder(x)(ids[:, :end], zero, starts)["logits"] for x in (model, wide))
+        assert_as_accurate(ours, stock, exact)
+
+    # Only generation knows that a prompt starts its cache, and has no padding.
+    ((token,),) = running.model.generate(ids[:1].tolist(), 1)
+    logits = wide(ids[:1]).logits[0, -1]
+    assert logits[token] >= logits.max() - 0.02 * logits.abs().max()
+    assert templates | {"_flash_attention"} <= running.templates()
+
+
+class Attention(nn.Module):
+    def forward(self, q, k, v, mask=None, is_causal=False):
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=is_causal, enable_gqa=True
+        )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "widths", "masking"),
+    [
+        (torch.float16, (64, 64), "causal"),
+        (torch.bfloat16, (72, 40), "bool"),
+        (torch.bfloat16, (256, 256), "bias"),
+        (torch.float16, (20, 20), "none"),
+    ],
+)
+def test_attention_on_tensor_cores(dtype, widths, masking, tmp_path):
+    torch.manual_seed(0)
+    shapes = {"q": (2, 4, 67, widths[0]), "k": (2, 2, 90, widths[0]), "v": (2, 2, 90, widths[1])}
+    tensors = {name: torch.randn(shape).to(dtype) for name, shape in shapes.items()}
+    if masking in ("bool", "bias"):
+        bias = torch.randn(2, 1, 67, 90).to(dtype)
+        tensors["mask"] = bias if masking == "bias" else bias > 0
+    settings = {"is_causal": masking == "causal"}
+    warpfit.export(Attention(), tmp_path / "out", tensors | settings)
+    running = Running(tmp_path / "out", emulate=True)
+    wide = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
+    stock, exact = (Attention()(**each, **settings) for each in (tensors, wide))
+    assert_as_accurate(running(tensors, ["output"])["output"], stock, exact)
+    assert "_flash_attention" in running.templates()
+
+
+@pytest.mark.parametrize(("arch", "product"), [("sm_75", "_linear_mma"), ("sm_90", "_gemm")])
+def test_it_compiles_for_a_card_that_is_not_here(arch, product, decoder, tmp_path):
+    command = "prewarm", decoder[1], "-o", tmp_path / "a.wfb", "--arch", arch
+    assert main([*map(str, command), "--lengths", "tokens=1-160"]) == 0
+    records = _native.inspect_cache(bytes(tmp_path / "a.wfb"))
+    assert {record["target"] for record in records} == {arch}
+    assert {product, "_flash_attention", "_sample"} <= {record["template"] for record in records}
+
+
+def test_a_frozen_process_generates_from_a_bundle(device, tmp_path):
+    model = tiny_models.model("llama-3.1-8b", device, num_hidden_layers=1).eval()
+    folder, bundle = tmp_path / "out", tmp_path / "kernels.wfb"
+    warpfit.export(model, folder)
+    assert (
+        main(["prewarm", str(folder), "-o", str(bundle), "--lengths", "batch=1-2 tokens=1-12"]) == 0
+    )
+    frozen = Running(folder, device, bundles=str(bundle), mode=FROZEN)
+    for prompts in [[5]], [[5, 6, 7, 8, 9, 10, 11], [4, 3]]:
+        assert frozen.model.generate(prompts, 5) == Running(folder, device).model.generate(
+            prompts, 5
+        )
+    assert frozen.runtime.stats()["compiles"] == 0
+    with pytest.raises(RuntimeError, match="is frozen"):
+        frozen.model.generate([[5]] * 40, 1)
