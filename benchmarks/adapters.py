@@ -7,20 +7,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from benchmarks import machine, models, stacks
 from benchmarks.harness import Harness, Task, without_compiler_pool
 from benchmarks.kernel_time import cold_microseconds, copy_microseconds
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
-from benchmarks.training import Job, profile
+from benchmarks.training import profile
 from benchmarks.turns import Turn
+from warpfit._hf.bench import adapters
+from warpfit._hf.bench.peers import COMPILE_MODES, by_unsloth
+from warpfit._hf.bench.training import Training
+from warpfit._tools.bench.case import UNSLOTH_SETTINGS
 
-_RANK, _WARM_UP_STEPS = 16, 4
+_WARM_UP_STEPS = 4
 _SHALLOW_GIB = 8
-_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-_NF4 = {"quant_type": "nf4", "compress_statistics": True}
 
 
 class Case(NamedTuple):
@@ -55,46 +56,24 @@ def peers_of(case: Case) -> list[str]:
 
 
 def _lora(case: Case) -> dict[str, Any]:
-    sizes = {"r": _RANK, "lora_alpha": _RANK, "target_modules": _PROJECTIONS}
-    return sizes | {"lora_dropout": case.dropout, "use_dora": case.method == "DoRA"}
-
-
-def _quantize(model: Any) -> None:
-    """Does to the layers what loading with a BitsAndBytesConfig would."""
-    bitsandbytes = importlib.import_module("bitsandbytes")
-    for parent in list(model.model.layers.modules()):
-        for name, dense in parent.named_children():
-            if type(dense) is nn.Linear:
-                form = dense.in_features, dense.out_features, False, torch.bfloat16
-                module = bitsandbytes.nn.Linear4bit(*form, device="meta", **_NF4)
-                weight = bitsandbytes.nn.Params4bit(dense.weight.data, False, **_NF4)
-                module.weight = weight.to(DEVICE)
-                setattr(parent, name, module)
-    model.is_loaded_in_4bit = True
+    return adapters.LORA | {"lora_dropout": case.dropout, "use_dora": case.method == "DoRA"}
 
 
 def _by_peft(harness: Harness, stack: str, case: Case, **overrides: Any) -> Any:
-    peft = importlib.import_module("peft")
     model = stacks.build(
         stack, case.model, is_tiny=harness.is_tiny, may_checkpoint=False, **overrides
     )
     if case.method == "QLoRA":
-        _quantize(model)
+        adapters.quantize(model)
     if case.is_checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **_lora(case)))
+    return adapters.with_lora(model, **_lora(case))
 
 
 def _by_unsloth(harness: Harness, stack: str, case: Case) -> Any:
-    """It loads only from a folder, which must have a tokenizer."""
-    fast = importlib.import_module("unsloth").FastLanguageModel
     folder = models.saved(case.model, harness.scratch, is_tiny=harness.is_tiny)
     kind = "unsloth" if stack == "unsloth-offloaded" else case.is_checkpointed
-    settings = {"max_seq_length": case.tokens, "use_gradient_checkpointing": kind}
-    model, _ = fast.from_pretrained(
-        str(folder), dtype=torch.bfloat16, load_in_4bit=case.method == "QLoRA", **settings
-    )
-    return fast.get_peft_model(model, **_lora(case), **settings)
+    return by_unsloth(folder, case.tokens, kind, _lora(case), in_4_bits=case.method == "QLoRA")
 
 
 def _most_gib(stack: str, case: Case) -> float:
@@ -109,7 +88,9 @@ def _most_gib(stack: str, case: Case) -> float:
 def _compile(harness: Harness, stack: str, case: Case, turn: Turn) -> Iterator[Row]:
     """Fills the caches. A first layer differs from the rest: its input has no gradient."""
     turn.reserve(_SHALLOW_GIB)
-    job = Job(_by_peft(harness, stack, case, num_hidden_layers=2), case.batch, autocasts=True)
+    job = Training(
+        _by_peft(harness, stack, case, num_hidden_layers=2), case.batch, autocast=torch.bfloat16
+    )
     job.step(16 if harness.is_tiny else case.tokens)
     return iter(())
 
@@ -124,12 +105,12 @@ def _measure_step(harness: Harness, part: str, stack: str, case: Case, turn: Tur
     # warpfit keeps no graphs on a card that is full, so only two others may wait beside it.
     turn.reserve(machine.memory_gib() / 3.1 if stack in stacks.OURS else _most_gib(stack, case))
     build = _by_unsloth if stack.startswith("unsloth") else _by_peft
-    job = Job(build(harness, stack, case).train(), case.batch, autocasts=True)
+    job = Training(build(harness, stack, case).train(), case.batch, autocast=torch.bfloat16)
     tokens = 16 if harness.is_tiny else case.tokens
     if stack not in stacks.OURS:  # Ours times its kernels and the host as it warms up.
-        job.warm_up(stack, tokens, 2)
+        job.warm_up(tokens, 2)
     with turn.alone():
-        job.warm_up(stack, tokens, _WARM_UP_STEPS if stack in stacks.OURS else 1)
+        job.warm_up(tokens, _WARM_UP_STEPS if stack in stacks.OURS else 1)
         machine.forget_peak()
         seconds = [job.step(tokens) for _ in range(5 if case.batch > 1 else 11)]
         row = {
@@ -153,7 +134,7 @@ def _measure_expansion(is_tiny: bool) -> Iterator[Row]:
     functional = importlib.import_module("bitsandbytes.functional")
     shape = (128, 64) if is_tiny else (9728, 2560)
     dense = torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
-    codes, state = functional.quantize_4bit(dense, **_NF4)
+    codes, state = functional.quantize_4bit(dense, **adapters.NF4)
     weight: Any = described(codes, state)
     times = {
         "copy": copy_microseconds(dense.nbytes + codes.nbytes + state.absmax.nbytes),
@@ -167,7 +148,7 @@ def _preparations(harness: Harness, rows: list[tuple[str, Case]], cache: str) ->
     for name in {case.model for stack, case in rows if stack.startswith("unsloth")}:
         yield Task(f"saving {name}", partial(_save_for_unsloth, harness, name), {})
     untuned = {"WARPFIT_CACHE": cache, "WARPFIT_TUNE_SECONDS": "0"}  # The GPU is not its own.
-    for wanted in (*stacks.COMPILE_MODES, "warpfit"):
+    for wanted in (*COMPILE_MODES, "warpfit"):
         for case in (case for stack, case in rows if stack == wanted):
             job = partial(_compile, harness, wanted, case)
             yield Task(f"compiling {case}, {wanted}", job, untuned)
@@ -175,7 +156,7 @@ def _preparations(harness: Harness, rows: list[tuple[str, Case]], cache: str) ->
 
 def _measurement(harness: Harness, part: str, stack: str, case: Case, cache: str) -> Task:
     job = partial(_measure_step, harness, part, stack, case)
-    environment = harness.settings_of(stack, cache) | stacks.UNSLOTH_SETTINGS
+    environment = harness.settings_of(stack, cache) | UNSLOTH_SETTINGS
     return Task(f"{case}, {stack}", job, environment, "unsloth" if "unsloth" in stack else "")
 
 

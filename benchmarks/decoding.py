@@ -3,14 +3,11 @@
 import collections
 import importlib
 import re
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from benchmarks import models, stacks, training
@@ -18,61 +15,21 @@ from benchmarks.harness import Harness, Job, processes, without_compiler_pool
 from benchmarks.kernel_time import busy_microseconds, cold_microseconds, kernels_of
 from benchmarks.machine import DEVICE
 from benchmarks.rows import Row
+from warpfit._hf.bench import generation
 
 _SMALL_MODEL = "qwen3-0.6b"
 BATCHES = (1, 8)
 
 
-class Generation:
+class Generation(generation.Generation):
     def __init__(
         self, harness: Harness, stack: str, name: str, model: Any = None, new_tokens: int = 128
     ) -> None:
         if stack == "warpfit":
             importlib.import_module("warpfit.auto")
-            # It then tunes at once, and not in the middle of the timed calls.
-            importlib.import_module("warpfit._hf.generate.patience").is_waived.set(True)
-        elif stack != "compile":
-            # cuDNN builds a plan for each length, and so for each token.
-            torch.backends.cuda.enable_cudnn_sdp(False)
-        else:
-            # A sliding cache's length, which would otherwise cost a second compile.
-            torch.compiler.config.dynamic_sources = ".*cumulative_length.*"
-        self._stack, self.name = stack, name
-        self.prompt_tokens, self.new_tokens = (16, 8) if harness.is_tiny else (512, new_tokens)
-        self.model = models.build(name, is_tiny=harness.is_tiny) if model is None else model
-        # No token ends a sequence, but the loop still looks for one that does.
-        self.model.eval().generation_config.eos_token_id = self.model.config.vocab_size
-        self.model.generation_config.pad_token_id = 0
-        # One for all calls, since a new one would have its graph recorded again.
-        self._static_cache = transformers.StaticCache(
-            self.model.config, self.prompt_tokens + self.new_tokens
-        )
-
-    def prompt(self, batch: int) -> Tensor:
-        ids = torch.arange(batch * self.prompt_tokens, device=DEVICE)
-        return ids.view(batch, -1) * 7919 % int(self.model.config.vocab_size)
-
-    def generate(self, batch: int, tokens: int, **settings: Any) -> Any:
-        if self._stack == "compile":  # Transformers then compiles the step, with CUDA Graphs.
-            self._static_cache.reset()
-            settings["past_key_values"] = self._static_cache
-        ids = self.prompt(batch)
-        return self.model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **settings
-        )
-
-    def seconds(self, batch: int, tokens: int) -> float:
-        start = time.perf_counter()
-        length = len(self.generate(batch, tokens).tolist()[0])
-        assert length == self.prompt_tokens + tokens
-        return time.perf_counter() - start
-
-    def token_seconds(self, batch: int) -> float:
-        tokens = self.new_tokens
-        # The others take seconds a call.
-        repeats = range(3 if self._stack in ("warpfit", "compile") else 1)
-        whole = statistics.median(self.seconds(batch, tokens) for _ in repeats)
-        return (whole - min(self.seconds(batch, 1) for _ in range(2))) / (tokens - 1)
+        model = models.build(name, is_tiny=harness.is_tiny) if model is None else model
+        super().__init__(model, stack, *(16, 8) if harness.is_tiny else (512, new_tokens))
+        self.name = name
 
     def row(self, batch: int) -> Row:
         token = self.token_seconds(batch)
@@ -80,7 +37,7 @@ class Generation:
             "part": "decode",
             "model": self.name,
             "batch": batch,
-            "stack": self._stack,
+            "stack": self.stack,
             "ms": round(token * 1e3, 3),
             "gb_per_s": round(weight_bytes(self.model) / token / 1e9),
         }
@@ -174,19 +131,7 @@ def _accuracy(harness: Harness, name: str) -> Iterator[Row]:
     import warpfit
 
     job = Generation(harness, "warpfit", name)
-    forced = job.prompt(2)[1].tolist()
-
-    def logits() -> Tensor:
-        return torch.stack(
-            job.generate(
-                1,
-                job.new_tokens // 4,
-                prefix_allowed_tokens_fn=lambda _, ids: [forced[len(ids) - job.prompt_tokens]],
-                return_dict_in_generate=True,
-                output_logits=True,
-            ).logits[1:]
-        )
-
+    logits = partial(job.forced_logits, 1, min(32, job.new_tokens))
     runs = {"warpfit": logits()}
     torch.backends.cuda.enable_cudnn_sdp(False)
     with warpfit.disabled():

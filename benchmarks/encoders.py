@@ -15,6 +15,7 @@ from benchmarks.harness import Harness, Task, without_compiler_pool
 from benchmarks.machine import DEVICE
 from benchmarks.rows import Row
 from benchmarks.turns import Turn
+from warpfit._hf.bench.peers import COMPILE_MODES
 
 # Their configs' defaults are the base sizes.
 MODELS = ("bert", "modernbert", "vit")
@@ -45,8 +46,8 @@ def _inputs(model: Any, batch: int) -> dict[str, torch.Tensor]:
 
 def _work(model: Any, use: str, stack: str) -> Callable[[], float]:
     inputs, call = _inputs(model.train(use == "training"), BATCHES[use]), model
-    if stack in stacks.COMPILE_MODES:
-        call = torch.compile(model, mode=stacks.COMPILE_MODES[stack], dynamic=False)
+    if stack in COMPILE_MODES:
+        call = torch.compile(model, mode=COMPILE_MODES[stack], dynamic=False)
     labels = torch.arange(BATCHES[use], device=DEVICE) % 2
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 

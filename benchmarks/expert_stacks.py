@@ -15,6 +15,7 @@ from benchmarks.harness import Harness, Task
 from benchmarks.machine import DEVICE
 from benchmarks.rows import Row
 from benchmarks.turns import Turn
+from warpfit._tools.bench.case import UNSLOTH_SETTINGS
 
 QWEN, OLMOE, GPT_OSS = "qwen3-30b-a3b", "olmoe-1b-7b", "gpt-oss-20b"
 
@@ -86,7 +87,7 @@ def task(
     # It writes modules for the model, which those beside it would overwrite.
     own = {"UNSLOTH_COMPILE_LOCATION": harness.new_folder(), "UNSLOTH_WARN_UNINITIALIZED": "0"}
     own["UNSLOTH_COMPILE_DECODE"] = "1"  # CUDA Graphs for gpt-oss, which are off by default.
-    return Task(f"{subject}, {variant}", job, stacks.UNSLOTH_SETTINGS | own, "unsloth")
+    return Task(f"{subject}, {variant}", job, UNSLOTH_SETTINGS | own, "unsloth")
 
 
 def _by_unsloth(folder: Path, name: str, use: str, **overrides: Any) -> Any:

@@ -14,8 +14,9 @@ from benchmarks.harness import Harness, Task, without_compiler_pool
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
 from benchmarks.sustained import sustained_microseconds
-from benchmarks.training import Job, profile
+from benchmarks.training import profile
 from benchmarks.turns import Turn
+from warpfit._hf.bench.training import Training
 
 _TOKENS, _TINY_TOKENS = 4096, 64
 _STEPS, _ROUNDS = 5, 7
@@ -62,9 +63,9 @@ CASES = (
 )
 
 
-class _Step(Job):
+class _Step(Training):
     def __init__(self, module: Any, tokens: int, *, autocasts: bool = False) -> None:
-        super().__init__(module, autocasts=autocasts)
+        super().__init__(module, autocast=torch.bfloat16 if autocasts else None)
         self.module, self.tokens = module, tokens
 
     def forward(self) -> None:
@@ -142,7 +143,7 @@ def _measure_peer(harness: Harness, variant: Variant, case: Case, turn: Turn) ->
         liger_tuning.search_briefly(is_shared=case.tokens == _TOKENS)
         with turn.alone():
             job.step(job.tokens)
-    job.warm_up(variant.stack, job.tokens, 1 if variant.stack == "eager-experts" else 2)
+    job.warm_up(job.tokens, 1 if variant.stack == "eager-experts" else 2)
     with turn.alone():
         yield from _with_profiles(harness, job, _timed(job, variant, case))
 
@@ -151,7 +152,7 @@ def _measure_ours(harness: Harness, case: Case, turn: Turn) -> Iterator[Row]:
     # It times its kernels as it warms up, and keeps no graphs on a card that is full.
     turn.reserve(machine.memory_gib())
     job = _job(harness, variant := Variant("warpfit"), case)
-    warm_up = job.warm_up(variant.stack, job.tokens, 4)
+    warm_up = job.warm_up(job.tokens, 4)
     rows = list(_with_profiles(harness, job, _timed(job, variant, case)))
     for row in rows:  # Last, since hooks would change how the layers run.
         routing.steer(job.module, row["routing"])

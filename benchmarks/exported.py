@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from benchmarks import decoding, models, stacks
+from benchmarks import decoding, models
 from benchmarks.harness import Harness
 from benchmarks.machine import DEVICE
 from benchmarks.rows import Row
+from warpfit._hf.bench.peers import COMPILE_MODES
 
 _ENCODER = "modernbert"
 _TINY_ENCODER = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 2}
@@ -137,7 +138,7 @@ def _peer(harness: Harness, name: str, work: Work, stack: str) -> Iterator[Row]:
         program = torch.export.export(model, (ids,), settings)
         call = inductor.aoti_load_package(inductor.aoti_compile_and_package(program))
     else:
-        call = torch.compile(model, mode=stacks.COMPILE_MODES[stack], dynamic=False)
+        call = torch.compile(model, mode=COMPILE_MODES[stack], dynamic=False)
     yield _row(name, work, stack, _median_ms(lambda: call(ids, **settings)[0]))
 
 

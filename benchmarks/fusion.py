@@ -1,4 +1,4 @@
-"""Generated kernels beside stock and torch.compile, in float32 and without gradients."""
+"""Generated kernels beside stock and torch.compile, without gradients."""
 
 import copy
 import importlib
@@ -24,6 +24,9 @@ from warpfit._tools.timing import seconds_per_call
 _PEERS = ("compile", "reduce-overhead")
 # "optimized" is the module that `warpfit optimize` delivers, which is called without Dynamo.
 _STACKS = ("stock", *_PEERS, "warpfit", "optimized")
+# max-autotune times its own candidates, so it compiles only when it has the GPU to itself.
+_ROUNDED_STACKS = ("stock", *_PEERS, "max-autotune", "warpfit")
+_ROUNDED = ("bf16", "tf32")
 
 _WARM_UP_CALLS, _TIMED_SECONDS = 12, 0.05
 
@@ -44,7 +47,7 @@ def _prepared(stack: str, model: nn.Module, x: Tensor) -> tuple[Callable[[Tensor
         run = optimize(run, [x])
     elif stack == "warpfit":
         run = torch.compile(run, backend="warpfit")
-    elif stack in _PEERS:
+    elif stack != "stock":
         run = torch.compile(run, mode=None if stack == "compile" else stack)
     run(x)
     machine.wait()
@@ -74,6 +77,10 @@ def _measure(
         torch.manual_seed(0)
         with torch.device(DEVICE) as device:
             model, x = case.build(), case.input(device, tiny=harness.is_tiny)
+        if part == "bf16":
+            model, x = model.bfloat16(), x.bfloat16() if x.is_floating_point() else x
+        elif part == "tf32":
+            torch.set_float32_matmul_precision("high")
         # No stack should pay for starting CUDA, its libraries or Dynamo.
         ready = {"stock": _prepared("stock", model, x)}
         torch.compile(lambda x: x + 1, backend="aot_eager")(x[:1])
@@ -85,7 +92,7 @@ def _measure(
     with turn:
         exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)
         rows = []
-        for stack in harness.stacks_among(*_STACKS):
+        for stack in harness.stacks_among(*_ROUNDED_STACKS if part in _ROUNDED else _STACKS):
             if stack not in ready:
                 ready[stack] = _prepared(stack, model, x)
             run, first_call = ready[stack]
@@ -131,3 +138,11 @@ def run_models(harness: Harness) -> None:
 
 def run_programs(harness: Harness) -> None:
     _run(harness, "programs", programs.PROGRAMS)
+
+
+def run_in_bf16(harness: Harness) -> None:
+    _run(harness, "bf16", programs.PROGRAMS | programs.MODELS)
+
+
+def run_in_tf32(harness: Harness) -> None:
+    _run(harness, "tf32", programs.PROGRAMS | programs.MODELS)

@@ -72,12 +72,9 @@ def forget_peak() -> None:
 
 
 def peak_gib() -> float:
-    """Counts the pools of CUDA Graphs in full, since a replay uses them with no allocation."""
-    if not HAS_GPU:
-        return math.nan
-    pools = (x for x in torch.cuda.memory_snapshot() if tuple(x["segment_pool_id"]) != (0, 0))
-    unseen = sum(x["total_size"] - x["allocated_size"] for x in pools)
-    return float(round((torch.cuda.max_memory_allocated() + unseen) / 2**30, 2))
+    from warpfit._tools.bench import measuring  # Unsloth must come before its imports.
+
+    return measuring.peak_gib() if HAS_GPU else math.nan
 
 
 def millijoules() -> float:

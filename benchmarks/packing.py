@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import DataCollatorWithFlattening
 
 from benchmarks import machine, models, stacks
 from benchmarks.harness import Harness
@@ -38,10 +39,11 @@ def _padded_steps(samples: list[Tensor]) -> list[Step]:
     return [batches[at : at + _ACCUMULATION] for at in range(0, len(batches), _ACCUMULATION)]
 
 
-def _packed_steps(samples: list[Tensor], budget: int) -> list[Step]:
+def _packed_steps(samples: list[Tensor], budget: int, stack: str) -> list[Step]:
     """One row a step, which holds about as many tokens as a padded step."""
     rows = pack.Sampler(map(len, samples), budget, rank=0, world_size=1)
-    return [[pack.Collator()([{"input_ids": samples[index]} for index in row])] for row in rows]
+    collate = pack.Collator() if stack == "warpfit" else DataCollatorWithFlattening()
+    return [[collate([{"input_ids": samples[index].tolist()} for index in row])] for row in rows]
 
 
 def _train(model: Any, optimizer: torch.optim.Optimizer, step: Step) -> float:
@@ -57,15 +59,15 @@ def _train(model: Any, optimizer: torch.optim.Optimizer, step: Step) -> float:
     return round(total.item(), 4)
 
 
-def _measure(stack: str, batches: str, is_tiny: bool) -> Iterator[Row]:
+def _measure(stack: str, batches: str, attention: str, is_tiny: bool) -> Iterator[Row]:
     budget = 64 if is_tiny else _BUDGET
-    model = stacks.build(stack, models.MAIN, varying=True, is_tiny=is_tiny)
+    model = stacks.build(stack, models.MAIN, varying=True, attention=attention, is_tiny=is_tiny)
     model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     lengths = _lengths(_SAMPLES, budget)
     generator = torch.Generator().manual_seed(len(lengths))
     samples = [torch.randint(model.config.vocab_size, (n,), generator=generator) for n in lengths]
-    steps = _packed_steps(samples, budget) if batches == "packed" else _padded_steps(samples)
+    steps = _packed_steps(samples, budget, stack) if batches == "packed" else _padded_steps(samples)
     # A first pass over the same batches, so that no stack compiles or grows while it is timed.
     losses = [_train(model, optimizer, step) for step in steps]
     start = time.perf_counter()
@@ -76,6 +78,7 @@ def _measure(stack: str, batches: str, is_tiny: bool) -> Iterator[Row]:
         "model": models.MAIN,
         "stack": stack,
         "batches": batches,
+        "attention": attention,
         "steps": len(steps),
         "real_tokens": sum(lengths),
         "given_tokens": sum(batch["input_ids"].numel() for step in steps for batch in step),
@@ -98,9 +101,12 @@ def run(harness: Harness) -> None:
     models.import_code_of([models.MAIN])
     cache = harness.new_folder()
     for stack in harness.stacks_among(*stacks.STACKS):
-        for batches in ("padded", "packed") if stack == "warpfit" else ("padded",):
-            job = partial(_measure, stack, batches, harness.is_tiny)
-            harness.run(f"{stack}, {batches}", job, WARPFIT_CACHE=cache)
+        ways = [("padded", "sdpa"), ("packed", "sdpa")]
+        # SDPA gets a dense mask for a packed row. Flex attention has no backward pass on a CPU.
+        ways += [("packed", "flex_attention")] * (machine.HAS_GPU and stack != "warpfit")
+        for way in ways:
+            job = partial(_measure, stack, *way, harness.is_tiny)
+            harness.run(", ".join((stack, *way)), job, WARPFIT_CACHE=cache)
 
 
 def run_fill(harness: Harness) -> None:

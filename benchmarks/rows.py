@@ -15,6 +15,7 @@ PUBLISHED = Path(__file__).with_name("results")
 
 # Rows that agree in these are one case: the same work, done by stacks that are to be compared.
 _CASE = ("file", "part", "model", "tokens", "batch", "case", "op", "shape")
+_TRIED_IN_SEVERAL_WAYS = ("step", "packed step", "packing")
 _BOOKKEEPING = ("end", "failure")
 
 
@@ -40,6 +41,20 @@ def current(rows: list[Row]) -> list[Row]:
     """Keeps each case's rows of its latest origin, so that no ratio mixes two origins."""
     latest = {_case(row): row["origin"] for row in rows}
     return [row for row in rows if row["origin"] == latest[_case(row)]]
+
+
+def at_their_best(rows: list[Row]) -> list[Row]:
+    """Keeps each stack's training steps with the attention that suits it best."""
+    tried: dict[str, dict[str, Row]] = {}
+    for row in rows:
+        if row["part"] in _TRIED_IN_SEVERAL_WAYS:
+            stack = repr([_case(row), *map(row.get, ("origin", "stack", "cache", "batches"))])
+            tried.setdefault(stack, {})[row.get("attention", "sdpa")] = row
+    best = [
+        min(x.values(), key=lambda row: row.get("ms") or -row["tokens_per_s"])
+        for x in tried.values()
+    ]
+    return [row for row in rows if row["part"] not in _TRIED_IN_SEVERAL_WAYS or row in best]
 
 
 def publish(measured: list[Row], folder: Path = PUBLISHED) -> None:

@@ -4,10 +4,8 @@ import collections
 import itertools
 import random
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,52 +17,20 @@ from benchmarks.kernel_time import busy_microseconds, kernels_of
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
 from benchmarks.samples import packed_lengths
+from warpfit._hf.bench.peers import COMPILE_MODES, has_window
+from warpfit._hf.bench.training import Training
 
 DENSE = ("qwen3-4b", "llama-3.1-8b", "mistral-7b", "phi-4-mini")
 FAMILIES = (*DENSE, "gemma-4-e4b")
 
 _LONG, _SHORT = 4096, 512
-_WARM_UP_STEPS = 3
 _PACKED_STEPS, _VARYING_STEPS = 9, 200
 
 
-class Job:
-    def __init__(
-        self, model: Any, batch: int = 1, *, autocasts: bool = False, is_packed: bool = False
-    ) -> None:
-        self._model, self._batch, self._autocasts = model, batch, autocasts
-        self._is_packed, self.packing_seed = is_packed, 100
-        learned = [p for p in model.parameters() if p.requires_grad]
-        self._optimizer = torch.optim.AdamW(learned, lr=1e-5, fused=True)
-        self._generator = torch.Generator(DEVICE).manual_seed(0)
-        self.losses: list[float] = []
+class _PackedTraining(Training):
+    packing_seed = 100
 
-    def step(self, tokens: int) -> float:
-        """Returns its seconds."""
-        vocabulary, shape = self._model.config.vocab_size, (self._batch, tokens)
-        ids = torch.randint(vocabulary, shape, device=DEVICE, generator=self._generator)
-        inputs = self._packed(ids) if self._is_packed else {"input_ids": ids, "labels": ids}
-        machine.wait()
-        start = time.perf_counter()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=self._autocasts):
-            loss = self._model(**inputs, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        self.losses.append(round(loss.item(), 4))
-        return time.perf_counter() - start
-
-    def warm_up(self, stack: str, tokens: int, steps: int = _WARM_UP_STEPS) -> Row:
-        """Runs so many steps after the last of the stack's compiles in the background."""
-        seconds, left = [self.step(tokens)], steps - 1
-        while left:
-            left = steps if stacks.is_compiling(stack) else left - 1
-            seconds.append(self.step(tokens))
-        first, total = round(seconds[0], 2), round(sum(seconds), 1)
-        return {"first_step_s": first, "warm_up_steps": len(seconds), "warm_up_s": total}
-
-    def _packed(self, ids: Tensor) -> dict[str, Tensor]:
+    def inputs(self, ids: Tensor) -> dict[str, Tensor]:
         """Cuts the row into samples, differently at each step but alike for every stack."""
         samples = ids[0].split(packed_lengths(ids.shape[1], seed=self.packing_seed))
         self.packing_seed += 1
@@ -72,7 +38,9 @@ class Job:
         return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
-def _compile_peer(stack: str, name: str, tokens: int, is_tiny: bool) -> Iterator[Row]:
+def _compile_peer(
+    stack: str, name: str, tokens: int, attention: str, is_tiny: bool
+) -> Iterator[Row]:
     """Fills Inductor's caches from a shallow model that has every kind of the full one's layers."""
     depth: Row = {"num_hidden_layers": 1}
     if "num_kv_shared_layers" in models.DIMENSIONS[name]:
@@ -82,19 +50,26 @@ def _compile_peer(stack: str, name: str, tokens: int, is_tiny: bool) -> Iterator
             "layer_types": ["sliding_attention", "full_attention"] * 3,
         }
     ids = torch.zeros(1, tokens, dtype=torch.long, device=DEVICE)
-    model = stacks.build(stack, name, is_tiny=is_tiny, **depth)
+    model = stacks.build(stack, name, attention=attention, is_tiny=is_tiny, **depth)
     model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     return iter(())
 
 
 def measure_steady(
-    harness: Harness, stack: str, name: str, tokens: int, cache: str, *, checkpointed: bool = False
+    harness: Harness,
+    stack: str,
+    name: str,
+    tokens: int,
+    cache: str,
+    attention: str = "sdpa",
+    *,
+    checkpointed: bool = False,
 ) -> Iterator[Row]:
-    model = stacks.build(stack, name, is_tiny=harness.is_tiny)
+    model = stacks.build(stack, name, attention=attention, is_tiny=harness.is_tiny)
     if checkpointed:
         model.gradient_checkpointing_enable()
-    job = Job(model)
-    warm_up = job.warm_up(stack, tokens)
+    job = Training(model)
+    warm_up = job.warm_up(tokens)
     machine.forget_peak()
     before = machine.millijoules()
     seconds = [job.step(tokens) for _ in range(20 if tokens == _SHORT else 7)]
@@ -104,6 +79,7 @@ def measure_steady(
         "tokens": tokens,
         "stack": stack,
         "cache": cache,
+        "attention": attention,
         "checkpointing": model.is_gradient_checkpointing,
         "ms": round(statistics.median(seconds) * 1e3, 1),
         **warm_up,
@@ -117,7 +93,7 @@ def measure_steady(
     yield row
 
 
-def profile(job: Job, tokens: int, count: int) -> Row:
+def profile(job: Training, tokens: int, count: int) -> Row:
     """Last, since the profiler slows every launch after it."""
     kernels = kernels_of(lambda: job.step(tokens))
     totals: collections.Counter[str] = collections.Counter()
@@ -134,14 +110,14 @@ def profile(job: Job, tokens: int, count: int) -> Row:
 
 def _compile_packed(stack: str, name: str, attention: str, is_tiny: bool) -> Iterator[Row]:
     model = stacks.build(stack, name, attention=attention, is_tiny=is_tiny, num_hidden_layers=1)
-    Job(model, is_packed=True).step(64 if is_tiny else _LONG)
+    _PackedTraining(model).step(64 if is_tiny else _LONG)
     return iter(())
 
 
 def _measure_packed(harness: Harness, stack: str, name: str, attention: str) -> Iterator[Row]:
     model = stacks.build(stack, name, attention=attention, is_tiny=harness.is_tiny)
-    job, tokens = Job(model, is_packed=True), 64 if harness.is_tiny else _LONG
-    job.warm_up(stack, tokens)
+    job, tokens = _PackedTraining(model), 64 if harness.is_tiny else _LONG
+    job.warm_up(tokens)
     job.packing_seed = 0  # Some stacks have taken more steps than others.
     seconds = [job.step(tokens) for _ in range(_PACKED_STEPS)]
     yield {
@@ -158,7 +134,7 @@ def _measure_packed(harness: Harness, stack: str, name: str, attention: str) -> 
 
 def _measure_varying(stack: str, name: str, is_tiny: bool) -> Iterator[Row]:
     lengths = random.Random(0).sample(range(200, _LONG + 1), 4 if is_tiny else _VARYING_STEPS)
-    job = Job(stacks.build(stack, name, varying=True, is_tiny=is_tiny))
+    job = Training(stacks.build(stack, name, varying=True, is_tiny=is_tiny))
     seconds = [job.step(tokens) for tokens in lengths]
     yield {
         "part": "varying",
@@ -179,11 +155,18 @@ def _run_steady(harness: Harness, names: Sequence[str], tokens: int, *others: st
     names = harness.cases_among(names)
     models.import_code_of(names)
     without_compiler_pool()
+
+    def attentions(stack: str, name: str) -> list[str]:
+        tries_flex = (
+            HAS_GPU and stack not in stacks.OURS and has_window(models.config_of(name), tokens)
+        )
+        return ["sdpa", *["flex_attention"] * tries_flex]
+
     compiles = [
-        partial(_compile_peer, stack, name, tokens, harness.is_tiny)
-        for stack in chosen
-        if stack in stacks.COMPILE_MODES
-        for name in names
+        partial(_compile_peer, stack, name, tokens, attention, harness.is_tiny)
+        for stack, name in itertools.product(chosen, names)
+        for attention in attentions(stack, name)
+        if stack in COMPILE_MODES or attention != "sdpa"
     ]
     # Side by side, since a steady step leaves compiling out.
     harness.run_together("torch.compile's compiles", compiles)
@@ -193,9 +176,11 @@ def _run_steady(harness: Harness, names: Sequence[str], tokens: int, *others: st
             states = ["cold"] if stack in stacks.OURS else ["warm"]
             if (stack, name, tokens) == ("warpfit", models.MAIN, _LONG):
                 states.append("warm")
-            for state in states:
-                job = partial(measure_steady, harness, stack, name, tokens, state)
-                harness.run(f"{name}, {stack}", job, **harness.settings_of(stack, cache))
+            for setting in itertools.product(states, attentions(stack, name)):
+                job = partial(measure_steady, harness, stack, name, tokens, *setting)
+                harness.run(
+                    f"{name}, {stack}, {setting[1]}", job, **harness.settings_of(stack, cache)
+                )
 
 
 def run_families(harness: Harness) -> None:

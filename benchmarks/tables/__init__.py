@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks.rows import Row, figures, of
+from benchmarks.rows import Row, at_their_best, figures, of
 from benchmarks.tables import (
     adapters,
     decoding,
@@ -12,6 +12,7 @@ from benchmarks.tables import (
     exported,
     fusion,
     generation,
+    headline,
     hybrid,
     ops,
     outside,
@@ -52,13 +53,13 @@ def _failures(rows: list[Row]) -> Table:
 
 _TABLES: Tables = {"origins": _origins}
 _TOPICS = ops, training, adapters, tensor_cores, decoding, deployment, hybrid, packing, fusion
-for _topic in (*_TOPICS, experts, generation, outside, exported, targets):
+for _topic in (*_TOPICS, experts, generation, outside, exported, headline, targets):
     _TABLES |= _topic.TABLES
 _TABLES["failures"] = _failures
 
 
 def markdown(name: str, rows: list[Row]) -> str:
-    header, body = _TABLES[name](rows)
+    header, body = _TABLES[name](at_their_best(rows))
     lines = [header, ["---"] * len(header), *body] if body else []
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 

@@ -42,3 +42,7 @@ def speedup(
 
 def pair(values: Iterable[float] | None, digits: int = 1) -> str:
     return "-" if values is None else " / ".join(f"{value:.{digits}f}" for value in values)
+
+
+def flex_mark(row: Row) -> str:
+    return " (flex)" if row.get("attention") == "flex_attention" else ""

@@ -8,6 +8,7 @@ from benchmarks.rows import Row, of
 from benchmarks.tables.cells import GRAPHED_PEER, Table, Tables, by_stack, gain, speedup
 
 PEERS = ("compile", "reduce-overhead")
+EVERY_MODE = (*PEERS, "max-autotune")
 
 _STACKS = {"stock": "Stock", "compile": "torch.compile", **GRAPHED_PEER}
 _STACKS |= {"warpfit": "warpfit", "optimized": "Without Dynamo"}
@@ -39,18 +40,23 @@ def _dynamo(rows: list[Row]) -> Table:
 
 
 def _summary(rows: list[Row]) -> Table:
-    groups = by_stack(of("fusion models", rows) + of("fusion programs", rows), "case").values()
+    exact = of("fusion models", rows) + of("fusion programs", rows)
     lines: list[Sequence[object]] = []
-    for text, figure, peers in (
-        ("A call, over stock", "us", ("stock",)),
-        ("A call, over the best torch.compile", "us", PEERS),
-        ("The first call, over torch.compile's", "first_call_s", ("compile",)),
+    for text, chosen, figure, peers in (
+        ("bf16, over the best torch.compile", of("fusion bf16", rows), "us", EVERY_MODE),
+        ("TF32, over the best torch.compile", of("fusion tf32", rows), "us", EVERY_MODE),
+        ("float32, over stock", exact, "us", ("stock",)),
+        ("float32, over torch.compile without max-autotune", exact, "us", PEERS),
+        ("The first call, over torch.compile's", exact, "first_call_s", ("compile",)),
     ):
+        groups = by_stack(chosen, "case").values()
         complete = (group for group in groups if group.keys() >= {*peers})
         gains = [gain(group["warpfit"], figure, [group[x] for x in peers]) for group in complete]
         if gains:
             figures = min(gains), statistics.geometric_mean(gains), max(gains)
             lines.append([text, *(f"{each:.2f}x" for each in figures)])
+        elif exact:
+            lines.append([text, "-", "not measured", "-"])
     return ["Gain", "Least", "Geometric mean", "Most"], lines
 
 

@@ -267,6 +267,13 @@ def _fusion(saved: _Saved) -> Iterator[Target]:
     def mean(figure: str, *stacks: str) -> float:
         return statistics.geometric_mean(gains(figure, *stacks))
 
+    def in_bf16() -> float:
+        ours = saved.every("fusion bf16", _PROGRAMS + _MODELS, stack="warpfit")
+        return statistics.geometric_mean(
+            saved.gain(x, "us", fusion.EVERY_MODE, "case") for x in ours
+        )
+
+    yield _at_least(1.15, "Programs in bf16, over torch.compile's best", in_bf16)
     for bound, case in (3.8, "conv, small"), (5, "linear, small"):
         yield _at_least(bound, f"{case}, over torch.compile", partial(gain, case, "compile"))
         delivered = partial(gain, case, "compile", of="optimized")
@@ -304,9 +311,8 @@ def _hybrid(saved: _Saved) -> Iterator[Target]:
 
     def gain(batches: str, stacks: Iterable[str]) -> float:
         ours = saved.ours("packing", batches=batches)
-        return float(
-            ours["tokens_per_s"] / max(row["tokens_per_s"] for row in saved.beside(ours, stacks))
-        )
+        peers = saved.beside(ours, stacks, "batches")
+        return float(ours["tokens_per_s"] / max(row["tokens_per_s"] for row in peers))
 
     def fill() -> float:
         return float(saved.every("packing fill", samples=1000)[-1]["filled"])
@@ -358,8 +364,7 @@ def _tensor_cores(saved: _Saved) -> Iterator[Target]:
         return min(map(tensor_cores.gain, cases))
 
     def packed_step(model: str) -> float:
-        best = _Saved(training.at_their_best(saved.every("packed step", model=model)))
-        return best.gain(best.ours("packed step"), "ms", PEERS)
+        return saved.gain(saved.ours("packed step", model=model), "ms", PEERS, "model")
 
     def adapter_step() -> float:
         ours = saved.every("adapter route", _LONG_LORA_CASES, stack="warpfit")

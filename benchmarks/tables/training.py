@@ -12,6 +12,7 @@ from benchmarks.tables.cells import (
     Tables,
     by_stack,
     cells_of,
+    flex_mark,
     pair,
     speedup,
 )
@@ -43,7 +44,9 @@ def _step_table(
 
 
 def _steps(part: str, rows: list[Row]) -> Table:
-    table = _step_table(rows, lambda row: f"{row['ms']:.0f} ({row['peak_gib']:.1f})", part)
+    table = _step_table(
+        rows, lambda row: f"{row['ms']:.0f} ({row['peak_gib']:.1f}){flex_mark(row)}", part
+    )
     return [
         "Model",
         "Tokens",
@@ -89,23 +92,13 @@ def _first_steps(rows: list[Row]) -> Table:
     ]
 
 
-def at_their_best(rows: list[Row]) -> list[Row]:
-    """Keeps each stack's packed step with the attention that suits it best."""
-    best: dict[tuple[str, str], Row] = {}
-    latest = {(row["model"], row["stack"], row["attention"]): row for row in rows}
-    for row in latest.values():
-        case = row["model"], row["stack"]
-        best[case] = min(best.get(case, row), row, key=lambda each: each["ms"])
-    return list(best.values())
-
-
 def _packed_steps(rows: list[Row]) -> Table:
     def text(row: Row) -> str:
-        return f"{row['ms']:.0f}{' (flex)' * (row['attention'] == 'flex_attention')}"
+        return f"{row['ms']:.0f}{flex_mark(row)}"
 
     return ["Model", *STACKS.values(), "Over the best peer"], [
         [model, *cells_of(group, text), speedup(group, "ms")]
-        for (model,), group in by_stack(at_their_best(of("packed step", rows)), "model").items()
+        for (model,), group in by_stack(of("packed step", rows), "model").items()
     ]
 
 

@@ -19,7 +19,7 @@ def has_weights(folder: Path) -> bool:
 
 def load(folder: Path, dtype: torch.dtype | None) -> Any:
     """Returns the model, with random weights if there are none. No code in the folder is run."""
-    config = _config(folder)
+    config = config_at(folder)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     usual = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
     cls: Any = getattr(transformers, (config.architectures or [""])[0], usual)
@@ -27,6 +27,18 @@ def load(folder: Path, dtype: torch.dtype | None) -> Any:
     if has_weights(folder):
         return cls.from_pretrained(folder, dtype=dtype, local_files_only=True)
     return (usual.from_config(config) if cls is usual else cls(config)).to(dtype)
+
+
+def causal_lm(path: Path, dtype: torch.dtype, device: str, attention: str) -> Any:
+    """Returns the model on a device. If there are no weights, each call draws the same ones."""
+    kind, settings = transformers.AutoModelForCausalLM, {"dtype": dtype, "trust_remote_code": False}
+    if attention != "sdpa":  # That is the default of every model that has it.
+        settings["attn_implementation"] = attention
+    torch.manual_seed(0)
+    if has_weights(path):
+        return kind.from_pretrained(path, local_files_only=True, **settings).to(device)
+    with torch.device(device):
+        return kind.from_config(config_at(path), **settings)
 
 
 def random_inputs(model: Any, batch: int, tokens: int) -> tuple[Tensor, dict[str, Any]] | None:
@@ -45,7 +57,7 @@ def random_inputs(model: Any, batch: int, tokens: int) -> tuple[Tensor, dict[str
 def on_meta(path: Path, dtype: str | None) -> Any:
     """Returns the model that a local config describes, with its tensors on the meta device."""
     try:
-        config = _config(path)
+        config = config_at(path)
         chosen = getattr(torch, dtype) if dtype else config.dtype or torch.bfloat16
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(
@@ -62,7 +74,8 @@ def generate(model: Any, ids: Tensor) -> None:
         model.generate(ids, attention_mask=torch.ones_like(ids))
 
 
-def _config(path: Path) -> Any:
+def config_at(path: Path) -> Any:
+    """Reads a local config, or that of a local folder."""
     return transformers.AutoConfig.from_pretrained(
         path, local_files_only=True, trust_remote_code=False
     )

@@ -103,7 +103,7 @@ def test_the_host_plugin_exports_only_its_table():
 def test_the_flags_of_warpfit_prewarm(tmp_path):
     shown = set(re.findall(r"(?<![\w-])--?[a-z]+", run(PREWARM, "--help").stdout))
     assert shown == {
-        *("-o", "--output", "--template", "--device", "--arch"),
+        *("-o", "--output", "--template", "--device", "--arch", "--lengths"),
         *("--version", "-h", "--help"),
     }
     assert run(PREWARM, "-h").stdout == run(PREWARM, "--help").stdout

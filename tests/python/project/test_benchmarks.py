@@ -114,6 +114,37 @@ def test_a_peers_packed_step_counts_with_its_faster_attention():
     assert tables.markdown("packed steps", saved).splitlines()[-1] == line
 
 
+def test_a_peers_dense_step_counts_with_its_faster_attention():
+    case = {"part": "step", "model": "gemma-4-e4b", "tokens": 4096, "cache": "cold", "origin": {}}
+    times = [("compile", "flex_attention", 150), ("compile", "sdpa", 300), ("liger", "sdpa", 260)]
+    times += [("stock", "sdpa", 400), ("warpfit", "sdpa", 100)]
+    case |= {"peak_gib": 1, "first_step_s": 1}
+    saved = [case | dict(zip(("stack", "attention", "ms"), each, strict=True)) for each in times]
+    assert targets(saved)["gemma-4-e4b step, over the best peer"] == ("1.5", "met")
+
+
+def test_the_headline_has_limits_and_leaves_out_a_step_whose_peers_lacked_flex_attention():
+    def lines(saved):
+        return dict(x[2:].split(" | ", 1) for x in tables.markdown("headline", saved).splitlines())
+
+    def timed(model, **fields):
+        case = {"part": "step", "model": model, "tokens": 4096, "cache": "cold", **fields}
+        case |= {"checkpointing": False, "origin": {"gpu": "a card"}}
+        times = {"stock": 400, "liger": 500, "compile": 600, "warpfit": 320}
+        return [case | {"stack": stack, "ms": ms} for stack, ms in times.items()]
+
+    card = [{"part": "bandwidth", "gb_per_s": 4000}]
+    card.append({"part": "tensor cores", "gflop": 800, "us": {"cuBLAS": 1000}})
+    saved = [row | {"origin": {"gpu": "a card"}} for row in card]
+    # 184.4 TFLOP in products, 13.2 in attention, and 20 bytes for each of 8.03e9 parameters.
+    found = lines([*saved, *timed("llama-3.1-8b"), *timed("gemma-4-e4b")])
+    assert (
+        found["llama-3.1-8b, full step, 4096 tokens"] == "320 | 400, Stock | 1.25x | 287 | a card |"
+    )
+    assert (gemma := "gemma-4-e4b, full step, 4096 tokens") not in found
+    assert gemma in lines(timed("gemma-4-e4b", attention="sdpa"))
+
+
 def test_what_a_call_adds_is_the_median_over_processes():
     saved = [
         {"part": "c++ call", "us": {"wf_call": bare + added, "cuLaunchKernel": bare}}

@@ -60,6 +60,11 @@ SIGNATURES = {
 
 FLAGS = {
     "warpfit": "--version",
+    "warpfit bench": (
+        "MODEL --job=full|lora|qlora|generate --batch --tokens --new-tokens --checkpointing "
+        "--dtype=bfloat16|float16|float32 --device --stacks=stock|liger|compile|reduce-overhead|"
+        "unsloth|unsloth-offloaded|warpfit --timeout --json --chart"
+    ),
     "warpfit cache": "",
     "warpfit cache clear": "--json PATH",
     "warpfit cache list": "--json PATH",
@@ -67,7 +72,7 @@ FLAGS = {
     "warpfit cache prune": "--json PATH --mib",
     "warpfit cache show": "--json PATH --name",
     "warpfit cache verify": "--json PATH",
-    "warpfit check": ("TEMPLATE --against --backward --set --device --timeout --register --json"),
+    "warpfit check": "TEMPLATE --against --backward --set --device --timeout --register --json",
     "warpfit doctor": "",
     "warpfit export": (
         "SOURCE -o --output --dtype=bfloat16|float16|float32 --device --adapter --forward"

@@ -21,6 +21,14 @@ warpfit.ops.silu(torch.ones(8, device=device))
 print("{launches} launch, {compiles} compiles".format(**warpfit.stats()))
 """
 
+FINE_TUNING = """
+import torch, transformers
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = transformers.AutoModelForCausalLM.from_pretrained("model").to(device).train()
+ids = torch.arange(16, device=device)[None]
+model(ids, labels=ids, use_cache=False).loss.backward()
+"""
+
 MODEL = """
 import torch
 
@@ -70,6 +78,14 @@ def test_ci_runs_the_two_commands():
         "./run demo",
         "./run test",
     ]
+
+
+def test_checking_the_machine_and_verifying_a_job(tmp_path):
+    (tmp_path / "train.py").write_text(FINE_TUNING)
+    tiny_models.model("qwen3-4b", num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    output = shell(snippet("fine-tuning.md", "warpfit doctor"), tmp_path)
+    assert re.search(r"Qwen3DecoderLayer +warpfit", output)
+    assert "language-model loss" in output
 
 
 def test_record_prewarm_and_freeze(tmp_path):

@@ -1,19 +1,10 @@
-"""Runs the gate in a child process, so that a crash or a hang is a failure like any other."""
+"""Runs the gate in a child process, and gathers what it reports."""
 
-import json
 import math
-import os
-import select
-import signal
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-# Importing PyTorch may take longer than any case.
-_SECONDS_TO_START = 300
+from warpfit._tools import children
 
 
 def outcome_of(
@@ -31,7 +22,7 @@ def outcome_of(
     outcome: dict[str, Any] = {"stages": [], "notes": [], "failure": None, "speed": None}
     outcome["places"] = []
     now = {"stage": "loading", "case": ""}
-    for event in _events(module, job, timeout, deadline):
+    for event in children.events(module, job, timeout, deadline):
         if "case" in event:
             now |= event
         elif "passed" in event:
@@ -44,45 +35,3 @@ def outcome_of(
         elif outcome["failure"] is None and "contract" not in outcome:
             outcome["failure"] = now | {"cause": event["failure"]}
     return outcome
-
-
-def _events(
-    module: str, job: dict[str, Any], timeout: float, deadline: float
-) -> Iterator[dict[str, Any]]:
-    """The last one says how the child ended, which is a failure unless it had finished."""
-    reader, writer = os.pipe()
-    # A cache of its own, so that a template that fails leaves no winner behind.
-    with tempfile.TemporaryDirectory() as cache, open(reader, "rb", buffering=0) as channel:
-        text = json.dumps(job | {"channel": writer, "cache": cache})
-        command = sys.executable, "-m", module, text
-        environment = os.environ | {"PYTHONSAFEPATH": "1"}  # No file here may shadow a module.
-        try:  # Whatever the child prints must not mix with the report.
-            child = subprocess.Popen(
-                command, pass_fds=[writer], stdin=subprocess.DEVNULL, stdout=2, env=environment
-            )
-        finally:
-            os.close(writer)
-        try:
-            patience = max(timeout, _SECONDS_TO_START)
-            while select.select([channel], [], [], min(patience, _left(deadline)))[0]:
-                if not (line := channel.readline()).endswith(b"\n"):
-                    yield {"failure": _ending(child.wait())}
-                    return
-                patience = timeout
-                yield json.loads(line)
-            if not _left(deadline):
-                raise TimeoutError
-            yield {"failure": f"it did not finish within {patience:g} s"}
-        finally:
-            child.kill()
-            child.wait()
-
-
-def _left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0)
-
-
-def _ending(status: int) -> str:
-    if status < 0:
-        return f"the process crashed: {signal.strsignal(-status)}"
-    return f"the process ended early, with status {status}"

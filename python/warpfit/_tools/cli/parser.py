@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import warpfit
+from warpfit._tools.bench.case import JOBS, STACKS
 
 T = TypeVar("T")
 
@@ -58,6 +59,7 @@ def build() -> argparse.ArgumentParser:
     summary = "check the driver, the compilers and the cache, and run a kernel on each device"
     _add(commands, "doctor", summary)
     _run(_add(commands, "run", "run a script with warpfit.auto imported first"))
+    _bench(_add(commands, "bench", "time a job under stock, warpfit and the installed peers"))
     _export(_add(commands, "export", "write a model as a folder that the C library can run"))
     _prewarm(_add(commands, "prewarm", "compile and tune ahead of time, into one bundle"))
     _cache(_add(commands, "cache", "list, show, verify, merge, prune or clear caches and bundles"))
@@ -84,6 +86,30 @@ def _run(parser: argparse.ArgumentParser) -> None:
     )
     add("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
     add("command", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, help="a causal LM's folder, or its config for random weights")
+    add(
+        "--job", choices=JOBS, default="full", help="a training step, or generate() (default: full)"
+    )
+    add("--batch", type=_count, help="default: 2 with adapters, and otherwise 1")
+    add("--tokens", type=_count, help="in a row (default: 4096, 2048 with adapters, a prompt 512)")
+    add("--new-tokens", type=_count, default=128, metavar="N", help="to generate (default: 128)")
+    add("--checkpointing", action="store_true", help="train with gradient checkpointing")
+    add("--dtype", choices=_DTYPES, default="bfloat16", help="default: bfloat16")
+    add("--device", type=_device, help=_DEVICE_HELP)
+    add("--stacks", nargs="+", choices=STACKS, help="default: all that can do the job")
+    add(
+        "--timeout",
+        type=_seconds,
+        default=1800,
+        metavar="SECONDS",
+        help="for each stage of a stack",
+    )
+    add("--json", type=Path, metavar="FILE", help="write the figures")
+    add("--chart", type=Path, metavar="FILE", help="draw them, as .svg, .png or .pdf")
 
 
 def _export(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,1 @@
+"""Times one job under stock, warpfit and the peers, each in a process of its own."""
