@@ -27,7 +27,7 @@ from warpfit._ir.graph import aten
 
 def plan_of(trace: Trace) -> Plan:
     """Returns the plan, or raises Unsupported for the first op that has no template."""
-    module = retraced(trace._replace(graph=fusion.fused(trace.graph)))
+    module = retraced(trace, fusion.fused(trace.graph))
     try:
         with scoped(has_libraries, False):
             return _Assembler(trace, Lowering(module, "inference")).assemble()

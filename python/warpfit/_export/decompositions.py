@@ -53,7 +53,10 @@ def _outer_product(a: Tensor, b: Tensor) -> Any:
 
 
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
-    """A generated kernel joins only a few tensors at once."""
+    """A generated kernel joins only a few tensors at once, and takes no empty one."""
+    filled = [x for x in parts if not any(isinstance(n, int) and n == 0 for n in x.shape)]
+    if 0 < len(filled) < len(parts) and len({x.dtype for x in parts}) == 1:
+        return torch.cat(filled, dim)
     if len(parts) <= MOST_PARTS:
         return NotImplemented
     groups = (parts[first : first + MOST_PARTS] for first in range(0, len(parts), MOST_PARTS))

@@ -26,7 +26,7 @@ class _Traced(BaseException):
     """Ends AOTAutograd's work once it has made the graph."""
 
 
-def retraced(trace: Trace) -> fx.GraphModule:
+def retraced(trace: Trace, fused: fx.Graph) -> fx.GraphModule:
     """Returns a graph in which no op writes to a tensor, and whose outputs are new and dense."""
     made: list[fx.GraphModule] = []
 
@@ -36,7 +36,7 @@ def retraced(trace: Trace) -> fx.GraphModule:
 
     def run(*tensors: Tensor) -> list[Tensor]:
         with overrides.OverrideMode():
-            results = _interpreted(trace, tensors)
+            results = _interpreted(trace, fused, tensors)
         return [each.clone(memory_format=torch.contiguous_format) for each in results]
 
     weights = (Input(x.dtype, x.device, x.shape) for x in trace.weights.values())
@@ -51,9 +51,11 @@ def retraced(trace: Trace) -> fx.GraphModule:
     return made[0]
 
 
-def _interpreted(trace: Trace, tensors: Any) -> Any:
-    placeholders = trace.graph.find_nodes(op="placeholder", sort=True)
-    values: dict[fx.Node, Any] = dict(zip(placeholders, tensors, strict=True))
+def _interpreted(trace: Trace, fused: fx.Graph, tensors: Any) -> Any:
+    # By name, since fusing drops an input that it leaves unread.
+    names = (each.target for each in trace.graph.find_nodes(op="placeholder"))
+    named = dict(zip(names, tensors, strict=True))
+    values: dict[fx.Node, Any] = {x: named[x.target] for x in fused.find_nodes(op="placeholder")}
     # The sizes of this trace's own inputs, so that it can follow what is computed from them.
     lengths = {
         str(trace.lengths[axis].node.expr): x.shape[place]
@@ -65,15 +67,11 @@ def _interpreted(trace: Trace, tensors: Any) -> Any:
     def operand(each: Any) -> Any:
         if isinstance(each, Symbolic):
             return evaluated(each.expression, lengths)
-        return (
-            values[each]
-            if isinstance(each, fx.Node)
-            else _CPU
-            if isinstance(each, torch.device)
-            else each
-        )
+        if isinstance(each, torch.device):
+            return _CPU
+        return values[each] if isinstance(each, fx.Node) else each
 
-    for node in trace.graph.nodes:
+    for node in fused.nodes:
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)
         if node.op == "call_function":
             values[node] = _call(node, args, kwargs)

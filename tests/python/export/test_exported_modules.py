@@ -93,8 +93,15 @@ def test_convolutions_of_every_kind(device, tmp_path):
 
 
 def test_many_tensors_side_by_side(device, tmp_path):
-    model = Calling(lambda x: torch.cat([x[:, :1] * n + x[:, n:] for n in range(19)], 1))
+    model = Calling(lambda x: torch.cat([x[:, :1] * n + x[:, n:] for n in range(21)], 1))
     warpfit.export(model, tmp_path / "out", [x := torch.randn(2, 20, device=device)])
+    assert_same(model, {"x": x}, "output", tmp_path / "out")
+
+
+def test_a_weight_that_gives_only_its_dtype(device, tmp_path):
+    idle, weight = torch.randn(2, 5, device=device)
+    model = Calling(lambda x: x.type_as(idle) * weight)
+    warpfit.export(model, tmp_path / "out", [x := torch.randn(2, 5, device=device)])
     assert_same(model, {"x": x}, "output", tmp_path / "out")
 
 
