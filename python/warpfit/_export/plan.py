@@ -1,6 +1,6 @@
 """Collects a plan's buffers, templates and steps, in the form that plan.json has."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -69,6 +69,11 @@ class Plan:
     def length(self, name: str) -> sympy.Symbol:
         """Returns a length that no traced tensor has, such as a cache's capacity."""
         return self.lengths.setdefault(name, sympy.Symbol(name, integer=True, nonnegative=True))
+
+    def takes(self, sizes: Mapping[str, int]) -> bool:
+        """Tells whether these lengths meet every requirement."""
+        values = {self.lengths[name]: sympy.Integer(size) for name, size in sizes.items()}
+        return all(each.xreplace(values) for each in self.requirements)
 
     def buffer(self, role: str, name: str, dtype: torch.dtype, shape: Sequence[Size]) -> View:
         """Adds a dense buffer, and returns all of it."""

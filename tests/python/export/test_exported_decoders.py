@@ -98,3 +98,10 @@ def test_a_step_that_takes_every_token_for_the_first_gets_no_kv_cache(device, tm
     assert "its results differ with one" in note
     model.generation_config.use_cache = False
     assert_same_tokens(model, tmp_path / "out", PROMPTS[:1])
+
+
+def test_a_decoder_that_would_stop_at_some_length_is_refused(tmp_path):
+    model = lively("qwen3-4b", "cpu", num_hidden_layers=1)
+    model.model.embed_tokens.register_forward_hook(lambda _, __, y: y if y.shape[1] % 16 else -y)
+    with pytest.raises(warpfit.Error, match="do not serve batch=1 tokens=16"):
+        warpfit.export(model, tmp_path / "out")

@@ -91,6 +91,7 @@ def _decoder(model: nn.Module, draft: Path) -> Exported:
 def _checked_decoder(step: Any, trace: Trace, draft: Path) -> Exported:
     ids = torch.zeros(2, 9, dtype=torch.int64, device=step.device)
     plan = _planned(trace, functools.partial(step, ids, ids[0, :1], ids[:, 0]))
+    verification.require_every_length(plan)
     plan.length(CAPACITY), plan.length(FRESH)
     plan.extras["generation"] = step.generation()
     folder.write(plan, draft)

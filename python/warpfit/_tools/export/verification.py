@@ -1,24 +1,25 @@
 """Runs an exported folder through the C API, and holds its results to PyTorch's."""
 
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
 from warpfit import _native
 from warpfit._compat.tensors import DTYPES
 from warpfit._core import arrays, runtime
-from warpfit._core.errors import Error
+from warpfit._core.errors import ArgumentError, Error
 from warpfit._export.plan import Plan
 from warpfit._export.tracing import Input
 from warpfit._ir.running import allows_tf32
 from warpfit._tools import accuracy
 
 _CAPACITY, _PROMPT, _PADDING, _STEPS = 256, 11, 4, 2
+_BATCHES, _MOST_TOKENS = (1, 2, 3, 64), 64
 
 
 class Mismatch(Error):
@@ -111,8 +112,7 @@ def of_function(
     }
     others = [{name: size + 1 + 2 * place for place, (name, size) in enumerate(usual.items())}]
     for sizes in [usual, *others, *(usual | {name: 1} for name in usual)]:
-        values = {plan.lengths[name]: sympy.Integer(size) for name, size in sizes.items()}
-        if sizes is not usual and not all(each.xreplace(values) for each in plan.requirements):
+        if sizes is not usual and not plan.takes(sizes):
             continue
         tensors = {
             name: _resized(x, [sizes[n] if isinstance(n, str) else n for n in inputs[name].axes])
@@ -135,6 +135,16 @@ def _resized(x: Tensor, shape: list[int]) -> Tensor:
     for axis, size in enumerate(shape):
         x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
     return x
+
+
+def require_every_length(plan: Plan) -> None:
+    """Refuses a decoder that would stop at some length, in the middle of generating."""
+    for batch, tokens in itertools.product(_BATCHES, range(1, _MOST_TOKENS + 1)):
+        if not plan.takes({"batch": batch, "tokens": tokens}):
+            raise ArgumentError(
+                "it cannot be exported: its steps vary with its lengths, as a scan in chunks does. "
+                f"Those that were traced do not serve batch={batch} tokens={tokens}"
+            )
 
 
 def of_decoder(folder: Path, plan: Plan, step: Any) -> float:
