@@ -1,8 +1,7 @@
-"""Exports a tiny model of a type, and holds it to stock's `generate()`."""
+"""Exports a tiny model of a type, which holds it to PyTorch and to stock's `generate()`."""
 
 import tempfile
 from collections import defaultdict
-from typing import Any
 
 import torch
 import transformers
@@ -10,20 +9,15 @@ import transformers
 import warpfit
 from tools.coverage.tiny import tiny_model
 from tools.coverage.training import Result
-from warpfit._hf.export.decoder import Decoder
 
-_ALLOWED, _STEPS = 1e-4, 4
-_VERDICTS = "with a KV cache", "without a KV cache", "refused", "not built", "unfinished", "wrong"
+_VERDICTS = "with a KV cache", "without a KV cache", "refused", "not built", "unfinished"
 
 
 def compare_export(model_type: str) -> Result:
-    """The export compares its plan with a decoder's step, and this that step with `generate()`."""
+    """An export that differs from stock is refused."""
     torch.manual_seed(0)
-    tokens = torch.randint(3, 200, (2, 12))
     try:
-        model = tiny_model(model_type, tokens, is_random=False).eval()
-        with warpfit.disabled(), torch.no_grad():
-            error = _distance_from_generate(model, tokens[:1])
+        model = tiny_model(model_type, torch.randint(3, 200, (2, 12)), is_random=False).eval()
     except Exception as failure:
         return {"verdict": "not built", "reason": repr(failure)[:200]}
     try:
@@ -31,25 +25,8 @@ def compare_export(model_type: str) -> Result:
             made = warpfit.export(model, folder)
     except warpfit.Error as refusal:
         return {"verdict": "refused", "reason": str(refusal)[:400]}
-    if not error <= _ALLOWED:
-        return {"verdict": "wrong", "reason": f"its logits are {error:.1e} from generate()'s"}
     verdict = _VERDICTS[bool(made.notes)]
-    return {"verdict": verdict, "reason": " ".join(made.notes), "error": max(error, made.error)}
-
-
-def _distance_from_generate(model: Any, prompt: torch.Tensor) -> float:
-    stock = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        do_sample=False,
-        min_new_tokens=_STEPS,
-        max_new_tokens=_STEPS,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    zero = prompt.new_zeros(1)
-    ours = Decoder(model)(stock.sequences[:, :-1], zero, zero)["logits"]
-    return float((ours - stock.logits[-1]).norm() / stock.logits[-1].norm())
+    return {"verdict": verdict, "reason": " ".join(made.notes), "error": made.error}
 
 
 def export_table(results: dict[str, Result]) -> str:

@@ -4,6 +4,7 @@ A replay runs no Python. So all that the call runs must be the libraries' own, a
 code are watched for changes. Otherwise its layers may still get graphs, behind their guards.
 """
 
+import gc
 import pkgutil
 import sys
 import time
@@ -163,11 +164,16 @@ def _run_watched(call: _Call) -> tuple[Any, str | None]:
         if event == "call":
             homes.add(frame.f_globals.get("__name__", ""))
 
+    # A collection runs callbacks and finalizers that are no part of the call.
+    collects = gc.isenabled()
+    gc.disable()
     sys.setprofile(note)
     try:
         output = call.run()
     finally:
         sys.setprofile(None)
+        if collects:
+            gc.enable()
     written = (home for home in homes if not home.startswith("namedtuple_"))
     strangers = sorted(home for home in written if home.partition(".")[0] not in _TRUSTED)
     parts = list(call.model.modules())

@@ -1,5 +1,6 @@
 """Runs work in a child process, so that a crash or a hang is a failure like any other."""
 
+import importlib.util
 import json
 import math
 import os
@@ -24,6 +25,8 @@ def events(
     The last says how the child ended, which is a failure unless it had finished. `timeout` is for
     each line.
     """
+    if importlib.util.find_spec("torch") is None:  # Or the child would only say that it ended.
+        raise ModuleNotFoundError("No module named 'torch'", name="torch")
     reader, writer = os.pipe()
     # A cache of its own, so that a template that fails leaves no winner behind.
     with tempfile.TemporaryDirectory() as cache, open(reader, "rb", buffering=0) as channel:

@@ -110,10 +110,7 @@ def test_the_flags_of_warpfit_prewarm(tmp_path):
     assert run(PREWARM, "--version").stdout == f"warpfit {warpfit.__version__}\n"
 
     command = PREWARM, SCALE / "work.toml", "--template", SCALE / "scale.cu"
-    assert (
-        "'sm_1' is not an architecture"
-        in run(*command, "-o", "a", "--arch", "--lengths", "sm_1").stderr
-    )
+    assert "'sm_1' is not an architecture" in run(*command, "-o", "a", "--arch", "sm_1").stderr
     assert run(*command, "-o", "a", "--device", "cuda:99").returncode == 1
     done = run(*command, "--output=a=b.wfb", "--device", "cpu", cwd=tmp_path)
     assert (tmp_path / "a=b.wfb").exists(), done.stderr

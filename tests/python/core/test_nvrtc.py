@@ -127,7 +127,9 @@ def test_a_card_that_nvrtc_does_not_know_gets_a_reason(known_sms):
 def outdated(tmp_path):
     """A folder with a library that says that it is NVRTC 12.1, and can do no more."""
     others = "GetErrorString GetNumSupportedArchs GetSupportedArchs CreateProgram DestroyProgram"
-    others += " CompileProgram GetProgramLogSize GetProgramLog GetCUBINSize GetCUBIN"
+    others += (
+        " CompileProgram GetProgramLogSize GetProgramLog GetCUBINSize GetCUBIN GetPTXSize GetPTX"
+    )
     source = "int nvrtcVersion(int* major, int* minor) { *major = 12, *minor = 1; return 0; }"
     source += "".join(f"int nvrtc{name}(void) {{ return 1; }}" for name in others.split())
     command = "cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libnvrtc.so.12"

@@ -84,9 +84,9 @@ def test_a_model_with_attention_of_its_own_has_no_kv_cache(device, tmp_path):
 def test_tokens_that_meet_outside_attention_get_no_kv_cache(device, tmp_path):
     model = lively("qwen3-4b", device, num_hidden_layers=1)
     model.model.embed_tokens.register_forward_hook(lambda _, __, y: y + (y.cumsum(1) * 9).sin() / 4)
+    model.generation_config.use_cache = False
     (note,) = warpfit.export(model, tmp_path / "out").notes
     assert "mixes its tokens outside attention, by aten.cumsum" in note
-    model.generation_config.use_cache = False
     assert_same_tokens(model, tmp_path / "out", PROMPTS[:1])
 
 
@@ -94,9 +94,11 @@ def test_a_step_that_takes_every_token_for_the_first_gets_no_kv_cache(device, tm
     model = lively("qwen3-4b", device, num_hidden_layers=1)
     table = torch.randn(64, 64, device=device)
     model.model.embed_tokens.register_forward_hook(lambda _, __, y: y + table[: y.shape[1]] / 9)
+    with pytest.raises(warpfit.Error, match=r"for generate\(\)'s logits"):
+        warpfit.export(model, tmp_path / "out")
+    model.generation_config.use_cache = False
     (note,) = warpfit.export(model, tmp_path / "out").notes
     assert "its results differ with one" in note
-    model.generation_config.use_cache = False
     assert_same_tokens(model, tmp_path / "out", PROMPTS[:1])
 
 

@@ -210,7 +210,8 @@ def test_flash_attention_s_window_and_padding_hold_in_the_step(device, monkeypat
 def test_a_first_call_begins_as_stock_and_is_traced_once_that_pays(device, monkeypatch):
     monkeypatch.setenv("WARPFIT_MODE", "tune")
     monkeypatch.setattr(patience, "BEFORE_TRACING", 1e6)
-    model, inputs = tiny(device, hidden_size=72, intermediate_size=56), prompt(device)
+    # No other test has these sizes, so the cache has no program for any part of it.
+    model, inputs = tiny(device, hidden_size=72, intermediate_size=56, head_dim=88), prompt(device)
     before = warpfit.stats()["launches"]
     beside_stock(model, inputs, "not yet run long enough")
     assert warpfit.stats()["launches"] == before

@@ -75,7 +75,8 @@ def test_an_outside_project_builds_against_a_moved_installation(tmp_path, run, n
     prefix = (tmp_path / "first").rename(tmp_path / "moved")
     (library,) = prefix.glob(f"**/libwarpfit.so.{warpfit.__version__}")
     declarations = prefix.glob("share/warpfit/templates/*/*.cu")
-    assert {file.stem for file in declarations} == set(_native.builtin_names())
+    built_in = {file.stem for file in declarations if file.parent.name != "export"}
+    assert built_in == set(_native.builtin_names())
 
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
     (tmp_path / "main.cpp").write_text(PROGRAM)

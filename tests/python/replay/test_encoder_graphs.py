@@ -1,5 +1,6 @@
 """Layers that replay without gradients, and with dropout, as those of encoders do."""
 
+import gc
 import weakref
 from dataclasses import fields
 from types import SimpleNamespace
@@ -154,6 +155,19 @@ def test_a_whole_call_is_one_replay_until_something_changes(change, classify, mo
     assert replays == [False] * 8 + [not is_users_code] * 3
     reasons = [entry.detail for entry in ledger.entries() if "CUDA Graphs" in entry.subject]
     assert f"it runs code from {__name__}" in reasons or not is_users_code
+
+
+def test_a_garbage_collection_s_callback_is_no_part_of_the_call(classify, request):
+    def callback(*_):
+        phases.append(_)
+
+    phases, usual = [], gc.get_threshold()
+    request.addfinalizer(lambda: (gc.callbacks.remove(callback), gc.set_threshold(*usual)))
+    gc.callbacks.append(callback)
+    gc.set_threshold(10, 10**6, 10**6)
+    assert [classify() for _ in range(5)] == [False] * 3 + [True] * 2
+    assert phases
+    assert gc.isenabled()
 
 
 def test_two_shapes_that_take_turns_both_get_a_graph(classify):

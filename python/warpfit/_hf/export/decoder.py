@@ -71,6 +71,17 @@ class Decoder:
         result = self.model(input_ids=input_ids, attention_mask=mask, use_cache=False, **keywords)
         return {"logits": result.logits[:, -1].float()}
 
+    def by_generate(self, prompt: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Returns the tokens before the last that stock's `generate()` makes, and their logits."""
+        greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "pad_token_id": 0}
+        made = self.model.generate(
+            input_ids=prompt,
+            attention_mask=torch.ones_like(prompt),
+            **{"min_new_tokens": count, "max_new_tokens": count, **greedy},
+            **{"output_logits": True, "return_dict_in_generate": True},
+        )
+        return made.sequences[:, :-1], made.logits[-1].float()
+
     def generation(self) -> dict[str, Any]:
         """Returns the plan's settings for generating."""
         limits = [getattr(self._config, "max_position_embeddings", None) or _NO_LIMIT, _NO_LIMIT]

@@ -12,7 +12,7 @@ from torch import Tensor
 from warpfit import _native
 from warpfit._compat.tensors import DTYPES
 from warpfit._core import arrays, runtime
-from warpfit._core.errors import ArgumentError, Error
+from warpfit._core.errors import ArgumentError, Error, blamed_on
 from warpfit._export.plan import Plan
 from warpfit._export.tracing import Input
 from warpfit._ir.running import allows_tf32
@@ -168,6 +168,11 @@ def of_decoder(folder: Path, plan: Plan, step: Any) -> float:
         judge.compare(
             f"the logits after {end} tokens", ours, step(ids[:, :end], zero, starts)["logits"]
         )
+
+    # A model that is not causal gives other logits from its own cache than from the whole sequence.
+    with blamed_on("stock's generate()"):
+        tokens, stock = step.by_generate(ids[:1, :_PROMPT], 1 + _STEPS)
+    judge.compare("generate()'s logits", step(tokens, zero, zero)["logits"], stock)
 
     row = ids[0, :_PROMPT].tolist()
     for token in runner.model.generate([row], _STEPS)[0]:
