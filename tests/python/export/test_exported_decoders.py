@@ -107,3 +107,11 @@ def test_a_decoder_that_would_stop_at_some_length_is_refused(tmp_path):
     model.model.embed_tokens.register_forward_hook(lambda _, __, y: y if y.shape[1] % 16 else -y)
     with pytest.raises(warpfit.Error, match="do not serve batch=1 tokens=16"):
         warpfit.export(model, tmp_path / "out")
+
+
+def test_a_branch_on_the_length_bounds_the_whole_sequence(tmp_path):
+    model = lively("qwen3-4b", "cpu", num_hidden_layers=1)
+    model.model.embed_tokens.register_forward_hook(lambda _, __, y: -y if y.shape[1] > 99 else y)
+    warpfit.export(model, tmp_path / "out")
+    with pytest.raises(RuntimeError, match="the model's limit of 99"):
+        Running(tmp_path / "out").model.generate([[5]], 99)

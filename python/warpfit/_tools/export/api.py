@@ -1,5 +1,6 @@
 """Implements `warpfit.export`."""
 
+import bisect
 import contextlib
 import functools
 import inspect
@@ -93,7 +94,13 @@ def _checked_decoder(step: Any, trace: Trace, draft: Path) -> Exported:
     plan = _planned(trace, functools.partial(step, ids, ids[0, :1], ids[:, 0]))
     verification.require_every_length(plan)
     plan.length(CAPACITY), plan.length(FRESH)
-    plan.extras["generation"] = step.generation()
+    # A branch on the length holds for the whole sequence, of which a cached step sees only a part.
+    generation = plan.extras["generation"] = step.generation()
+    generation["max_tokens"] = bisect.bisect_left(
+        range(1, generation["max_tokens"] + 1),
+        True,
+        key=lambda tokens: not plan.takes({"batch": 1, "tokens": tokens}),
+    )
     folder.write(plan, draft)
     return _summary(plan, verification.of_decoder(draft, plan, step))
 
