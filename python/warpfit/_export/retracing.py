@@ -13,7 +13,7 @@ from warpfit._compile.dynamo import overrides
 from warpfit._export import decompositions, macros
 from warpfit._export.attention import scaled_dot_product_attention
 from warpfit._export.linear import linear
-from warpfit._export.tracing import Input, Trace
+from warpfit._export.tracing import Input, Trace, without_convolution_libraries
 from warpfit._ir.graph import Symbolic, aten
 from warpfit._ops import linear as linear_node
 from warpfit._ops.spec import OpSpec
@@ -46,7 +46,7 @@ def retraced(trace: Trace, fused: fx.Graph) -> fx.GraphModule:
         "decompositions": decompositions.table(),
         "keep_inference_input_mutations": True,
     }
-    with torch.no_grad(), contextlib.suppress(_Traced):
+    with torch.no_grad(), without_convolution_libraries(), contextlib.suppress(_Traced):
         aot_function(run, dynamic=True, **options)(*fakes)
     return made[0]
 

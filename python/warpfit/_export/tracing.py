@@ -1,8 +1,9 @@
 """Traces a function with symbolic lengths into a graph of ATen ops, whose weights are inputs."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -44,6 +45,18 @@ class Trace(NamedTuple):
             return torch.empty(shape, dtype=given.dtype, device=device or given.device)
 
 
+@contextlib.contextmanager
+def without_convolution_libraries() -> Iterator[None]:
+    """PyTorch chooses among them by the sizes, and a trace would keep that as a requirement."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.backends.nnpack.flags(enabled=False))
+        libraries: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+        for library in libraries:
+            stack.callback(setattr, library, "enabled", library.enabled)
+            library.enabled = False
+        yield
+
+
 def trace(
     model: nn.Module, function: Function, inputs: Mapping[str, Input], usual: Mapping[str, int]
 ) -> Trace:
@@ -60,7 +73,7 @@ def trace(
         return list(results.values())
 
     try:
-        with attributes_restored(model), mode, torch.no_grad():
+        with attributes_restored(model), mode, torch.no_grad(), without_convolution_libraries():
             module = make_fx(flat, pre_dispatch=True)(*map(found.fake, inputs.values()))
     except DATA_DEPENDENT as error:
         reason = "what it does depends on the values in a tensor"

@@ -74,8 +74,9 @@ def test_modernbert_with_padding_and_a_window(device, tmp_path):
 )
 def test_image_classifiers(config, device, tmp_path):
     model = transformers.AutoModelForImageClassification.from_config(config).to(device)
-    model(images := torch.randn(5, 3, 32, 32, device=device))  # Moves the norms' statistics.
-    warpfit.export(model.eval(), tmp_path / "out", {"pixel_values": images[:2]})
+    model(images := torch.randn(17, 3, 32, 32, device=device))  # Moves the norms' statistics.
+    made = warpfit.export(model.eval(), tmp_path / "out", {"pixel_values": images[:2]})
+    assert made.requirements == []
     assert_same(model, {"pixel_values": images}, "logits", tmp_path / "out")
 
 
@@ -89,7 +90,7 @@ def test_convolutions_of_every_kind(device, tmp_path):
     )
     model = Calling(layers).to(device)
     warpfit.export(model, tmp_path / "out", [torch.randn(2, 4, 9, 9, device=device)])
-    assert_same(model, {"x": torch.randn(7, 4, 9, 9, device=device)}, "output", tmp_path / "out")
+    assert_same(model, {"x": torch.randn(70, 4, 9, 9, device=device)}, "output", tmp_path / "out")
 
 
 def test_many_tensors_side_by_side(device, tmp_path):
