@@ -1,6 +1,7 @@
 """An exported forward pass gives PyTorch's results, at lengths that the export has not seen."""
 
 import pytest
+import tiny_models
 import torch
 import transformers
 from exported import Running
@@ -57,6 +58,8 @@ def test_modernbert_with_padding_and_a_window(device, tmp_path):
     assert made.tensors["last_hidden_state"] == "f32[batch, tokens, 32]"
     running = assert_same(model, inputs(4, 71), "last_hidden_state", tmp_path / "out")
     assert "_flash_attention" in running.templates()
+    if tiny_models.IS_VERSION_4:  # Given no mask, it looks for padding among the ids.
+        return
     ids = {"input_ids": inputs(2, 3)["input_ids"]}  # These fit the window, and have no mask.
     assert warpfit.export(model, tmp_path / "out", ids).requirements == []
     assert_same(
