@@ -71,3 +71,9 @@ def test_a_config_without_weights_is_refused(tmp_path, capsys):
     assert export(tmp_path / "base", "-o", tmp_path / "out") != 0
     assert "has no weights" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_adapter_for_a_model_in_a_file_is_refused(tmp_path, capsys):
+    (tmp_path / "model.py").touch()
+    assert export(tmp_path / "model.py", "--adapter", tmp_path, "-o", tmp_path / "out") != 0
+    assert "are for a folder" in capsys.readouterr().err

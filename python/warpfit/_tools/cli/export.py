@@ -31,6 +31,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
         if not folders.has_weights(source):
             raise ArgumentError(f"{source} has no weights of a Transformers model")
+    elif arguments.adapter is not None or arguments.forward:
+        raise ArgumentError(f"--adapter and --forward are for a folder, but {source} is a file")
     device, name = timing.open_device(arguments.device, runtime.shared())
     dtype = arguments.dtype and getattr(torch, arguments.dtype)
     with folder.drafting(arguments.output) as draft:
