@@ -28,10 +28,8 @@ def build(
     elif varying:
         # cuDNN builds a plan for each new length, which takes longer than the step.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    model_type, plain = (
-        models.DIMENSIONS[name]["model_type"],
-        partial(models.build, name, **overrides),
-    )
+    model_type = models.DIMENSIONS[name]["model_type"]
+    plain = partial(models.build, name, **overrides)
     model = peers.sped_up(stack, model_type, plain, varying=varying)
     is_large = may_checkpoint and name in _LARGE_MODELS
     if is_large and torch.cuda.get_device_properties(0).total_memory < _LARGE_CARD:

@@ -20,7 +20,7 @@ Figures = dict[str, Any]
 Stage = Callable[[str], None]
 
 _STEPS, _SHORT_STEPS, _SHORT = 7, 20, 512
-_COMPARED_STEPS, _COMPARED_LOGITS = 3, 256
+_COMPARED_LOSSES, _COMPARED_TOKENS, _COMPARED_LOGITS = 10, 3, 256
 
 
 def measure(case: Case, stack: str, attention: str, stage: Stage) -> Figures:
@@ -32,7 +32,10 @@ def measure(case: Case, stack: str, attention: str, stage: Stage) -> Figures:
         torch.backends.cuda.enable_cudnn_sdp(False)
     model = _model(case, stack, "sdpa" if attention == WITHOUT_CUDNN else attention)
     stage("warming up")
-    figures = (_generating if case.job == "generate" else _training)(case, stack, model, stage)
+    if case.job == "generate":
+        figures = _generating(case, stack, model, stage)
+    else:
+        figures = _training(case, model, stage)
     return figures | {"launches": warpfit.stats()["launches"]}
 
 
@@ -73,7 +76,7 @@ def _timed(case: Case, stage: Stage, seconds: Callable[[], float]) -> Figures:
     return {"ms": 1e3 * seconds(), "peak_gib": peak_gib()}
 
 
-def _training(case: Case, _: str, model: Any, stage: Stage) -> Figures:
+def _training(case: Case, model: Any, stage: Stage) -> Figures:
     is_mixed = case.job != "full" and case.dtype != "float32"  # as under Trainer's bf16=True
     job = Training(
         model.train(), case.batch, autocast=getattr(torch, case.dtype) if is_mixed else None
@@ -81,7 +84,7 @@ def _training(case: Case, _: str, model: Any, stage: Stage) -> Figures:
     first = job.warm_up(case.tokens)["first_step_s"]
     steps = range(_SHORT_STEPS if case.batch * case.tokens <= _SHORT else _STEPS)
     figures = _timed(case, stage, lambda: statistics.median(job.step(case.tokens) for _ in steps))
-    return figures | {"first_s": first, "results": job.losses[: _COMPARED_STEPS + _STEPS]}
+    return figures | {"first_s": first, "results": job.losses[:_COMPARED_LOSSES]}
 
 
 def _generating(case: Case, stack: str, model: Any, stage: Stage) -> Figures:
@@ -89,7 +92,7 @@ def _generating(case: Case, stack: str, model: Any, stage: Stage) -> Figures:
     # With a sliding cache every length has a graph, which torch.compile's second call records.
     first, _ = (job.seconds(case.batch, case.new_tokens) for _ in range(2))
     figures = _timed(case, stage, lambda: job.token_seconds(case.batch))
-    logits = job.forced_logits(case.batch, min(case.new_tokens, 1 + _COMPARED_STEPS))
+    logits = job.forced_logits(case.batch, min(case.new_tokens, 1 + _COMPARED_TOKENS))
     return figures | {
         "first_s": first,
         "results": logits[:: case.batch, :_COMPARED_LOGITS].flatten().tolist(),

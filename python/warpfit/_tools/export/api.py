@@ -1,7 +1,6 @@
 """Implements `warpfit.export`."""
 
 import bisect
-import contextlib
 import functools
 import inspect
 import os
@@ -19,6 +18,7 @@ from warpfit._export import assembly, blame, folder, tracing
 from warpfit._export.attention import CAPACITY, FRESH
 from warpfit._export.plan import Plan
 from warpfit._export.tracing import Input, Trace
+from warpfit._hf.export import substitutes
 from warpfit._ir.literals import is_name
 from warpfit._tools.export import verification
 
@@ -93,7 +93,8 @@ def _checked_decoder(step: Any, trace: Trace, draft: Path) -> Exported:
     ids = torch.zeros(2, 9, dtype=torch.int64, device=step.device)
     plan = _planned(trace, functools.partial(step, ids, ids[0, :1], ids[:, 0]))
     verification.require_every_length(plan)
-    plan.length(CAPACITY), plan.length(FRESH)
+    for name in CAPACITY, FRESH:  # The library looks for them in every decoder, cached or not.
+        plan.length(name)
     # A branch on the length holds for the whole sequence, of which a cached step sees only a part.
     generation = plan.extras["generation"] = step.generation()
     generation["max_tokens"] = bisect.bisect_left(
@@ -131,17 +132,11 @@ def _forward(
         return {f"output.{name}" if name in examples else name: x for name, x in results.items()}
 
     inputs, usual = _described(examples, _usual_axes(examples) if lengths is None else lengths)
-    with _substitutes(model):
+    with substitutes.installed(model):
         trace = tracing.trace(model, function, inputs, usual)
     plan = _planned(trace, functools.partial(function, **examples))
     folder.write(plan, draft)
     return _summary(plan, verification.of_function(draft, plan, function, examples, inputs))
-
-
-def _substitutes(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    from warpfit._hf.export import substitutes
-
-    return substitutes.installed(model)
 
 
 def _outputs(name: str, result: Any) -> Iterator[tuple[str, Tensor]]:
