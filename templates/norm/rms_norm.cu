@@ -20,9 +20,13 @@
 #pragma warpfit tune    VEC = alignment(16 / sizeof(Total), x, weight, y, addend, total, residual)
 #pragma warpfit tune    PACKS = 2, 4, 1, 5, 8
 #pragma warpfit tune    THREADS = 128, 256, 512
+// A load of the weight after the reduction queues behind other warps' traffic, but to hold many of
+// its packs through the reduction costs occupancy.
+#pragma warpfit tune    EARLY = 0, PACKS == 2
 #pragma warpfit cpu     VEC = 1, alignment(16, COLS)
 #pragma warpfit cpu     PACKS = COLS
 #pragma warpfit cpu     THREADS = 1
+#pragma warpfit cpu     EARLY = 0
 #pragma warpfit let     LANES = team(ceil_div(COLS, PACKS * VEC))
 #pragma warpfit let     ROWS = max(THREADS / LANES, 1)
 #pragma warpfit launch  grid(ceil_div(rows, ROWS)) block(LANES, ROWS)
@@ -30,9 +34,7 @@
 #include "lib/rms.cuh"
 
 using Row = RowOf<COLS, VEC, LANES, (SM > 0 && COLS <= 16384)>;
-// A load after the reduction queues behind other warps' traffic, but to hold more than one pack
-// through it would cost occupancy.
-using WeightRow = RowOf<COLS, VEC, LANES, (Row::kHeld && Row::kPacks == 1)>;
+using WeightRow = RowOf<COLS, VEC, LANES, (Row::kHeld && (Row::kPacks == 1 || EARLY))>;
 using Scale = NormWeight<Total, Weight, HAS_WEIGHT, ROUND_FIRST>;
 
 __global__ void rms_norm(Strided<const Elem, 2> x, const Weight* weight, Out* __restrict__ y,

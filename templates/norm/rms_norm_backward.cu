@@ -45,13 +45,14 @@ __global__ void rms_norm_backward(Strided<const Grad, 2> dy, Strided<const Elem,
                                   float offset, Strided<const Elem, 2> dbypass,
                                   float* __restrict__ partial, i64 rows) {
   ColumnSums<Row, ROWS, HAS_DWEIGHT> dweight(partial + i64{blockIdx.x} * COLS);
-  for (i64 block = blockIdx.x; block * ROWS < rows; block += gridDim.x) {
+  // From the last row, since those that dy's kernel wrote last are still in the L2.
+  for (i64 block = (rows - 1) / ROWS - blockIdx.x; block >= 0; block -= gridDim.x) {
     const TeamRow row = TeamRow::of<ROWS>(block, rows);
     const auto xs = Row::read_once(x.row(row.index));
     const auto dys = Row::read_once(dy.row(row.index));
     const auto bypasses = Row::read_once<HAS_DBYPASS>(dbypass.row(row.index));
     // Memory would otherwise idle while the block reduces.
-    if (const i64 next = row.index + AHEAD * ROWS * gridDim.x; AHEAD > 0 && next < rows) {
+    if (const i64 next = row.index - AHEAD * ROWS * gridDim.x; AHEAD > 0 && next >= 0) {
       Row::fetch_ahead(x.row(next));
       Row::fetch_ahead(dy.row(next));
       if (HAS_DBYPASS) Row::fetch_ahead(dbypass.row(next));

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from warpfit._codegen import staging
 from warpfit._codegen.indices import Axis, Index
 from warpfit._codegen.loop_nests import LoopNest
 from warpfit._codegen.loop_order import LoopOrder
@@ -51,6 +52,8 @@ def _choose_lanes(draft: Draft) -> int:
 def _elementwise(draft: Draft) -> Source:
     order, code = draft.order, draft.code
     lanes, count = _choose_lanes(draft), order.count(order.kept)
+    if loads := staging.loads_to_stage(draft):
+        return staging.write(draft, loads)
     has_loop = any(each.op == "fold" for each in draft.nest.scalars())
     packs = 1 if has_loop or hint(count) < 8 * _FULL_THREADS * lanes else 2 if lanes > 2 else 4
     if order.crossing is not None and lanes > 2:

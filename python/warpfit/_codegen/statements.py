@@ -85,9 +85,9 @@ class Statements:
         for store in stores:
             name, index, value = self._buffers[store.buffer], store.address, self.value(store.value)
             if not self._varies(index):
-                self.line(f"write({self._pointer(name, index)}, {value});")
+                self.line(f"write({self.pointer(name, index)}, {value});")
             elif self._order.is_packed(index):
-                self.line(f"write<VEC>({self._pointer(name, index)}, {value});")
+                self.line(f"write<VEC>({self.pointer(name, index)}, {value});")
             else:
                 with self._for_one_lane():
                     offset = self.index(index)
@@ -145,7 +145,7 @@ class Statements:
         return f"{texts[0]} >= 0" if scalar.op == "from_zero" else " < ".join(texts), _LOOSE
 
     def _load(self, buffer: Buffer, index: Index) -> str:
-        pointer = self._pointer(self._buffers[buffer], index)
+        pointer = self.pointer(self._buffers[buffer], index)
         if not self._varies(index):
             return f"read({pointer})"
         if self._order.is_packed(index):
@@ -195,7 +195,8 @@ class Statements:
 
     # ---- Indices ----
 
-    def _pointer(self, name: str, index: Index) -> str:
+    def pointer(self, name: str, index: Index) -> str:
+        """Writes the address of that element of the named tensor."""
         text = self.index(index)
         return name if text == "0" else f"{name} + ({text})" if " " in text else f"{name} + {text}"
 

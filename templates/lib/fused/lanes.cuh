@@ -123,13 +123,18 @@ struct Run {
 
 // No kernel reads a tensor that it writes, so loads may move above stores.
 template <int N, typename T>
-__forceinline__ Lanes<Wide<T>, N> read(const T* from) {
+__forceinline__ auto read_as_stored(const T* from) {
   Run<T, N> run;
   WF_UNROLL
   for (int i = 0; i < run.kAccesses; ++i) {
     run.accesses[i] = __ldg(reinterpret_cast<const typename Run<T, N>::Access*>(from) + i);
   }
-  const auto elements = bit_cast<typename Run<T, N>::Elements>(run);
+  return bit_cast<typename Run<T, N>::Elements>(run);
+}
+
+template <int N, typename T>
+__forceinline__ Lanes<Wide<T>, N> read(const T* from) {
+  const auto elements = read_as_stored<N>(from);
   return by_lane<N>([&](int lane) { return Wide<T>(elements.of[lane]); });
 }
 
