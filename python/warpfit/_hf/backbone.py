@@ -1,4 +1,4 @@
-"""Wraps the part of a language model below its head, to cut packed rows and to sort padding."""
+"""Wraps the part of a language model below its head, to cut packed rows and to skip padding."""
 
 import functools
 import inspect
@@ -29,6 +29,7 @@ from warpfit._ops.padding import Padding
 
 _PACKING = "packed samples"
 _HOLES = "a sample has padding inside it"
+_RETURNS_CACHE = "the call returns a cache, as it does without use_cache=False"
 _OWN_NUMBERS = "the model numbers its tokens in a way of its own"
 
 
@@ -57,10 +58,20 @@ def _with_layout(stock: Function, parameters: tuple[str, ...], takes_keywords: b
                 batch.adopt_description(outer)
                 return _Run(backbone, stock, arguments, batch, takes_layouts).output()
             if masks.layout.get() is None:
+                if calls.ignores_padding.get() and (batch := _uncached(arguments, parameters)):
+                    return _Run(backbone, stock, arguments, batch, takes_layouts).prefilled()
                 _refuse_packed_with_cache(backbone, arguments)
         return stock(backbone, *args, **kwargs)
 
     return forward
+
+
+def _uncached(arguments: dict[str, Any], parameters: tuple[str, ...]) -> Batch | None:
+    """Describes a padded call whose cache is empty, as if it had none."""
+    others = {name: x for name, x in arguments.items() if not names.is_cache(name, x)}
+    others.pop(names.QUERY_PLACES, None)
+    batch = Batch.of(others, parameters) if len(others) < len(arguments) else None
+    return batch if batch and batch.mask is not None and batch.positions is not None else None
 
 
 def _refuse_packed_with_cache(backbone: nn.Module, arguments: dict[str, Any]) -> None:
@@ -110,9 +121,28 @@ class _Run:
         is_padded = self._may_sort and not found.is_real.all()
         return self._padded(found) if is_padded else self._as_stock()
 
+    def prefilled(self) -> Any:
+        """Fills the call's cache from the real tokens alone, as one packed row."""
+        from warpfit._hf.packing import prompts
+
+        batch = self._batch
+        found = samples.read(batch.shape, batch.mask)
+        if (obstacle := self._obstacle_to_new_order(found)) is not None:
+            ledger.decline(prompts.SUBJECT, obstacle)
+            return self._as_stock()
+        (keyword,) = (name for name, x in self._arguments.items() if names.is_cache(name, x))
+        cache = self._arguments[keyword]
+        row = prompts.PackedPrompts(cache, found.is_real, batch.device)
+        boundaries = Boundaries(found.is_real.sum(1).tolist(), batch.device)
+        given = {keyword: row, "use_cache": True, _boundaries.KEYWORD: boundaries}
+        output = self._laid_out(masks.Layout(boundaries), batch.arranged(row.packed) | given)
+        ledger.replaced(prompts.SUBJECT, "one packed row").calls += 1
+        return tree_map(lambda x: cache if x is row else row.padded(x), output)
+
     @property
     def _may_sort(self) -> bool:
-        return self._trains and self._takes_layouts and self._batch.mask is not None
+        is_wanted = self._trains or calls.ignores_padding.get()
+        return is_wanted and self._takes_layouts and self._batch.mask is not None
 
     def _as_stock(self) -> Any:
         return self._stock(self._model, **self._arguments)
@@ -180,7 +210,8 @@ class _Run:
 
     def _padded(self, found: samples.Samples) -> Any:
         batch = self._batch
-        if (obstacle := self._obstacle_to_sorting(found)) is not None:
+        obstacle = _RETURNS_CACHE if self._caches else self._obstacle_to_new_order(found)
+        if obstacle is not None:
             ledger.decline(_padding.SUBJECT, obstacle)
             return self._as_stock()
         padding = Padding(found.is_real, batch.device, is_sorted=True)
@@ -191,11 +222,10 @@ class _Run:
         output = self._laid_out(masks.Layout(padding), arguments | {_padding.KEYWORD: padding})
         return tree_map_only(Tensor, padding.as_batch, output)
 
-    def _obstacle_to_sorting(self, found: samples.Samples) -> str | None:
+    def _obstacle_to_new_order(self, found: samples.Samples) -> str | None:
         kind = getattr(self._config, names.ATTENTION_IMPLEMENTATION)
         obstacles = {
             f"the model's attention is {kind}, not sdpa": kind != "sdpa",
-            "the call returns a cache, as it does without use_cache=False": self._caches,
             _HOLES: found.has_holes,
             "the batch has no real token": not found.is_real.any(),
             "there are hooks on all modules": module_hooks.are_on_all_modules(),

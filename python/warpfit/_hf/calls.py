@@ -33,6 +33,8 @@ class Call:
 
 
 current: ContextVar[Call | None] = ContextVar("warpfit_call", default=None)
+# The call is a prefill whose padding is on the left, and nobody will read that padding's results.
+ignores_padding = ContextVar("warpfit_ignores_padding", default=False)
 
 
 def first_to_be_called() -> Mapping[str, Any]:

@@ -19,6 +19,7 @@ from steps import TWO_KINDS_OF_LAYER, Rows
 
 import warpfit
 from warpfit._hf.generate import decoder, model_state, prefill, rings, sampler
+from warpfit._hf.packing import prompts
 
 ONLY_TOKENS = {"return_dict_in_generate": False, "output_logits": False}
 
@@ -106,6 +107,67 @@ def test_they_share_none_if_that_would_show(obstacle, device):
     (logits,) = generate(model.train(obstacle == "dropout"), inputs, max_new_tokens=1).logits
     assert not rows.replaced(prefill.SUBJECT)
     assert sizes == [2] if obstacle == "hook" else not torch.allclose(*logits)
+
+
+def logits_and_tokens_seen(model, inputs, **options):
+    """The logits come through a processor, so that the call need not return its cache."""
+    logits, shapes = [], []
+
+    def note(name, kernel, values):
+        shapes.extend([values[0].shape[:-1].numel()] * (name == "glu"))
+        kernel(*values)
+
+    def listen(_, scores):
+        logits.append(scores.clone())
+        return scores
+
+    with spying(note):
+        generate(model, inputs, **ONLY_TOKENS | options, logits_processor=[listen])
+    return logits, shapes[:1]
+
+
+@pytest.fixture
+def packs_any_padding(monkeypatch):
+    monkeypatch.setattr(prefill, "_LEAST_PADDING", 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [("qwen3-4b", {}), ("mistral-7b", {"sliding_window": 3}), ("gemma-4-e4b", TWO_KINDS_OF_LAYER)],
+)
+@pytest.mark.usefixtures("packs_any_padding")
+def test_a_prefill_skips_left_padding(family, overrides, device):
+    model = tiny(device, family, **overrides)
+    inputs = {name: x[[0, 5, 3, 5]] for name, x in prompt(device, 6, 6).items()}
+    with warpfit.disabled():
+        stock, _ = logits_and_tokens_seen(model, inputs, do_sample=True)
+    rows = Rows()
+    ours, tokens = logits_and_tokens_seen(model, inputs, do_sample=True)
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
+    assert tokens == [6 + 1 + 3]
+    assert rows.replaced(prompts.SUBJECT)
+    assert rows.replaced(SUBJECT)
+
+
+@pytest.mark.parametrize("obstacle", ["returned cache", "right padding", "dropout", "states"])
+@pytest.mark.usefixtures("packs_any_padding")
+def test_it_computes_the_padding_if_that_would_show(obstacle, device):
+    model, inputs, options = tiny(device, attention_dropout=0.5), prompt(device, 4), {}
+    if obstacle == "returned cache":
+        options = {"return_dict_in_generate": True}
+    elif obstacle == "right padding":
+        inputs = {name: x.flip(1) for name, x in inputs.items()}
+    elif obstacle == "states":
+        pytest.importorskip("transformers.models.qwen3_5")
+        model = tiny(device, "qwen3.5-4b", layer_types=["linear_attention", "full_attention"])
+    model.train(obstacle == "dropout")
+    with warpfit.disabled():
+        stock, _ = logits_and_tokens_seen(model, inputs, **options)
+    rows = Rows()
+    ours, tokens = logits_and_tokens_seen(model, inputs, **options)
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
+    assert tokens == [4 * 5]
+    assert not rows.replaced(prompts.SUBJECT)
 
 
 def test_a_row_that_has_ended_reads_no_keys_unless_its_results_are_returned(device):

@@ -1,4 +1,4 @@
-"""Runs each distinct prompt of a batch once, as when several completions are sampled for each."""
+"""Spares a prefill its equal prompts, as when several completions are sampled, and its padding."""
 
 import copy
 from typing import Any
@@ -10,40 +10,60 @@ from transformers import cache_utils
 from warpfit._compat import modules
 from warpfit._compat.cuda import generator_of
 from warpfit._core import ledger
-from warpfit._hf import names, user_code
+from warpfit._core.context import scoped
+from warpfit._hf import calls, names, user_code
 from warpfit._hf.generate import caches
 from warpfit._ir.literals import is_literal
 
 SUBJECT = "equal prompts"
 _BY_ROW = ("input_ids", "attention_mask", "position_ids")
+# Less padding costs no more than packing the prompts does.
+_LEAST_PADDING, _LEAST_PADDED_SHARE = 512, 1 / 8
 
 
-def shared(model: Any, inputs: dict[str, Any]) -> Any:
-    """Returns the model's outputs for the whole batch, or None if there is nothing to share."""
+def shortened(model: Any, inputs: dict[str, Any], may_skip_padding: bool) -> Any:
+    """Returns the model's outputs for the whole batch, or None if there is nothing to spare.
+
+    With `may_skip_padding`, the padding's logits, keys and values may be other than stock's.
+    """
     keyword = caches.keyword(inputs)
     cache, rows = inputs.get(keyword), _by_row(inputs, keyword)
     if not rows or type(cache) is not cache_utils.DynamicCache or cache.offloading:
         return None
     numbers: dict[bytes, int] = {}
-    joined = torch.cat(list(rows.values()), 1).cpu().numpy()
-    sources = [numbers.setdefault(row.tobytes(), len(numbers)) for row in joined]
-    if len(numbers) == len(sources) or cache.get_seq_length() or not _may_share(model, cache):
+    on_host = torch.stack(list(rows.values()), 1).cpu()
+    sources = [numbers.setdefault(row.tobytes(), len(numbers)) for row in on_host.numpy()]
+    firsts = [sources.index(each) for each in numbers.values()]
+    shares = len(firsts) < len(sources)
+    skips = may_skip_padding and len(rows) == len(_BY_ROW) and _is_worth_packing(on_host[firsts, 1])
+    if not (shares or skips) or cache.get_seq_length() or not _may_shorten(model, cache):
         return None
 
     device = inputs["input_ids"].device
-    firsts = torch.tensor([sources.index(each) for each in numbers.values()], device=device)
     trial, generator = copy.deepcopy(cache), generator_of(device)
     state = generator.get_state()
-    outputs = model(**inputs | {name: x[firsts] for name, x in rows.items()} | {keyword: trial})
+    with scoped(calls.ignores_padding, skips):
+        outputs = model(**inputs | {name: x[firsts] for name, x in rows.items()} | {keyword: trial})
     returned = [name for name, each in outputs.items() if each is trial]
     if outputs.keys() != {"logits", *returned} or not torch.equal(state, generator.get_state()):
-        generator.set_state(state)  # With dropout, equal prompts have unequal results.
+        generator.set_state(state)  # Dropout draws for every token of the whole batch.
         return None
-    index: Any = torch.tensor(sources, device=device)
-    trial.reorder_cache(index)
+    logits = outputs.logits
+    if shares:
+        index: Any = torch.tensor(sources, device=device)
+        trial.reorder_cache(index)
+        logits = logits[index]
+        ledger.replaced(SUBJECT, "one prefill").calls += 1
     vars(cache).update(vars(trial))
-    ledger.replaced(SUBJECT, "one prefill").calls += 1
-    return type(outputs)(logits=outputs.logits[index], **dict.fromkeys(returned, cache))
+    return type(outputs)(logits=logits, **dict.fromkeys(returned, cache))
+
+
+def _is_worth_packing(mask: Tensor) -> bool:
+    is_real = mask != 0
+    padding = int((~is_real).sum())
+    is_on_the_left = is_real[:, -1].all() and (is_real[:, :-1] <= is_real[:, 1:]).all()
+    least = max(_LEAST_PADDING, _LEAST_PADDED_SHARE * mask.numel())
+    return bool(is_on_the_left) and padding >= least
 
 
 def _by_row(inputs: dict[str, Any], keyword: str) -> dict[str, Tensor]:
@@ -56,7 +76,7 @@ def _by_row(inputs: dict[str, Any], keyword: str) -> dict[str, Tensor]:
     return rows if all(is_literal(inputs[name]) for name in others) else {}
 
 
-def _may_share(model: Any, cache: Any) -> bool:
+def _may_shorten(model: Any, cache: Any) -> bool:
     """Tells whether nothing would notice the smaller batch, or remember it."""
     return not user_code.can_reach(cache, model) and not any(
         user_code.has_wrapper(module, is_root=module is model)

@@ -145,7 +145,11 @@ class Session:
         # Programs for one token are of no use to a call that is waiting for its step.
         is_early = clock.is_within(patience.BEFORE_TRACING) or self._is_postponed
         with scoped(may_trace, may_trace.get() and not is_early):
-            outputs = prefill.shared(self._model, inputs) if is_prompt and not args else None
+            outputs = None
+            if is_prompt and not args:
+                # Packing needs a dry run of the model, which takes as long as tracing does.
+                may_skip_padding = not (is_early or self._returns_cache)
+                outputs = prefill.shortened(self._model, inputs, may_skip_padding)
             return self._model(*args, **inputs) if outputs is None else outputs
 
     def update_arguments(self, *args: Any, **kwargs: Any) -> Any:
