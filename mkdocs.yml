@@ -22,33 +22,21 @@ nav:
       - pytorch.md
       - c-api.md
       - templates.md
+      - tools.md
       - deployment.md
-      - models.md
+      - formats.md
       - architecture.md
   - Benchmarks: benchmarks.md
-  - Interfaces:
+  - Reference:
       - reference/command.md
       - reference/python.md
       - C: source/runtime/include/warpfit/warpfit.h.md
       - C++: source/runtime/include/warpfit/warpfit.hpp.md
-      - reference/ops.md
       - reference/builtins.md
       - reference/declarations.md
-  - Reference:
-      - reference/recognition.md
-      - reference/training.md
-      - reference/packing.md
-      - reference/adapters.md
-      - reference/experts.md
-      - reference/hybrid.md
-      - reference/inference.md
-      - reference/hopper.md
-      - reference/fusion.md
+      - models.md
       - reference/exported.md
-      - reference/cache.md
-      - reference/optimize.md
-      - reference/inspect.md
-      - reference/write.md
+      - reference/measurements.md
   - Project:
       - contributing.md
       - changelog.md

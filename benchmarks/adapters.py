@@ -1,4 +1,13 @@
-"""A step of LoRA, DoRA and QLoRA as Trainer does it with bf16=True, and the expansion of NF4."""
+"""A step of LoRA, DoRA and QLoRA as Trainer does it with bf16=True, and the expansion of NF4.
+
+The adapters are float32, of rank 16, on all projections. QLoRA has double quantisation. Every stack
+gets the same checkpointing, so Unsloth's offloaded kind does not count as the best peer. The run
+needs Unsloth.
+
+Each stack starts with its compiled kernels in the cache, and warpfit's are its default
+configurations. A time is the median of 5 steps, or of 11 at 512 tokens. The pools of CUDA Graphs
+count in full in the peak.
+"""
 
 import importlib
 import statistics

@@ -1,4 +1,16 @@
-"""Greedy generate() in bf16, beside stock and stock with a static cache and torch.compile."""
+"""Greedy generate() in bf16, beside stock and stock with a static cache and torch.compile.
+
+The prompt has 512 tokens, and 128 are new. A token's time is the whole call less one that ends
+after the prompt: the median of three calls, or one call for stock.
+
+- Stock has cuDNN's attention off, since it would build a plan for each token.
+- torch.compile is what Transformers starts for a static cache, with CUDA Graphs. Its large models'
+  layers share one layer's weights, so that all can compile at once. A layer is still several times
+  the L2.
+- warpfit is the import alone, with its kernels tuned at the first call.
+
+The bandwidth is the fastest of three plain reads of 4 GiB.
+"""
 
 import collections
 import importlib

@@ -1,4 +1,10 @@
-"""Prewarming, a frozen model, the opening of a bundle, and a soak."""
+"""Prewarming, a frozen model, the opening of a bundle, and a soak.
+
+The whole `warpfit prewarm` command runs on a model's config, from an empty cache. The model then
+trains at 4096 tokens, and generates 32 tokens after a prompt of 128, whose time is included. The
+frozen process goes on through seven other lengths, and is held against one with
+`WARPFIT_TUNE_SECONDS=inf`.
+"""
 
 import importlib
 import json

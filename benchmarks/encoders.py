@@ -1,4 +1,8 @@
-"""Encoders as classifiers: a call at batch 1, and a padded training step at batch 32."""
+"""Encoders as classifiers: a call at batch 1, and a padded training step at batch 32.
+
+They are the base sizes in bf16, on 128 tokens or an image of 224 pixels. Training has clipping and
+fused AdamW, on rows of 64 to 128 tokens. torch.compile has the whole model, with `reduce-overhead`.
+"""
 
 import importlib
 import statistics

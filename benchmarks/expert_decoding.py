@@ -1,4 +1,9 @@
-"""Greedy generate() of whole mixtures of experts, against the bytes that its tokens need."""
+"""Greedy generate() of whole mixtures of experts, against the bytes that its tokens need.
+
+It is timed as for dense models, with even routing and different prompts. A token needs the weights
+outside the experts and the embedding, and once each expert that any row chose. The KV cache is not
+counted. The peers' layers share one layer's experts, and they also run with `grouped_mm` kept.
+"""
 
 import contextlib
 import importlib

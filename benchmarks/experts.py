@@ -1,4 +1,25 @@
-"""Training mixtures of experts, with even and skewed routing: a block, a full step and LoRA's."""
+"""Training mixtures of experts, with even and skewed routing: a block, a full step and LoRA's.
+
+Under Transformers' random weights all tokens choose the same experts. So the embedding here
+outweighs what the layers add, and one constant channel gives each router a bias. Skewed biases
+follow a power law, so that the busiest expert gets eight times the mean, or in OLMoE and gpt-oss
+97% of the tokens. The skew is counted with stock's routers, after the timing.
+
+- Stock has `grouped_mm`, since `batched_mm` would copy hundreds of gigabytes of weights.
+- Liger's experts search all their candidates. OLMoE gets its parts for Qwen3-MoE, and gpt-oss keeps
+  `grouped_mm`.
+- torch.compile has each layer and the loss. PEFT gives experts a new class at every call, so its
+  wrapper runs eagerly and the experts are compiled as a function of the summed weights.
+- On gpt-oss, stock and torch.compile try eager and flex attention, and the others have flex.
+
+A ratio needs those three peers, and counts Unsloth and eager experts where they ran. Those two have
+their rows in `experts-other-peers.jsonl`, from another run on the same kind of card. Delete that
+file when `experts` has measured them again.
+
+A block is a router and its experts with both passes, called with no pause for about a second. The
+steps have 4096 tokens. LoRA's is checkpointed, with rank 16 on the attention's projections and on
+the experts. A step's time is the median of 5, or one step where it takes over a second.
+"""
 
 import statistics
 import time

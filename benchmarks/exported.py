@@ -1,4 +1,9 @@
-"""Times exported models from C++, beside `generate()`, torch.compile and AOTInductor."""
+"""Times exported models from C++, beside `generate()`, torch.compile and AOTInductor.
+
+The models are in bf16 and tuned in full. Each call is followed by a read of its result, and its
+time is a median after three warm-ups. Prefill ends with the first token, and its peers keep no KV
+cache. ModernBERT-base has no padding, and its peers are compiled for the exact shape.
+"""
 
 import importlib
 import json

@@ -1,4 +1,12 @@
-"""Generated kernels beside stock and torch.compile, without gradients."""
+"""Generated kernels beside stock and torch.compile, without gradients.
+
+A time is that of many calls in a row, so the host's share counts. "Without Dynamo" is the module
+that `warpfit optimize` delivers. The error is the largest against float64. First calls start from
+empty caches, and the peers' may be lengthened by compiling side by side on one core each.
+
+The float32 runs have PyTorch's defaults, so convolutions may round to TF32 and matrix products may
+not. The runs in bf16 and with TF32 allowed add the peer's `max-autotune`.
+"""
 
 import copy
 import importlib

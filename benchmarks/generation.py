@@ -1,4 +1,14 @@
-"""generate() as people call it: sampled, in batches, at length, with adapters and in 4 bits."""
+"""generate() as people call it: sampled, in batches, at length, with adapters and in 4 bits.
+
+The given context is that at the middle of the timed tokens. The clock is read once a token from the
+seventh on: for 96 tokens, or 24 under torch.compile and 8 for stock. Sampling has temperature 0.6,
+top-k 20 and top-p 0.95. The adapter has rank 16 in float32, and NF4 has double quantisation.
+
+Stock and torch.compile are set as for greedy decoding, and share one layer's weights among all
+layers. `generate_batch` has paged SDPA and CUDA Graphs, and its time is the least median gap
+between two tokens of any request. warpfit runs its kernels' defaults. The floor is the weights and
+the KV cache that a step reads, at the card's measured bandwidth.
+"""
 
 import contextlib
 import importlib

@@ -1,4 +1,8 @@
-"""A whole step of TRL's GRPOTrainer with LoRA: sampling, the log-probabilities and the update."""
+"""A whole step of TRL's GRPOTrainer with LoRA: sampling, the log-probabilities and the update.
+
+The model is Qwen3-4B at rank 16, with 8 prompts of 64 to 120 tokens, 8 samples of 512 tokens each,
+and 8 micro-batches. It is warpfit's third step, and stock's first after a short run.
+"""
 
 import contextlib
 import importlib

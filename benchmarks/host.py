@@ -1,4 +1,9 @@
-"""What a call costs the host: from Python, and from C++ through dispatch.cpp."""
+"""What a call costs the host: from Python, and from C++ through dispatch.cpp.
+
+The op is an RMSNorm of 1 x 2560, in bursts of 100 or 200 on an idle GPU. The bare launch is of the
+same kernel and parameters, and takes turns with `wf_call` in each of five processes. The Python
+calls are under `no_grad`.
+"""
 
 import json
 import statistics

@@ -1,4 +1,8 @@
-"""Linear attention's kernels in bf16, and a training step of a model that has them."""
+"""Linear attention's kernels in bf16, and a training step of a model that has them.
+
+They are timed as the ops are. Stock is Transformers' PyTorch fallback. flash-linear-attention
+refuses its backward pass on Hopper with this Triton.
+"""
 
 import collections
 import importlib

@@ -1,4 +1,13 @@
-"""Each op's GPU time in bf16, beside a copy of its bytes, stock, torch.compile and Liger."""
+"""Each op's GPU time in bf16, beside a copy of its bytes, stock, torch.compile and Liger.
+
+A time is the median of 25 runs of the time for which kernels were running, each after a 256 MB fill
+has emptied the L2. The floor is one copy that moves as many bytes, timed in the same way. warpfit's
+kernels are tuned, and torch.compile compiles stock's formula for the exact shape.
+
+Liger's RoPE works in place and reads half of each table, and warpfit's does neither.
+`ops.cross_entropy` leaves the logits intact, so it reads them twice. Liger overwrites them, and so
+does warpfit where it owns them.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,8 @@
-"""Measures three other projects' kernels, tuned by warpfit, beside nvcc's build of them."""
+"""Measures three other projects' kernels, tuned by warpfit, beside nvcc's build of them.
+
+nvcc builds each file with its authors' flags, and it is launched with their block sizes. Both
+builds are first held to PyTorch's result. The times are the GPU's, from a cold L2.
+"""
 
 import ctypes
 import os

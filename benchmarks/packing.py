@@ -1,4 +1,10 @@
-"""Real tokens a second when fine-tuning Qwen3-4B on samples of unequal length."""
+"""Real tokens a second when fine-tuning Qwen3-4B on samples of unequal length.
+
+Lengths are log-normal, with median 1500 and sigma 0.9, and are cut at 8192. The model trains on 32
+samples twice, with checkpointing, and the second pass is timed. A step is two padded batches of 2
+samples, or one packed row of up to 8192 tokens. The peers are set as for varying lengths, and on
+packed rows also try flex attention.
+"""
 
 import math
 import random

@@ -1,4 +1,10 @@
-"""Hopper's templates beside cuBLAS, cuDNN and PyTorch's flash kernel, under sustained load."""
+"""Hopper's templates beside cuBLAS, cuDNN and PyTorch's flash kernel, under sustained load.
+
+The work is in bf16, on 4096 tokens and Qwen3-4B's widths. Each side is a CUDA Graph, and the two
+take turns in runs of 0.1 s, so that the card stays at its power limit. The MLP has both passes, and
+cuBLAS gets warpfit's activation kernels. Packed samples have 100 to 2000 tokens, and the window
+1024. With `--kernels N`, a row also lists each template's N fastest configurations.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial

@@ -1,4 +1,17 @@
-"""A full fine-tuning step in bf16 at batch 1, as Transformers' Trainer does it."""
+"""A full fine-tuning step in bf16 at batch 1, as Transformers' Trainer does it.
+
+A step is forward with labels, backward, `clip_grad_norm_`, fused AdamW, `zero_grad` and
+`loss.item()`. Its time is the median after three steps of warm-up, which follow any compiles in the
+background. Processes of warpfit's have differed by up to 3%.
+
+- warpfit is `import warpfit.auto` and nothing else, from an empty cache.
+- torch.compile has each decoder layer and the loss, and at 512 tokens also runs with
+  `reduce-overhead`.
+- Liger is patched in before the model is built, with its plain cross-entropy on bf16 logits. Its
+  RoPE is off for Phi and Gemma, whose forms it was not written for.
+- Under a sliding window and on packed rows, each peer also tries flex attention.
+- On an 80 GB card every stack checkpoints the three largest models, which stock needs there.
+"""
 
 import collections
 import itertools

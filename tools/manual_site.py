@@ -1,6 +1,7 @@
 """Gives MkDocs the pages that are made from the source, and those that lie outside docs/."""
 
 import argparse
+import ast
 import inspect
 import posixpath
 import re
@@ -64,12 +65,17 @@ def _block(language: str, text: str) -> str:
 
 
 def _listing(path: str) -> str:
-    files = sorted((ROOT / path).glob("*.*")) or [ROOT / path]
-    return "\n".join(
-        f"# `{file.relative_to(ROOT)}`\n\n"
-        + _block(_LANGUAGES.get(file.suffix, "cpp"), file.read_text(encoding="utf-8"))
-        for file in files
-    )
+    """Shows a file, or those of a folder. A module's docstring comes first, as prose."""
+    parts = []
+    for file in sorted((ROOT / path).glob("*.*")) or [ROOT / path]:
+        text = file.read_text(encoding="utf-8")
+        parts.append(f"# `{file.relative_to(ROOT)}`\n")
+        if file.suffix == ".py" and (prose := ast.get_docstring(module := ast.parse(text))):
+            parts.append(f"{prose}\n")
+            text = "\n".join(text.split("\n")[module.body[0].end_lineno :]).strip()
+        if text:
+            parts.append(_block(_LANGUAGES.get(file.suffix, "cpp"), text))
+    return "\n".join(parts)
 
 
 def _help(command: argparse.ArgumentParser) -> Iterator[str]:

@@ -2,6 +2,10 @@
 
 Stock runs once for each seed, which orders the data, and warpfit runs with the first seed. The exit
 status is 1 if warpfit is further from stock on that seed than stock's seeds are from each other.
+
+The task is sums of two numbers below 100: 24 steps of 16 problems, scored on 200 held-out ones. So
+short a run teaches the answer's format more than arithmetic, which makes the loss the sharper test.
+On a CPU, QLoRA needs TORCH_COMPILE_DISABLE=1, or bitsandbytes compiles for each shape.
 """
 
 import argparse

@@ -17,15 +17,16 @@ from benchmarks.tables import (
     ops,
     outside,
     packing,
+    page,
     targets,
     tensor_cores,
     training,
 )
 from benchmarks.tables.cells import Table, Tables
 
-PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
+SUMMARY = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 
-_NO_ROWS = "*Not measured.*\n"
+_HEADLINE = re.compile(r"(?<=<!-- table: headline -->\n)(\|.*\n)*")
 _ORIGIN = {"commit": "Commit", "gpu": "GPU", "cuda": "CUDA", "torch": "PyTorch"}
 _ORIGIN |= {"transformers": "Transformers", "triton": "Triton", "liger-kernel": "Liger"}
 _ORIGIN |= {"fla-core": "fla"}
@@ -64,13 +65,14 @@ def markdown(name: str, rows: list[Row]) -> str:
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def refreshed(page: str, rows: list[Row]) -> str:
-    """The page with the table after each `<!-- table: NAME -->` made anew."""
-    return re.sub(
-        rf"(<!-- table: (.+) -->\n)(\|.*\n|{re.escape(_NO_ROWS)})*",
-        lambda found: found[1] + (markdown(found[2], rows) or _NO_ROWS),
-        page,
-    )
+def pages(rows: list[Row]) -> dict[Path, str]:
+    """Returns the new texts of the summary, of which only the table changes, and of the page."""
+
+    def table(name: str) -> str:
+        return markdown(name, rows) or "*Not measured.*\n"
+
+    summary = _HEADLINE.sub(lambda _: table("headline"), SUMMARY.read_text())
+    return {SUMMARY: summary, page.FILE: page.text(table)}
 
 
 def show(rows: list[Row]) -> None:

@@ -4,14 +4,14 @@ import argparse
 from pathlib import Path
 
 from benchmarks.rows import PUBLISHED, current, publish, read
-from benchmarks.tables import PAGE, chart, refreshed, show
+from benchmarks.tables import chart, pages, show
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.tables", description=__doc__)
 parser.add_argument("results", type=Path, nargs="?", default=PUBLISHED)
 parser.add_argument(
     "--page",
     action="store_true",
-    help="merge the rows into benchmarks/results/, and rewrite docs/benchmarks.md and the chart",
+    help="merge the rows into benchmarks/results/, and rewrite the manual's tables and chart",
 )
 arguments = parser.parse_args()
 if not arguments.results.exists():
@@ -19,7 +19,8 @@ if not arguments.results.exists():
 if arguments.page:
     publish(read(arguments.results))
     rows = read(PUBLISHED)
-    PAGE.write_text(refreshed(PAGE.read_text(), rows))
+    for file, text in pages(rows).items():
+        file.write_text(text)
     chart.FILE.write_text(chart.svg(rows))
 else:
     show(current(read(arguments.results)))

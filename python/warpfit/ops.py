@@ -3,6 +3,11 @@
 They take f32, f16 and bf16 tensors on a GPU or the CPU. Under `torch.compile`, and for tensor
 subclasses such as DTensor, each runs the same arithmetic in plain PyTorch. Given CuPy or NumPy
 arrays, they return arrays.
+
+They compute in f32, and return the dtype and layout that PyTorch would. None changes its inputs or
+waits for the device, and an input whose rows are not dense is copied first. RoPE rounds once, where
+PyTorch rounds each product and the sum. A bad argument raises a `warpfit.Error` that is also a
+`ValueError`.
 """
 
 from warpfit._ops.activation import geglu, gelu, silu, swiglu

@@ -1,6 +1,10 @@
 """Fills each batch with whole samples up to a budget of tokens, as one row without padding.
 
 A model keeps the samples of such a row apart once `warpfit.auto` is imported.
+
+A sample over the budget is an error. To have it cut instead, give `truncate=True` to both the
+`Sampler` and the `Collator`. A `Sampler` is already sharded, so keep its loader out of
+`accelerator.prepare`.
 """
 
 from warpfit._hf.packing.loading import Collator, Dataset, Sampler

@@ -9,7 +9,7 @@
 #include <vector>
 
 // A workload file as plain data, before any template gives its names a meaning.
-// docs/deployment.md is the format.
+// docs/formats.md is the format.
 namespace warpfit::core {
 
 inline constexpr size_t kMaxWorkloadBytes = size_t{4} << 20;

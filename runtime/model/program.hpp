@@ -9,7 +9,7 @@
 #include "runtime/spec/dtype.hpp"
 #include "runtime/spec/expression.hpp"
 
-// An exported model's plan.json, as plain data. docs/reference/exported.md is the format.
+// An exported model's plan.json, as plain data. docs/formats.md is the format.
 namespace warpfit::core {
 
 inline constexpr int kProgramVersion = 1;

@@ -1,4 +1,8 @@
-"""Exports a tiny model of a type, which holds it to PyTorch and to stock's `generate()`."""
+"""Shows which causal-LM types in Transformers can be exported.
+
+Each is a tiny float32 model on a CPU, and is held to PyTorch and to stock's `generate()`.
+"not built" means that no small configuration was found that stock runs.
+"""
 
 import tempfile
 from collections import defaultdict
@@ -36,6 +40,7 @@ def export_table(results: dict[str, Result]) -> str:
         groups[result["verdict"]].append(f"`{model_type}`")
     worst = max(result.get("error", 0.0) for result in results.values())
     lines = [
+        f"# Exported models\n\n{__doc__}",
         f"Transformers {transformers.__version__}, PyTorch {torch.__version__.partition('+')[0]}, "
         f"{len(results)} types. The largest relative error is {worst:.0e}.",
         "",

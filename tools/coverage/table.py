@@ -1,4 +1,20 @@
-"""The results as Markdown."""
+"""Shows what `import warpfit.auto` does with every causal-LM type in Transformers.
+
+Each type is shrunk, and takes two training steps in float32 on a CPU. Its loss and gradients must
+be stock's to 1e-4. A sensitive type may differ by twice the change in stock's own results when each
+weight moves by one rounding.
+
+- "whole layers" means that every layer ran as one program, and "parts" that some ran in parts.
+- "not built" means that no small configuration was found that stock trains on text alone.
+
+Experts that are served get their kernels even if the layer around them runs in parts. A layer is in
+parts if it has a `with` block, computes on its KV cache as latent attention does, keeps other state
+there, or takes steps that differ from call to call.
+
+Each type is then given a padded batch, a packed row and a left-padded `generate()`. "served" means
+that the padding was skipped, the samples were kept apart, or the decoding step ran. "left" means
+that this did not apply and the results are right, and "refused" that an error says to pad instead.
+"""
 
 from collections import Counter, defaultdict
 
@@ -19,6 +35,7 @@ def table(results: dict[str, Result]) -> str:
         groups[result["verdict"], ", ".join(sorted(families))].append(f"`{model_type}`")
     order = ["whole layers", "parts", "stock", "not built", "unfinished", "wrong"]
     lines = [
+        f"# Models\n\n{__doc__}",
         f"Transformers {transformers.__version__}, PyTorch {torch.__version__.partition('+')[0]}, "
         f"{len(results)} types. The largest relative error, but for the sensitive "
         f"types, is {worst:.0e}.",

@@ -1,6 +1,15 @@
 """Puts kernels under PyTorch's AdamW and `clip_grad_norm_`.
 
 What those two call is rebound. They themselves stay, so it does not matter who imported them first.
+
+Adam without weight decay is served too. Each form keeps its rounding: in 16 bits the fused one
+rounds once, and the others after every operation. The total norm is rounded once, where PyTorch
+also rounds each tensor's, so in 16 bits the two can differ in the last place.
+
+Stock runs for `amsgrad`, `differentiable`, tensors as betas, 16-bit parameters that are
+`capturable` but not `fused`, and norms other than 2. It also runs for tensors that are float64,
+complex, not contiguous, in shared memory with another, made in inference mode, or subclasses such
+as DTensor.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,4 +1,14 @@
-"""Writes templates for the matrix products and convolutions that may beat the library's."""
+"""Writes templates for the matrix products and convolutions that may beat the library's.
+
+- A direct convolution in f32 is tried for up to 16 input channels to a group, or 32 if transposed.
+  In inference cuDNN gets wider ones channels-last, with the transposes fused into their neighbours.
+- A tiled product is tried for f32 without TF32, which it splits into two TF32 numbers with no loss
+  of accuracy, and for 16 bits and TF32 up to 2^27 multiplications.
+- Hopper's GEMM is tried for larger 16-bit products that have an epilogue.
+
+At the first call a template is timed against the library and the epilogue's own kernel. Where
+nothing is timed and no verdict is stored, it takes products of up to 2^27 multiplications.
+"""
 
 import math
 from collections.abc import Sequence

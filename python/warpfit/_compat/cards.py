@@ -1,4 +1,7 @@
-"""Says what PyTorch can do on a card. Every choice that depends on the card asks here."""
+"""Says what PyTorch can do on a card. Every choice that depends on the card asks here.
+
+The tests take each route as a T4, an A100, an RTX 4090 and Blackwell would, on the CPU.
+"""
 
 import functools
 from typing import NamedTuple

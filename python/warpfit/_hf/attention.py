@@ -1,4 +1,17 @@
-"""Sends Transformers' SDPA attention to the kernel that suits its mask and its head width."""
+"""Sends Transformers' SDPA attention to the kernel that suits its mask and its head width.
+
+A causal, windowed, packed or padded mask stays a description, unless other code reads it. The first
+of these that applies runs:
+
+- Hopper's templates, for a large call with 16-bit heads of 64, 128 or 256.
+- PyTorch's flash attention, for a window, packed samples or padding with gradients on. It takes
+  16-bit heads up to 192 wide, or 256, from sm_80 on. Other packed rows get a call for each sample.
+- Batched GEMMs around a softmax, for any other window and for heads wider than 256.
+- cuDNN for a plain causal shape that stays, and flash attention for short or changing ones.
+
+Stock runs for a filled KV cache, dropout or a position bias, and for padding under `no_grad`,
+inside a sample or in a graph.
+"""
 
 import functools
 import pkgutil

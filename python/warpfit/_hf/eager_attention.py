@@ -2,6 +2,10 @@
 
 The function stays where it is. It returns its weights, so only a program can stand in for it,
 where the trace has shown that nothing reads them.
+
+In training that is done for attention with sinks, as in gpt-oss, which has no SDPA path. It then
+takes the routes of attention.py. Any other eager attention is traced step by step, with its dense
+mask, except in a step of `generate()`.
 """
 
 import functools

@@ -3,6 +3,10 @@
 Transformers' layers look them up in their file's globals at each call. One is replaced if it has
 the parameters of one of ours and, on small tensors, its results. All the rest of the layer stays
 the model's own code, or a program traced from it.
+
+Stock's function runs for DTensors, float64, heads wider than 256, a decay for each channel, and
+releases whose layers keep these functions as attributes. For a packed row it is then called once
+for each sample.
 """
 
 import functools

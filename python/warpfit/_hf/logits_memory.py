@@ -1,4 +1,15 @@
-"""Decides whether a batch's logits are made at once, and if not what memory they may take."""
+"""Decides whether a batch's logits are made at once, and if not what memory they may take.
+
+- Logits above 256 MiB and a quarter of the free memory are made in chunks of about an eighth of it.
+- A frozen head's are made in chunks of about 160 MiB, if they pass 256 MiB and the tokens outnumber
+  half the hidden size by 256. That ends when code first reads them, and does not apply in f16 or
+  under DataParallel.
+- Deferred logits hold a copy of the head's weight and input, so that a read after an optimizer's
+  step is right. A frozen weight's copy lies on the host if it would take over 4% of the memory in
+  use.
+- They are never deferred if the head has hooks, an adapter or a sharded weight, or if the model
+  does other arithmetic on them than a scale or a soft cap.
+"""
 
 import functools
 import os

@@ -1,4 +1,9 @@
-"""Gives the patches one way to wrap a library's function, to mark it, and to probe it."""
+"""Gives the patches one way to wrap a library's function, to mark it, and to probe it.
+
+No patch asks for a version number. It first runs the library's function on small tensors and
+compares the result with its own. If they differ, or the function is gone, the feature stays
+stock's.
+"""
 
 import contextlib
 import functools

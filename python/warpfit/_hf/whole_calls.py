@@ -2,6 +2,10 @@
 
 A replay runs no Python. So all that the call runs must be the libraries' own, and the model and its
 code are watched for changes. Otherwise its layers may still get graphs, behind their guards.
+
+The model must be in evaluation mode, have no `generate()`, read nothing back, and be given no
+`position_ids`. A graph starts at about the fourth call of the first shape and the tenth of any
+other, for up to 32 shapes. Padding may change from call to call.
 """
 
 import gc

@@ -4,6 +4,12 @@ A kind starts on the library, so a first step waits for no compiler. If it fills
 template is compiled in the background and then takes over: at once, if the cache has it. From time
 to time the kind that has done the most work is timed both ways, under sustained load, and its
 verdict is stored.
+
+A kind has calls of at least 20 GFLOP with the same widths and options, and about as many tokens. A
+product needs 2048 tokens to take the template without a verdict. In training, sides change only at
+an optimizer's step. There is a contest every 40 seconds, and WARPFIT_TUNE_SECONDS holds them all at
+once. In the `default` mode a kind without a verdict stays on the library, and a frozen process
+takes the templates that its bundles hold.
 """
 
 import dataclasses

@@ -1,4 +1,14 @@
-"""Implements the gated delta rule, which keeps packed sequences apart."""
+"""Implements the gated delta rule, which keeps packed sequences apart.
+
+Tensor cores need 16 bits, sm_80, a key width of 32, 64, 96 or 128, a value width that is a multiple
+of 16, and aligned rows. Their backward pass needs the heads to fit 99 KiB, and takes 91 KiB of
+workspace for each 64 tokens of a 128 x 128 head. Anything else runs token by token in f32, which on
+a GPU can be slower than stock. Each shape of heads takes several seconds to compile.
+
+The state is summed in f32, and rounded where it is an operand. Keys that are nearly alike make
+terms cancel: at a mean cosine of 0.94 with almost no decay, the output's error in bf16 is 1.3%,
+against 0.3% for random keys.
+"""
 
 from typing import Any
 

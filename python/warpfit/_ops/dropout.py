@@ -1,4 +1,11 @@
-"""Implements a dropout mask that is drawn again from its seed, and so is never stored."""
+"""Implements a dropout mask that is drawn again from its seed, and so is never stored.
+
+The seed comes from PyTorch's generator, so a run is repeatable, but the masks are other ones than
+stock draws. The rate is rounded to a multiple of 2^-16. PyTorch's own dropout stays for float32
+activations, a width that is no multiple of 8, and a rate below 1/256. If a hook or a dispatch mode
+comes between the two passes of reentrant checkpointing, the masks cannot be repeated, and that is
+an error.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,10 @@
-"""Runs experts that are separate modules, on stacks of their weights that last for one pass."""
+"""Runs experts that are separate modules, on stacks of their weights that last for one pass.
+
+The list's name must contain "expert", and each must be three plain Linears without biases. The
+choices are read back, so such a layer is never a CUDA Graph. Experts with hooks, adapters or
+quantised weights stay stock. So do those above 128 MiB each, whose copy is estimated to cost more
+than their loop.
+"""
 
 from collections.abc import Sequence
 from functools import partial

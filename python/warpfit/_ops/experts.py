@@ -1,6 +1,15 @@
 """Implements the experts of a mixture: each token goes through the gated MLPs that it has chosen.
 
 The backward pass keeps only the input, the first projections and the routing.
+
+The router's steps stay the model's own, so ties fall as in stock. Nothing is read back, so a layer
+can be captured, and no kernel adds with atomics. An adapter from PEFT's `target_parameters` runs as
+grouped products of its rank, and W + BA is never made. A call that asks for router logits runs the
+layer in parts, of which the experts are one.
+
+The activation must be SiLU or GELU of a gate times `up`, perhaps with gpt-oss's clamps. Experts run
+as stock if they are quantised, expert-parallel or tensor-parallel. On a GPU they also do so in
+float32, in bfloat16 before Ampere, and with widths that are no multiple of 8.
 """
 
 from collections.abc import Callable, Sequence

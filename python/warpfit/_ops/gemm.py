@@ -1,6 +1,10 @@
 """Runs the three GEMMs of training, on cuBLAS or on a template that has beaten it.
 
 Each may leave out idle padding, and take in an adapter's product as one more step of its sum.
+
+Widths must be multiples of 8 for a template. Two passes stay apart from it, because a program could
+tell: autograd adds to `.grad`, where hooks must see that, and clipping reads the gradients itself,
+which DDP or a hook may have changed.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,9 @@
-"""Runs flash attention on Hopper's templates, where they have beaten cuDNN or PyTorch's kernel."""
+"""Runs flash attention on Hopper's templates, where they have beaten cuDNN or PyTorch's kernel.
+
+The backward pass adds dq with atomics, so under `torch.use_deterministic_algorithms` every call
+stays with the libraries. For packed rows, windows and sinks the library is PyTorch's flash kernel:
+in PyTorch 2.11, cuDNN's variable-length path plans at every call and gives infinite gradients.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

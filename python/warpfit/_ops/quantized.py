@@ -1,4 +1,9 @@
-"""Describes a frozen weight in 4 bits, which never has a lasting 16-bit copy."""
+"""Describes a frozen weight in 4 bits, which never has a lasting 16-bit copy.
+
+NF4 and FP4 are read as bitsandbytes stores them, with or without double quantisation, and expanded
+for each product. The first use of each kind is compared with the module's own product. Decoding
+reads them in registers, for up to 8 rows and blocks of 64.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass

@@ -1,6 +1,13 @@
 """Decides which calls of a layer are replayed as CUDA Graphs.
 
 The copies into and out of a graph cost the GPU a little, so only a starved one is given graphs.
+
+That starts at a layer's third call with the same shape. The graphs keep its activations between
+steps, but checkpointed layers share one layer's memory.
+
+A layer is not captured if free memory is under a quarter of the whole plus what the graphs keep; if
+it has a KV cache, or both checkpointing and dropout other than an adapter's; if its batch is sorted
+by padding or packed; or off the default stream or under reentrant checkpointing.
 """
 
 import weakref

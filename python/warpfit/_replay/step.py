@@ -30,6 +30,24 @@ def graphed(step: Callable[P, R], *, max_graphs: int = 16) -> Callable[P, R]:
     Each call has the effect on tensors that one call of `step` has. A new input shape runs as it is
     at first, and is captured when it comes again, up to `max_graphs` of them. A step that cannot be
     captured warns with the reason, and runs as it is.
+
+    Results are detached copies, and the graphs share one memory pool. End the step with
+    `zero_grad()`, or its gradients are copied out of that pool.
+
+    - One graph serves any elements of the arguments, and any learning rate of a fused or capturable
+      Adam.
+    - Each shape, dtype and Python argument gets a graph of its own. So does a change to train or
+      eval mode, `requires_grad`, which gradients exist, autocast, TF32, determinism, the choice of
+      attention kernels, or whether a mask has padding.
+    - All graphs are made again if a parameter or buffer moves, or an optimizer's state is loaded.
+    - No other Python state is seen, such as a counter or a rebound global: a replay runs no Python.
+
+    A step is not captured if it waits for the GPU, as `.item()` and dynamic RoPE do; has packed
+    rows or computes its own `position_ids`; runs on the CPU, on several devices or under DDP; steps
+    a scheduler or an optimizer that counts on the host; takes or returns a KV cache; takes a tensor
+    that needs a gradient, or returns one without a backward pass; or draws random numbers or uses
+    its own streams while the program has other threads. If a capture itself fails, the step's
+    Python has run twice.
     """
     if not callable(step):
         raise TypeError(f"graphed takes a function, but got a {type(step).__qualname__}")

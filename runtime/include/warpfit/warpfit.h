@@ -1,7 +1,11 @@
 /* warpfit's C ABI. docs/c-api.md is the guide; warpfit.hpp wraps this for C++.
  *
  * Every function may be called from any thread. None throws or aborts: a failure is a status
- * code, and wf_last_error() then names the cause.
+ * code, and wf_last_error() then names the cause. Trouble with the cache folder is only a warning.
+ *
+ * Compilers run on threads of warpfit's own, so a call fits a stack of 64 KiB. There are as many as
+ * the CPU affinity has cores, or OMP_NUM_THREADS if that is less. A forked child can use the CPU
+ * even if another thread was searching, and a write past RLIMIT_FSIZE raises no signal.
  *
  * A later release may add functions, values to an enum, and fields to the end of a struct that
  * starts with `size`. Zero such a struct and set `size` to its sizeof. It then works with older
@@ -228,7 +232,8 @@ typedef struct wf_call_options {
   size_t size;
   void* stream; /* a CUstream; NULL is the default stream. Calls on the CPU are synchronous. */
   /* Lends workspace that stays valid for work queued on `stream` during this call, as a
-   * framework's stream-ordered allocator does. NULL: warpfit's own pool. */
+   * framework's stream-ordered allocator does. It is aligned to 16 bytes. NULL: warpfit's own pool.
+   */
   void* (*allocate)(void* context, size_t bytes);
   void* allocate_context;
   /* Runs this line of wf_template_configurations() instead of the winner. */
@@ -238,7 +243,9 @@ typedef struct wf_call_options {
 } wf_call_options;
 
 /* Runs the template once on `args`, which follow the order of its declaration. Arguments past
- * `count` are WF_ARG_NONE. `options` may be NULL. */
+ * `count` are WF_ARG_NONE. `options` may be NULL. A call that starts a search waits for it. It runs
+ * the default instead, and stores no winner, during a capture or with no memory for scratch data.
+ * A graph of your own may hold calls, if their templates live as long as it does. */
 WF_API wf_status wf_call(wf_template* kernel, const wf_arg* args, size_t count,
                          const wf_call_options* options);
 
@@ -344,7 +351,12 @@ typedef struct wf_contest {
 /* The stored verdict. In WF_MODE_DEFAULT there is none. */
 WF_API wf_status wf_verdict_find(wf_runtime* runtime, const char* name, wf_verdict* verdict);
 /* Gives the stored verdict, or else times both sides and stores one. The tensors are scratch, and
- * are filled with invented data. Nothing is timed outside WF_MODE_TUNE or during a capture. */
+ * are filled with invented data. Nothing is timed outside WF_MODE_TUNE or during a capture.
+ *
+ * Of some 4,096 sampled results, 95% must agree within 3%. Each side then gets the best of six
+ * rounds, queued behind 64 MiB of other work unless the host's time counts. A template that takes
+ * 0.6 to 1.5 times as long as the library is tuned and timed again. One that does not compile has
+ * lost, and any other failure stores nothing. One process holds the contest while others wait. */
 WF_API wf_status wf_template_contest(wf_template* kernel, const wf_arg* args, size_t count,
                                      const wf_contest* contest, wf_verdict* verdict);
 
@@ -360,7 +372,12 @@ WF_API void wf_region_destroy(wf_region* region);
 /* Does the work of `body` once. The first run of a body with tensors of a given layout calls it
  * plainly, the second captures it, and later ones replay the graph without calling it, pointed at
  * wherever `tensors` now lie. If those two runs differ in a scalar, the body is called every time.
- * Otherwise all else that it uses, `context` included, stays as it was captured until a reset. */
+ * Otherwise all else that it uses, `context` included, stays as it was captured until a reset.
+ *
+ * A body cannot wait, so it cannot use wf_copy. If it also queues other libraries' work, or its
+ * tensors overlap, it is captured again on new addresses. A region keeps the graphs of 16 layouts,
+ * with their kernels and workspace but not your memory. Its first run is tuned whatever the budget,
+ * since a graph fixes its configurations for good. */
 WF_API wf_status wf_region_run(wf_region* region, const wf_tensor* tensors, size_t count,
                                wf_region_body body, void* context, void* stream);
 /* Forgets the region's graphs, for when something that a body uses has changed. */
@@ -413,7 +430,8 @@ typedef struct wf_session_options {
 WF_API wf_status wf_session_create(wf_model* model, const wf_session_options* options,
                                    wf_session** session);
 WF_API void wf_session_destroy(wf_session* session);
-/* Queues one run, given a tensor for every port. Sizes that come again replay as one graph. */
+/* Queues one run, given a tensor for every port. Sizes that come again replay as one graph, on
+ * any addresses. A session keeps the graphs of 16 sets of exact sizes. */
 WF_API wf_status wf_session_run(wf_session* session, const wf_binding* tensors, size_t count);
 
 typedef struct wf_prompt {

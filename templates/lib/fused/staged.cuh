@@ -57,7 +57,7 @@ class StagedTile {
       });
     };
     // With no branch between the visits, all their other loads are in flight together.
-    top_ + ROWS <= rows_ && left_ + COLUMNS <= columns_ ? visit_all(true) : visit_all(false);
+    top_ + ROWS <= rows_&& left_ + COLUMNS <= columns_ ? visit_all(true) : visit_all(false);
   }
 
   template <int VEC, typename T>

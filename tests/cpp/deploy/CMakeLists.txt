@@ -9,7 +9,7 @@ file(ARCHIVE_EXTRACT INPUT "${CMAKE_CURRENT_SOURCE_DIR}/version-1/decoder.tar.gz
 warpfit_test(model_test LABELS core concurrent LIBRARIES api_fixture SOURCES model_test.cpp)
 target_compile_definitions(model_test PRIVATE EXPORTED_DECODER="${CMAKE_CURRENT_BINARY_DIR}/decoder")
 
-# docs/reference/cache.md says how to build and run these.
+# fuzz.cpp says how to build and run it.
 if(WARPFIT_SANITIZE MATCHES fuzzer-no-link)
   add_executable(fuzz fuzz.cpp)
   target_link_libraries(fuzz PRIVATE readers)

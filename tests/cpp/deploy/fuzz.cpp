@@ -1,4 +1,11 @@
 // fuzz READER CORPUS [libFuzzer's options]. The folder CORPUS is given the reader's seeds.
+// With the packages clang-19 and libclang-rt-19-dev:
+//
+//     export CC=clang-19 CXX=clang++-19 CMAKE_BUILD_TYPE=RelWithDebInfo
+//     . .venv/bin/activate
+//     cmake -B build/fuzz -DWARPFIT_TESTS=ON -DWARPFIT_SANITIZE=address,undefined,fuzzer-no-link
+//     cmake --build build/fuzz --target fuzz
+//     build/fuzz/bin/fuzz workload build/fuzz/workloads -max_total_time=60
 
 #include <algorithm>
 #include <cstdint>

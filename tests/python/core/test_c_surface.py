@@ -8,6 +8,7 @@ import pytest
 from manual import ROOT
 
 import warpfit
+from tools import builtins
 from warpfit import _native
 
 INCLUDE = ROOT / "runtime" / "include"
@@ -136,26 +137,6 @@ def test_warpfit_prewarm_names_a_wrong_use(arguments, cause):
     assert cause in done.stderr
 
 
-def signature_of(name):
-    """As docs/reference/builtins.md writes it."""
-    (file,) = ROOT.glob(f"templates/*/{name}.cu")
-    headers = re.findall(r'#include "(.+)"', file.read_text())
-    text = "".join(each.read_text() for each in (file, *(file.parents[1] / x for x in headers)))
-    defaults = dict(re.findall(r"warpfit +(?:scalar|option) +(\w+).* = (\S+)", text))
-    roles = "", "out ", "inout ", "scalar ", "option "
-    words = []
-    for parameter, role, optional, is_list in _native.Runtime().builtin(name).parameters():
-        word = roles[role] + parameter + ("..." if is_list else "")
-        if parameter in defaults:
-            words.append(f"{parameter}={defaults[parameter]}")
-        else:
-            words.append(f"[{word}]" if optional else word)
-    return ", ".join(words)
-
-
 def test_the_built_ins_take_what_the_manual_promises():
     """A row may only grow at its end, by arguments that can be left out."""
-    page = (ROOT / "docs" / "reference" / "builtins.md").read_text()
-    promised = dict(re.findall(r"^\| \[`(\w+)`\]\S+ \| `(.+)` \|$", page, re.MULTILINE))
-    public = (name for name in _native.builtin_names() if not name.startswith("_"))
-    assert promised == {name: signature_of(name) for name in public}
+    assert builtins.page() == builtins.PAGE.read_text()

@@ -151,7 +151,7 @@ def test_trainer_learns_as_from_padded_batches(tmp_path):
 def test_the_example_on_two_ranks_trains_as_stock_does_sample_by_sample(tmp_path):
     example = runpy.run_path(str(EXAMPLE))
     output = shell(
-        snippet("packing.md", "torchrun"),
+        snippet("fine-tuning.md", "torchrun"),
         tmp_path,
         "--budget=64 --steps=3 --rate=0.01 --save=.",
         PET_LOCAL_ADDR="127.0.0.1",

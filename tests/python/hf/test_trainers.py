@@ -316,7 +316,9 @@ def test_the_qlora_example_saves_an_adapter_that_loads_without_warpfit(tmp_path)
     (tmp_path / "load.py").write_text(LOAD_WITHOUT_WARPFIT)
     environment = {"HF_HOME": str(tmp_path), "TORCHDYNAMO_DISABLE": "1", "COLUMNS": "250"}
     environment["HF_HUB_OFFLINE"] = "1"
-    report = shell(snippet("adapters.md", "finetune_qlora"), tmp_path, "--steps=2", **environment)
+    report = shell(
+        snippet("fine-tuning.md", "finetune_qlora"), tmp_path, "--steps=2", **environment
+    )
     assert re.search("Qwen3DecoderLayer +warpfit .*dropout.*lora, expand_4bit", report), report
     assert shell("python load.py", tmp_path, **environment).endswith("14 True False\n")
 
@@ -327,7 +329,7 @@ def test_the_grpo_example_samples_on_the_step(tmp_path):
     lines = (json.dumps({"prompt": each["prompt"], "answer": 1}) + "\n" for each in preferences())
     (tmp_path / "questions.jsonl").write_text("".join(lines))
     environment = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "COLUMNS": "250"}
-    command = snippet("inference.md", "grpo")
+    command = snippet("fine-tuning.md", "grpo")
     report = shell(command, tmp_path, "--steps=1 --tokens=3", **environment)
     assert re.search("decoding +warpfit +project, lora, attend", report), report
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

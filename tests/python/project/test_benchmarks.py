@@ -18,10 +18,11 @@ def targets(saved):
     return {text: (figure, verdict) for text, _, figure, verdict in cells}
 
 
-def test_the_page_shows_the_saved_rows():
-    page = tables.PAGE.read_text()
-    assert "| `rms_norm` |" in page
-    assert tables.refreshed(page, PUBLISHED) == page
+def test_the_pages_show_the_saved_rows():
+    pages = tables.pages(PUBLISHED)
+    assert {file: file.read_text() for file in pages} == pages
+    shown = "".join(pages.values())
+    assert [x for x in tables._TABLES if tables.markdown(x, PUBLISHED) not in shown] == ["targets"]
 
 
 def test_the_chart_shows_the_saved_rows():
@@ -46,7 +47,7 @@ def test_the_readmes_figures_are_on_the_page():
     speed = (ROOT / "README.md").read_text().partition("## Speed")[2].partition("##")[0]
     figures = re.findall(r"(?<![\w.-])(\d+\.\d\dx?|\d+%)", speed)
     assert figures
-    assert [figure for figure in figures if figure not in tables.PAGE.read_text()] == []
+    assert [figure for figure in figures if figure not in tables.page.FILE.read_text()] == []
 
 
 def test_a_target_needs_all_of_its_peers_with_one_origin():
@@ -172,7 +173,6 @@ def test_a_run_is_saved_and_shown(tmp_path):
 def test_every_run_and_that_none_is_repeated(tmp_path):
     rehearse(tmp_path, "")
     saved = rows.read(tmp_path / "out")
-    page = tables.refreshed(tables.PAGE.read_text(), saved)
-    empty = re.findall(r"table: (.*) -->\n\*Not measured", page)
-    assert empty in ([], ["first calls", "outside kernels"])  # Those need a GPU.
+    empty = {name for name in tables._TABLES if not tables.markdown(name, saved)}
+    assert empty <= {"first calls", "outside kernels", "failures"}  # The first two need a GPU.
     assert '"part"' not in rehearse(tmp_path, "")

@@ -8,6 +8,8 @@ from manual import PAGES, snippet, snippets
 
 import warpfit
 from warpfit import ops
+from warpfit._tools import cli
+from warpfit._tools.cli import check
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -38,6 +40,19 @@ def test_every_snippet_has_a_test(page):
 
 def test_every_public_name_is_described():
     text = {page.name: page.read_text() for page in PAGES}
-    assert [name for name in ops.__all__ if f"`{name}(" not in text["ops.md"]] == []
+    assert [name for name in ops.__all__ if f"`{name}`" not in text["pytorch.md"]] == []
     assert [name for name in warpfit.__all__ if f"`warpfit.{name}" not in text["pytorch.md"]] == []
-    assert [name for name in warpfit.stats() if f"`{name}`" not in text["pytorch.md"]] == []
+    assert [name for name in warpfit.stats() if f"`{name}`" not in warpfit.stats.__doc__] == []
+
+
+def test_a_command_s_help_has_its_module_s_details(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["check", "--help"])
+    assert check.__doc__.partition("\n\n")[2] in capsys.readouterr().out
+
+
+def test_the_written_pages_stay_short():
+    texts = (page.read_text() for page in PAGES)
+    written = "".join(text for text in texts if not text.startswith("<!-- Generated"))
+    without_headline = re.sub(r"<!-- table: .*\n(\|.*\n)*", "", written)
+    assert 6_000 < sum(bool(re.search(r"\w", word)) for word in without_headline.split()) <= 12_000

@@ -97,7 +97,7 @@ def test_record_prewarm_and_freeze(tmp_path):
 
 def test_a_workload_and_the_error_for_a_call_outside_it(tmp_path, device):
     workload, bundle = tmp_path / "work.toml", tmp_path / "kernels.wfb"
-    workload.write_text(snippet("deployment.md", "any_length"))
+    workload.write_text(snippet("formats.md", "any_length"))
     assert main(["prewarm", str(workload), "-o", str(bundle)]) == 0
     assert templates_in(bundle) == {"rms_norm", "glu"}
 
@@ -133,7 +133,7 @@ def test_optimizing_a_file_and_a_folder(tmp_path):
     (tmp_path / "model.py").write_text(MODEL)
     config = tiny_models.config("qwen3-4b", num_hidden_layers=1)
     config.save_pretrained(tmp_path / "path/to/transformers/folder")
-    shell(snippet("optimize.md", "warpfit optimize"), tmp_path, "--no-compile --seconds 0.01")
+    shell(snippet("tools.md", "warpfit optimize"), tmp_path, "--no-compile --seconds 0.01")
     assert list(tmp_path.glob("fused/*softmax*.cu"))
     assert len(list(tmp_path.glob("**/*.report.html"))) == 2
     assert (
@@ -142,35 +142,35 @@ def test_optimizing_a_file_and_a_folder(tmp_path):
 
 
 def test_checking_a_template(tmp_path):
-    output = shell(snippet("optimize.md", "warpfit check"), tmp_path, "--json")
+    output = shell(snippet("tools.md", "warpfit check"), tmp_path, "--json")
     outcome = json.loads(output[output.index("{") :])
     assert outcome["passed"]
     assert fields_of(outcome) == CHECK_FIELDS
 
 
 def test_inspecting_a_builtin_and_a_file(tmp_path):
-    output = shell(snippet("inspect.md", "warpfit inspect"), tmp_path)
+    output = shell(snippet("tools.md", "warpfit inspect"), tmp_path)
     assert re.search(r"the winner takes .* GB/s", output)
     assert "MUFU.EX2" in (tmp_path / "mish" / "mish.sass").read_text()
 
 
 def test_the_request_for_a_template(tmp_path):
-    output = shell(snippet("write.md", "warpfit write"), tmp_path, "--dry-run")
+    output = shell(snippet("tools.md", "warpfit write"), tmp_path, "--dry-run")
     assert "aten.rsqrt" in output
     assert "at n0=512 D1=1000" in output
 
 
 @pytest.mark.slow
 def test_the_table_of_models(tmp_path):
-    page = tmp_path / "docs" / "models.md"
-    page.parent.mkdir()
-    shutil.copy(ROOT / "docs" / "models.md", page)
-    shell(snippet("models.md", "tools.coverage"), tmp_path, "--results results.json llama")
-    assert "| whole layers | RMSNorm, RoPE, SwiGLU | `llama` |" in page.read_text()
+    shell("python -m tools.coverage --table models.md --results results.json llama", tmp_path)
+    page = (tmp_path / "models.md").read_text()
+    assert "| whole layers | RMSNorm, RoPE, SwiGLU | `llama` |" in page
+    assert (ROOT / "docs" / "models.md").read_text().startswith(page.partition("\nTransformers")[0])
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("clang++-19"), reason="needs clang-19")
 def test_fuzzing(tmp_path):
-    script = f"cd {ROOT}\n" + snippet("cache.md", "fuzzer-no-link")
+    commands = re.findall(r"(?m)^//     (.*)", (ROOT / "tests/cpp/deploy/fuzz.cpp").read_text())
+    script = "\n".join([f"cd {ROOT}", *commands])
     assert re.search(r"Done \d+ runs", shell(script, tmp_path))

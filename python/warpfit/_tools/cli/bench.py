@@ -1,4 +1,16 @@
-"""Implements `warpfit bench`, which times a job under stock, warpfit and the installed peers."""
+"""Implements `warpfit bench`, which times a job under stock, warpfit and the installed peers.
+
+Each stack runs in a process of its own, and warpfit starts from an empty cache. A peer is tried
+with each kind of attention that suits the model, and its fastest counts. Unsloth takes only adapter
+jobs, and needs a checkpoint with a tokenizer.
+
+- A step's or a token's time is the median after a warm-up. A step includes clipping and AdamW, and
+  a token's time leaves out the prompt.
+- The first call includes compiling. torch.compile keeps whatever cache it has.
+- The peak is what was allocated on the GPU while it was timed, with CUDA Graphs' pools in full.
+- The distance from stock is relative, over the first ten losses or over 256 logits of three forced
+  tokens.
+"""
 
 import argparse
 import dataclasses

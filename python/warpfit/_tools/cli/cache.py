@@ -1,4 +1,10 @@
-"""Implements `warpfit cache`, which looks into bundles and cache folders and tidies them."""
+"""Implements `warpfit cache`, which looks into bundles and cache folders and tidies them.
+
+With --json, an action prints `kernels`, `winners`, `programs`, `sources`, `verdicts`, `bytes`,
+`targets` and `problems`. `list` and `show` add `records`, and `prune` and `clear` add `removed`.
+`verify` exits with 1 if a record cannot be used, and a damaged record is an error to `merge`. A
+folder that holds other things and no records/ is refused.
+"""
 
 import argparse
 import json

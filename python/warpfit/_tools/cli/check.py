@@ -1,4 +1,37 @@
-"""Implements `warpfit check`, which tests a template against a PyTorch function."""
+"""Implements `warpfit check`, which tests a template against a PyTorch function.
+
+The Python file defines `reference`, or only one public function. Its parameters are matched to the
+template's inputs, scalars and options by name, or else in order. An optional input is given only if
+it takes that. It returns the `out` and `inout` tensors in order, or changes the latter in place.
+Inputs are normal values, unless values(low, high) gives a range. `list` arguments are not taken.
+
+    Smoke           One small call. Without a GPU, also a compile for sm_90.
+    Shapes          Each dimension from 5 to 2560, each dtype, and other scalars
+    Configurations  Up to 48 of them, at two sizes
+    Extreme values  Zeros, equal, tiny and large values. NaN and infinity are only noted.
+    Determinism     Four runs give the same bits, so atomic float sums fail on a GPU.
+    Edge sizes      0, 1, 2, and sizes beside powers of two up to 16,411
+    Bounds          Misaligned tensors, and rows with gaps where `strided` allows them
+    Speed           A large call is tuned, verified, and timed beside the reference.
+
+Each case runs in the emulator, unless the template has PTX of its own, and then on the device
+between poisoned margins. That happens in a child process, which is no sandbox. The first failure
+gives the exit status 1. If a narrow `require` refuses the cases, name sizes with --set.
+
+An element's error against float64 is divided by its size plus its tensor's root mean square. The
+largest may be four times PyTorch's own, or four times what one float32 rounding of the inputs
+changes, and in any case 1e-5 in float32 or two roundings in 16 bits. Integers must be equal.
+
+--register copies the template, its headers and its reference to registered/NAME in the cache
+folder. Delete that to undo it. A copy that is edited is ignored, and so is one whose header from an
+absolute -I or CPATH has changed.
+
+- The template must have one `out` and no `inout`, and the reference may import no file beside it.
+- It replaces the same ATen ops with the same constants, on the dtypes, ranks and kind of device
+  that were checked. Float scalars may differ, and sums and products may be swapped.
+- Without a backward template, gradients come from running the reference again, so training may be
+  slower than stock. `warpfit optimize` uses no registered templates.
+"""
 
 import argparse
 import contextlib

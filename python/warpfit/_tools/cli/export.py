@@ -1,4 +1,23 @@
-"""Implements `warpfit export`, which writes a model as a folder that the C library can run."""
+"""Implements `warpfit export`, which writes a model as a folder that the C library can run.
+
+The folder is run through the C API, and kept only if its results are PyTorch's to within 1e-4 in
+float32, 1e-2 in float16 and 8e-2 in bfloat16. A forward pass is compared at the examples' lengths,
+at longer ones and at 1. A decoder is compared on a left-padded batch, and with stock's generate().
+Only the steps of the device in use are so checked. After a failure an earlier export stays as it
+was, and a folder with other files is refused.
+
+- A branch on a length becomes a requirement, which is printed and which a run must meet. A decoder
+  must serve every length up to 64, which rules out those that scan in chunks, as Mamba-2 does.
+- A decoder gets a KV cache if it takes positions, and its tokens meet only in Transformers'
+  attention interface under a causal mask or a window. Otherwise each token reads the whole sequence
+  again, and the export says so. The cache holds every token, even under a window.
+- A sequence may not pass max_position_embeddings, nor a length at which a dynamic RoPE changes.
+- LoRA adapters stay unmerged, and bitsandbytes' 4-bit weights stay packed. On a CPU, export those
+  before the model's first call. Experts need Transformers 5.
+- A tie in a top-k goes to the first element, as on a GPU. PyTorch on a CPU may choose another, and
+  the check then fails.
+- Products of float32 weights use no tensor cores.
+"""
 
 import argparse
 import sys

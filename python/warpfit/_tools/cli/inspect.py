@@ -1,4 +1,16 @@
-"""Implements `warpfit inspect`, which repeats a search and shows every candidate."""
+"""Implements `warpfit inspect`, which repeats a search and shows every candidate.
+
+It runs every configuration on invented data, and stores no winner. The key may also have rows=5000
+for an exact size, HAS_WEIGHT=1 for an optional tensor, "aligned(x)=2", or a scalar's value. A
+scalar with no default is 1.
+
+The time is the median of the search's rounds. Registers, spills and shared memory come from ptxas,
+for the worst of a template's kernels, and the occupancy is computed from them. The winner's rates
+count each tensor once, unless the template has a `work` line. The card's peaks are nominal: at its
+highest clocks, and with tensor cores if a tensor has floats of 16 bits or fewer.
+
+The extra warpfit[inspect] installs Matplotlib for --plot, and nvdisasm for the SASS.
+"""
 
 import argparse
 import os

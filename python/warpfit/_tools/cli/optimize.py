@@ -1,4 +1,26 @@
-"""Implements `warpfit optimize`, which profiles, fuses, validates, measures and delivers."""
+"""Implements `warpfit optimize`, which profiles, fuses, validates, measures and delivers.
+
+A file follows KernelBench's convention: Model(*get_init_inputs()) is called on get_inputs(), or a
+function `reference` stands for the model. It stays in training mode, unless --eval is given or it
+draws random numbers. A Transformers folder runs in eval mode on random tokens or pixels. The model
+may change its buffers and inputs in place. It cannot be traced if it branches on a tensor's values,
+counts its calls, fills a cache or has a forward hook.
+
+Results and changed state are held to a float64 run on three new draws, with the tolerance of
+`warpfit check`, or 2^-8 where PyTorch permits TF32. A model that cannot run in float64, or that
+draws random numbers in eval mode, is held to stock: within 1e-4 in float32, 0.01 in float16 and
+0.08 in bfloat16. The exit status is 1 if that fails, or if -o has nothing to deliver.
+
+A time is the median of five rounds of back-to-back calls, and a gain under 3% counts as none. The
+first call starts from an empty cache for warpfit alone. The peak leaves out weights and inputs.
+Power and energy need a GPU and nvidia-ml-py. The tables also go to NAME.report.json and .html.
+
+Keep the delivered files in one folder: the templates, fused_NAME.py, its constants in
+fused_NAME.pt, and the bundle fused_NAME.wfb. The module runs the original model if the call has
+other shapes, dtypes or Python arguments, gradients, autocast or hooks. It does so with one warning
+if the model's settings or your code differ, or if a kernel fails. Installed packages are known only
+by name, so deliver anew after an upgrade that changes what a model computes.
+"""
 
 import argparse
 import contextlib

@@ -1,6 +1,7 @@
 """Declares the subcommands of `warpfit`, and their flags."""
 
 import argparse
+import ast
 import contextlib
 import math
 import re
@@ -68,7 +69,16 @@ def build() -> argparse.ArgumentParser:
     summary = "profile a model, generate fused kernels for it, and measure them"
     _optimize(_add(commands, "optimize", summary))
     _write(_add(commands, "write", "have a language model write a template for a PyTorch function"))
+    for name, command in commands.choices.items():
+        command.epilog = _details_of(name)
+        command.formatter_class = argparse.RawDescriptionHelpFormatter
     return parser
+
+
+def _details_of(subcommand: str) -> str:
+    """Reads the rest of its module's docstring. To import that module might take seconds."""
+    source = Path(__file__).with_name(f"{subcommand}.py").read_bytes()
+    return (ast.get_docstring(ast.parse(source)) or "").partition("\n\n")[2]
 
 
 def _add(commands: Any, name: str, summary: str) -> Any:
@@ -76,7 +86,6 @@ def _add(commands: Any, name: str, summary: str) -> Any:
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Put a launcher in front: torchrun --nproc-per-node 8 -m warpfit run train.py"
     add = parser.add_argument
     add("--report", action="store_true", help="print the report at the end")
     add(

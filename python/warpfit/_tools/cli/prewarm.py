@@ -1,4 +1,20 @@
-"""Implements `warpfit prewarm`, which compiles and tunes a workload or a model into one bundle."""
+"""Implements `warpfit prewarm`, which compiles and tunes a workload or a model into one bundle.
+
+The bundle is written whole or not at all, and replaces a file only if that is a bundle too.
+Finished steps stay in the cache, so the same command goes on after an interruption. A winner that
+the cache has is kept: set WARPFIT_CACHE to an empty folder to tune afresh. With
+WARPFIT_MODE=default nothing is tuned. A template of yours goes by its file's name, and hides a
+built-in of that name.
+
+A Transformers model is run on a few short inputs, with no weights and no launches, and the sizes
+that it asks for are stretched over the ranges. That covers full fine-tuning and generate() with the
+default attention, and for sm_90 also Hopper's GEMM and attention. Record a job instead if it has
+frozen weights, adapters or hooks, or a sliding window in float32 or on the CPU. So too on the CPU
+if from_pretrained maps misaligned weights from a file.
+
+For an exported decoder, `tokens` bounds a prompt together with all that is generated from it. A
+length that is not named is 1, but `tokens` goes up to 2048.
+"""
 
 import argparse
 import contextlib

@@ -1,4 +1,19 @@
-"""Defines `warpfit run`, which runs a script as Python would after `import warpfit.auto`."""
+"""Defines `warpfit run`, which runs a script as Python would after `import warpfit.auto`.
+
+Put a launcher in front: torchrun --nproc-per-node 8 -m warpfit run train.py
+
+With --verify, the first three calls of each replaced part also run on copies of their arguments:
+with warpfit, as stock, and as stock in the next wider dtype. The job's own results, random draws,
+hooks and gradients are not touched. The parts are traced modules, attention, linear attention, the
+loss, clipping, AdamW on about 16 tensors, and four tokens of generate(). Graph replays, the
+torch.compile back end and spawned children are not verified.
+
+A result's or a gradient's error is its distance from the wider run's, over that one's norm. It may
+be three times stock's own error, plus two roundings (2e-5 in float32). With dropout, in generate(),
+or with no memory for the wider run, the distance from stock may be eight roundings (2e-4). A larger
+error gives the exit status 1. A part needs memory for its gradients three times over, and is named
+as skipped if that is lacking.
+"""
 
 import argparse
 import atexit

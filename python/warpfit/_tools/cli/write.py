@@ -1,4 +1,22 @@
-"""Implements `warpfit write`, in which a language model proposes templates for a function."""
+"""Implements `warpfit write`, in which a language model proposes templates for a function.
+
+The file defines get_inputs(), and `reference` or a Model as for `warpfit optimize`. The template's
+inputs are x0, x1 and so on: the tensors among the arguments, then parameters and buffers. Sizes
+that are equal in the examples share a dimension. A function is refused if it draws random numbers,
+changes an input, or branches on a tensor's values.
+
+The key goes only to the given address. It is not printed, stored or passed to a child process.
+Redirects are not followed, and OPENAI_* variables are not read.
+
+Of a reply, only the last code block with a kernel is read. It may declare tunables, workspace and
+launches, define macros, and include the lasting headers of lib/. Other includes, #if, host code,
+assembly and attributes are refused. It must pass `warpfit check`, and then calls with new sizes and
+values. It is kept if it is 3% faster than both PyTorch and warpfit's generated kernels.
+
+journal.json has every reply, so the same command goes on from there. --rounds and --total-tokens
+count over all runs in the folder, and a late or malformed reply costs a round. If a template is
+kept, the folder has NAME.cu, reference.py and test_NAME.py, and the exit status is 0.
+"""
 
 import argparse
 import time
