@@ -81,7 +81,9 @@ def _export(harness: Harness, name: str, folder: Path) -> list[Row]:
     import warpfit
 
     ids = torch.randint(256, (2, 128), device=DEVICE)
-    warpfit.export(_build(harness, name), folder, {"input_ids": ids} if name == _ENCODER else None)
+    inputs = {"input_ids": ids} if name == _ENCODER else None
+    if notes := warpfit.export(_build(harness, name), folder, inputs).notes:
+        raise RuntimeError(f"{name} is not exported at its best. {notes[0]}")
     return []
 
 

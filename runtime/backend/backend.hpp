@@ -75,6 +75,16 @@ class Graph {
   [[nodiscard]] virtual bool has_foreign_work() const = 0;
 };
 
+/// Host memory for a copy from the device, which can be awaited without the work queued after it.
+class Download {
+ public:
+  virtual ~Download() = default;
+
+  /// Queues the copy. The last one must have been awaited.
+  virtual void start(const void* from, Stream stream) = 0;
+  [[nodiscard]] virtual const void* wait() = 0;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -93,6 +103,7 @@ class Backend {
   [[nodiscard]] virtual size_t free_bytes() = 0;
   /// Either side may be host memory. Returns when the copy is done.
   virtual void copy(void* to, const void* from, size_t bytes, Stream stream) = 0;
+  [[nodiscard]] virtual std::unique_ptr<Download> download(size_t bytes) = 0;
   virtual void fill(void* data, uint8_t value, size_t bytes, Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
 

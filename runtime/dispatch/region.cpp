@@ -9,14 +9,12 @@
 #include "runtime/support/profiler.hpp"
 
 namespace warpfit::core {
-namespace {
 
-constexpr size_t kMaxLayouts = 16;
-
-}  // namespace
-
-Region::Region(std::shared_ptr<Runtime> runtime, wf_device device)
-    : runtime_(std::move(runtime)), device_(device), backend_(runtime_->device(device).backend()) {}
+Region::Region(std::shared_ptr<Runtime> runtime, wf_device device, size_t max_layouts)
+    : runtime_(std::move(runtime)),
+      device_(device),
+      backend_(runtime_->device(device).backend()),
+      max_layouts_(max_layouts) {}
 
 void Region::run(std::span<const wf_tensor> tensors, const Body& body, intptr_t identity,
                  Stream stream) {
@@ -101,7 +99,7 @@ Region::Layout& Region::recall_layout() {
   if (found != layouts_.end()) {
     layouts_.splice(layouts_.begin(), layouts_, found);
   } else {
-    if (layouts_.size() == kMaxLayouts) layouts_.pop_back();
+    if (layouts_.size() == max_layouts_) layouts_.pop_back();
     layouts_.push_front({signature_, nullptr, std::nullopt});
   }
   return layouts_.front();

@@ -19,7 +19,7 @@ class Region {
  public:
   using Body = std::function<void(Stream)>;
 
-  Region(std::shared_ptr<Runtime> runtime, wf_device device);
+  Region(std::shared_ptr<Runtime> runtime, wf_device device, size_t max_layouts = 16);
 
   /// `identity` tells one body from another.
   void run(std::span<const wf_tensor> tensors, const Body& body, intptr_t identity, Stream stream);
@@ -42,6 +42,7 @@ class Region {
   std::shared_ptr<Runtime> runtime_;
   wf_device device_;
   Backend& backend_;
+  size_t max_layouts_;
   ForkFreedMutex mutex_;
   std::list<Layout> layouts_;  ///< The most recently used first.
   // Of the current run. Members, so that a replay allocates nothing.

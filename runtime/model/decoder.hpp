@@ -9,8 +9,10 @@ namespace warpfit::core {
 
 /// A KV cache's capacity is a multiple of this, so that few graphs serve all lengths.
 inline constexpr int64_t kCapacityStep = 256;
-/// A longer prompt goes in piece by piece, which bounds the scratch memory.
+/// Prompts go in piece by piece, which bounds the scratch memory: so many tokens of a row, and of
+/// all rows together.
 inline constexpr int64_t kMaxPrefillTokens = 2048;
+inline constexpr int64_t kMaxPrefillBatchTokens = 32768;
 
 /// Where a decoder's program has the tensors and lengths that generation knows by name.
 struct Decoder {

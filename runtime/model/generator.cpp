@@ -12,8 +12,12 @@ namespace {
 constexpr size_t kMaxBatch = 65535;
 constexpr auto kSample = "_sample";
 constexpr auto kDraw = "_exponential_noise";
-/// Of the block that is uploaded at each step, the position comes first and the ids start here.
-constexpr int64_t kFirstId = kStorageAlignment / sizeof(int64_t);
+constexpr auto kNextStep = "_next_step";
+constexpr auto kTokenBytes = int64_t{sizeof(int64_t)};
+/// Of the block that is uploaded for a prompt, the position comes first and the ids start here.
+constexpr int64_t kFirstId = kStorageAlignment / kTokenBytes;
+/// The first steps compile, tune and capture, which no token should wait for.
+constexpr int64_t kFirstEarlyStep = 2;
 
 using Ids = std::vector<int64_t>;
 
@@ -63,13 +67,20 @@ wf_arg real(double value, double otherwise) {
 }
 wf_arg whole(int64_t value) { return {WF_ARG_INT, 0, {.integer = value}}; }
 
-/// A dense tensor of one or two axes, as a template's argument.
+/// A tensor of one or two axes, as a template's argument. With no strides it is dense.
 class Matrix {
  public:
-  Matrix(std::byte* data, wf_device device, Dtype dtype, std::initializer_list<int64_t> shape)
+  Matrix(std::byte* data, wf_device device, Dtype dtype, std::initializer_list<int64_t> shape,
+         std::initializer_list<int64_t> strides = {})
       : shape_(shape),
-        tensor_{data,    device, static_cast<int32_t>(shape.size()), to_abi(dtype), shape_.data(),
-                nullptr, 0} {}
+        strides_(strides),
+        tensor_{data,
+                device,
+                static_cast<int32_t>(shape.size()),
+                to_abi(dtype),
+                shape_.data(),
+                strides_.empty() ? nullptr : strides_.data(),
+                0} {}
   Matrix(const Matrix&) = delete;
   Matrix& operator=(const Matrix&) = delete;
 
@@ -77,6 +88,7 @@ class Matrix {
 
  private:
   std::vector<int64_t> shape_;
+  std::vector<int64_t> strides_;
   wf_tensor tensor_;
 };
 
@@ -92,52 +104,63 @@ class Generator::Run {
         options_(options),
         rows_(padded({options.prompts, options.count}, decoder_, options.max_new_tokens)),
         batch_(std::ssize(rows_)),
+        total_(length() + options.max_new_tokens),
         lengths_(scope_for(model_.backend().target())),
         addresses_(model_.addresses()),
         is_live_(rows_.size(), true) {
-    const int64_t total = length() + options.max_new_tokens;
     lengths_[decoder_.batch] = batch_;
-    lengths_[decoder_.capacity] = (total + kCapacityStep - 1) / kCapacityStep * kCapacityStep;
-    lay_out(total);
+    lengths_[decoder_.capacity] = (total_ + kCapacityStep - 1) / kCapacityStep * kCapacityStep;
+    lay_out();
     Ids starts;
     for (const wf_prompt& prompt : std::span(options.prompts, options.count))
       starts.push_back(length() - static_cast<int64_t>(prompt.count));
     is_padded_ = std::ranges::max(starts) > 0;
     upload(addresses_[decoder_.starts], starts);
-    Ids chosen(batch_ + 1, 1);  // The last says that every row had a distribution.
-    upload(chosen_, chosen);
+    // The last says that every row had a distribution.
+    upload(chosen_, Ids(batch_ + 1, 1));
+    if (is_penalised()) upload_history();
   }
 
   void run() && {
+    Download& download = owner_.download_for(batch_ + 1);
     for (int64_t step = 0; step < options_.max_new_tokens; ++step) {
-      if (decoder_.caches.empty()) cached_ = 0;
-      while (cached_ < length()) {
-        if (options_.is_cancelled != nullptr && options_.is_cancelled(options_.context) != 0)
-          return;
-        feed(decoder_.caches.empty() ? length() : std::min(length() - cached_, kMaxPrefillTokens));
-      }
-      if (!hand_over(choose(step))) return;
+      if (!catch_up()) return;
+      choose(step);
+      download.start(chosen_, stream());
+      prepare_step();
+      // A GPU then works while the host waits for the tokens and hands them over.
+      if (starts_early(step)) take_step(1);
+      if (!hand_over(static_cast<const int64_t*>(download.wait()))) return;
     }
   }
 
  private:
   [[nodiscard]] int64_t length() const { return std::ssize(rows_.front()); }
   [[nodiscard]] Stream stream() const { return owner_.session_.options().stream; }
+  [[nodiscard]] bool is_penalised() const {
+    return options_.repetition_penalty != 0 && options_.repetition_penalty != 1;
+  }
+  [[nodiscard]] bool is_cancelled() const {
+    return options_.is_cancelled != nullptr && options_.is_cancelled(options_.context) != 0;
+  }
+  [[nodiscard]] bool starts_early(int64_t step) const {
+    return model_.backend().target().sm > 0 && !decoder_.caches.empty() &&
+           step >= kFirstEarlyStep && step + 1 < options_.max_new_tokens;
+  }
 
-  void lay_out(int64_t total) {
-    constexpr auto kToken = int64_t{sizeof(int64_t)};
+  void lay_out() {
     const std::vector<Storage>& storages = model_.program().storages;
     const int64_t logits = bytes_of(storages[decoder_.logits], lengths_);
     std::vector<std::pair<std::byte**, int64_t>> parts{
-        {&addresses_[decoder_.starts], batch_ * kToken},
+        {&addresses_[decoder_.starts], batch_ * kTokenBytes},
         {&addresses_[decoder_.logits], logits},
         {&noise_, logits},
-        {&chosen_, (batch_ + 1) * kToken}};
+        {&chosen_, (batch_ + 1) * kTokenBytes}};
     for (const size_t cache : decoder_.caches)
       parts.emplace_back(&addresses_[cache], bytes_of(storages[cache], lengths_));
     // These come last, so that a graph's other addresses stay for another prompt's length.
-    parts.emplace_back(&addresses_[decoder_.position], (kFirstId + batch_ * total) * kToken);
-    parts.emplace_back(&seen_, batch_ * total * kToken);
+    parts.emplace_back(&addresses_[decoder_.position], (kFirstId + batch_ * total_) * kTokenBytes);
+    parts.emplace_back(&history_, batch_ * total_ * kTokenBytes);
     int64_t bytes = 0;
     for (const auto& [address, size] : parts) {
       if (__builtin_add_overflow(bytes, aligned_bytes(size), &bytes))
@@ -146,19 +169,46 @@ class Generator::Run {
     std::byte* next = owner_.room_.at_least(bytes);
     for (const auto& [address, size] : parts)
       *address = std::exchange(next, next + aligned_bytes(size));
-    addresses_[decoder_.ids] = addresses_[decoder_.position] + kFirstId * kToken;
+    addresses_[decoder_.ids] = addresses_[decoder_.position] + kFirstId * kTokenBytes;
   }
 
   void upload(std::byte* to, const Ids& values) const {
     model_.backend().copy(to, values.data(), values.size() * sizeof(int64_t), stream());
   }
 
-  /// Runs the model on the next `count` tokens of each row.
-  void feed(int64_t count) {
+  void upload_history() const {
+    Ids history;
+    for (const Ids& row : rows_) {
+      history.insert(history.end(), row.begin(), row.end());
+      history.resize(history.size() + options_.max_new_tokens);
+    }
+    upload(history_, history);
+  }
+
+  /// Runs the model on the tokens that it has not had, unless the call is cancelled.
+  bool catch_up() {
+    const bool has_cache = !decoder_.caches.empty();
+    if (!has_cache) cached_ = 0;
+    const int64_t most = std::clamp(kMaxPrefillBatchTokens / batch_, int64_t{1}, kMaxPrefillTokens);
+    do {
+      if (is_cancelled()) return false;
+      if (cached_ == length()) break;
+      const int64_t count = has_cache ? std::min(length() - cached_, most) : length();
+      if (!has_cache || !is_prepared_) upload_tokens(count);
+      take_step(count);
+    } while (cached_ < length());
+    return true;
+  }
+
+  void upload_tokens(int64_t count) {
     Ids block(kFirstId, cached_);
     for (const Ids& row : rows_)
       block.insert(block.end(), row.begin() + cached_, row.begin() + cached_ + count);
     upload(addresses_[decoder_.position], block);
+  }
+
+  /// Runs the model on the `count` tokens of each row that its inputs hold.
+  void take_step(int64_t count) {
     lengths_[decoder_.tokens] = count;
     lengths_[decoder_.fresh] = cached_ == 0 && !is_padded_ ? 1 : 0;
     const bool repeats = cached_ > 0 && count == 1;
@@ -167,22 +217,17 @@ class Generator::Run {
     cached_ += count;
   }
 
-  Ids choose(int64_t step) {
+  void choose(int64_t step) {
     const bool is_sampled = options_.temperature > 0;
-    const bool is_penalised = options_.repetition_penalty != 0 && options_.repetition_penalty != 1;
-    if (is_penalised) {
-      Ids seen;
-      for (const Ids& row : rows_) seen.insert(seen.end(), row.begin(), row.end());
-      upload(seen_, seen);
-    }
     const wf_device device = model_.device();
     const Matrix logits(addresses_[decoder_.logits], device, Dtype::kF32,
                         {batch_, decoder_.vocabulary});
     const Matrix noise(noise_, device, Dtype::kF32, {batch_, decoder_.vocabulary});
     const Matrix tokens(chosen_, device, Dtype::kI64, {batch_});
-    const Matrix is_sound(chosen_ + batch_ * sizeof(int64_t), device, Dtype::kBool, {1});
-    const Matrix seen(seen_, device, Dtype::kI64, {batch_, is_penalised ? length() : 0});
-    const Matrix banned(seen_, device, Dtype::kI64, {0});
+    const Matrix is_sound(chosen_ + batch_ * kTokenBytes, device, Dtype::kBool, {1});
+    const Matrix seen(history_, device, Dtype::kI64, {batch_, is_penalised() ? length() : 0},
+                      {total_, 1});
+    const Matrix banned(history_, device, Dtype::kI64, {0});
     wf_call_options call{};
     call.stream = stream();
     if (is_sampled)
@@ -196,19 +241,28 @@ class Generator::Run {
                    real(options_.repetition_penalty, 1), real(options_.temperature, 1),
                    whole(top_k), real(options_.top_p, 1), real(options_.min_p, 0)},
         call);
+  }
 
-    Ids chosen(batch_ + 1);
-    model_.backend().copy(chosen.data(), chosen_, chosen.size() * sizeof(int64_t), stream());
-    const bool has_distribution = chosen.back() != 0;
-    chosen.pop_back();
-    const auto [least, most] = std::ranges::minmax(chosen);
-    if (!has_distribution || least < 0 || most >= decoder_.vocabulary)
-      fail(WF_ERROR_DEVICE, "the model's logits are not finite");
-    return chosen;
+  void prepare_step() {
+    const wf_device device = model_.device();
+    const Matrix chosen(chosen_, device, Dtype::kI64, {batch_});
+    const Matrix ids(addresses_[decoder_.ids], device, Dtype::kI64, {batch_});
+    const Matrix position(addresses_[decoder_.position], device, Dtype::kI64, {1});
+    const Matrix newest(history_ + length() * kTokenBytes, device, Dtype::kI64, {batch_, 1},
+                        {total_, 1});
+    wf_call_options call{};
+    call.stream = stream();
+    owner_.next_step_.call(std::array{chosen.arg(), ids.arg(), position.arg(), newest.arg(),
+                                      whole(length()), whole(decoder_.vocabulary)},
+                           call);
+    is_prepared_ = true;
   }
 
   /// Returns whether any row goes on.
-  bool hand_over(const Ids& chosen) {
+  bool hand_over(const int64_t* chosen) {
+    const auto [least, most] = std::ranges::minmax(std::span(chosen, batch_));
+    if (chosen[batch_] == 0 || least < 0 || most >= decoder_.vocabulary)
+      fail(WF_ERROR_DEVICE, "the model's logits are not finite");
     const std::span ends = options_.end_tokens != nullptr
                                ? std::span(options_.end_tokens, options_.end_token_count)
                                : std::span(decoder_.generation.end_tokens);
@@ -227,14 +281,16 @@ class Generator::Run {
   const wf_generate_options& options_;
   std::vector<Ids> rows_;
   const int64_t batch_;
+  const int64_t total_;  ///< The most tokens that a row can come to.
   Scope lengths_;
   std::vector<std::byte*> addresses_;
   std::vector<bool> is_live_;
   bool is_padded_ = false;
+  bool is_prepared_ = false;  ///< The device has made the next step's inputs.
   int64_t cached_ = 0;
   std::byte* noise_ = nullptr;
   std::byte* chosen_ = nullptr;
-  std::byte* seen_ = nullptr;
+  std::byte* history_ = nullptr;  ///< [batch, total], for the repetition penalty.
 };
 
 Generator::Generator(Session& session)
@@ -242,6 +298,7 @@ Generator::Generator(Session& session)
       decoder_(session.model().program()),
       sample_(session.model().runtime(), Blueprint::builtin(kSample)),
       draw_(session.model().runtime(), Blueprint::builtin(kDraw)),
+      next_step_(session.model().runtime(), Blueprint::builtin(kNextStep)),
       room_(session.model().backend(), session.options()) {}
 
 void Generator::generate(const wf_generate_options& options) {
@@ -249,10 +306,19 @@ void Generator::generate(const wf_generate_options& options) {
   Run(*this, options).run();
 }
 
+Download& Generator::download_for(int64_t tokens) {
+  if (tokens != downloaded_tokens_) {
+    download_ = session_.model().backend().download(tokens * kTokenBytes);
+    downloaded_tokens_ = tokens;
+  }
+  return *download_;
+}
+
 std::vector<Entry> Generator::workload(const Decoder& decoder, Range batch, int64_t most_tokens) {
   const std::pair<std::string, Entry::Value> rows{"batch", batch};
   const std::pair<std::string, Entry::Value> vocabulary{"VOCAB", decoder.vocabulary};
-  std::vector<Entry> entries{{kDraw, "", {rows, vocabulary}, "generation"}};
+  std::vector<Entry> entries{{kDraw, "", {rows, vocabulary}, "generation"},
+                             {kNextStep, "", {rows}, "generation"}};
   for (const int64_t is_sampled : {0, 1}) {
     entries.push_back({kSample,
                        "",

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "runtime/deploy/workload.hpp"
@@ -22,11 +23,16 @@ class Generator {
  private:
   class Run;
 
+  Download& download_for(int64_t tokens);
+
   Session& session_;
   const Decoder decoder_;
   Template sample_;
   Template draw_;
-  Room room_;
+  Template next_step_;
+  std::unique_ptr<Download> download_;
+  int64_t downloaded_tokens_ = 0;
+  Room room_;  ///< Last, since its end waits for the stream.
 };
 
 }  // namespace warpfit::core

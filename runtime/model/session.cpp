@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <set>
+#include <utility>
 
 #include "runtime/spec/layout.hpp"
 #include "runtime/support/error.hpp"
@@ -11,6 +12,7 @@
 namespace warpfit::core {
 namespace {
 
+/// Each has its graph. A server sees many lengths, and to capture one again costs several runs.
 constexpr size_t kMaxSchedules = 256;
 constexpr wf_dtype kByte = to_abi(Dtype::kU8);
 
@@ -31,8 +33,18 @@ bool overlap(const wf_tensor& a, const wf_tensor& b) {
 }  // namespace
 
 std::byte* Room::at_least(int64_t bytes) {
-  if (bytes <= bytes_ && data_ != nullptr) return static_cast<std::byte*>(data_);
-  release();
+  if (bytes > bytes_ || data_ == nullptr) grow(bytes);
+  is_captured_ = is_captured_ || backend_.is_capturing(options_.stream);
+  return static_cast<std::byte*>(data_);
+}
+
+void Room::grow(int64_t bytes) {
+  // A capture cannot wait for the last run, and its graph holds the addresses for good.
+  if (data_ != nullptr && (is_captured_ || backend_.is_capturing(options_.stream)))
+    kept_.push_back(std::exchange(data_, nullptr));
+  release(std::exchange(data_, nullptr));
+  bytes_ = 0;
+  is_captured_ = false;
   bytes = std::max(bytes, kStorageAlignment);
   data_ = options_.allocate != nullptr ? options_.allocate(options_.context, bytes)
                                        : backend_.allocate(bytes);
@@ -40,26 +52,28 @@ std::byte* Room::at_least(int64_t bytes) {
   if (reinterpret_cast<uintptr_t>(data_) % kWidestAccess != 0)
     fail(WF_ERROR_ARGUMENT, "the allocator must align its memory to {} bytes", kWidestAccess);
   bytes_ = bytes;
-  return static_cast<std::byte*>(data_);
 }
 
-void Room::release() noexcept {
-  if (data_ == nullptr) return;
+Room::~Room() {
+  release(data_);
+  for (void* each : kept_) release(each);
+}
+
+void Room::release(void* data) noexcept {
+  if (data == nullptr) return;
   try {
     backend_.synchronize(options_.stream);  // The last run may still use it.
   } catch (const Error&) {                  // NOLINT(bugprone-empty-catch)
     // After a fault on the device, nothing runs any more.
   }
-  options_.free != nullptr ? options_.free(options_.context, data_) : backend_.free(data_);
-  data_ = nullptr;
-  bytes_ = 0;
+  options_.free != nullptr ? options_.free(options_.context, data) : backend_.free(data);
 }
 
 Session::Session(std::shared_ptr<Model> model, const wf_session_options& options)
     : model_(std::move(model)),
       options_(options),
       scratch_(model_->backend(), options_),
-      region_(model_->runtime(), model_->device()) {
+      region_(model_->runtime(), model_->device(), kMaxSchedules) {
   if ((options.allocate == nullptr) != (options.free == nullptr))
     fail(WF_ERROR_ARGUMENT, "give both 'allocate' and 'free', or neither");
 }
@@ -93,6 +107,7 @@ void Session::run(std::span<const wf_binding> bindings) {
 void Session::run(const Scope& lengths, std::vector<std::byte*> addresses, Use use) {
   const std::vector<Storage>& storages = model_->program().storages;
   Known& known = recall(lengths);
+  known.last_use = ++runs_;
   const Schedule& schedule = known.schedule;
   std::byte* scratch = scratch_.at_least(schedule.scratch_bytes);
   for (size_t index = 0; index < storages.size(); ++index) {
@@ -120,8 +135,9 @@ Session::Known& Session::recall(const Scope& lengths) {
   std::vector key(lengths.values.begin(),
                   lengths.values.begin() + model_->program().symbols.size());
   if (const auto found = known_.find(key); found != known_.end()) return found->second;
-  if (known_.size() == kMaxSchedules) known_.clear();
-  Known known{Schedule(model_->program(), lengths), next_serial_++};
+  if (known_.size() == kMaxSchedules)
+    known_.erase(std::ranges::min_element(known_, {}, [](auto& x) { return x.second.last_use; }));
+  Known known{Schedule(model_->program(), lengths), runs_};
   return known_.emplace(std::move(key), std::move(known)).first->second;
 }
 

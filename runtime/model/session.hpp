@@ -18,18 +18,21 @@ class Room {
       : backend_(backend), options_(options) {}
   Room(const Room&) = delete;
   Room& operator=(const Room&) = delete;
-  ~Room() { release(); }
+  ~Room();
 
   /// What it held is lost if it grows.
   [[nodiscard]] std::byte* at_least(int64_t bytes);
 
  private:
-  void release() noexcept;
+  void grow(int64_t bytes);
+  void release(void* data) noexcept;
 
   Backend& backend_;
   const wf_session_options& options_;
   void* data_ = nullptr;
   int64_t bytes_ = 0;
+  bool is_captured_ = false;
+  std::vector<void*> kept_;  ///< Outgrown, but in a graph of the caller's.
 };
 
 /// One thread's use of a model: its stream, its scratch memory and its graphs.
@@ -51,6 +54,7 @@ class Session {
   struct Known {
     Schedule schedule;
     intptr_t serial;
+    intptr_t last_use = 0;
     bool is_loaded = false;
   };
 
@@ -63,7 +67,7 @@ class Session {
   Room scratch_;
   Region region_;
   std::map<std::vector<int64_t>, Known> known_;
-  intptr_t next_serial_ = 0;
+  intptr_t runs_ = 0;
 };
 
 }  // namespace warpfit::core

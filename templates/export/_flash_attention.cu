@@ -29,7 +29,12 @@
 #pragma warpfit let     QUERIES = MMA ? 64 : 4
 #pragma warpfit let     KEYS = max(DIM, VALUE_DIM) > 128 ? 32 : 64
 #pragma warpfit let     THREADS = SM ? 128 : 1
-#pragma warpfit launch  grid(ceil_div(tokens, QUERIES), HEADS, batch) block(THREADS)
+#pragma warpfit let     tiles = ceil_div(tokens, QUERIES)
+// A mask of booleans is often a window or padding. Over many keys it pays to find its edges first.
+#pragma warpfit let     is_trimmed = MMA && HAS_MASK && sizeof(Mask) == 1 && keys > 256
+#pragma warpfit workspace edges[is_trimmed * batch, HEADS, tiles, 2]: i32
+#pragma warpfit launch  find_edges grid(tiles, HEADS, batch) block(THREADS) when(is_trimmed)
+#pragma warpfit launch  flash_attention grid(tiles, HEADS, batch) block(THREADS)
 
 #include "lib/math.cuh"
 #include "lib/strip.cuh"
@@ -41,6 +46,8 @@ struct Head {
   Strided<const Mask, 2> mask;
   int tokens, keys, past, start, window;
   float scale, cap, sink;
+  const int*
+      edges;  // The first key that the mask shows this block, and one past its last. Or null.
 
   int first_key(int query) const { return CAUSAL ? max(past + query - window + 1, start) : 0; }
   int end_key(int query) const { return CAUSAL ? min(past + query + 1, keys) : keys; }
@@ -77,7 +84,8 @@ __forceinline__ void attend_by_tiles(const Head& head, int first) {
   __shared__ RowMajor<T, KEYS, DIM> keys;
   __shared__ RowMajor<T, KEYS, VALUE_DIM> values;
   const int last = min(first + QUERIES, head.tokens) - 1, own = first + threadIdx.x / 32 * 16;
-  const int begin = head.first_key(first), end = head.end_key(last);
+  const int begin = max(head.first_key(first), head.edges ? head.edges[0] : 0);
+  const int end = min(head.end_key(last), head.edges ? head.edges[1] : head.keys);
   fetch(keys, head.k, begin, end);
   const auto queries =
       load_strip<DIM>(static_cast<const T*>(head.q.row(own)), head.q.strides[0], head.tokens - own);
@@ -162,10 +170,39 @@ __forceinline__ void attend(const Head& head, int first) {
   }
 }
 
+// Heads that share their mask share its edges.
+__forceinline__ i64 place_of_edges(Strided<const Mask, 4> mask, int tile) {
+  const int head = mask.strides[1] == 0 ? 0 : blockIdx.y;
+  return 2 * ((i64{blockIdx.z} * HEADS + head) * gridDim.x + tile);
+}
+
+__global__ void find_edges(Strided<const Mask, 4> mask, int* edges, int tokens, int keys) {
+  if (mask.strides[1] == 0 && blockIdx.y > 0) return;
+  __shared__ int begin, end;
+  if (threadIdx.x == 0) begin = keys, end = 0;
+  __syncthreads();
+  const int first = blockIdx.x * QUERIES;
+  const int queries = mask.strides[2] == 0 ? 1 : min(QUERIES, tokens - first);
+  for (int key = threadIdx.x; key < keys; key += THREADS) {
+    bool is_shown = false;
+#pragma unroll 16
+    for (int query = first; query < first + queries; ++query) {
+      is_shown |= float(mask.row(blockIdx.z, blockIdx.y, query)[key]) != 0;
+    }
+    if (is_shown) atomicMin(&begin, key), atomicMax(&end, key + 1);
+  }
+  __syncthreads();
+  int* own = edges + place_of_edges(mask, blockIdx.x);
+  if (threadIdx.x == 0) own[0] = begin, own[1] = end;
+}
+
 __global__ void flash_attention(Strided<const Elem, 4> q, Strided<const Elem, 4> k,
                                 Strided<const Elem, 4> v, Elem* y, Strided<const Mask, 4> mask,
                                 const i64* position, const i64* starts, const Sink* sinks,
-                                float scale, int window, float cap, int tokens, int keys) {
+                                float scale, int window, float cap, const int* edges,
+                                int is_trimmed, int tokens, int keys) {
+  // The last queries see the most keys, so they go first.
+  const int tile = gridDim.x - 1 - blockIdx.x;
   const i64 sample = blockIdx.z;
   const int index = blockIdx.y, group = index / (HEADS / GROUPS);
   const auto slot = [&](i64 number) { return int(min(max(number, i64{0}), i64{keys})); };
@@ -181,7 +218,7 @@ __global__ void flash_attention(Strided<const Elem, 4> q, Strided<const Elem, 4>
                   window,
                   scale,
                   cap,
-                  HAS_SINKS ? float(sinks[index]) : 0};
-  // The last queries see the most keys, so they go first.
-  attend<Elem>(head, (gridDim.x - 1 - blockIdx.x) * QUERIES);
+                  HAS_SINKS ? float(sinks[index]) : 0,
+                  HAS_MASK && is_trimmed ? edges + place_of_edges(mask, tile) : nullptr};
+  attend<Elem>(head, tile * QUERIES);
 }

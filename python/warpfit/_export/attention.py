@@ -56,7 +56,9 @@ def _on_hopper(plan: Plan, when: Any, q: View, k: View, v: View, y: View, **sett
     """Adds a step for attention among the same tokens, if it can. Returns where that leaves."""
     batch, tokens, heads, width = q.shape
     is_usual = all(each.suits_tensor_cores and each.shape[-1] == width for each in (q, k, v))
-    if not is_usual or width not in _HOPPER_WIDTHS:
+    # The driver's documentation allows a TMA descriptor no stride of 0.
+    is_broadcast = any(0 in each.strides for each in (q, k, v))
+    if not is_usual or is_broadcast or width not in _HOPPER_WIDTHS:
         return sympy.true
     when, log_sums = And(when, ON_HOPPER), plan.scratch(torch.float32, batch, heads, tokens)
     by_tokens = {"k": k.transposed(), "v": v.transposed()}

@@ -67,32 +67,34 @@ class _Linear(Macro):
         for suffix, (weight, bias) in zip(_SUFFIXES, pairs, strict=False):
             shared |= {f"weight{suffix}": weight, f"bias{suffix}": bias}
         eps, offset, rounds_first = self.norm or (None, None, None)
+        norming = {"NORM": self.norm is not None, "norm_weight": norm_weight}
+        norming |= {"eps": eps, "offset": offset}
 
         left = sympy.true
         if self.is_stored:
             left = sympy.Gt(x.shape[0], MOST_ROWS)
-            norming = {"NORM": self.norm is not None, "norm_weight": norm_weight}
-            plan.launch("matvec", Not(left), x=x, **shared, **norming, eps=eps, offset=offset)
-        if self.norm is not None:
-            normed = plan.scratch(x.dtype, *x.shape)
-            settings = {"eps": eps, "offset": offset, "ROUND_FIRST": rounds_first}
-            plan.launch("rms_norm", left, x=x, weight=norm_weight, y=normed, **settings)
-            x = normed
+            plan.launch("matvec", Not(left), x=x, **shared, **norming)
+        normed = x if self.norm is None else plan.scratch(x.dtype, *x.shape)
         heights = [weight.shape[0] for weight, _ in pairs]
         has_halves = self.function is None or heights[1:] in ([], heights[:1])
-        tensors = [x, y, residual, *itertools.chain(*pairs)]
+        tensors = [normed, y, residual, *itertools.chain(*pairs)]
         is_usual = all(each.suits_tensor_cores for each in tensors if each is not None)
         is_usual &= has_halves and all(height % 8 == 0 for height in heights)
         if self.is_stored and is_usual:
             fits = And(ON_HOPPER, sympy.Le(x.shape[0], SAMPLES[-1]))
+            if self.norm is not None:  # Unlike rms_norm, it lets the product start early.
+                plan.launch("_prologue", And(left, fits), x=x, normed=normed, **norming)
             for low, high in itertools.pairwise((MOST_ROWS, *SAMPLES)):
                 when = And(ON_HOPPER, sympy.Gt(x.shape[0], low), sympy.Le(x.shape[0], high))
-                plan.launch("_skinny_gemm", when, SAMPLES=high, x=x, **shared)
+                plan.launch("_skinny_gemm", when, SAMPLES=high, x=normed, **shared)
             left = And(left, Not(fits))
+        if self.norm is not None:
+            settings = {"eps": eps, "offset": offset, "ROUND_FIRST": rounds_first}
+            plan.launch("rms_norm", left, x=x, weight=norm_weight, y=normed, **settings)
         if self.function is None:
-            _side_by_side(plan, left, x, pairs, y, residual)
+            _side_by_side(plan, left, normed, pairs, y, residual)
         else:
-            self._gated(plan, left, x, pairs, y, is_usual)
+            self._gated(plan, left, normed, pairs, y, is_usual)
 
     def _gated(self, plan: Plan, when: Any, x: View, pairs: Any, y: View, is_usual: bool) -> None:
         rows, width = y.shape

@@ -77,6 +77,35 @@ class CudaModule final : public Module {
   Owned<CUmodule, &Driver::ModuleUnload> module_{context_};
 };
 
+class CudaDownload final : public Download {
+ public:
+  CudaDownload(CUcontext context, size_t bytes) : context_(context), bytes_(bytes) {
+    const SetupScope scope(context_);
+    // A copy to memory that is not pinned would wait at once.
+    check(driver().MemHostAlloc(pinned_.out(), bytes, 0), "allocate pinned memory");
+    check(driver().EventCreate(done_.out(), CU_EVENT_DISABLE_TIMING), "create an event");
+  }
+
+  void start(const void* from, Stream stream) override {
+    const SetupScope scope(context_);
+    check(driver().MemcpyAsync(on_device(pinned_.get()), on_device(from), bytes_, cu(stream)),
+          "copy");
+    check(driver().EventRecord(done_.get(), cu(stream)), "record an event");
+  }
+
+  const void* wait() override {
+    const SetupScope scope(context_);
+    check(driver().EventSynchronize(done_.get()), "finish the stream's work");
+    return pinned_.get();
+  }
+
+ private:
+  CUcontext context_;
+  size_t bytes_;
+  Owned<void*, &Driver::MemFreeHost> pinned_{context_};
+  Owned<CUevent, &Driver::EventDestroy> done_{context_};
+};
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(CUdevice device, Nvrtc& nvrtc)
@@ -157,6 +186,10 @@ class CudaBackend final : public Backend {
     const SetupScope scope(context_);
     check(driver().MemcpyAsync(on_device(to), on_device(from), bytes, cu(stream)), "copy");
     synchronize(stream);
+  }
+
+  std::unique_ptr<Download> download(size_t bytes) override {
+    return std::make_unique<CudaDownload>(context_, bytes);
   }
 
   void fill(void* data, uint8_t value, size_t bytes, Stream stream) override {

@@ -30,6 +30,8 @@ namespace warpfit::core::cuda {
   X(TensorMapEncodeTiled, 12000)            \
   X(MemAlloc, 3020)                         \
   X(MemFree, 3020)                          \
+  X(MemHostAlloc, 2020)                     \
+  X(MemFreeHost, 2000)                      \
   X(MemGetInfo, 3020)                       \
   X(MemcpyAsync, 4000)                      \
   X(MemsetD8Async, 3020)                    \

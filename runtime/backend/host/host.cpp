@@ -132,6 +132,19 @@ class HostModule final : public Module {
   void* handle_ = nullptr;
 };
 
+class HostDownload final : public Download {
+ public:
+  explicit HostDownload(size_t bytes) : bytes_(bytes) {}
+
+  void start(const void* from, Stream /*stream*/) override {
+    std::memcpy(bytes_.data(), from, bytes_.size());
+  }
+  [[nodiscard]] const void* wait() override { return bytes_.data(); }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
 class HostBackend final : public Backend {
  public:
   explicit HostBackend(Mode mode)
@@ -186,6 +199,10 @@ class HostBackend final : public Backend {
   void copy(void* to, const void* from, size_t bytes, Stream stream) override {
     synchronize(stream);
     if (bytes > 0) std::memmove(to, from, bytes);
+  }
+
+  [[nodiscard]] std::unique_ptr<Download> download(size_t bytes) override {
+    return std::make_unique<HostDownload>(bytes);
   }
 
   void fill(void* data, uint8_t value, size_t bytes, Stream /*stream*/) override {

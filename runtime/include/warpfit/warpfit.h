@@ -431,7 +431,9 @@ WF_API wf_status wf_session_create(wf_model* model, const wf_session_options* op
                                    wf_session** session);
 WF_API void wf_session_destroy(wf_session* session);
 /* Queues one run, given a tensor for every port. Sizes that come again replay as one graph, on
- * any addresses. A session keeps the graphs of 16 sets of exact sizes. */
+ * any addresses. A session keeps the graphs of 256 sets of exact sizes. In WF_MODE_TUNE, the first
+ * run in a bucket of sizes waits for its kernels to be tuned. A graph of your own may hold runs, if
+ * their session lives as long as it does. */
 WF_API wf_status wf_session_run(wf_session* session, const wf_binding* tensors, size_t count);
 
 typedef struct wf_prompt {

@@ -19,6 +19,7 @@ using Rows = std::vector<Ids>;
 // What Transformers gives. 31 is the model's end token.
 const Rows kPrompts{{3, 1, 4, 1, 5}, {9, 2}};
 const Rows kGreedy{{30, 2, 18, 26, 31}, {0, 20, 9, 30, 2, 2, 30, 21, 2, 30}};
+const Rows kPenalised{{30, 2, 18, 26, 31}, {0, 20, 3, 31}};
 const Floats kFirstLogits{1.5524F, -1.1358F, 2.9085F};
 const std::map<int64_t, double> kLikeliest{{30, 0.63737}, {2, 0.072616}, {8, 0.040409}};
 
@@ -27,6 +28,28 @@ wf_generate_options for_tokens(int64_t count) {
   options.max_new_tokens = count;
   return options;
 }
+
+/// An allocator of the caller's.
+struct Pool {
+  Runtime runtime;
+  std::map<void*, std::shared_ptr<void>> lent;
+  bool is_empty = false;
+
+  wf_session_options options() {
+    wf_session_options made{};
+    made.context = this;
+    made.allocate = [](void* context, size_t bytes) -> void* {
+      Pool& own = *static_cast<Pool*>(context);
+      if (own.is_empty) return nullptr;
+      const auto memory = own.runtime.allocate(own.runtime.default_device(), bytes);
+      return own.lent.emplace(memory.get(), memory).first->first;
+    };
+    made.free = [](void* context, void* data) {
+      EXPECT_EQ(static_cast<Pool*>(context)->lent.erase(data), 1);
+    };
+    return made;
+  }
+};
 
 class ModelTest : public RuntimeTest {
  protected:
@@ -114,24 +137,9 @@ TEST_F(ModelTest, ThreadsShareItsWeights) {
 }
 
 TEST_F(ModelTest, TakesItsMemoryFromTheCaller) {
-  struct Pool {
-    Runtime runtime;
-    std::map<void*, std::shared_ptr<void>> lent;
-    bool is_empty = true;
-  } pool{runtime, {}};
-  wf_session_options options{};
-  options.context = &pool;
-  options.allocate = [](void* context, size_t bytes) -> void* {
-    Pool& own = *static_cast<Pool*>(context);
-    if (own.is_empty) return nullptr;
-    const auto memory = own.runtime.allocate(own.runtime.default_device(), bytes);
-    return own.lent.emplace(memory.get(), memory).first->first;
-  };
-  options.free = [](void* context, void* data) {
-    EXPECT_EQ(static_cast<Pool*>(context)->lent.erase(data), 1);
-  };
+  Pool pool{runtime, {}, true};
   {
-    Session session = model.session(options);
+    Session session = model.session(pool.options());
     failure(WF_ERROR_OUT_OF_MEMORY, [&] { session.generate(kPrompts, for_tokens(10)); });
     pool.is_empty = false;
     EXPECT_EQ(session.generate(kPrompts, for_tokens(10)), kGreedy);
@@ -156,6 +164,45 @@ TEST_F(ModelTest, CallbacksEndARowOrTheWholeCall) {
   EXPECT_THAT(failure(WF_ERROR_ARGUMENT, [&] { session.generate(kPrompts, for_tokens(296)); }),
               HasSubstr("the model's limit of 300"));
   EXPECT_EQ(session.generate(kPrompts, for_tokens(10)), kGreedy);
+}
+
+TEST_F(ModelTest, AStepThatStartsEarlyChangesNoToken) {
+  if (!has_cpu()) GTEST_SKIP() << "emulation needs the host back end";
+  wf_runtime_options settings = options(WF_MODE_DEFAULT);
+  settings.emulate = 1;
+  const Runtime emulating(settings);
+  Session early = emulating.model(EXPORTED_DECODER, {WF_CPU, 0}).session();
+  EXPECT_EQ(early.generate(kPrompts, for_tokens(10)), kGreedy);
+  wf_generate_options penalised = for_tokens(10);
+  penalised.repetition_penalty = 5;
+  EXPECT_EQ(early.generate(kPrompts, penalised), kPenalised);
+  EXPECT_EQ(model.session().generate(kPrompts, penalised), kPenalised);
+
+  // The step for the last token has already run when the call is cancelled.
+  const uint64_t before = emulating.stats().graph_replays;
+  int steps = 0;
+  EXPECT_EQ(early.generate(kPrompts, for_tokens(10), {}, [&] { return ++steps > 4; }),
+            Rows({{30, 2, 18, 26}, {0, 20, 9, 30}}));
+  EXPECT_EQ(emulating.stats().graph_replays - before, 4);
+}
+
+TEST_F(ModelTest, AGraphOfTheCallersKeepsItsScratchMemory) {
+  if (runtime.default_device().type != WF_CPU) GTEST_SKIP() << "a region has a stream of its own";
+  Pool pool{runtime, {}};
+  Session session = model.session(pool.options());
+  Region region = runtime.region(runtime.default_device());
+  const Ports ports(runtime);
+  const auto run = [&] {
+    region.run(std::vector<wf_tensor>{}, [&](void* /*stream*/) { session.run(ports.named); });
+  };
+  run();
+  run();
+  void* captured = pool.lent.begin()->first;
+  session.generate(Rows(40, kPrompts[0]), for_tokens(1));
+  EXPECT_EQ(pool.lent.size(), 3);
+  EXPECT_TRUE(pool.lent.contains(captured));
+  run();
+  EXPECT_NEAR(ports.logits.read()[0], kFirstLogits[0], 1e-4F);
 }
 
 TEST_F(ModelTest, SamplesFromTheDistribution) {

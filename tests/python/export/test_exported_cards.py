@@ -36,7 +36,10 @@ def assert_as_accurate(ours, stock, exact):
 
 @pytest.mark.parametrize(
     ("sm", "templates"),
-    [(80, {"_linear_mma"}), (90, {"_gemm", "_gemm_glu", "_skinny_gemm", "_attention"})],
+    [
+        (80, {"_linear_mma"}),
+        (90, {"_gemm", "_gemm_glu", "_prologue", "_skinny_gemm", "_attention"}),
+    ],
 )
 def test_a_decoder_s_steps(sm, templates, decoder, tmp_path):
     model, folder = decoder[0], shutil.copytree(decoder[1], tmp_path / "out")
@@ -88,6 +91,41 @@ def test_attention_on_tensor_cores(dtype, widths, masking, tmp_path):
     stock, exact = (Attention()(**each, **settings) for each in (tensors, wide))
     assert_as_accurate(running(tensors, ["output"])["output"], stock, exact)
     assert "_flash_attention" in running.templates()
+
+
+@pytest.mark.parametrize("masking", ["window", "padding", "by head"])
+def test_attention_reads_no_tile_of_keys_outside_its_mask(masking, tmp_path):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 2, tokens, 32).bfloat16() for tokens in (70, 300, 300))
+    keys, queries = torch.arange(300), torch.arange(70)[:, None]
+    masks = {
+        "window": (keys - queries - 100).abs() < 20,
+        "padding": ((keys > 80) & (keys < torch.tensor([[90], [200]])))[:, None, None],
+        "by head": ((keys > 80) & (keys < torch.tensor([[90], [200]])))[None, :, None]
+        & (queries < 64),
+    }
+    tensors = {"q": q, "k": k, "v": v, "mask": masks[masking]}
+    warpfit.export(Attention(), tmp_path / "out", tensors, lengths={})
+    stock, exact = (
+        Attention()(**tensors),
+        Attention()(q.double(), k.double(), v.double(), masks[masking]),
+    )
+    v[:, :, :80] = v[:, :, 200:] = torch.nan
+    ours = Running(tmp_path / "out", emulate=True)(tensors, ["output"])["output"]
+    assert_as_accurate(ours, stock, exact)
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(12, 2), (3000, 1)])
+def test_a_product_with_few_tiles_is_split(rows, launches, tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Linear(1048, 24).bfloat16(), torch.randn(rows, 1048).bfloat16()
+    warpfit.export(model, folder := tmp_path / "out", [x[:12]])
+    choose_steps_as_on(80, folder)
+    running = Running(folder, emulate=True)
+    ours = running({"input": x}, ["output"])["output"]
+    assert_as_accurate(ours, model(x), copy.deepcopy(model).double()(x.double()))
+    assert "_linear_mma" in running.templates()
+    assert running.runtime.stats()["launches"] == launches + 1  # The last copies the result out.
 
 
 @pytest.mark.parametrize(("arch", "product"), [("sm_75", "_linear_mma"), ("sm_90", "_gemm")])

@@ -3,8 +3,9 @@
 The folder is run through the C API, and kept only if its results are PyTorch's to within 1e-4 in
 float32, 1e-2 in float16 and 8e-2 in bfloat16. A forward pass is compared at the examples' lengths,
 at longer ones and at 1. A decoder is compared on a left-padded batch, and with stock's generate().
-Only the steps of the device in use are so checked. After a failure an earlier export stays as it
-was, and a folder with other files is refused.
+Only the steps of the device in use are so checked, and it needs room for the weights twice: if a
+GPU lacks that, pass --device cpu. After a failure an earlier export stays as it was, and a folder
+with other files is refused.
 
 - A branch on a length becomes a requirement, which is printed and which a run must meet. A decoder
   must serve every length up to 64, which rules out those that scan in chunks, as Mamba-2 does.

@@ -81,12 +81,12 @@ def _decoder(model: nn.Module, draft: Path) -> Exported:
     try:
         return _checked_decoder(step, step.trace(has_cache=True), draft)
     except (ArgumentError, verification.Mismatch) as error:
-        made = _checked_decoder(step, step.trace(has_cache=False), draft)
-        reason = (
-            "its results differ with one" if isinstance(error, verification.Mismatch) else error
-        )
-        note = f"It has no KV cache, so each token reads the whole sequence again: {reason}"
-        return made._replace(notes=[note])
+        is_mismatch = isinstance(error, verification.Mismatch)
+        reason = "its results differ with one" if is_mismatch else str(error)
+    # Only now is the traceback gone, and with it the first try's copy of the weights.
+    made = _checked_decoder(step, step.trace(has_cache=False), draft)
+    note = f"It has no KV cache, so each token reads the whole sequence again: {reason}"
+    return made._replace(notes=[note])
 
 
 def _checked_decoder(step: Any, trace: Trace, draft: Path) -> Exported:

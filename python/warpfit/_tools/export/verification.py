@@ -34,6 +34,8 @@ class Runner:
     ) -> None:
         # A search for these few calls would take longer than the export.
         owner = owner or runtime.create(mode=runtime.DEFAULT)
+        if device.type == "cuda":  # The library needs room for a second copy of the weights.
+            torch.cuda.empty_cache()
         self.model = owner.model(os.fsencode(folder), runtime.device_named(str(device)))
         self._device = device
 
