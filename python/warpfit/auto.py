@@ -7,7 +7,8 @@ from warpfit._core import switch as _switch
 
 
 def _install() -> None:
-    _switch.is_off_by_environment()  # Warns of a bad value before a job has loaded its model.
+    if _switch.is_off_by_environment():
+        return
     if (objection := _supported.TORCH.objection() or _runtime.outdated_nvrtc()) is not None:
         _ledger.decline("everything", objection, warn=True, calls=0)
         return

@@ -51,7 +51,8 @@ def install() -> Function | None:
     helpers = (scope[x] for x in stock.__code__.co_names if hasattr(scope.get(x), "__code__"))
     fused = _fused(stock, set().union(*map(patching.keywords_read_by, [stock, *helpers])))
     table.update({name: fused for name, function in table.items() if function is stock})
-    scope[names.CAUSAL_LOSS] = fused  # Pickle finds a function by its name.
+    # Trainer asks whether the table's function is the one that it imported, to count the labels.
+    patching.rebind(stock, fused)
     return fused
 
 

@@ -8,11 +8,12 @@ stock's.
 import contextlib
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CodeType, MethodType
+from types import CodeType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -47,6 +48,16 @@ def replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> N
     stock = getattr(owner, name, None)
     if stock is not None and not hasattr(stock, _MARK):
         setattr(owner, name, wrap(stock))
+
+
+def rebind(stock: Function, patch: Function) -> None:
+    """Gives the patch each name that a module has for the function, so that `is` still holds."""
+    for module in [
+        each for each in sys.modules.copy().values() if issubclass(type(each), ModuleType)
+    ]:
+        # A lazy module would load itself if it were asked for its attributes.
+        scope = object.__getattribute__(module, "__dict__")
+        scope.update({name: patch for name, value in scope.copy().items() if value is stock})
 
 
 def unpatched_forwards(cls: type) -> Iterator[tuple[Any, Function, CodeType]]:

@@ -13,8 +13,9 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from manual import shell, snippet
+from manual import ROOT, shell, snippet
 from steps import Rows, assert_near, beside_stock
+from trainers import STEPS, samples, settings, tokenizer
 
 import warpfit
 import warpfit.auto
@@ -23,7 +24,6 @@ from warpfit._hf.generate import decoder
 
 HERE = Path(__file__).parents[1]
 LOSS = "language-model loss"
-STEPS = 3
 
 
 @pytest.fixture(autouse=True)
@@ -31,39 +31,6 @@ def _own_environment():
     """Transformers 4 passes a job's precision to Accelerate in a variable that it never clears."""
     with mock.patch.dict(os.environ):
         yield
-
-
-def samples():
-    rows = [tiny_models.tokens(1, 7 + index % 6, seed=index)[0].tolist() for index in range(12)]
-    return [{"input_ids": row, "labels": [-100] * 2 + row[2:]} for row in rows]
-
-
-def tokenizer():
-    import tokenizers
-
-    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny_models.VOCABULARY)}, "w0")
-    splitter = tokenizers.Tokenizer(words)
-    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=splitter, pad_token="w0", bos_token="w1", eos_token="w2"
-    )
-
-
-def settings(folder, **overrides):
-    return {
-        "output_dir": str(folder),
-        "max_steps": STEPS,
-        "per_device_train_batch_size": 2,
-        "learning_rate": 1e-2,
-        # A large epsilon keeps Adam from blowing rounding noise up to a whole step.
-        "adam_epsilon": 1e-3,
-        "weight_decay": 0.1,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-        "use_cpu": not torch.cuda.is_available(),
-    } | overrides
 
 
 def plain_trainer(model, folder, compute_metrics=None, **overrides):
@@ -345,6 +312,25 @@ def succeeds(*command, **environment):
     )
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]
     return done.stdout
+
+
+def test_a_job_logs_what_it_does_in_a_process_without_warpfit(tmp_path):
+    """A baseline under `warpfit.disabled()` is blind to what the patches' mere presence does."""
+    pytest.importorskip("trl")
+
+    def run(*command, **environment):
+        script, path = Path(__file__).with_name("whole_job.py"), ROOT / "tests" / "python"
+        output = succeeds(*command, script, tmp_path, PYTHONPATH=str(path), **environment)
+        return json.loads(output.splitlines()[-1])
+
+    stock, ours = run(), run("-m", "warpfit", "run")
+    assert (stock["is_patched"], ours["is_patched"]) == (False, True)
+    assert_near(torch.tensor(ours["logs"]), torch.tensor(stock["logs"]), 1e-3)
+
+
+def test_warpfit_disable_leaves_every_library_unpatched():
+    code = "import sys, warpfit.auto; print([x for x in sys.modules if 'warpfit._auto' in x])"
+    assert succeeds("-c", code, WARPFIT_DISABLE="1") == "[]\n"
 
 
 def test_ddp_and_fsdp2_under_torchrun():
