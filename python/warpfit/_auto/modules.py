@@ -19,7 +19,7 @@ from warpfit._compat import modules
 from warpfit._compat.eager import never_compile
 from warpfit._compile.layer.program import STOCK
 from warpfit._compile.layer.region import Region
-from warpfit._core import ledger
+from warpfit._core import ledger, registry
 from warpfit._hf import names
 from warpfit._hf.adapters import ADAPTERS
 from warpfit._trace.guards import STOCKS, is_library
@@ -37,7 +37,8 @@ def patch_forward(module: nn.Module) -> None:
     """Makes a region of the `forward` of the module's class, if the module is small enough."""
     owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     forward = vars(owner)["forward"]
-    is_ours = owner in _OPS_OF_PYTORCH or not is_library(owner.__module__)
+    may_be_registered = owner.__module__ == nn.ReLU.__module__ and bool(registry.entries())
+    is_ours = owner in _OPS_OF_PYTORCH or may_be_registered or not is_library(owner.__module__)
     if not (is_ours and _is_patchable(forward) and _is_layer_or_part(module)):
         return
     # Decorators stay in place and run as they are. One of them may be the library's gradient

@@ -37,6 +37,11 @@ def custom_op(
     if changed := [name for name, line in declaration.items() if line.role == INOUT]:
         raise ArgumentError(f"an operator cannot change {changed[0]!r}: use warpfit.Template")
     terms = contract.between(declaration, reference)
+    for name in set(terms.numbers) - set(terms.pairs.values()):
+        if not declaration[name].optional:
+            raise ArgumentError(
+                f"the reference has no parameter named {name!r}, as the template has"
+            )
     passes = UserTemplate(
         Path(template), reference, terms, None if backward is None else Path(backward)
     )

@@ -32,7 +32,7 @@ def find(name: str) -> OpSpec:
         if kernels is no_kernels:
             return passes.empty_results(operands)[0]
         (y,) = passes.forward(operands)
-        ledger.replaced(f"the reference of {name}", "the registered template").calls += 1
+        ledger.replaced(f"the steps of {name}", "the registered template").calls += 1
         return y
 
     def backward(kernels: Kernels, _: Needs, dy: Tensor, *saved: Any) -> Gradients:

@@ -10,6 +10,7 @@ from torch import Tensor
 from warpfit._compat.modes import without_autocast
 from warpfit._core import contract, reference_file, runtime
 from warpfit._core.contract import Contract, gradient_of
+from warpfit._core.errors import ArgumentError
 from warpfit._core.template import Parameter, Template, declaration_of
 
 Operands = Mapping[str, Any]
@@ -27,6 +28,8 @@ class UserTemplate:
         self, path: Path, function: Callable[..., Any], terms: Contract, backward: Path | None
     ) -> None:
         self._forward, self._function, self.terms = Template(path), function, terms
+        lines = read_declaration(path).values()
+        self._folded = [x for x in lines if x.folds and x.name in terms.inputs]
         self.backward_terms = contract.Backward([], [])
         if backward is not None:
             self._backward = Template(backward)
@@ -38,7 +41,22 @@ class UserTemplate:
 
     def forward(self, operands: Operands) -> tuple[Tensor, ...]:
         """Returns the results of the template."""
+        self._refuse_broadcasting(operands)
         return _tupled(self._forward(**operands))
+
+    def _refuse_broadcasting(self, operands: Operands) -> None:
+        """A template compares only the products of leading axes, where PyTorch compares each."""
+        firsts: dict[str, tuple[str, list[int]]] = {}
+        for line in self._folded:
+            if (x := operands[line.name]) is None:
+                continue
+            leading = list(x.shape[: x.dim() + 1 - len(line.axes)])
+            other, expected = firsts.setdefault(line.axes[0], (line.name, leading))
+            if leading != expected:
+                raise ArgumentError(
+                    f"{line.axes[0]} is {expected} in {other!r} but {leading} in {line.name!r}, "
+                    "and the template does not broadcast"
+                )
 
     def empty_results(self, operands: Operands) -> tuple[Tensor, ...]:
         """Returns tensors like the template's results, for operands that have no memory."""

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from manual import ROOT
+from test_registered import PRODUCT
 
 import warpfit
 from warpfit._core.reference_file import load
@@ -137,10 +138,19 @@ def test_a_reference_with_another_dtype_is_refused(device):
         op(torch.ones(3, device=device))
 
 
+def test_operands_that_pytorch_would_broadcast_are_refused(saved, device):
+    op = warpfit.custom_op(saved(PRODUCT, "a.cu"), lambda a, b: a.relu() * b)
+    a, b = torch.ones(3, 1, device=device), torch.arange(3.0, device=device)
+    assert torch.equal(op(a, b[:, None]), b[:, None])
+    with pytest.raises(warpfit.Error, match=r"n is \[3, 1\] in 'a' but \[1, 3\] in 'b'"):
+        op(a, b[None])
+
+
 @pytest.mark.parametrize(
     ("forward", "backward", "message"),
     [
         (SPLIT.replace("out     grown", "inout   grown"), None, "cannot change 'grown'"),
+        (SPLIT.replace("shift: i32 = 0", "shift: i32").replace("shift", "by"), None, "named 'by'"),
         (SPLIT, SPLIT_BACKWARD.replace("dgrown", "upstream"), "'upstream' means nothing"),
         (SPLIT, SPLIT_BACKWARD.replace("dx", "gradient"), r"and write \(dx, dbias\)"),
     ],

@@ -328,7 +328,7 @@ class TestRegistered:
         block = Block(activation)
         for length in (5, 9):
             seen = compare(forward_and_backward(block, torch.randn(2, length, 8, device=DEVICE)))
-            assert ("the reference of mish" in seen.replaced) == is_replaced
+            assert ("the steps of mish" in seen.replaced) == is_replaced
             assert seen.launches == is_replaced
 
     @pytest.mark.parametrize("works_in_place", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -348,7 +348,7 @@ class TestRegistered:
                 expected = forward_and_backward(block, x)()
             rows = Rows()
             assert_near(forward_and_backward(compiled, x)(), expected, 1e-5)
-            calls = rows.replaced("the reference of mish")["the registered template"]
+            calls = rows.replaced("the steps of mish")["the registered template"]
             assert calls == 2
 
     def test_its_contract_is_that_of_the_first_release(self, folder):
