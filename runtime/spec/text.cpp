@@ -279,15 +279,25 @@ class Scanner {
     return alias;
   }
 
+  /// What the CPU gets in the place of one of CUDA's headers.
+  static std::string on_host(const File& file) {
+    if (file.name == "cuda_fp16.h" || file.name == "cuda_bf16.h")
+      return "#include \"/shim/half.cuh\"\n";
+    // A missing include is fatal, which spares the user the errors that would follow.
+    return fmt::format(
+        "#error this header of CUDA is for GPUs, so the template cannot run on the CPU or in "
+        "emulation. `warpfit inspect --arch sm_90` compiles it without a GPU\n"
+        "#include \"/cuda/{}\"\n",
+        file.name);
+  }
+
   void fill(size_t index, const File& file, Fate fate) {
     std::string code = scan(file, fate);
     SourceFile& header = result_.headers[index];
     const std::string line = fmt::format("#line 1 \"{}\"\n", file.name);
     if (file.source == File::Source::kCuda) {
-      header.text = fmt::format(
-          "#ifdef WF_HOST\n{}#error this header of CUDA is for GPUs, so the template cannot run on "
-          "the CPU or in emulation\n#else\n{}{}#endif\n",
-          line, line, code);
+      header.text =
+          fmt::format("#ifdef WF_HOST\n{0}{1}#else\n{0}{2}#endif\n", line, on_host(file), code);
     } else {
       header.text = header.name == file.name ? std::move(code) : line + code;
     }

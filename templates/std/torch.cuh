@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#ifndef WF_HOST
+#if !defined(WF_HOST) || __has_include(<cuda_fp16.h>)
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #endif

@@ -113,10 +113,38 @@ def test_cudas_headers_give_the_right_values(name, write):
     assert torch.equal(warpfit.Template(path)(x), formula(x))
 
 
-def test_the_cpu_says_that_it_cannot_run_cudas_headers(write):
-    path, dtype, _ = with_headers("fp16", write)
-    with pytest.raises(warpfit.Error, match=r"cuda_fp16\.h.* is for GPUs"):
+def test_the_cpu_says_that_it_cannot_run_most_of_cudas_headers(write):
+    path, dtype, _ = with_headers("fp8", write)
+    with pytest.raises(warpfit.Error, match=r"cuda_fp8\.h.* is for GPUs") as refusal:
         warpfit.Template(path)(torch.ones(64, dtype=dtype))
+    assert "__nv_fp8_e4m3" not in str(refusal.value)
+
+
+IN_PAIRS = """
+    const auto* pairs = reinterpret_cast<const PAIR*>(x);
+    const PAIR a = pairs[i / 2], b = __floats2WORD2_rn(0.3f, -1.7f);
+    PAIR sum = __hfma2(a, a, b) + __hmax2(a, b) * a;
+    sum -= __habs2(__shfl_xor_sync(~0u, a, 2));
+    T own = i % 2 ? __high2WORD(sum) : sum.x;
+    own /= T(3);
+    y[i] = __hgt(x[i], T(0.f)) ? own : __float2WORD(__WORD22float2(a).y) - hsqrt(-x[i]);"""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "header", "pair", "word"),
+    [
+        (torch.half, "cuda_fp16.h", "half2", "half"),
+        (torch.bfloat16, "cuda_bf16.h", "__nv_bfloat162", "bfloat16"),
+    ],
+)
+def test_cudas_16_bit_types_run_in_emulation(dtype, header, pair, word, write, compiler):
+    path = write(kernel(header, IN_PAIRS.replace("PAIR", pair).replace("WORD", word)))
+    x = torch.randn(64, generator=torch.Generator().manual_seed(0)).to(dtype)
+    b, y = x.new_tensor([0.3, -1.7]).repeat(32), torch.empty_like(x)
+    runtime.create(emulate=True).open(os.fsencode(path))(x, y)
+    total = (x.double() ** 2 + b).to(dtype) + x.maximum(b) * x - x[torch.arange(64) ^ 2].abs()
+    assert torch.equal(y, torch.where(x > 0, total / 3, x[torch.arange(64) | 1] - (-x).sqrt()))
+    assert compile_for_hopper(compiler, path, dtype) == 1
 
 
 def test_the_standard_headers_serve_both_compilers(write, compiler, device):

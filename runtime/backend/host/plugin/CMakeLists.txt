@@ -26,7 +26,8 @@ add_library(warpfit_host MODULE barriers.cpp buffers.cpp compiler.cpp copy_engin
                                 guarded_memory.cpp intrinsics.cpp linker.cpp shared_memory.cpp
                                 signals.cpp table.cpp tensor_cores.cpp worker.cpp)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH host)
-warpfit_embed(warpfit_host host_shim "${host}" "${host}/shim/cuda.cuh" "${host}/shim/math.cuh")
+warpfit_embed(warpfit_host host_shim "${host}" "${host}/shim/cuda.cuh" "${host}/shim/half.cuh"
+              "${host}/shim/math.cuh")
 set_target_properties(warpfit_host PROPERTIES OUTPUT_NAME warpfit-host
                                               INSTALL_RPATH_USE_LINK_PATH ON)
 target_include_directories(warpfit_host PRIVATE "${PROJECT_SOURCE_DIR}"

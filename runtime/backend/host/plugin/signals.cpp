@@ -27,7 +27,10 @@ siginfo_t crash;
     worker.stop("reached a trap, or code that should be unreachable");
   }
   // The CPU gives no address for these.
-  if (crash.si_code == SI_KERNEL) worker.stop("misaligned vector access, or a wild pointer");
+  if (crash.si_code == SI_KERNEL)
+    worker.stop(
+        "misaligned vector access, or a wild pointer (a float4 of x needs `require aligned(4, "
+        "x)`)");
   worker.stop("stray access", crash.si_addr);
 }
 
