@@ -77,7 +77,9 @@ def train_on(batch: dict[str, Tensor], model: Any, optimizer: torch.optim.Optimi
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", help="a Transformers model folder")
     parser.add_argument("--data", type=Path, help="a JSON Lines file of tokenised samples")
     parser.add_argument("--budget", type=int, default=8192, help="tokens for each rank and step")

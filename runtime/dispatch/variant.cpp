@@ -70,13 +70,13 @@ const Plan& Variant::choose_unsettled(const Call& call, std::span<const wf_arg> 
 void Variant::start(const Call& call) {
   Services& services = runtime_.services();
   const std::vector<Configuration> all = space();
-  runtime_.recorder().note(blueprint_.declaration, call);
+  if (!blueprint_.is_exported) runtime_.recorder().note(blueprint_.declaration, call);
   try {
     if (services.mode != WF_MODE_DEFAULT && adopt(services.store.find_winner(winner_key_), all))
       return;
     current_ = &plan_for(all.front());
   } catch (const Error& error) {
-    if (error.status() != WF_ERROR_FROZEN) throw;
+    if (error.status() != WF_ERROR_FROZEN || blueprint_.is_exported) throw;
     fail(
         WF_ERROR_FROZEN,
         "{} on {} ({}). Prewarm for that device, with this release of warpfit and this line in the "

@@ -45,7 +45,8 @@ Export::Export(const std::filesystem::path& folder, const Blueprint::Folders& cu
     : program(read_program(folder)) {
   blueprints.reserve(program.templates.size());
   for (const std::string& name : program.templates)
-    blueprints.push_back(Blueprint::open(folder / "templates" / (name + ".cu"), cuda));
+    blueprints.emplace_back(Blueprint::open(folder / "templates" / (name + ".cu"), cuda))
+        .is_exported = true;
   for (const Step& step : program.steps)
     check_writes(program, step, blueprints[step.kernel].declaration);
 }

@@ -19,12 +19,11 @@ std::vector<std::string> texts_of(std::span<const Expression> shape) {
   return texts;
 }
 
-void check_tensor(const Storage& port, const wf_tensor& tensor, bool has_right_shape) {
+[[noreturn]] void refuse(const Storage& port, const wf_tensor& tensor, const std::string& lengths) {
   const auto dtype = from_abi(tensor.dtype);
-  if (dtype == port.dtype && has_right_shape) return;
-  fail(WF_ERROR_ARGUMENT, "'{}' is {}{}, but must be {}[{}]", port.name,
+  fail(WF_ERROR_ARGUMENT, "'{}' is {}{}, but must be {}[{}]{}{}", port.name,
        dtype ? info(*dtype).name : "", shape_of(tensor), info(port.dtype).name,
-       fmt::join(texts_of(port.shape), ", "));
+       fmt::join(texts_of(port.shape), ", "), lengths.empty() ? "" : " with ", lengths);
 }
 
 }  // namespace
@@ -73,6 +72,15 @@ void Model::load_weights(const std::filesystem::path& path) {
   }
 }
 
+std::string Model::describe(const Scope& lengths) const {
+  std::vector<std::string> words;
+  for (size_t id = Symbols::kSharedLimit + 1; id < program().symbols.size(); ++id) {
+    if (lengths[id] != 0)
+      words.push_back(fmt::format("{}={}", program().symbols[id].name, lengths[id]));
+  }
+  return fmt::format("{}", fmt::join(words, " "));
+}
+
 Scope Model::lengths_of(std::span<const wf_binding> bindings) const {
   Scope scope = scope_for(backend_.target());
   std::vector<std::pair<const Storage*, const wf_tensor*>> given;
@@ -83,7 +91,8 @@ Scope Model::lengths_of(std::span<const wf_binding> bindings) const {
       fail(WF_ERROR_ARGUMENT, "'{}' has {}", name, defect);
     if (std::ranges::count(given, &port, [](const auto& pair) { return pair.first; }) != 0)
       fail(WF_ERROR_ARGUMENT, "'{}' is given twice", name);
-    check_tensor(port, *tensor, std::cmp_equal(tensor->ndim, port.shape.size()));
+    if (from_abi(tensor->dtype) != port.dtype || !std::cmp_equal(tensor->ndim, port.shape.size()))
+      refuse(port, *tensor, "");
     given.emplace_back(&port, tensor);
     for (size_t axis = 0; axis < port.shape.size() && port.role != Storage::Role::kOutput; ++axis) {
       const auto length = program().symbols.find(port.shape[axis].text());
@@ -98,9 +107,10 @@ Scope Model::lengths_of(std::span<const wf_binding> bindings) const {
         std::ranges::count(given, &port, [](const auto& pair) { return pair.first; }) == 0)
       fail(WF_ERROR_ARGUMENT, "the input '{}' is missing", port.name);
   }
-  for (const auto& [port, tensor] : given)
-    check_tensor(*port, *tensor,
-                 std::ranges::equal(shape_of(*tensor), evaluate_all(port->shape, scope)));
+  for (const auto& [port, tensor] : given) {
+    if (!std::ranges::equal(shape_of(*tensor), evaluate_all(port->shape, scope)))
+      refuse(*port, *tensor, describe(scope));
+  }
   return scope;
 }
 

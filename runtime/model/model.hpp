@@ -28,6 +28,8 @@ class Model {
 
   /// Reads the lengths from the shapes of the tensors. Throws WF_ERROR_ARGUMENT.
   [[nodiscard]] Scope lengths_of(std::span<const wf_binding> bindings) const;
+  /// As in "batch=2 tokens=8".
+  [[nodiscard]] std::string describe(const Scope& lengths) const;
 
  private:
   void load_weights(const std::filesystem::path& path);

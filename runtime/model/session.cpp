@@ -152,6 +152,12 @@ void Session::load_kernels(const Schedule& schedule, std::span<std::byte* const>
       const Call call(kernel.blueprint().declaration, args.get());
       work(kernel.variant(call), call, args.get());
     } catch (const Error& error) {
+      if (error.status() == WF_ERROR_FROZEN) {
+        fail(WF_ERROR_FROZEN,
+             "{}. This run has {}, on {}. Make a bundle for that with `warpfit prewarm FOLDER "
+             "--lengths ...`, and name it in WARPFIT_BUNDLES",
+             error.what(), model_->describe(schedule.scope), model_->backend().target().arch);
+      }
       fail(error.status(), "step {}, {}: {}", index, kernel.blueprint().text.name, error.what());
     }
   };

@@ -34,7 +34,8 @@ struct Blueprint {
 
   TemplateText text;
   Declaration declaration;
-  cache::Key fingerprint;  ///< Of the code, its declaration and its includes.
+  cache::Key fingerprint;    ///< Of the code, its declaration and its includes.
+  bool is_exported = false;  ///< Its export asks for its kernels, and no workload can.
 };
 
 }  // namespace warpfit::core

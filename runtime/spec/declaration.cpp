@@ -345,6 +345,7 @@ class Parser {
   void launch(Tokens& line) {
     Stage& stage = result_.stages.emplace_back();
     if (line.peek() != "grid") read_callee(stage, line);
+    if (line.done()) line.fail("a launch needs `grid(...) block(...)`, in place of <<<...>>>");
     line.expect("grid");
     std::ranges::copy(arguments(line, 1, 3), stage.grid.begin());
     line.expect("block");

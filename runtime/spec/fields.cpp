@@ -45,7 +45,10 @@ Field find_field(const std::string& name, const Declaration& declaration, const 
   if (!id) {
     if (name == "block") return {Field::Kind::kBlock};
     if (name == "list_block") return {Field::Kind::kListBlock};
-    kernel.fail("the kernel's parameter '{}' is not in the declaration", name);
+    kernel.fail(
+        "the kernel's parameter '{}' is not in the declaration. Use a declared name, or spell out "
+        "the call, as in `launch kernel(x, y, n) grid(...) block(...)`",
+        name);
   }
   switch (declaration.symbols[*id].kind) {
     case Symbol::Kind::kTensor: {

@@ -15,6 +15,10 @@ constexpr auto kOptions = std::to_array<std::string_view>(
     {"use_fast_math", "ftz", "prec-div", "prec-sqrt", "fmad", "maxrregcount", "restrict",
      "extra-device-vectorization", "lineinfo", "generate-line-info"});
 
+/// A project's usual flags, which ask for what is done anyway.
+constexpr auto kIdle = std::to_array<std::string_view>(
+    {"-O2", "-O3", "-std=c++17", "-std=c++20", "--expt-relaxed-constexpr"});
+
 bool is_allowed(std::string_view flag) {
   const size_t dashes = flag.find_first_not_of('-');
   if (dashes != 1 && dashes != 2) return false;
@@ -30,6 +34,7 @@ std::vector<std::string> Flags::read(Tokens& line) {
   if (!line.done()) line.unexpected("the end of the line");
   std::vector<std::string> folders;
   for (std::string flag; words >> flag;) {
+    if (std::ranges::count(kIdle, flag) != 0) continue;
     const std::string kind = flag.substr(0, 2);
     if (kind != "-I" && kind != "-D" && kind != "-U") {
       if (!is_allowed(flag)) {

@@ -7,6 +7,7 @@ namespace warpfit::core {
 std::string device_name(wf_device device) {
   if (device.type == WF_CPU) return "cpu";
   if (device.type == WF_CUDA) return fmt::format("cuda:{}", device.index);
+  if (device.type == 0) return "no device";
   return fmt::format("DLPack device type {}", device.type);
 }
 

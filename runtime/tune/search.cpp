@@ -182,8 +182,7 @@ class Search {
     if (is_interrupted_()) throw Interrupted();
     if (explained_ || std::chrono::duration<double>(clock_.seconds()) < kPatience) return;
     explained_ = true;
-    log_(WF_LOG_INFO, "tuning {} among {} configurations; the winner will be cached",
-         request_.subject, request_.space.size());
+    log_(WF_LOG_INFO, "tuning {} among {} configurations", request_.subject, request_.space.size());
   }
 
   const Stopwatch clock_;

@@ -21,7 +21,7 @@ def report() -> None:
         part = entry.subject, "warpfit" if entry.replaced else "stock"
         parts.setdefault(part, []).append((entry.detail, f"{entry.calls:,}"))
     if rows := [part + rest for part, details in parts.items() for rest in details]:
-        table = tables.Table(["Part", "Runs as", "With, or because", ">Calls"], rows)
+        table = tables.Table(["Part", "Runs as", "Kernels, or the reason", ">Calls"], rows)
         tables.show(table, colours={"warpfit": "green", "stock": "yellow"})
     elif switch.is_off_by_environment():
         tables.show("No module has been replaced, because WARPFIT_DISABLE is set.")

@@ -24,6 +24,8 @@ class Unsupported(Exception):
 
 def refusal(op: Any, line: str, reason: str) -> ArgumentError:
     """Words the error that a user sees."""
+    if "dropout" in str(op):
+        return ArgumentError("dropout cannot be exported: call model.eval() first")
     return ArgumentError(f"{op} cannot be exported: {reason}. It is called at {line}")
 
 

@@ -314,6 +314,13 @@ class Model {
 
   [[nodiscard]] wf_model* get() const { return handle_.get(); }
 
+  /// The tensors that a run takes. They live as long as the model.
+  [[nodiscard]] std::vector<const wf_port*> ports() const {
+    std::vector<const wf_port*> all;
+    while (const wf_port* next = wf_model_port(get(), all.size())) all.push_back(next);
+    return all;
+  }
+
   [[nodiscard]] wf_output output(const Named& inputs, const std::string& name) const {
     wf_output found{};
     check(wf_model_output(get(), detail::to_bindings(inputs).data(), inputs.size(), name.c_str(),

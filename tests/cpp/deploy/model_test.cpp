@@ -102,7 +102,7 @@ class ModelTest : public RuntimeTest {
 TEST_F(ModelTest, RunsOnNamedTensorsAndThenReplays) {
   EXPECT_STREQ(wf_model_port(model.get(), 0)->axes[1], "tokens");
   EXPECT_EQ(wf_model_port(model.get(), 5)->role, WF_ROLE_INOUT);
-  EXPECT_EQ(wf_model_port(model.get(), 6), nullptr);
+  EXPECT_EQ(model.ports().size(), 6);
   Session session = model.session();
   const std::array moving{Ports(runtime), Ports(runtime), Ports(runtime), Ports(runtime)};
   EXPECT_EQ(model.output(moving[0].named, "logits").shape[1], 32);

@@ -1,6 +1,7 @@
 """One export serves every card. Each card's steps run here in emulation, and go through NVRTC."""
 
 import copy
+import re
 import shutil
 
 import pytest
@@ -115,7 +116,7 @@ def test_attention_reads_no_tile_of_keys_outside_its_mask(masking, tmp_path):
     assert_as_accurate(ours, stock, exact)
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(12, 2), (3000, 1)])
+@pytest.mark.parametrize(("rows", "launches"), [(12, 2), (270, 1)])
 def test_a_product_with_few_tiles_is_split(rows, launches, tmp_path):
     torch.manual_seed(0)
     model, x = nn.Linear(1048, 24).bfloat16(), torch.randn(rows, 1048).bfloat16()
@@ -150,5 +151,11 @@ def test_a_frozen_process_generates_from_a_bundle(device, tmp_path):
             prompts, 5
         )
     assert frozen.runtime.stats()["compiles"] == 0
-    with pytest.raises(RuntimeError, match="is frozen"):
+    with pytest.raises(RuntimeError, match=r"is frozen.* batch=40 .*--lengths"):
         frozen.model.generate([[5]] * 40, 1)
+
+
+def test_a_recorded_workload_has_no_line_that_needs_the_export(decoder, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPFIT_RECORD", str(workload := tmp_path / "work.toml"))
+    Running(shutil.copytree(decoder[1], tmp_path / "out")).model.generate([[5, 6]], 2)
+    assert set(re.findall(r"(?m)^\w+", workload.read_text())) == {"_sample", "_next_step"}

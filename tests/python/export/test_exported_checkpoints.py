@@ -9,7 +9,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from exported import stock_tokens
+from exported import Running, stock_tokens
 from manual import ROOT
 
 import warpfit
@@ -64,6 +64,24 @@ def test_a_sharded_checkpoint_with_an_adapter(generate, tmp_path):
     assert generate(out, 12, *prompt) == stock_tokens(model, prompt, 12) != plain
     assert "the token 256, but the vocabulary has 256" in generate(out, 1, 256, status=1)
     assert "has no plan.json" in generate(tmp_path / "base", 1, 1, status=1)
+
+
+def test_an_encoder_takes_the_types_of_its_tokens(tmp_path):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    (model := transformers.BertModel(config).eval()).save_pretrained(tmp_path / "bert")
+    assert export(tmp_path / "bert", "-o", tmp_path / "out", "--device", "cpu") == 0
+    ids = torch.arange(1, 8)[None]
+    pair = {"input_ids": ids, "attention_mask": ids.sign(), "token_type_ids": (ids > 3).long()}
+    ours = Running(tmp_path / "out")(pair, ["last_hidden_state", "pooler_output"])
+    with warpfit.disabled(), torch.no_grad():
+        torch.testing.assert_close(ours, dict(model(**pair)))
+
+
+def test_a_file_of_weights_is_refused(tmp_path, capsys):
+    (tmp_path / "model.safetensors").write_bytes(bytes(8))
+    assert export(tmp_path / "model.safetensors", "-o", tmp_path / "out") == 1
+    assert "give the folder that has its config.json" in capsys.readouterr().err
 
 
 def test_a_config_without_weights_is_refused(tmp_path, capsys):

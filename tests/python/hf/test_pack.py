@@ -4,6 +4,7 @@ import random
 import re
 import runpy
 import statistics
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ import torch
 import transformers
 from manual import shell, snippet
 from steps import Rows, assert_near
-from test_trainers import tokenizer
 from torch.utils.data import DataLoader
+from trainers import tokenizer
 
 import warpfit
 import warpfit.auto
@@ -102,11 +103,28 @@ def test_the_collator():
         (lambda: Collator()([{"input_ids": [1, 2], "labels": [1]}]), "2 tokens but 1 labels"),
         (lambda: Collator(truncate=True), "needs a budget"),
         (lambda: Dataset(samples([2]), 8, lengths=[2, 2]), "2 lengths for 1 samples"),
+        (lambda: Dataset([{"text": "a"}], 8), "sample 0 has no input_ids"),
+        (lambda: Collator()([[1, 2]]), "sample 0 has no input_ids"),
+        (lambda: Sampler(samples([2]), 8), "the length of sample 0 is a dict"),
+        (lambda: Collator(tokenizer()), "the budget is a .*, but must be a number"),
     ],
 )
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks"])
+def test_only_a_marked_reply_is_scored(name):
+    row = Collator()([{"input_ids": [5, 6, 7], name: [0, 0, 1]}, {"input_ids": [8, 9]}])
+    assert row["labels"].tolist() == [[-100, -100, 7, -100, 9]]
+    assert name not in row
+
+
+def test_a_collator_warns_where_nothing_keeps_its_samples_apart(monkeypatch):
+    monkeypatch.delitem(sys.modules, "warpfit.auto")
+    with pytest.warns(RuntimeWarning, match="packed samples may see each other"):
+        Collator()
 
 
 def test_a_data_loader():

@@ -87,21 +87,14 @@ def test_an_outside_project_made_of_the_snippets(tmp_path, nvrtc):
 
 EXPORTED = """
 #include <cstdio>
-#include "examples/memory.hpp"
+#include <warpfit/warpfit.hpp>
 
 void generate() { GENERATE }
 
 int main() {
   generate();
-  const warpfit::Runtime runtime;
-  const wf_device device = runtime.default_device();
-  Memory memory(runtime);
-  const std::vector<float> ones(32 * 16, 1);
-  const warpfit::Tensor result = memory.copy_of(ones.data(), warpfit::kF32, {32, 10});
-  void* x = wf_tensor(memory.copy_of(ones.data(), warpfit::kF32, {32, 16})).data;
-  void* y = wf_tensor(result).data;
   FORWARD
-  std::printf("%.9g", memory.read<float>(result).back());
+  std::printf("%.9g", output.back());
 }
 """
 

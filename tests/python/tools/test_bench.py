@@ -84,7 +84,7 @@ def test_the_peers_and_their_settings_on_a_gpu():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("--json absent/out.json", "lies in none"),
+        ("--json absent/out.json", "there is no folder absent"),
         ("--chart out.txt", "must end in .svg"),
         ("--job generate --stacks liger", "These can: stock, compile, warpfit"),
         ("--job generate --checkpointing", "is for training"),

@@ -336,7 +336,7 @@ def test_each_dimension_is_stretched_by_what_it_follows():
         (["absent.toml"], "there is no file or folder 'absent.toml'"),
         (["Qwen/Qwen3-4B"], "A model is not downloaded"),
         (["scale.cu"], "scale.cu:7:"),
-        (["scale.cu", "--tokens", "8"], "--tokens is for a model"),
+        (["scale.cu", "--tokens", "8"], "--tokens is for a Transformers folder"),
         (["scale.cu", "--template", "absent.cu"], "absent.cu: there is no readable file"),
     ],
 )

@@ -1,5 +1,6 @@
 """Gathers what an export needs beside a checkpoint's model: an adapter, inputs, a tokenizer."""
 
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,15 @@ def examples(model: Any, args: tuple[Tensor, ...], is_plain: bool) -> dict[str, 
     if model.main_input_name == "input_ids":
         inputs["attention_mask"] = torch.ones_like(args[0])
         inputs["attention_mask"][1:, -3:] = 0
+        if getattr(model.config, "type_vocab_size", 0) > 1 and _takes(model, "token_type_ids"):
+            inputs["token_type_ids"] = torch.zeros_like(args[0])
+            inputs["token_type_ids"][:, 5:] = 1
     return inputs | ({"use_cache": False} if is_decoder(model) else {})
+
+
+def _takes(model: Any, name: str) -> bool:
+    base = model.get_base_model() if hasattr(model, "peft_config") else model
+    return name in inspect.signature(base.forward).parameters
 
 
 def save_tokenizer(model: Any, source: Path, folder: Path) -> None:

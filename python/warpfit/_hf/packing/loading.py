@@ -2,16 +2,24 @@
 
 import os
 import random
+import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsInt
 
 import torch
 from torch import Tensor, distributed
 from torch.utils import data
 
+from warpfit._core import switch
 from warpfit._hf.packing import rows as bins
 
 _IGNORED = -100
+_SCORED = ("completion_mask", "assistant_masks")  # as TRL and chat templates mark a reply
+_WITHOUT_WARPFIT = (
+    "warpfit: warpfit.auto is not imported, or is disabled, so packed samples may see each other. "
+    "Stock attention keeps them apart only with use_cache=False"
+)
 _has_collator = False
 
 
@@ -72,7 +80,8 @@ class Collator:
     """Joins samples into one row of `input_ids`, `labels` and `position_ids`.
 
     A sample's labels default to its tokens. Positions that it has are kept, so rows may be joined
-    again. Tokens that its `attention_mask` hides are dropped, and other fields are left out.
+    again. Tokens that its `attention_mask` hides are dropped, and those outside its
+    `completion_mask` or `assistant_masks` are not scored. Other fields are left out.
     """
 
     def __init__(self, budget: int | None = None, *, truncate: bool = False) -> None:
@@ -80,6 +89,10 @@ class Collator:
         _has_collator = True
         if truncate and budget is None:
             raise ValueError("truncate=True needs a budget")
+        if budget is not None:
+            _require_count(budget, "the budget")
+        if "warpfit.auto" not in sys.modules or switch.is_off_by_environment():
+            warnings.warn(_WITHOUT_WARPFIT, RuntimeWarning, stacklevel=2)
         self._budget, self._truncate = budget, truncate
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
@@ -89,16 +102,19 @@ class Collator:
         return {name: torch.cat([part[name] for part in parts])[None] for name in parts[0]}
 
     def _fields(self, sample: Mapping[str, Any], index: int) -> dict[str, Tensor]:
-        tokens = torch.as_tensor(sample["input_ids"], dtype=torch.long)
+        tokens = torch.as_tensor(_ids_of(sample, index), dtype=torch.long)
         if tokens.dim() != 1:
-            raise ValueError(f"sample {index} has input_ids of shape {list(tokens.shape)}")
+            shape = list(tokens.shape)
+            raise ValueError(f"sample {index} has input_ids of shape {shape}, not one row of ids")
         fields = {"input_ids": tokens, "labels": tokens}
-        for name in ("labels", "position_ids", "attention_mask"):
+        for name in ("labels", "position_ids", "attention_mask", *_SCORED):
             if sample.get(name) is not None:
                 fields[name] = torch.as_tensor(sample[name], dtype=torch.long)
                 if fields[name].shape != tokens.shape:
                     count = fields[name].numel()
                     raise ValueError(f"sample {index} has {len(tokens)} tokens but {count} {name}")
+        for name in fields.keys() & _SCORED:
+            fields["labels"] = fields["labels"].where(fields.pop(name) != 0, _IGNORED)
         is_real = fields.pop("attention_mask", torch.ones_like(tokens)) != 0
         length = int(is_real.sum())
         budget = max(length, 1) if self._budget is None else self._budget
@@ -128,7 +144,7 @@ class Dataset(data.Dataset[dict[str, Tensor]]):
         world_size: int | None = None,
     ) -> None:
         indices = range(len(samples))
-        lengths = [_length(samples[i]) for i in indices] if lengths is None else list(lengths)
+        lengths = [_length(samples[i], i) for i in indices] if lengths is None else list(lengths)
         if len(lengths) != len(indices):
             raise ValueError(f"there are {len(lengths)} lengths for {len(indices)} samples")
         job = Sampler(lengths, budget, truncate=truncate, seed=seed, rank=0, world_size=world_size)
@@ -143,12 +159,25 @@ class Dataset(data.Dataset[dict[str, Tensor]]):
         return {name: row[0] for name, row in batch.items()}
 
 
-def _length(sample: Mapping[str, Any]) -> int:
-    mask = sample.get("attention_mask")
-    return len(sample["input_ids"]) if mask is None else int(torch.as_tensor(mask).count_nonzero())
+def _ids_of(sample: Mapping[str, Any], index: int) -> Any:
+    if not hasattr(sample, "keys") or "input_ids" not in sample:
+        raise ValueError(f"sample {index} has no input_ids: each must be a dict from a tokenizer")
+    return sample["input_ids"]
+
+
+def _length(sample: Mapping[str, Any], index: int) -> int:
+    ids, mask = _ids_of(sample, index), sample.get("attention_mask")
+    return len(ids) if mask is None else int(torch.as_tensor(mask).count_nonzero())
+
+
+def _require_count(value: object, what: str) -> None:
+    if not isinstance(value, int | SupportsInt):
+        raise ValueError(f"{what} is a {type(value).__name__}, but must be a number of tokens")
 
 
 def _fitted(length: int, budget: int, truncate: bool, index: int) -> int:
+    _require_count(budget, "the budget")
+    _require_count(length, f"the length of sample {index}")
     if budget < 1:
         raise ValueError(f"the budget is {budget}, but must be at least 1 token")
     if length < 1:

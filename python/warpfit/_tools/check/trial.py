@@ -129,7 +129,7 @@ def _compare(name: str, actual: Tensor, exact: Tensor, stock: Tensor, nudged: Te
         value, right = actual[found.place], exact[found.place].item()
         wrong = f"{name}{list(found.place)} is {value.item():.8g}, but should be {right:.8g}"
         if same_bits(value, torch.full((value.element_size(),), POISONS[0], dtype=torch.uint8)):
-            raise Failure(f"{wrong}: is it ever written?")
+            raise Failure(f"{wrong}: is it ever written? Unwritten shared memory gives this too")
         raise Failure(f"{wrong} (error {found.error:.2g}, allowed {found.allowed:.2g})")
 
 

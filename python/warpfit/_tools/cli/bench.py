@@ -2,14 +2,14 @@
 
 Each stack runs in a process of its own, and warpfit starts from an empty cache. A peer is tried
 with each kind of attention that suits the model, and its fastest counts. Unsloth takes only adapter
-jobs, and needs a checkpoint with a tokenizer.
+jobs, and needs a checkpoint with a tokenizer. Adapters have rank 16, on all projections.
 
 - A step's or a token's time is the median after a warm-up. A step includes clipping and AdamW, and
   a token's time leaves out the prompt.
 - The first call includes compiling. torch.compile keeps whatever cache it has.
 - The peak is what was allocated on the GPU while it was timed, with CUDA Graphs' pools in full.
 - The distance from stock is relative, over the first ten losses or over 256 logits of three forced
-  tokens.
+  tokens. In bfloat16, rounding alone gives about 1e-4 for losses and 1e-2 for logits.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from warpfit._core import runtime, tables
 from warpfit._core.errors import ArgumentError
 from warpfit._hf import folders
 from warpfit._hf.bench import peers
-from warpfit._tools import timing
+from warpfit._tools import sources, timing
 from warpfit._tools.bench import comparison
 from warpfit._tools.bench.case import STACKS, Case, attentions_for, stacks_for
 from warpfit._tools.bench.comparison import Outcome
@@ -71,13 +71,12 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> None:
     """Refuses now what would otherwise fail after minutes of work."""
-    if not arguments.model.exists():
-        raise ArgumentError(
-            f"there is no file or folder {str(arguments.model)!r}. A model is not downloaded"
-        )
+    sources.require_model(arguments.model)
     for path in filter(None, (arguments.json, arguments.chart)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise ArgumentError(f"{path} is a folder, or lies in none")
+        if path.is_dir():
+            raise ArgumentError(f"{path} is a folder")
+        if not path.parent.is_dir():
+            raise ArgumentError(f"there is no folder {path.parent}")
     if arguments.chart is not None and arguments.chart.suffix not in (".svg", ".png", ".pdf"):
         raise ArgumentError(f"the chart {arguments.chart} must end in .svg, .png or .pdf")
     if arguments.new_tokens < 2:

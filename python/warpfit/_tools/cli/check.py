@@ -1,8 +1,10 @@
 """Implements `warpfit check`, which tests a template against a PyTorch function.
 
 The Python file defines `reference`, or only one public function. Its parameters are matched to the
-template's inputs, scalars and options by name, or else in order. An optional input is given only if
-it takes that. It returns the `out` and `inout` tensors in order, or changes the latter in place.
+template's inputs, scalars and options by name, or in order if one without a default has another
+name. It returns the `out` and `inout` tensors in order, or changes the latter in place. An optional
+input is given only if it takes that.
+
 Inputs are normal values, unless values(low, high) gives a range. `list` arguments are not taken.
 
     Smoke           One small call. Without a GPU, also a compile for sm_90.
@@ -14,9 +16,10 @@ Inputs are normal values, unless values(low, high) gives a range. `list` argumen
     Bounds          Misaligned tensors, and rows with gaps where `strided` allows them
     Speed           A large call is tuned, verified, and timed beside the reference.
 
-Each case runs in the emulator, unless the template has PTX of its own, and then on the device
-between poisoned margins. That happens in a child process, which is no sandbox. The first failure
-gives the exit status 1. If a narrow `require` refuses the cases, name sizes with --set.
+Each case runs in the emulator, and then on the device between poisoned margins. A template with PTX
+of its own, or with CUDA's headers other than those of 16-bit types, needs a GPU and skips the
+emulator. All this happens in a child process, which is no sandbox. The first failure gives the exit
+status 1. If a narrow `require` refuses the cases, name sizes with --set.
 
 An element's error against float64 is divided by its size plus its tensor's root mean square. The
 largest may be four times PyTorch's own, or four times what one float32 rounding of the inputs
@@ -105,6 +108,8 @@ def _conclude(outcome: dict[str, Any]) -> None:
         if "backward_speed" in outcome:
             print("The backward pass, for which the reference also runs forward:")
             _print_speed(outcome["backward_speed"])
+        if outcome["places"][-1] == "the CPU":
+            print("These times say nothing about a GPU.")
     for note in outcome["notes"]:
         print(f"Note: {note}")
 

@@ -29,6 +29,8 @@ def execute(_: argparse.Namespace) -> int:
         print("Kernels cannot run here: that takes a GPU with NVRTC, or the host back end.")
     elif excuse:
         print(f"No kernel was tried, since {excuse}.")
+    if devices == ["cpu"]:
+        print("No GPU can be used, so jobs run on the CPU. That is for testing, and is not fast.")
     is_supported = not any(package.objection() for package in packages)
     return 0 if devices and is_supported and all(trial.ok for trial in trials) else 1
 

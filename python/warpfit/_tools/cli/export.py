@@ -30,7 +30,7 @@ import torch
 from warpfit._core import runtime
 from warpfit._core.errors import ArgumentError, blamed_on
 from warpfit._export import folder
-from warpfit._tools import timing
+from warpfit._tools import sources, timing
 from warpfit._tools.export.api import export_into
 from warpfit._tools.optimize.problem import Problem
 
@@ -41,10 +41,7 @@ _EXAMPLE_SHAPE = 2, 16
 def execute(arguments: argparse.Namespace) -> int:
     """Exports the model, and says what the folder takes and gives."""
     source: Path = arguments.source
-    if not source.exists():
-        raise ArgumentError(
-            f"there is no file or folder {str(source)!r}. A model is not downloaded"
-        )
+    sources.require_model(source)
     if source.is_dir():
         from warpfit._hf import folders
         from warpfit._hf.export import checkpoint
@@ -66,7 +63,9 @@ def execute(arguments: argparse.Namespace) -> int:
                 checkpoint.save_tokenizer(model, source, draft)
             inputs = checkpoint.examples(model, problem.inputs(0).args, arguments.forward)
         made = export_into(draft, model, inputs, None)
-    print(f"Exported to {arguments.output}. Its results are within {made.error:.1e} of PyTorch's.")
+    print(
+        f"Exported to {arguments.output}. Its relative distance from PyTorch is {made.error:.1e}."
+    )
     for port, kind in made.tensors.items():
         print(f"  {port}: {kind}")
     for line in (*(f"It requires {each}." for each in made.requirements), *made.notes):

@@ -26,6 +26,7 @@ from pathlib import Path
 
 from warpfit._core import runtime
 from warpfit._core.errors import ArgumentError, Error
+from warpfit._tools import sources
 from warpfit._tools.cli.parser import USES
 
 _MODEL_OPTIONS = ("tokens", "batch", "use", "dtype", "autocast", "save_workload")
@@ -50,16 +51,17 @@ def execute(arguments: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _workload(arguments: argparse.Namespace) -> Iterator[Path]:
     source = arguments.source
-    if not source.exists():
-        hint = "" if source.suffix == ".toml" else ". A model is not downloaded: give its folder"
-        raise ArgumentError(f"there is no file or folder {str(source)!r}{hint}")
+    sources.require_model(source)
     if (source / "plan.json").exists() or not (source.is_dir() or source.suffix == ".json"):
         if given := next((name for name in _MODEL_OPTIONS if getattr(arguments, name)), None):
             raise ArgumentError(
-                f"--{given.replace('_', '-')} is for a model, not for a workload or an export"
+                f"--{given.replace('_', '-')} is for a Transformers folder. "
+                "A workload has its own sizes, and an export takes --lengths"
             )
         yield source
         return
+    if arguments.lengths is not None:
+        raise ArgumentError(f"--lengths is for an export. For {source}, use --batch and --tokens")
     with tempfile.TemporaryDirectory() as folder:
         path = arguments.save_workload or Path(folder, "model.toml")
         text = _workload_of_model(arguments)

@@ -52,6 +52,11 @@ def execute(arguments: argparse.Namespace) -> int:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
 
+    for flag in {"--report", "--verify"}.intersection(command[1:]):
+        print(
+            f"warpfit: {flag} goes to the script. To give it to warpfit, put it first",
+            file=sys.stderr,
+        )
     if arguments.verify:
         verify.listener = _run_trial
     # A spawned child runs the script's own imports again, which lack this one. It is also sent its

@@ -107,7 +107,7 @@ class Inspection(NamedTuple):
             if amount := rates[rate]:
                 of_peak = f" ({rates[share]:.0%} of the card's peak)" if rates[share] else ""
                 parts.append(f"{amount / scale:,.4g} {unit}{of_peak}")
-        took = f"At {self.sizes} the winner takes {as_text(self.best.seconds)}"
+        took = f"On a sample of {self.sizes}, the winner takes {as_text(self.best.seconds)}"
         return f"{took}: {' and '.join(parts)}." if parts else f"{took}."
 
     def as_json(self) -> str:
