@@ -1,13 +1,16 @@
-"""Trains with each trainer, and prints what was logged. It does not import warpfit itself."""
+"""Trains with each trainer, and prints what was logged. It does not import warpfit itself.
+
+As in most jobs, the trainers are imported before the first model is built and the patches apply.
+"""
 
 import json
 import sys
 
 import datasets
 import tiny_models
-import transformers
-import trl
 from trainers import samples, settings, tokenizer
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
+from trl import SFTConfig, SFTTrainer
 
 
 def logged(trainer):
@@ -16,14 +19,14 @@ def logged(trainer):
 
 
 def plain(model, options):
-    collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
-    return transformers.Trainer(model, transformers.TrainingArguments(**options), collator, rows)
+    collator = DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    return Trainer(model, TrainingArguments(**options), collator, rows)
 
 
 def sft(model, options):
-    config = trl.SFTConfig(**options, bf16=False, gradient_checkpointing=False)
+    config = SFTConfig(**options, bf16=False, gradient_checkpointing=False)
     data = datasets.Dataset.from_list(rows)
-    return trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer())
+    return SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer())
 
 
 rows = [{"input_ids": each["input_ids"]} for each in samples()]

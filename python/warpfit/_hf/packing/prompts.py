@@ -27,8 +27,8 @@ class PackedPrompts(cache_utils.DynamicCache):
         """Is the inverse of `packed`."""
         return x[0, self._places.to(x.device)]
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Fills a layer of the batch's cache, and returns what the packed row attends to."""
-        by_token = (self.padded(x.transpose(1, 2)) for x in (keys, values))
+        by_token = (self.padded(x.transpose(1, 2)) for x in (key_states, value_states))
         self._cache.update(*(x.transpose(1, 2) for x in by_token), *args, **kwargs)
-        return keys, values
+        return key_states, value_states
