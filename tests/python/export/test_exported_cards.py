@@ -7,12 +7,14 @@ import shutil
 import pytest
 import tiny_models
 import torch
-from exported import FROZEN, Running, choose_steps_as_on
+import transformers
+from exported import FROZEN, Running, choose_steps_as_on, plan_of
 from torch import nn
 from torch.nn import functional
 
 import warpfit
 from warpfit import _native
+from warpfit._compat.pytree import tree_leaves
 from warpfit._hf.export.decoder import Decoder
 from warpfit._tools.cli import main
 
@@ -60,6 +62,26 @@ def test_a_decoder_s_steps(sm, templates, decoder, tmp_path):
     logits = wide(ids[:1]).logits[0, -1]
     assert logits[token] >= logits.max() - 0.02 * logits.abs().max()
     assert templates | {"_flash_attention"} <= running.templates()
+
+
+@pytest.mark.parametrize(("family", "sm"), [("qwen3_moe", 90), ("gpt_oss", 80)])
+def test_a_mixture_decodes_on_kernels_for_a_few_tokens(family, sm, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 8}
+    sizes |= {"num_experts_per_tok": 2, "num_local_experts": 6, "moe_intermediate_size": 32}
+    torch.manual_seed(1)  # It gives the router no tie, for which a CPU has another rule.
+    config = transformers.AutoConfig.for_model(family, initializer_range=0.2, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    (block,) = (each.mlp for each in model.model.layers)
+    block.config, x = model.config, torch.randn(1, 12, model.config.hidden_size).bfloat16()
+    warpfit.export(block, folder := tmp_path / "out", [x], lengths={"hidden_states": [None, "n"]})
+    choose_steps_as_on(sm, folder)
+    outputs = [each["name"] for each in plan_of(folder)["buffers"] if each["role"] == "output"]
+    for tokens, template in (3, "_experts_up"), (12, "_combine"):
+        running = Running(folder, emulate=True)
+        ours = running({"hidden_states": x[:, :tokens]}, outputs)[outputs[0]]
+        stock = tree_leaves(block(x[:, :tokens]))[0]
+        assert (ours - stock).norm() <= 0.02 * stock.norm()
+        assert running.templates() & {"_experts_up", "_combine"} == {template}
 
 
 class Attention(nn.Module):

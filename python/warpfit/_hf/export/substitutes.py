@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -14,9 +15,12 @@ from warpfit._export import experts
 from warpfit._export.linear import quantized_linear
 from warpfit._hf import names
 from warpfit._hf.adapters import bitsandbytes
+from warpfit._ops.gate import Gate, fitted
 from warpfit._ops.quantized import Weight4Bit
 
 _IMPLEMENTATION = "warpfit_export"
+# They are found before a trace, in which no probe could run.
+_gates = weakref.WeakKeyDictionary[nn.Module, Gate | None]()
 
 
 def configs_of(model: nn.Module) -> list[Any]:
@@ -47,6 +51,9 @@ def installed(model: nn.Module) -> Iterator[None]:
         if any(hasattr(each, names.EXPERTS_IMPLEMENTATION) for each in configs_of(model)):
             interface = importlib.import_module("transformers.integrations.moe").ExpertsInterface
             interface.register(_IMPLEMENTATION, _experts)
+            _gates.update(
+                (each, _gate_of(each)) for each in model.modules() if names.is_experts(each)
+            )
             stack.enter_context(configured(model, names.EXPERTS_IMPLEMENTATION, _IMPLEMENTATION))
         kinds = {getattr(each, names.ATTENTION_IMPLEMENTATION) for each in configs_of(model)}
         if not kinds <= {"sdpa", "eager", None}:
@@ -79,12 +86,22 @@ def _windows_always_masked(kind: str) -> Iterator[None]:
         interface.register(kind, stock)
 
 
+def _gate_of(module: Any) -> Gate | None:
+    """Describes the experts' activation, unless it is of an unknown kind."""
+    if module.has_gate:
+        with contextlib.suppress(RuntimeError):  # It has tensors of its own, on a GPU.
+            width = module.gate_up_proj.shape[1 + module.is_transposed]
+            return fitted(getattr(module, names.APPLY_GATE), width)
+    return None
+
+
 def _experts(module: Any, x: Tensor, choices: Tensor, scores: Tensor) -> Tensor:
     def projection(name: str) -> experts.Projection:
         return getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
 
     up = projection("gate_up_proj" if module.has_gate else "up_proj")
-    activation = getattr(module, names.APPLY_GATE if module.has_gate else "act_fn")
+    own = getattr(module, names.APPLY_GATE if module.has_gate else "act_fn")
+    activation: Any = _gates.get(module) or own
     return experts.mixture(
         x, (choices, scores), (up, projection("down_proj")), activation, module.is_transposed
     )
