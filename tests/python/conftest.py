@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import torch
 from hopper import emulating
-from kernel_spy import spying
+from kernel_spy import spy_on_sdpa, spying
 from torch.nn import functional
 
 import warpfit
@@ -107,5 +107,5 @@ def sdpa_masks(monkeypatch):
             masks.append(attn_mask)
         return stock(query, key, value, attn_mask, *args, **kwargs)
 
-    monkeypatch.setattr(functional, "scaled_dot_product_attention", spy)
+    spy_on_sdpa(monkeypatch, spy)
     return masks

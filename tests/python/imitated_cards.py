@@ -4,6 +4,7 @@ import itertools
 
 import references
 import torch
+from kernel_spy import spy_on_sdpa
 from torch.nn import functional
 
 import warpfit
@@ -84,6 +85,6 @@ def imitate(capability, monkeypatch):
     monkeypatch.setattr(cards, "of", lambda _: cards.of_capability(capability))
     monkeypatch.setattr(torch, "bmm", widening(torch.bmm))
     monkeypatch.setattr(torch, "addmm", widening(torch.addmm))
-    monkeypatch.setattr(functional, "scaled_dot_product_attention", sdpa)
+    spy_on_sdpa(monkeypatch, sdpa)
     monkeypatch.setattr(torch.ops.aten._flash_attention_forward, "default", flash)
     monkeypatch.setattr(torch.ops.aten._flash_attention_backward, "default", flash_gradients)

@@ -3,8 +3,11 @@
 import contextlib
 from pathlib import Path
 
+from torch.nn import functional
+
 from warpfit import _native
 from warpfit._core import runtime as _runtime
+from warpfit._hf import names
 
 
 class _SpiedRuntime:
@@ -68,3 +71,9 @@ def run_every_configuration(check, runtime=None):
             check()
             turn += 1
     return turns
+
+
+def spy_on_sdpa(monkeypatch, spy):
+    """Puts a function in the place of PyTorch's attention, without its counting as the user's."""
+    monkeypatch.setattr(names, "LIBRARIES", names.LIBRARIES | {spy.__module__})
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", spy)

@@ -125,5 +125,7 @@ def _as_region(stock: FunctionType, on_refusal: Callable[[], None]) -> Callable[
     code = region.__code__.replace(co_name=stock.__name__)
     own = FunctionType(code, stock.__globals__, stock.__name__, None, region.__closure__)
     functools.update_wrapper(own, stock)
+    if not hasattr(stock, "__wrapped__"):  # `getfullargspec` does not look behind a wrapper.
+        vars(own)["__signature__"] = inspect.signature(stock)
     STOCKS[own] = stock
     return own

@@ -17,6 +17,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+# What `functional.linear` is until a user replaces it. A trace has already applied such a patch.
+plain_linear = torch._C._nn.linear
 has_storage = torch._C._has_storage
 assert_on_device = torch._assert_async
 # How many references C++ holds to a tensor, such as autograd's if it is saved.

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from warpfit._compat.eager import is_on
 from warpfit._core import ledger
-from warpfit._hf import masks, names, patching
+from warpfit._hf import masks, names, patching, user_code
 from warpfit._ops.attention import (
     SUBJECT,
     bidirectional_attention,
@@ -60,7 +60,7 @@ def _probe(sample: patching.Sample) -> tuple[Any, Any]:
 
 def _routed(stock: patching.Function) -> patching.Function:
     # Stock ignores most keywords. Those that it names, such as a position bias, change the result.
-    named = patching.keywords_read_by(stock)
+    named, callees = patching.keywords_read_by(stock), user_code.Callees(stock)
 
     @patching.wraps(stock, "pure", SUBJECT)
     def attend(
@@ -78,6 +78,8 @@ def _routed(stock: patching.Function) -> patching.Function:
         def obstacle() -> str | None:
             if args or patching.any_is_set(named, kwargs):
                 return "it has an argument that only stock knows"
+            if patches := callees.patches():
+                return f"{min(patches)} has been replaced"
             if dropout:
                 return "it has dropout"
             if query.shape[2] != key.shape[2]:

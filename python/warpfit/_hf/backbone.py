@@ -14,7 +14,7 @@ from warpfit._compat.pytree import tree_map, tree_map_only
 from warpfit._core import ledger
 from warpfit._core.context import scoped
 from warpfit._core.errors import Error
-from warpfit._hf import attention, calls, eager_attention, masks, names, patching
+from warpfit._hf import attention, calls, eager_attention, masks, names, patching, user_code
 from warpfit._hf.generate import model_state
 from warpfit._hf.packing import dry_run, samples
 from warpfit._hf.packing.batch import Batch
@@ -231,6 +231,8 @@ class _Run:
             "there are hooks on all modules": module_hooks.are_on_all_modules(),
             "the model is a replica of DataParallel": modules.is_replica(self._model),
         }
+        # It could use the batch's shape as numbers, or keep a tensor, and no dry run would show it.
+        obstacles |= {f"{name} is your own": True for name in user_code.within(self._model)}
         return (
             patching.first_reason(obstacles)
             or self._verdict.reason
@@ -286,11 +288,10 @@ class _Run:
             return Verdict(Kind.MIXES, "this Transformers builds its masks in another way")
         if (name := self._batch.not_by_token()) is not None:
             return Verdict(Kind.UNSURE, f"{name} is not laid out by token")
-        arguments = self._batch.arranged(lambda x: dry_run.on_meta(x, (1, TOKENS, *x.shape[2:])))
-        arguments.setdefault(
-            "position_ids", torch.empty(1, TOKENS, dtype=torch.long, device="meta")
-        )
-        return dry_run.verdict(self._model, self._stock, arguments, is_padded=self._may_sort)
+        with torch.inference_mode(False):  # In that mode the check would see composite ops whole.
+            row = self._batch.arranged(lambda x: dry_run.on_meta(x, (1, TOKENS, *x.shape[2:])))
+            row.setdefault("position_ids", torch.empty(1, TOKENS, dtype=torch.long, device="meta"))
+            return dry_run.verdict(self._model, self._stock, row, is_padded=self._may_sort)
 
     def _within_boundaries(self, found: samples.Samples, is_flash: bool) -> Any:
         batch = self._batch

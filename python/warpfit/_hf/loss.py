@@ -16,11 +16,11 @@ from torch.nn import functional
 
 from warpfit._compat import module_hooks
 from warpfit._compat.eager import is_on
-from warpfit._compat.tensors import KERNEL_DTYPES, PLAIN_TYPES, assert_on_device
+from warpfit._compat.tensors import KERNEL_DTYPES, PLAIN_TYPES, assert_on_device, plain_linear
 from warpfit._core import ledger
 from warpfit._core.context import scoped
 from warpfit._core.fallback import attempt
-from warpfit._hf import calls, logits_memory, names, patching
+from warpfit._hf import calls, logits_memory, names, patching, user_code
 from warpfit._hf.logits import LazyLogits, chunked_loss, lazy_forward
 from warpfit._hf.packing.loading import may_be_packed
 from warpfit._hf.patching import Function
@@ -101,6 +101,7 @@ def _lazy_head(model: Any, labels: object) -> dict[nn.Module, Function]:
     obstacles = {
         "the model has another loss function": getattr(model, names.LOSS_FUNCTION) is not install(),
         f"it is a {type(head).__qualname__}, not a plain Linear": type(head) is not nn.Linear,
+        "linear has been replaced": functional.linear is not plain_linear,
         "it has hooks": module_hooks.of(head) or patching.has_own_forward(head),
         "there are hooks on all modules": module_hooks.are_on_all_modules(),
         f"its weight is a {type(weight).__qualname__}": type(weight) not in PLAIN_TYPES,
@@ -128,6 +129,8 @@ def _fused(stock: Function, named: set[str]) -> Function:
             shift_labels = targets
             if args or patching.any_is_set(named, kwargs):
                 ledger.decline(_LOSS, "it has an argument that only stock knows")
+            elif patches := user_code.callees_of(stock).patches():
+                ledger.decline(_LOSS, f"{min(patches)} has been replaced")
             elif not _has_kernel(logits, targets, vocab_size):
                 ledger.decline(_LOSS, "no kernel takes these logits and labels")
             elif (loss := _loss(logits, targets, num_items_in_batch, ignore_index)) is not None:

@@ -45,6 +45,7 @@ FORWARD_WRAPPERS: dict[tuple[str | None, str], str] = {
 
 # Attention and its masks.
 ATTENTION_FUNCTIONS = "transformers:AttentionInterface"
+ATTENTION_IN_USE = "transformers.modeling_utils:ALL_ATTENTION_FUNCTIONS"
 ATTENTION_TABLE = f"{ATTENTION_FUNCTIONS}._global_mapping"
 # A model's file has an eager function of its own, which reads these of its module.
 EAGER, SINKS, HEADS_PER_KEY = "eager_attention_forward", "sinks", "num_key_value_groups"

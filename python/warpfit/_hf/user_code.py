@@ -1,9 +1,16 @@
 """Finds the user's own code in a model or a call of generate(), and what that code can see."""
 
+import functools
+import inspect
+import itertools
+import pkgutil
+import sys
 import weakref
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from torch import nn
+from torch.nn import functional
 
 from warpfit._compat import module_hooks
 from warpfit._hf import names, patching
@@ -21,6 +28,60 @@ def wrote(code: Any) -> bool:
     if home.partition(".")[0] not in names.LIBRARIES:
         return True
     return scope is not None and hasattr(function, "__wrapped__") and wrote(function.__wrapped__)
+
+
+class Callees:
+    """Watches what a library's function calls: in its own file, and in `torch.nn.functional`."""
+
+    def __init__(self, function: Any) -> None:
+        self._places: dict[tuple[int, str], dict[str, Any]] = {}
+        self._seen: list[Any] = []
+        self._patches: dict[str, Any] = {}
+        self._add(inspect.unwrap(function))
+
+    def _add(self, function: Any) -> None:
+        if not isinstance(function, FunctionType):
+            return
+        scopes = function.__globals__, vars(functional)
+        for scope, name in itertools.product(scopes, function.__code__.co_names):
+            if callable(found := scope.get(name)) and (id(scope), name) not in self._places:
+                self._places[id(scope), name] = scope
+                if getattr(found := inspect.unwrap(found), "__globals__", None) is scopes[0]:
+                    self._add(found)
+
+    def patches(self) -> dict[str, Any]:
+        """Returns those that the user has replaced, by name."""
+        now = [scope.get(name) for (_, name), scope in self._places.items()]
+        if now != self._seen:
+            pairs = zip(self._places, now, strict=True)
+            self._patches = {name: each for (_, name), each in pairs if _is_patch(each)}
+            self._seen = now
+        return self._patches
+
+
+callees_of = functools.lru_cache(maxsize=1024)(Callees)
+
+
+def _is_patch(found: Any) -> bool:
+    if not isinstance(found, FunctionType):
+        found = getattr(found, "__wrapped__", found)  # as of a cache
+    if not callable(found) or isinstance(found, type | BuiltinFunctionType):
+        return False
+    package = getattr(found, "__globals__", {}).get("__name__", "").partition(".")[0]
+    return package not in {*sys.stdlib_module_names, *names.THEIR_HELPERS} and wrote(found)
+
+
+def within(model: nn.Module) -> dict[str, Any]:
+    """Returns the user's functions that the model's modules would run, by name. Hooks are none."""
+    found = {}
+    for kind in dict.fromkeys(type(module) for module in model.modules()):
+        if wrote(kind.forward):
+            found[f"{kind.__name__}.forward"] = kind.forward
+        else:
+            found |= callees_of(kind.forward).patches()
+    if (attend := pkgutil.resolve_name(names.ATTENTION_IN_USE).get("sdpa")) and wrote(attend):
+        found["the attention function"] = attend
+    return found
 
 
 def is_behind(callback: Any) -> bool:

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpfit._compat import modes
-from warpfit._compat.tensors import assert_on_device
+from warpfit._compat.tensors import assert_on_device, plain_linear
 from warpfit._core import ledger
 from warpfit._core.errors import Error
 from warpfit._core.runtime import builtin
@@ -123,7 +123,7 @@ def reference(operands: Operands, gate: Gate, is_transposed: bool) -> Tensor:
         return zip(*([None] * count if x is None else x.unbind() for x in projection), strict=True)
 
     def project(x: Tensor, weight: Tensor, bias: Any, left: Any, right: Any) -> Tensor:
-        y = functional.linear(x, weight.t() if is_transposed else weight, bias)
+        y = plain_linear(x, weight.t() if is_transposed else weight, bias)
         if left is None:
             return y
         return y + (x @ left @ right if is_transposed else x @ right.t() @ left.t())  # type: ignore[no-any-return]

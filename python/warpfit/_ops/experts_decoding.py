@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from warpfit._compat import cards
+from warpfit._compat.tensors import plain_linear
 from warpfit._core.runtime import builtin
 from warpfit._ops.experts import experts
 from warpfit._ops.gate import Gate
@@ -24,10 +24,16 @@ def has_kernels(
     x: Any, choices: Any, first: Any, last: Any, gate: Any, is_transposed: bool
 ) -> bool:
     """Tells whether the kernels for a few tokens take such arguments of `experts`, at any batch."""
+    is_on_ampere = x.device.type in DEVICE_TYPES and cards.of(x.device).multiplies_bf16
+    return is_on_ampere and suits_kernels(x, choices, first, last, gate, is_transposed)
+
+
+def suits_kernels(
+    x: Any, choices: Any, first: Any, last: Any, gate: Any, is_transposed: bool
+) -> bool:
+    """Tells the same, for any card that has those kernels."""
     return (
-        x.device.type in DEVICE_TYPES
-        and cards.of(x.device).multiplies_bf16
-        and x.dtype in (torch.bfloat16, torch.float16)
+        x.dtype in (torch.bfloat16, torch.float16)
         and choices.shape[1] <= _MOST_CHOICES
         and first[0].shape[0] <= _MOST_EXPERTS
         and Gate(*gate).is_interleaved == is_transposed
@@ -61,7 +67,7 @@ def decode_mixture(
     weight, bias, count, renormalises, dtype = router
     if len(x) > MOST_ROWS:
         x = x if norm is None else spec_of(rms_norm)(x, *norm)
-        scores, choices = functional.linear(x, weight, bias).softmax(-1, torch.float32).topk(count)
+        scores, choices = plain_linear(x, weight, bias).softmax(-1, torch.float32).topk(count)
         scores = scores / scores.sum(-1, keepdim=True) if renormalises else scores
         return experts(x, choices, scores.to(dtype), residual, *experts_own)
     x = x.contiguous()

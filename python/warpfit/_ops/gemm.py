@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from warpfit._compat.tensors import plain_linear
 from warpfit._core import ledger
 from warpfit._core.errors import ArgumentError, Error
 from warpfit._core.runtime import builtin
@@ -26,7 +26,6 @@ MOST_TERMS = 3  # that one input gradient's template sums
 _ONE_WAVE = 120 * 128 * 256  # So many results give nearly every multiprocessor a tile.
 _LONG_ENOUGH = 2048  # With fewer tokens, a template must win its contest before it serves.
 _POSTPONED = "_warpfit_factors"
-_stock_linear = functional.linear
 
 
 class Contested:
@@ -134,7 +133,7 @@ def product(
     if out is None and padding is None and not contests.are_open(x):
         if residual is not None and bias is None:
             return residual.addmm(x, weight.t())
-        y = _stock_linear(x, weight, bias)
+        y = plain_linear(x, weight, bias)
         return y if residual is None else y.add_(residual)
     out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
     x, y, residual, s = live_rows(padding, x, out, residual, adapter and adapter.s)

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from warpfit._compat.tensors import KERNEL_DTYPES, shadow_of
+from warpfit._compat.tensors import KERNEL_DTYPES, plain_linear, shadow_of
 from warpfit._core.runtime import builtin
 from warpfit._ops import contests, gemm, lora, matvec
 from warpfit._ops.activation import glu
@@ -22,7 +21,6 @@ from warpfit._ops.routing import RECORDED, REFERENCE, Op, route
 from warpfit._ops.spec import spec_of
 
 _NO_ADAPTER = (None,) * 4
-_stock_linear = functional.linear
 
 
 def linear(
@@ -121,7 +119,7 @@ def as_autocast(x: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
 def _with_stock_node(x: Tensor, weight: Tensor, bias: Any, residual: Tensor | None) -> Tensor:
     """PyTorch's node saves before it computes, and a recomputation ends at its last save."""
     if residual is None or bias is not None or x.dim() != 2:
-        y = _stock_linear(x, weight, bias)
+        y = plain_linear(x, weight, bias)
         return y if residual is None else residual + y
     if not (gemm.is_postponed(weight) and x.requires_grad):
         return residual.addmm(x, weight.t())
@@ -222,7 +220,7 @@ def _decode(
         results = linear(x, weights, biases, adapters=adapters)
         y, *others = results if len(weights) > 1 else [results]
     else:
-        y, *others = map(partial(_stock_linear, x), weights, biases)
+        y, *others = map(partial(plain_linear, x), weights, biases)
     if gate is not None:
         y = glu(builtin, y, others.pop() if others else None, *gate)
     return (y, *others) if others else y if residual is None else y.add_(residual)

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from warpfit._compat import cards
+from warpfit._compat.tensors import plain_linear
 from warpfit._core import ledger
 from warpfit._core.errors import Error
 from warpfit._core.runtime import builtin
@@ -122,7 +122,7 @@ def write_update(y: Tensor, adapter: Adapter, bias: Tensor | None) -> None:
         if _launch("_low_rank_expand", *tensors, 0, adapter.scale, *_options(y, adapter)):
             return
     s, b = adapter.s * adapter.scale, adapter.b.to(adapter.dtype)
-    y.copy_(functional.linear(s, b, bias if bias is None else bias.to(adapter.dtype)))
+    y.copy_(plain_linear(s, b, bias if bias is None else bias.to(adapter.dtype)))
 
 
 def up_gradients(

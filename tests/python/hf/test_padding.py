@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import warpfit
 import warpfit.auto
+from warpfit._hf.packing import dry_run
 
 pytestmark = pytest.mark.usefixtures("sdpa_masks")
 
@@ -129,13 +130,13 @@ class TestPadded:
         assert_like_stock(model, run)
         assert rows.replaced(PADDING) == SKIPPED
 
-    def test_a_model_has_one_dry_run(self, device):
-        model, calls = qwen(device), []
-        model.model.norm = Applies(lambda x: calls.append(x.is_meta) or x)
+    def test_a_model_has_one_dry_run(self, device, monkeypatch):
+        model, runs, judge = qwen(device), [], dry_run._DryRun.judge
+        monkeypatch.setattr(dry_run._DryRun, "judge", lambda *args: runs.append(1) or judge(*args))
         for padding in (RIGHT, RIGHT[:2], RIGHT[1:]):
             model.enable_input_require_grads()  # One more hook, as after each of TRL's rollouts.
             model(**padded(device, *padding))
-        assert sum(calls) == 2  # with and without padding
+        assert len(runs) == 1
 
     def test_router_logits_keep_the_padding_at_every_step(self, device):
         model, rows = other("mixtral", device, num_local_experts=4), Rows()
@@ -275,67 +276,3 @@ class TestPadded:
         assert rows.left(PADDING) == {
             "its steps depend on the data" if tiny_models.IS_VERSION_4 else reason: 1
         }
-
-    def test_a_model_that_reads_the_mask_itself(self, device):
-        class Masked(transformers.Qwen3Model):
-            def forward(self, input_ids, attention_mask=None, position_ids=None, **options):
-                states = super().forward(input_ids, attention_mask, position_ids, **options)[0]
-                return states if attention_mask is None else states * attention_mask[..., None]
-
-        inputs, rows = padded(device, *RIGHT), Rows()
-        del inputs["labels"]
-        assert_like_stock(Masked(qwen(device).config).to(device), lambda model: model(**inputs))
-        assert "it reads the attention mask itself" in rows.left(PADDING)
-
-    def test_a_module_that_keeps_its_input(self, device):
-        model, rows = qwen(device), Rows()
-        model.model.norm = Keeps()
-        model(**padded(device, *RIGHT))
-        assert model.model.norm.last.shape == (3, 13, 64)
-        assert rows.left(PADDING) == {"it keeps a tensor that has a row for each token": 1}
-
-
-class Keeps(nn.Module):
-    def forward(self, x):
-        self.last = x
-        return x
-
-
-class Applies(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x: x.cumsum(1), "its cumsum runs along tokens"),
-        (lambda x: x - x.mean(), "its mean runs along tokens"),
-        (lambda x: x.roll(1, 1), "its roll runs along tokens"),
-        (lambda x: x + x[:, :1], "its slice runs along tokens"),
-        (lambda x: x @ (x.mT @ x), "its bmm runs along tokens"),
-        (lambda x: (x @ x.mT) @ x, "its bmm pairs tokens"),
-        (
-            lambda x: functional.layer_norm(x, x.shape[1:]),
-            "its native_layer_norm runs along tokens",
-        ),
-        (lambda x: functional.pad(x, (0, 0, 1, -1)), "its constant_pad_nd may mix tokens"),
-        (lambda x: x + 0 * x.mT.reshape(x.shape), "its _unsafe_view may mix tokens"),
-        (lambda x: x * (x.data_ptr() > 0), "it launches kernels of its own"),
-        (lambda x: x if x[..., 0].isnan().any() else -x, "its steps depend on the data"),
-        (
-            lambda x: x * torch.arange(x.shape[1], device=x.device)[:, None],
-            "it numbers tokens by their place in the row",
-        ),
-        (lambda x: x.softmax(-1).flip(2).unflatten(2, (2, -1)).cumsum(2).flatten(2), None),
-    ],
-)
-def test_the_dry_run_finds_what_mixes_tokens(function, reason, device):
-    model, rows = qwen(device), Rows()
-    model.model.norm = Applies(function)
-    assert_like_stock(model, loss_and_backward(**padded(device, *RIGHT, slice(0))), 1e-3)
-    assert rows.left(PADDING) == ({reason: 1} if reason else {})

@@ -2,6 +2,7 @@ import pytest
 import references
 import tiny_models
 import torch
+from kernel_spy import spy_on_sdpa
 from steps import TWO_KINDS_OF_LAYER, Rows, assert_like_stock, assert_near, loss_and_backward
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
@@ -204,7 +205,7 @@ def test_blind_queries_where_sdpa_makes_a_mask_finite(window, monkeypatch):
         return sdpa(query, key, value, bias, **options)
 
     sdpa, cpu = functional.scaled_dot_product_attention, torch.device("cpu")
-    monkeypatch.setattr(functional, "scaled_dot_product_attention", as_for_cudnn)
+    spy_on_sdpa(monkeypatch, as_for_cudnn)
     monkeypatch.setattr(padded, "_probe", padded._probe.__wrapped__)
     is_real = torch.tensor([[0, 0, 1, 1, 0, 0, 0, 0], [0] * 8, [1] * 8]).bool()
     tensors, grad = operands(3, 2, 2, 8, 16, cpu, torch.float64)

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from torch.nn import functional
-
+from warpfit._compat.tensors import plain_linear
 from warpfit._compile.layer import segments
 from warpfit._ir.calls import LiveCall
 from warpfit._ir.emitter import Emitter
@@ -55,7 +54,7 @@ class Writer(Emitter):
         if step.target is linear and len(step.args[1]) == 1 and not (step.args[3] or step.kwargs):
             x, (weight,), (bias,), _ = step.args
             if isinstance(weight, Buffer) and not contests.are_open(weight):
-                step = Step(functional.linear, (x, weight, bias), results=step.results)
+                step = Step(plain_linear, (x, weight, bias), results=step.results)
         if not isinstance(step.target, OpSpec):
             return super().statement(step)
         op, arguments = self.refer(step.target), self.arguments(step.args, {})

@@ -35,7 +35,7 @@ def shortened(model: Any, inputs: dict[str, Any], may_skip_padding: bool) -> Any
     sources = [numbers.setdefault(row.tobytes(), len(numbers)) for row in on_host.numpy()]
     firsts = [sources.index(each) for each in numbers.values()]
     shares = len(firsts) < len(sources)
-    skips = may_skip_padding and len(rows) == len(_BY_ROW) and _is_worth_packing(on_host[firsts, 1])
+    skips = may_skip_padding and len(rows) == len(_BY_ROW) and _is_worth_packing(on_host[firsts])
     if not (shares or skips) or cache.get_seq_length() or not _may_shorten(model, cache):
         return None
 
@@ -58,12 +58,14 @@ def shortened(model: Any, inputs: dict[str, Any], may_skip_padding: bool) -> Any
     return type(outputs)(logits=logits, **dict.fromkeys(returned, cache))
 
 
-def _is_worth_packing(mask: Tensor) -> bool:
+def _is_worth_packing(rows: Tensor) -> bool:
+    _, mask, positions = rows.unbind(1)
     is_real = mask != 0
     padding = int((~is_real).sum())
     is_on_the_left = is_real[:, -1].all() and (is_real[:, :-1] <= is_real[:, 1:]).all()
     least = max(_LEAST_PADDING, _LEAST_PADDED_SHARE * mask.numel())
-    return bool(is_on_the_left) and padding >= least
+    # Dynamic RoPE follows the highest position, so that must be a real token's.
+    return bool(is_on_the_left and padding >= least and positions[is_real].max() == positions.max())
 
 
 def _by_row(inputs: dict[str, Any], keyword: str) -> dict[str, Tensor]:
@@ -78,9 +80,8 @@ def _by_row(inputs: dict[str, Any], keyword: str) -> dict[str, Tensor]:
 
 def _may_shorten(model: Any, cache: Any) -> bool:
     """Tells whether nothing would notice the smaller batch, or remember it."""
-    return not user_code.can_reach(cache, model) and not any(
+    return not (user_code.can_reach(cache, model) or user_code.within(model)) and not any(
         user_code.has_wrapper(module, is_root=module is model)
-        or user_code.wrote(type(module).forward)
         or names.ECHOED in vars(module)
         or modules.is_sharded(module)  # A second try would leave the other ranks behind.
         for module in model.modules()

@@ -13,6 +13,7 @@ with `past_key_values` or inside a capture of the caller's.
 A padded batch in training is sorted, with its real tokens first. If the padding's gradient is
 exactly zero, the backward pass skips it, and finding that out waits for the GPU once. The batch is
 left as it is if the call returns a cache, hidden states or attentions, or has an image; if a part
-has hooks or is compiled; during a capture; with attention other than SDPA, or with dropout in it;
-and if states would run through the padding. A prefill skips its left padding on the same terms.
+has hooks, is compiled or runs code of the user's; during a capture; with attention other than SDPA,
+or with dropout in it; and if states would run through the padding. A prefill skips its left padding
+on the same terms.
 """

@@ -23,8 +23,8 @@ from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._core import switch
 from warpfit._core.context import scoped
 from warpfit._core.errors import summary, with_type
-from warpfit._hf import masks, names
-from warpfit._hf.packing import locality
+from warpfit._hf import masks, names, user_code
+from warpfit._hf.packing import isolation, locality
 from warpfit._hf.packing.locality import TOKENS, Mixes, Unknowable, token_axes
 from warpfit._ops import boundaries as _boundaries
 from warpfit._trace.guards import STOCKS
@@ -70,7 +70,8 @@ def verdict(
     known = _verdicts.setdefault(model, {})
     configs = _switches(model.config), _switches(model.config.get_text_config())
     sketch = tuple(map(_sketch, arguments.items()))
-    key = configs, tuple(map(_traits, model.modules())), sketch, is_padded
+    key: tuple[Any, ...] = configs, tuple(map(_traits, model.modules())), sketch, is_padded
+    key += tuple(user_code.within(model).values())
     if (found := known.get(key)) is None:
         if len(known) >= _MOST_VERDICTS:
             known.clear()
@@ -103,7 +104,7 @@ class _DryRun:
     def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
         self._doubts: list[str] = []  # about whether samples stay apart
         self._order_matters: list[str] = []  # the reasons not to sort the tokens
-        self._model, self._forward = model, forward
+        self._model, self._forward = model, isolation.isolated(forward)
         self._configs: dict[int, Any] = {}
         self._cuts_at_jumps = self._stops_at_mixer = False
         self._steps: list[str] = []  # of the running pass
@@ -148,8 +149,15 @@ class _DryRun:
         self._steps, self._opening = check.steps, None
         layout = scoped(masks.layout, masks.Layout(maker=self._mask, on_search=self._on_search))
         mixers = scoped(_boundaries.dry_run_listener, self._on_recurrence)
-        with layout, mixers, check, locality.NoPointers():
-            return self._forward(self._twin, **arguments)
+        try:
+            with layout, mixers, check, locality.NoPointers():
+                outputs = self._forward(self._twin, **arguments)
+        except (Exception, Unknowable):
+            check.raise_if_mixed()
+            raise
+        check.judge_outputs(outputs)
+        self._order_matters += [reason for _, reason in check.summaries]
+        return outputs
 
     def _completes(self, arguments: dict[str, Any]) -> bool:
         with contextlib.suppress(Exception, Mixes, Unknowable, _NotCausal, _Stop):
@@ -210,6 +218,8 @@ class _DryRun:
             own["forward"] = functools.partial(forward, twin)
         elif isinstance(module, nn.Linear) and type(module.weight) not in PLAIN_TYPES:
             own["forward"] = functools.partial(_projected, module.out_features)  # As if quantised.
+        elif user_code.wrote(run := type(module).forward) or user_code.callees_of(run).patches():
+            own["forward"] = functools.partial(isolation.isolated(run), twin)
         return twin
 
     def _copied(self, value: Any) -> Any:

@@ -3,6 +3,7 @@
 The row is `TOKENS` long, a prime, so an axis runs over tokens if its size is a multiple of that.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -55,12 +56,14 @@ def token_axes(tensor: Tensor) -> list[int]:
 class LocalityCheck(TorchDispatchMode):
     """Raises at an op that mixes tokens, and adds to `doubts` at one that it cannot judge.
 
-    Tokens may be numbered by `positions`. Without those, one range may take their place.
+    Tokens may be numbered by `positions`. Without those, one range may take their place. A
+    summary of the tokens, such as an auxiliary loss, mixes them only once it reaches a token.
     """
 
     def __init__(self, positions: Tensor | None, doubts: list[str]) -> None:
         super().__init__()
         self.steps: list[str] = []  # the ops that computed numbers for each token
+        self.summaries: list[tuple[Tensor, str]] = []  # each with how it was made
         self._positions, self._doubts = positions, doubts
         self._ranges: list[Tensor] = []
 
@@ -80,6 +83,9 @@ class LocalityCheck(TorchDispatchMode):
             raise Mixes("it convolves over tokens")
         result = op(*args, **kwargs or {})
         results = _tensors(result)
+        if (reason := self._summary_among(operands)) is not None:
+            self._note_summary(results, reason)
+            return result
         if not any(map(token_axes, operands + results)):
             return result
         if (name == "arange" and results[0].shape == (TOKENS,) and _from_zero(args)) or (
@@ -103,9 +109,30 @@ class LocalityCheck(TorchDispatchMode):
             raise Mixes(f"its {name} pairs tokens")
         stays = _stays_within_tokens(op, name, arguments, operands, results)
         if stays is False and operands[0].is_floating_point():
-            raise Mixes(f"its {name} runs along tokens")
-        if not stays:
+            self._note_summary(results, f"its {name} runs along tokens")
+        elif not stays:
             self._doubts.append(f"its {name} may mix tokens")
+
+    def _note_summary(self, results: list[Tensor], reason: str) -> None:
+        if any(map(token_axes, results)):
+            raise Mixes(reason)
+        self.summaries += [(each, reason) for each in results]
+
+    def _summary_among(self, tensors: list[Tensor]) -> str | None:
+        pairs = itertools.product(self.summaries, tensors)
+        return next((reason for (summary, reason), x in pairs if is_alias(summary, x)), None)
+
+    def raise_if_mixed(self) -> None:
+        """Raises if any summary has been made, for a run that could not be followed to its end."""
+        if self.summaries:
+            raise Mixes(self.summaries[0][1])
+
+    def judge_outputs(self, outputs: Any) -> None:
+        """Raises if a summary is among them, or may be."""
+        if not all(each is None or isinstance(each, Tensor) for each in tree_leaves(outputs)):
+            self.raise_if_mixed()
+        if (reason := self._summary_among(_tensors(outputs))) is not None:
+            raise Mixes(reason)
 
     def _is_range(self, tensor: Tensor) -> bool:
         return any(is_alias(tensor, each) for each in self._ranges)
