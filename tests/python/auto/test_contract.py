@@ -1,5 +1,6 @@
 """With the import, a program observes what it would without: modes, layouts and lifetimes."""
 
+import collections
 import contextlib
 import gc
 import weakref
@@ -9,7 +10,7 @@ import pytest
 import tiny_models
 import torch
 from against_stock import TOLERANCES, compare, forward_and_backward
-from batches import RIGHT, other, padded, qwen
+from batches import RIGHT, other, padded, qwen, restarting
 from steps import Rows, assert_like_stock
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -124,7 +125,7 @@ def test_a_first_call_keeps_nothing_alive(device):
 
 
 def test_a_dry_run_leaves_other_threads_on(device):
-    seen = []
+    seen = collections.deque()  # The run would get a copy of a list.
 
     def is_undisturbed():
         return warpfit._core.switch.enabled() and torch.autocast is torch.amp.autocast
@@ -138,7 +139,7 @@ def test_a_dry_run_leaves_other_threads_on(device):
 
     model = qwen(device)
     model.model.norm = Asks()
-    model(**padded(device, *RIGHT))
+    model(tiny_models.tokens(1, 9, device), position_ids=restarting([4, 5], device))
     assert seen
     assert all(seen)
 

@@ -89,6 +89,7 @@ def generated():
     with _runtime.replaced_by(listener):
         for function, *inputs in [
             (elementwise, torch.empty(300, 260), torch.zeros(7, dtype=torch.long)),
+            (lambda x: x.t().contiguous(), torch.empty(2048, 4096, dtype=torch.bfloat16)),
             (reductions, torch.empty(2200, 520)),
             (products, torch.empty(2048, 256), torch.empty(256, 2048)),
             (convolutions, torch.empty(2, 3, 32, 32), torch.empty(8, 3, 3, 3)),

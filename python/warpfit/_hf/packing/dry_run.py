@@ -104,7 +104,7 @@ class _DryRun:
     def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
         self._doubts: list[str] = []  # about whether samples stay apart
         self._order_matters: list[str] = []  # the reasons not to sort the tokens
-        self._model, self._forward = model, isolation.isolated(forward)
+        self._model, self._forward = model, forward
         self._configs: dict[int, Any] = {}
         self._cuts_at_jumps = self._stops_at_mixer = False
         self._steps: list[str] = []  # of the running pass
@@ -113,6 +113,7 @@ class _DryRun:
     def judge(self, arguments: dict[str, Any], is_padded: bool) -> Verdict:
         row = _boundaries.Boundaries([TOKENS], torch.device("meta"))
         try:
+            self._forward = isolation.isolated(self._forward)
             self._twin = self._skeleton("", self._model)
             outputs = tree_leaves(self._run(arguments | {_boundaries.KEYWORD: row}, self._doubts))
         except Mixes as found:
