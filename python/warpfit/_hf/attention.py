@@ -11,6 +11,8 @@ of these that applies runs:
 
 Stock runs for a filled KV cache, dropout or a position bias, and for padding under `no_grad`,
 inside a sample or in a graph.
+
+eager_attention.py serves attention with sinks.
 """
 
 import functools
@@ -60,7 +62,7 @@ def _probe(sample: patching.Sample) -> tuple[Any, Any]:
 
 def _routed(stock: patching.Function) -> patching.Function:
     # Stock ignores most keywords. Those that it names, such as a position bias, change the result.
-    named, callees = patching.keywords_read_by(stock), user_code.Callees(stock)
+    named, callees = patching.keywords_read_by(stock), user_code.callees_of(stock)
 
     @patching.wraps(stock, "pure", SUBJECT)
     def attend(

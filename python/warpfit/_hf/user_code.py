@@ -54,7 +54,7 @@ class Callees:
         now = [scope.get(name) for (_, name), scope in self._places.items()]
         if now != self._seen:
             pairs = zip(self._places, now, strict=True)
-            self._patches = {name: each for (_, name), each in pairs if _is_patch(each)}
+            self._patches = {name: each for (_, name), each in pairs if is_patch(each)}
             self._seen = now
         return self._patches
 
@@ -62,7 +62,8 @@ class Callees:
 callees_of = functools.lru_cache(maxsize=1024)(Callees)
 
 
-def _is_patch(found: Any) -> bool:
+def is_patch(found: Any) -> bool:
+    """Tells whether it is a function or a callable object that no known library has made."""
     if not isinstance(found, FunctionType):
         found = getattr(found, "__wrapped__", found)  # as of a cache
     if not callable(found) or isinstance(found, type | BuiltinFunctionType):
@@ -75,13 +76,17 @@ def within(model: nn.Module) -> dict[str, Any]:
     """Returns the user's functions that the model's modules would run, by name. Hooks are none."""
     found = {}
     for kind in dict.fromkeys(type(module) for module in model.modules()):
-        if wrote(kind.forward):
-            found[f"{kind.__name__}.forward"] = kind.forward
+        if wrote(forward := forward_of(kind)):
+            found[f"{kind.__name__}.forward"] = forward
         else:
-            found |= callees_of(kind.forward).patches()
-    if (attend := pkgutil.resolve_name(names.ATTENTION_IN_USE).get("sdpa")) and wrote(attend):
-        found["the attention function"] = attend
-    return found
+            found |= callees_of(forward).patches()
+    attend = pkgutil.resolve_name(names.ATTENTION_IN_USE).get("sdpa")
+    return found | ({"attention": attend} if wrote(attend) else callees_of(attend).patches())
+
+
+def forward_of(kind: type) -> Any:
+    """Returns a module class's `forward`. TorchScript's has none that can be read, so None."""
+    return getattr(kind, "forward", None)
 
 
 def is_behind(callback: Any) -> bool:

@@ -57,7 +57,8 @@ class StagedTile {
       });
     };
     // With no branch between the visits, all their other loads are in flight together.
-    top_ + ROWS <= rows_&& left_ + COLUMNS <= columns_ ? visit_all(true) : visit_all(false);
+    if (top_ + ROWS <= rows_ && left_ + COLUMNS <= columns_) return visit_all(true);
+    visit_all(false);
   }
 
   template <int VEC, typename T>

@@ -125,7 +125,7 @@ def test_a_first_call_keeps_nothing_alive(device):
 
 
 def test_a_dry_run_leaves_other_threads_on(device):
-    seen = collections.deque()  # The run would get a copy of a list.
+    seen = collections.deque()  # What the run adds to a list is taken back.
 
     def is_undisturbed():
         return warpfit._core.switch.enabled() and torch.autocast is torch.amp.autocast

@@ -147,6 +147,12 @@ def test_cudas_16_bit_types_run_in_emulation(dtype, header, pair, word, write, c
     assert compile_for_hopper(compiler, path, dtype) == 1
 
 
+def test_a_fused_multiply_add_in_16_bits_rounds_once(write, device):
+    path = write(kernel("cuda_bf16.h", "y[i] = __hfma(x[i], x[i], T(0x1p-30f));"))
+    x = torch.full((64,), 1.0625, dtype=torch.bfloat16, device=device)
+    assert warpfit.Template(path)(x)[0] == 1.1328125
+
+
 def test_the_standard_headers_serve_both_compilers(write, compiler, device):
     headers = "cstdint stddef.h climits cfloat cmath cassert cstdio cuda_runtime.h"
     body = """

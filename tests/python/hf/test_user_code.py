@@ -1,6 +1,7 @@
 """A user's own modules and patches, beside the shortcuts that change a batch's shape."""
 
 import copy
+import dataclasses
 import inspect
 
 import pytest
@@ -20,7 +21,7 @@ import warpfit
 import warpfit.auto
 from warpfit._hf.generate import prefill
 
-TAPPED = []
+TAPPED, SHARED = [], {}
 
 
 class Applies(nn.Module):
@@ -74,9 +75,12 @@ def test_a_packed_row_leaves_a_modules_state_and_auxiliary_loss_as_stock_does(de
     calls = 0
 
     class Taps(nn.Module):
+        count = 0
+
         def forward(self, x):
             nonlocal calls
             calls += 1
+            Taps.count += 1
             TAPPED.append(x)
             self.auxiliary = x.square().mean()
             return x
@@ -92,8 +96,68 @@ def test_a_packed_row_leaves_a_modules_state_and_auxiliary_loss_as_stock_does(de
         stock = run(model)
     rows = Rows()
     assert_near(run(model), stock, 1e-4)
-    assert (calls, len(TAPPED)) == (2, 1)
+    assert (calls, Taps.count, len(TAPPED)) == (2, 2, 1)
     assert rows.replaced(PACKING)
+
+
+class Leaves(nn.Module):
+    def forward(self, x):
+        SHARED["first"] = x
+        return x
+
+
+class Takes(nn.Module):
+    def forward(self, x):
+        return self.mixed(x)
+
+    def mixed(self, x):
+        return x + SHARED.pop("first").roll(1, 1) if SHARED else x
+
+
+@dataclasses.dataclass
+class ShiftsKeys:
+    stock: object
+
+    def __call__(self, *args):
+        query, key = self.stock(*args)
+        key = key.clone()
+        key[:, :, 1:, 8:] = key[:, :, :-1, 8:].clone()
+        return query, key
+
+
+@pytest.mark.parametrize("how", ["through a global", "in place"])
+def test_mixing_that_is_hard_to_see_leaks_nothing(how, device, monkeypatch):
+    model, ids, rows = qwen(device), tiny_models.tokens(1, 20, device), Rows()
+    if how == "in place":
+        shifts = ShiftsKeys(modeling_qwen3.apply_rotary_pos_emb)
+        monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", shifts)
+    else:
+        model.model.layers[0].input_layernorm, model.model.norm = Leaves(), Takes()
+    assert_like_apart(model, ids, LENGTHS, 1e-3, position_ids=restarting(LENGTHS, device))
+    (reason,) = rows.left(PACKING)
+    assert reason.endswith("runs along tokens")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_takes_padded_and_packed_batches(device):
+    model, ids = qwen(device), tiny_models.tokens(1, 20, device)
+    model.model.layers[0].mlp.act_fn = torch.jit.script(nn.SiLU())
+    assert_like_stock(model, loss_and_backward(**padded(device, *RIGHT)))
+    assert_like_apart(model, ids, LENGTHS, position_ids=restarting(LENGTHS, device))
+
+
+def test_a_late_patch_of_attention_sees_a_padded_batch_in_its_own_shape(device, monkeypatch):
+    def by_length(query, *args, **kwargs):
+        return stock(query * query.shape[2] ** 0.5, *args, **kwargs)
+
+    model, stock = qwen(device, initializer_range=0.2), functional.scaled_dot_product_attention
+    inputs, rows = padded(device, *RIGHT), Rows()
+    model(**inputs).loss.backward()
+    assert rows.replaced(PADDING)
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", by_length)
+    with warpfit.disabled():
+        expected = model(**inputs).logits
+    assert_near(model(**inputs).logits, expected, 1e-4)
 
 
 def scaled(stock):

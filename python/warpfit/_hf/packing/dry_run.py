@@ -24,7 +24,7 @@ from warpfit._core import switch
 from warpfit._core.context import scoped
 from warpfit._core.errors import summary, with_type
 from warpfit._hf import masks, names, user_code
-from warpfit._hf.packing import isolation, locality
+from warpfit._hf.packing import locality, rollback
 from warpfit._hf.packing.locality import TOKENS, Mixes, Unknowable, token_axes
 from warpfit._ops import boundaries as _boundaries
 from warpfit._trace.guards import STOCKS
@@ -60,7 +60,7 @@ class _NotCausal(BaseException):
     pass
 
 
-_verdicts = weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]]()
+_verdicts = weakref.WeakKeyDictionary[nn.Module, dict[Hashable, tuple[Verdict, list[Any]]]]()
 
 
 def verdict(
@@ -70,18 +70,21 @@ def verdict(
     known = _verdicts.setdefault(model, {})
     configs = _switches(model.config), _switches(model.config.get_text_config())
     sketch = tuple(map(_sketch, arguments.items()))
-    key: tuple[Any, ...] = configs, tuple(map(_traits, model.modules())), sketch, is_padded
-    key += tuple(user_code.within(model).values())
-    if (found := known.get(key)) is None:
+    # The entry keeps these alive, so that no other object can come to have one of their ids.
+    own = [*user_code.within(model).values()]
+    key = configs, tuple(map(_traits, model.modules())), sketch, is_padded, tuple(map(id, own))
+    if (entry := known.get(key)) is None:
         if len(known) >= _MOST_VERDICTS:
             known.clear()
-        with switch.suspended(), torch.no_grad():
-            found = known[key] = _DryRun(model, forward).judge(arguments, is_padded)
-    return found
+        classes = dict.fromkeys(map(type, model.modules()))
+        with switch.suspended(), torch.no_grad(), rollback.afterwards([*own, *classes]):
+            found = _DryRun(model, forward).judge(arguments, is_padded)
+        known[key] = entry = found, own
+    return entry[0]
 
 
 def _traits(module: nn.Module) -> tuple[object, ...]:
-    forward = type(module).forward
+    forward = user_code.forward_of(type(module))
     return type(module), STOCKS.get(forward, forward), _obstacle(module), _switches(module)
 
 
@@ -113,7 +116,6 @@ class _DryRun:
     def judge(self, arguments: dict[str, Any], is_padded: bool) -> Verdict:
         row = _boundaries.Boundaries([TOKENS], torch.device("meta"))
         try:
-            self._forward = isolation.isolated(self._forward)
             self._twin = self._skeleton("", self._model)
             outputs = tree_leaves(self._run(arguments | {_boundaries.KEYWORD: row}, self._doubts))
         except Mixes as found:
@@ -219,8 +221,6 @@ class _DryRun:
             own["forward"] = functools.partial(forward, twin)
         elif isinstance(module, nn.Linear) and type(module.weight) not in PLAIN_TYPES:
             own["forward"] = functools.partial(_projected, module.out_features)  # As if quantised.
-        elif user_code.wrote(run := type(module).forward) or user_code.callees_of(run).patches():
-            own["forward"] = functools.partial(isolation.isolated(run), twin)
         return twin
 
     def _copied(self, value: Any) -> Any:

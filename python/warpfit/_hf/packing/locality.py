@@ -84,6 +84,8 @@ class LocalityCheck(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         results = _tensors(result)
         if (reason := self._summary_among(operands)) is not None:
+            if any(map(token_axes, operands)):
+                raise Mixes(reason)
             self._note_summary(results, reason)
             return result
         if not any(map(token_axes, operands + results)):
@@ -109,6 +111,8 @@ class LocalityCheck(TorchDispatchMode):
             raise Mixes(f"its {name} pairs tokens")
         stays = _stays_within_tokens(op, name, arguments, operands, results)
         if stays is False and operands[0].is_floating_point():
+            if op.is_view:  # A write to it would reach the tokens.
+                raise Mixes(f"its {name} runs along tokens")
             self._note_summary(results, f"its {name} runs along tokens")
         elif not stays:
             self._doubts.append(f"its {name} may mix tokens")

@@ -8,6 +8,14 @@ namespace warpfit {
 using Float16 = f16;
 using BFloat16 = bf16;
 
+// A second rounding of this gives what one rounding of the number would.
+inline float rounded_to_odd(double number) {
+  const float nearest = number;
+  if (nearest == number || number != number) return nearest;
+  const unsigned truncated = __float_as_uint(nearest) - (fabs(nearest) > fabs(number));
+  return __uint_as_float(truncated | 1);
+}
+
 template <typename Stored>
 struct Narrow {
   Stored value;
@@ -15,7 +23,7 @@ struct Narrow {
   Narrow() = default;
   template <typename From>
     requires(__is_arithmetic(From))
-  Narrow(From number) : value(float(number)) {}
+  Narrow(From number) : value(rounded_to_odd(number)) {}
   operator float() const { return value; }
 };
 
@@ -33,9 +41,9 @@ struct Narrow {
   inline One one(One a) { return function(float(a)); } \
   inline Two two(Two a) { return {one(a.x), one(a.y)}; }
 
-#define WF_ARITHMETIC(One, Two, op, name)                           \
+#define WF_ARITHMETIC(One, Two, op, one, two)                       \
   WF_BINARY(One, Two, operator op, operator op, a op b)             \
-  WF_BINARY(One, Two, __h##name, __h##name##2, a op b)              \
+  WF_BINARY(One, Two, one, two, a op b)                             \
   inline One& operator op##=(One & a, One b) { return a = a op b; } \
   inline Two& operator op##=(Two & a, Two b) { return a = a op b; }
 
@@ -49,10 +57,10 @@ struct Narrow {
   struct alignas(4) Two {                                                                \
     One x, y;                                                                            \
   };                                                                                     \
-  WF_ARITHMETIC(One, Two, +, add)                                                        \
-  WF_ARITHMETIC(One, Two, -, sub)                                                        \
-  WF_ARITHMETIC(One, Two, *, mul)                                                        \
-  WF_ARITHMETIC(One, Two, /, div)                                                        \
+  WF_ARITHMETIC(One, Two, +, __hadd, __hadd2)                                            \
+  WF_ARITHMETIC(One, Two, -, __hsub, __hsub2)                                            \
+  WF_ARITHMETIC(One, Two, *, __hmul, __hmul2)                                            \
+  WF_ARITHMETIC(One, Two, /, __hdiv, __h2div)                                            \
   WF_BINARY(One, Two, __hmax, __hmax2, fmaxf(a, b))                                      \
   WF_BINARY(One, Two, __hmin, __hmin2, fminf(a, b))                                      \
   WF_UNARY(One, Two, operator-, operator-, -)                                            \
@@ -75,7 +83,6 @@ struct Narrow {
   WF_COMPARISON(One, >=, ge)                                                             \
   inline bool __hne(One a, One b) { return __hlt(a, b) || __hgt(a, b); }                 \
   inline bool __hisnan(One a) { return !__heq(a, a); }                                   \
-  inline Two __h2div(Two a, Two b) { return a / b; }                                     \
   inline One __hfma(One a, One b, One c) { return double(a) * double(b) + double(c); }   \
   inline Two __hfma2(Two a, Two b, Two c) {                                              \
     return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)};                               \
