@@ -1,1 +1,1 @@
-"""Measurements of warpfit beside its peers. docs/benchmarks.md gives the method."""
+"""Measurements of warpfit beside its peers. Each run's docstring gives its method."""

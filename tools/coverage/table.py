@@ -6,6 +6,7 @@ weight moves by one rounding.
 
 - "whole layers" means that every layer ran as one program, and "parts" that some ran in parts.
 - "not built" means that no small configuration was found that stock trains on text alone.
+  Some types need timm, an image, audio codes or another model's states.
 
 Experts that are served get their kernels even if the layer around them runs in parts. A layer is in
 parts if it has a `with` block, computes on its KV cache as latent attention does, keeps other state

@@ -2,7 +2,8 @@
 
 What those two call is rebound. They themselves stay, so it does not matter who imported them first.
 
-Adam without weight decay is served too. Each form keeps its rounding: in 16 bits the fused one
+Adam without weight decay, `GradScaler` and a tensor as the learning rate are served too. Gradients
+are clipped with no wait for the device. Each form keeps its rounding: in 16 bits the fused one
 rounds once, and the others after every operation. The total norm is rounded once, where PyTorch
 also rounds each tensor's, so in 16 bits the two can differ in the last place.
 

@@ -41,6 +41,8 @@ class Template:
     Arguments go by name, or in the order of the declaration with the `out` tensors left out. Those
     are allocated unless they are given by name. A call returns them: one, a tuple, or None.
     Results carry no gradient.
+
+    It needs no PyTorch. CuPy arrays run on CuPy's current stream, and NumPy arrays on the CPU.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

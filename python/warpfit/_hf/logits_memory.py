@@ -9,6 +9,8 @@
   use.
 - They are never deferred if the head has hooks, an adapter or a sharded weight, or if the model
   does other arithmetic on them than a scale or a soft cap.
+
+A model or a trainer that has a loss function of its own, as TRL 1.20 does, runs that as it is.
 """
 
 import functools

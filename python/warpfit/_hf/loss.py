@@ -2,8 +2,6 @@
 
 Logits that fit in memory are the head's own. Those that do not are deferred by `logits`, and
 Transformers' loss function, which is patched, then works through them in chunks.
-
-A model or a trainer that has a loss function of its own runs that as it is.
 """
 
 import functools

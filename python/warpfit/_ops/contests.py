@@ -8,8 +8,10 @@ verdict is stored.
 A kind has calls of at least 20 GFLOP with the same widths and options, and about as many tokens. A
 product needs 2048 tokens to take the template without a verdict. In training, sides change only at
 an optimizer's step. There is a contest every 40 seconds, and WARPFIT_TUNE_SECONDS holds them all at
-once. In the `default` mode a kind without a verdict stays on the library, and a frozen process
-takes the templates that its bundles hold.
+once. In the `default` mode every kind stays on the library, and a frozen process takes the
+templates that its bundles hold.
+
+The templates take only 16 bits. gemm.py and hopper_attention.py have their other limits.
 """
 
 import dataclasses

@@ -8,6 +8,8 @@ a GPU can be slower than stock. Each shape of heads takes several seconds to com
 The state is summed in f32, and rounded where it is an operand. Keys that are nearly alike make
 terms cancel: at a mean cosine of 0.94 with almost no decay, the output's error in bf16 is 1.3%,
 against 0.3% for random keys.
+
+_hf/linear_attention.py says which of a model's calls are left to stock.
 """
 
 from typing import Any

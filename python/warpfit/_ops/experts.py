@@ -10,6 +10,8 @@ layer in parts, of which the experts are one.
 The activation must be SiLU or GELU of a gate times `up`, perhaps with gpt-oss's clamps. Experts run
 as stock if they are quantised, expert-parallel or tensor-parallel. On a GPU they also do so in
 float32, in bfloat16 before Ampere, and with widths that are no multiple of 8.
+
+expert_lists.py serves Transformers 4's lists of experts.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,15 +1,16 @@
 """Implements the low-rank adapters of a Linear node, whose update is `dropout(x) @ A.T @ B.T`.
 
 Every pass is cut at the small matrix S = dropout(x) @ A.T. The kernels read or write the wide one
-once, in its own dtype. Where they cannot serve, the same steps run as PyTorch's products, which
-can also be differentiated again.
+once, in its own dtype. Where they cannot serve, the same steps run as PyTorch's products, which can
+also be differentiated again.
 
 The kernels take bf16 from sm_80 on, or f16 under autocast from sm_75 on, with ranks up to 64 and
 widths that are multiples of 8. Without autocast PEFT computes float32 adapters in float32, so the
 kernels split the small matrices into two bfloat16 pieces. A layer saves x and S.
 
-Of several active adapters, those that cannot join the product stay PyTorch's steps. An adapter on
-an embedding, and DoRA on 4-bit weights, run as stock.
+After `prepare_model_for_kbit_training` and without autocast, adapters read a finer input than the
+base product does, and stay PyTorch's steps. Of several active adapters, those that cannot join the
+product stay PyTorch's steps. An adapter on an embedding, and DoRA on 4-bit weights, run as stock.
 """
 
 from collections.abc import Sequence

@@ -5,7 +5,8 @@
  *
  * Compilers run on threads of warpfit's own, so a call fits a stack of 64 KiB. There are as many as
  * the CPU affinity has cores, or OMP_NUM_THREADS if that is less. A forked child can use the CPU
- * even if another thread was searching, and a write past RLIMIT_FSIZE raises no signal.
+ * even if another thread was searching, but CUDA itself does not survive a fork. A write past
+ * RLIMIT_FSIZE raises no signal.
  *
  * A later release may add functions, values to an enum, and fields to the end of a struct that
  * starts with `size`. Zero such a struct and set `size` to its sizeof. It then works with older

@@ -3,7 +3,8 @@
 A step starts as soon as its token is chosen, so the loop's Python runs beside the GPU. If the loop
 then stops, that step is taken back. None starts early that could look past a table, nor with
 dynamic or long RoPE, whose tables are made on the host. A callback of the user's delays the step
-until it has run, and the model is then checked for changes before each token.
+until it has run, and the model is then checked for changes before each token. After one that is not
+in place, the rest of the call runs as stock. So it does if the buffers find no memory to grow.
 
 The step has ring buffers of its own, which borrow the tokens of a `DynamicCache` or `StaticCache`
 and grow by about 1 GiB at a time. Sliding and static layers are held twice meanwhile. The graph

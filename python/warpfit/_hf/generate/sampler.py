@@ -2,6 +2,8 @@
 
 The loop is handed scores that have not been computed. If it goes on in the known way, by an argmax
 or by a softmax and one draw, the kernel answers. Any other use computes them as stock does.
+
+Ties at the edge of top-k and top-p fall as in stock. With `output_scores`, stock's processors run.
 """
 
 import copy

@@ -20,6 +20,9 @@ fused_NAME.pt, and the bundle fused_NAME.wfb. The module runs the original model
 other shapes, dtypes or Python arguments, gradients, autocast or hooks. It does so with one warning
 if the model's settings or your code differ, or if a kernel fails. Installed packages are known only
 by name, so deliver anew after an upgrade that changes what a model computes.
+
+--write leaves its templates in written/, and the delivered module does not call them. It asks for
+no products and no attention.
 """
 
 import argparse

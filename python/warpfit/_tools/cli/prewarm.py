@@ -8,9 +8,10 @@ built-in of that name.
 
 A Transformers model is run on a few short inputs, with no weights and no launches, and the sizes
 that it asks for are stretched over the ranges. That covers full fine-tuning and generate() with the
-default attention, and for sm_90 also Hopper's GEMM and attention. Record a job instead if it has
-frozen weights, adapters or hooks, or a sliding window in float32 or on the CPU. So too on the CPU
-if from_pretrained maps misaligned weights from a file.
+default attention, and for sm_90 also Hopper's GEMM and attention. Only a recorded job brings the
+timings of those against the libraries, so without one they take every call that fills the GPU.
+Record a job instead if it has frozen weights, adapters or hooks, or a sliding window in float32 or
+on the CPU. So too on the CPU if from_pretrained maps misaligned weights from a file.
 
 For an exported decoder, `tokens` bounds a prompt together with all that is generated from it. A
 length that is not named is 1, but `tokens` goes up to 2048.

@@ -46,6 +46,9 @@ def export(
     `inputs` are example arguments, by place or by name. Without them the model must be a causal LM
     of Transformers, and becomes a decoder. `lengths` names each input's axes that vary, with None
     for the others. By default the first axis is "batch", and the second of integers is "tokens".
+
+    Only tensors outside any list become inputs. Other arguments keep the values that they have
+    here.
     """
     with folder.drafting(Path(path)) as draft:
         return export_into(draft, model, inputs, lengths)
