@@ -46,8 +46,8 @@ struct Head {
   Strided<const Mask, 2> mask;
   int tokens, keys, past, start, window;
   float scale, cap, sink;
-  const int*
-      edges;  // The first key that the mask shows this block, and one past its last. Or null.
+  // The first key that the mask shows this block, and one past its last. Or null.
+  const int* edges;
 
   int first_key(int query) const { return CAUSAL ? max(past + query - window + 1, start) : 0; }
   int end_key(int query) const { return CAUSAL ? min(past + query + 1, keys) : keys; }

@@ -53,11 +53,10 @@ def _with_layout(stock: Function, parameters: tuple[str, ...], takes_keywords: b
         if is_on() and len(args) <= len(parameters) and not kwargs.keys() & parameters[: len(args)]:
             arguments = dict(zip(parameters, args, strict=False), **kwargs)
             outer = calls.first_to_be_called()
-            # Within another backbone the layout is settled.
-            if masks.layout.get() is None and (batch := Batch.of(arguments, parameters)):
-                batch.adopt_description(outer)
-                return _Run(backbone, stock, arguments, batch, takes_layouts).output()
-            if masks.layout.get() is None:
+            if masks.layout.get() is None:  # Within another backbone the layout is settled.
+                if batch := Batch.of(arguments, parameters):
+                    batch.adopt_description(outer)
+                    return _Run(backbone, stock, arguments, batch, takes_layouts).output()
                 if calls.ignores_padding.get() and (batch := _uncached(arguments, parameters)):
                     return _Run(backbone, stock, arguments, batch, takes_layouts).prefilled()
                 _refuse_packed_with_cache(backbone, arguments)
@@ -232,7 +231,7 @@ class _Run:
             "the model is a replica of DataParallel": modules.is_replica(self._model),
         }
         # It could use the batch's shape as numbers, or keep a tensor, and no dry run would show it.
-        obstacles |= {f"{name} is your own": True for name in user_code.within(self._model)}
+        obstacles |= {f"{name} is your own": True for name in self._user_functions}
         return (
             patching.first_reason(obstacles)
             or self._verdict.reason
@@ -281,6 +280,10 @@ class _Run:
         return is_causal and not is_seq2seq and self._verdict.kind is not Kind.NOT_CAUSAL
 
     @functools.cached_property
+    def _user_functions(self) -> dict[str, Any]:
+        return user_code.within(self._model)
+
+    @functools.cached_property
     def _verdict(self) -> Verdict:
         if not self._takes_layouts:
             return Verdict(Kind.MIXES, "it takes no position_ids, or no further keywords")
@@ -288,10 +291,11 @@ class _Run:
             return Verdict(Kind.MIXES, "this Transformers builds its masks in another way")
         if (name := self._batch.not_by_token()) is not None:
             return Verdict(Kind.UNSURE, f"{name} is not laid out by token")
+        own = [*self._user_functions.values()]
         with torch.inference_mode(False):  # In that mode the check would see composite ops whole.
             row = self._batch.arranged(lambda x: dry_run.on_meta(x, (1, TOKENS, *x.shape[2:])))
             row.setdefault("position_ids", torch.empty(1, TOKENS, dtype=torch.long, device="meta"))
-            return dry_run.verdict(self._model, self._stock, row, is_padded=self._may_sort)
+            return dry_run.verdict(self._model, self._stock, row, own, is_padded=self._may_sort)
 
     def _within_boundaries(self, found: samples.Samples, is_flash: bool) -> Any:
         batch = self._batch

@@ -52,9 +52,9 @@ def replace(owner: object, name: str, wrap: Callable[[Function], Function]) -> N
 
 def rebind(stock: Function, patch: Function) -> None:
     """Gives the patch each name that a module has for the function, so that `is` still holds."""
-    for module in [
-        each for each in sys.modules.copy().values() if issubclass(type(each), ModuleType)
-    ]:
+    for module in sys.modules.copy().values():
+        if not issubclass(type(module), ModuleType):
+            continue
         # A lazy module would load itself if it were asked for its attributes.
         scope = object.__getattribute__(module, "__dict__")
         scope.update({name: patch for name, value in scope.copy().items() if value is stock})

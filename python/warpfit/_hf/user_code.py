@@ -16,6 +16,8 @@ from warpfit._compat import module_hooks
 from warpfit._hf import names, patching
 from warpfit._hf.hooks import is_only_passed_on
 
+_KNOWN_PACKAGES = sys.stdlib_module_names.union(names.THEIR_HELPERS)
+
 # By id, those that generate() made for itself. Any other cache may be in its caller's hands.
 private_caches: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -69,7 +71,7 @@ def is_patch(found: Any) -> bool:
     if not callable(found) or isinstance(found, type | BuiltinFunctionType):
         return False
     package = getattr(found, "__globals__", {}).get("__name__", "").partition(".")[0]
-    return package not in {*sys.stdlib_module_names, *names.THEIR_HELPERS} and wrote(found)
+    return package not in _KNOWN_PACKAGES and wrote(found)
 
 
 def within(model: nn.Module) -> dict[str, Any]:

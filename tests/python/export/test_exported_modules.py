@@ -6,6 +6,7 @@ import torch
 import transformers
 from exported import Running
 from torch import nn
+from user_modules import Applies
 
 import warpfit
 
@@ -17,15 +18,6 @@ def _exact_stock():
     torch.manual_seed(0)
     with warpfit.disabled(), torch.no_grad(), torch.backends.cudnn.flags(allow_tf32=False):
         yield
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def assert_same(model, inputs, name, folder):
@@ -91,26 +83,26 @@ def test_convolutions_of_every_kind(device, tmp_path):
         nn.Flatten(2),
         nn.Conv1d(4, 6, 5, padding="same"),
     )
-    model = Calling(layers).to(device)
+    model = Applies(layers).to(device)
     warpfit.export(model, tmp_path / "out", [torch.randn(2, 4, 9, 9, device=device)])
     assert_same(model, {"x": torch.randn(70, 4, 9, 9, device=device)}, "output", tmp_path / "out")
 
 
 def test_many_tensors_side_by_side(device, tmp_path):
-    model = Calling(lambda x: torch.cat([x[:, :1] * n + x[:, n:] for n in range(21)], 1))
+    model = Applies(lambda x: torch.cat([x[:, :1] * n + x[:, n:] for n in range(21)], 1))
     warpfit.export(model, tmp_path / "out", [x := torch.randn(2, 20, device=device)])
     assert_same(model, {"x": x}, "output", tmp_path / "out")
 
 
 def test_a_weight_that_gives_only_its_dtype(device, tmp_path):
     idle, weight = torch.randn(2, 5, device=device)
-    model = Calling(lambda x: x.type_as(idle) * weight)
+    model = Applies(lambda x: x.type_as(idle) * weight)
     warpfit.export(model, tmp_path / "out", [x := torch.randn(2, 5, device=device)])
     assert_same(model, {"x": x}, "output", tmp_path / "out")
 
 
 def test_named_lengths_and_what_they_must_meet(device, tmp_path):
-    model = Calling(lambda x: x.view(3, -1, 4).softmax(1))
+    model = Applies(lambda x: x.view(3, -1, 4).softmax(1))
     x = torch.randn(3, 8, device=device)
     made = warpfit.export(model, tmp_path / "out", [x], lengths={"x": [None, "width"]})
     assert made.tensors["x"] == "f32[3, width]"
@@ -132,24 +124,24 @@ def _branch(x):
 @pytest.mark.parametrize(("function", "line"), [(_inverse, "linalg.inv"), (_branch, "x.sum() > 0")])
 def test_a_refusal_names_the_line_and_keeps_the_last_export(function, line, tmp_path):
     x = torch.randn(2, 4, 4)
-    warpfit.export(Calling(torch.relu), tmp_path / "out", [x])
+    warpfit.export(Applies(torch.relu), tmp_path / "out", [x])
     with pytest.raises(warpfit.Error, match="cannot be exported") as refusal:
-        warpfit.export(Calling(function), tmp_path / "out", [x])
+        warpfit.export(Applies(function), tmp_path / "out", [x])
     assert f"{__file__}:{function.__code__.co_firstlineno + 1}: " in str(refusal.value)
     assert line in str(refusal.value)
     assert [each.name for each in tmp_path.iterdir()] == ["out"]
-    assert_same(Calling(torch.relu), {"x": x}, "output", tmp_path / "out")
+    assert_same(Applies(torch.relu), {"x": x}, "output", tmp_path / "out")
 
 
 def test_a_plan_that_differs_from_pytorch_is_not_written(tmp_path):
     factors = iter(range(1, 9))
     with pytest.raises(warpfit.Error, match=r"nothing is exported: .* from PyTorch"):
-        warpfit.export(Calling(lambda x: x * next(factors)), tmp_path / "out", [torch.ones(2, 4)])
+        warpfit.export(Applies(lambda x: x * next(factors)), tmp_path / "out", [torch.ones(2, 4)])
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(warpfit.Error, match="holds other files"):
-        warpfit.export(Calling(torch.relu), tmp_path, [torch.ones(2, 4)])
+        warpfit.export(Applies(torch.relu), tmp_path, [torch.ones(2, 4)])
     assert [each.name for each in tmp_path.iterdir()] == ["notes.txt"]

@@ -16,21 +16,13 @@ from torch.nn import functional
 from transformers.loss import loss_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3 import modeling_qwen3
+from user_modules import Applies
 
 import warpfit
 import warpfit.auto
 from warpfit._hf.generate import prefill
 
 TAPPED, SHARED = [], {}
-
-
-class Applies(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @pytest.mark.parametrize(

@@ -64,14 +64,21 @@ _verdicts = weakref.WeakKeyDictionary[nn.Module, dict[Hashable, tuple[Verdict, l
 
 
 def verdict(
-    model: Any, forward: Callable[..., Any], arguments: dict[str, Any], *, is_padded: bool
+    model: Any,
+    forward: Callable[..., Any],
+    arguments: dict[str, Any],
+    own: list[Any],
+    *,
+    is_padded: bool,
 ) -> Verdict:
-    """Judges the backbone for a call's arguments, whose meta tensors hold one row of `TOKENS`."""
+    """Judges the backbone for a call's arguments, whose meta tensors hold one row of `TOKENS`.
+
+    `own` lists the user's functions that the model would run.
+    """
     known = _verdicts.setdefault(model, {})
     configs = _switches(model.config), _switches(model.config.get_text_config())
     sketch = tuple(map(_sketch, arguments.items()))
-    # The entry keeps these alive, so that no other object can come to have one of their ids.
-    own = [*user_code.within(model).values()]
+    # The entry keeps `own` alive, so that no other object can come to have one of their ids.
     key = configs, tuple(map(_traits, model.modules())), sketch, is_padded, tuple(map(id, own))
     if (entry := known.get(key)) is None:
         if len(known) >= _MOST_VERDICTS:

@@ -44,6 +44,7 @@ class Sampler(data.Sampler[list[int]]):
         self._world_size = _of_the_job("WORLD_SIZE", 1) if world_size is None else world_size
         if not 0 <= self._rank < self._world_size:
             raise ValueError(f"rank {self._rank} is not one of {self._world_size} ranks")
+        _require_count(budget, "the budget")
         self._lengths = [_fitted(n, budget, truncate, index) for index, n in enumerate(lengths)]
         self._budget, self._seed, self._epoch = budget, seed, 0
         self._first = bins.fill(self._lengths, budget, random.Random(f"{seed}"))
@@ -176,7 +177,6 @@ def _require_count(value: object, what: str) -> None:
 
 
 def _fitted(length: int, budget: int, truncate: bool, index: int) -> int:
-    _require_count(budget, "the budget")
     _require_count(length, f"the length of sample {index}")
     if budget < 1:
         raise ValueError(f"the budget is {budget}, but must be at least 1 token")

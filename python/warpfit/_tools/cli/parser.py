@@ -49,13 +49,24 @@ _setting = _value(_name_and_number, lambda pair: math.isfinite(pair[1]), "like C
 _range = _value(_ends, lambda x: 1 <= x[0] <= x[1] < 1e9, "a size or a range such as 1-8192")
 
 
+class _Command(argparse.ArgumentParser):
+    """Ends a subcommand's help with the rest of its module's docstring."""
+
+    def format_help(self) -> str:
+        # To import that module might take seconds.
+        source = Path(__file__).with_name(f"{self.prog.split()[-1]}.py").read_bytes()
+        self.epilog = (ast.get_docstring(ast.parse(source)) or "").partition("\n\n")[2]
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        return super().format_help()
+
+
 def build() -> argparse.ArgumentParser:
     """Returns a parser whose result names the `subcommand`."""
     # An abbreviation would stop working on the day that a similar flag is added.
     parser = argparse.ArgumentParser("warpfit", description=warpfit.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"warpfit {warpfit.__version__}")
     commands = parser.add_subparsers(
-        title="commands", dest="subcommand", required=True, metavar="COMMAND"
+        title="commands", dest="subcommand", required=True, metavar="COMMAND", parser_class=_Command
     )
     summary = "check the driver, the compilers and the cache, and run a kernel on each device"
     _add(commands, "doctor", summary)
@@ -69,16 +80,7 @@ def build() -> argparse.ArgumentParser:
     summary = "profile a model, generate fused kernels for it, and measure them"
     _optimize(_add(commands, "optimize", summary))
     _write(_add(commands, "write", "have a language model write a template for a PyTorch function"))
-    for name, command in commands.choices.items():
-        command.epilog = _details_of(name)
-        command.formatter_class = argparse.RawDescriptionHelpFormatter
     return parser
-
-
-def _details_of(subcommand: str) -> str:
-    """Reads the rest of its module's docstring. To import that module might take seconds."""
-    source = Path(__file__).with_name(f"{subcommand}.py").read_bytes()
-    return (ast.get_docstring(ast.parse(source)) or "").partition("\n\n")[2]
 
 
 def _add(commands: Any, name: str, summary: str) -> Any:
@@ -151,7 +153,13 @@ def _prewarm(parser: argparse.ArgumentParser) -> None:
 
 
 def _cache(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", dest="action", required=True, metavar="ACTION")
+    actions = parser.add_subparsers(
+        title="actions",
+        dest="action",
+        required=True,
+        metavar="ACTION",
+        parser_class=argparse.ArgumentParser,
+    )
 
     def action(name: str, summary: str, path: str | None = "a bundle or folder") -> Any:
         add = _add(actions, name, summary).add_argument
