@@ -1,6 +1,6 @@
 // The gradients of `gate`, `up` and the scores, for the experts' last projection of h, which is their
 // activation times its row's score. h's gradient is dy weight + ds a, with dy's rows gathered. It
-// can also make h, for a weight's gradient.
+// can also make h, for a weight's gradient. `dgate` and `dup` may be `gate` and `up` themselves.
 #pragma warpfit in      dy[height, DEPTH]: Elem
 #pragma warpfit in      weight[EXPERTS, DEPTH, COLS]: Elem strided
 #pragma warpfit in      gate[rows, COLS]: Elem strided

@@ -172,6 +172,7 @@ def forward(
         last_step = step(Rows(h), last)
     kept = Kept(routing, both, first_step[0], last_step[0])
     y = torch.empty_like(x) if record is None else record(operands, kept, gate, is_transposed)
+    del both, kept  # Under a checkpoint nothing else holds them.
     with torch.no_grad():
         rows = on.product(Rows(h), Stack(last.weight, is_transposed), last.bias, last_step)
         on.combine(rows, y, scores, residual)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpfit._compat import cards
+from warpfit._compat.modes import is_graph_retained
 from warpfit._ops import contests
 from warpfit._ops.gate import Gate
 from warpfit._ops.spec import Kernels
@@ -124,11 +125,15 @@ class Grouped(NamedTuple):
         """Takes dy back through the last projection and the activation.
 
         It returns the gradients of `both` and of the scores, and the activation times the scores.
+        The first may take the place of `both`, if no other backward pass will read that.
         """
         offsets, places, tokens, scores = self.routing
-        dboth, dscores = torch.empty_like(both), scores.new_empty(places.shape)
+        is_epilogue = self._is_an_epilogue(weight, gate)
+        is_in_place = is_epilogue and not is_graph_retained()
+        dboth = both.detach() if is_in_place else torch.empty_like(both)
+        dscores = scores.new_empty(places.shape)
         of_scores = scores, places.view(-1), dscores.view(-1)
-        if not self._is_an_epilogue(weight, gate):
+        if not is_epilogue:
             dh = self.product(Rows(dy, True), weight.turned(), None, step)
             self.kernels("_gate_backward")(dh, both, dboth, offsets, *of_scores, *gate)
             return dboth, dscores, dh

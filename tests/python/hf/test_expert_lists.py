@@ -295,6 +295,20 @@ class TestTransformers4:
         assert "experts" in seen.replaced[layer]
         assert layer not in seen.left
 
+    @pytest.mark.parametrize("family", ["olmoe", "qwen3_moe"])
+    def test_in_16_bits_they_are_as_accurate_as_stock(self, family, device):
+        # With every expert chosen, no rounding can change the routing.
+        model = self.model(family, num_experts=6, num_experts_per_tok=6).to(device, BF16)
+
+        def run(twin):
+            logits = twin(tiny_models.tokens(2, 40, device), use_cache=False).logits
+            logits.double().sin().sum().backward()
+            return logits.detach()
+
+        with watching() as seen:
+            adapted.assert_as_accurate_as_stock(model, run)
+        assert any("experts" in ops for ops in seen.replaced.values())
+
     @pytest.mark.parametrize("family", ["mixtral", "olmoe"])
     def test_router_logits_and_the_balancing_loss_reach_the_caller(self, family):
         model, ids = self.model(family, router_aux_loss_coef=1.0), tiny_models.tokens()

@@ -179,6 +179,21 @@ def test_frozen_weights_get_no_products(wgmma):
     assert "_grouped_gemm_weight_gradient" not in names
 
 
+def test_only_the_last_backward_pass_writes_over_the_first_projections(wgmma):
+    x, *rest = operands(FORMS["plain"], torch.empty(0, dtype=BF16, device=wgmma), 40, 64, 64)
+    y, in_place = ours(FORMS["plain"], [x.requires_grad_(), *rest]), []
+
+    def note(name, launch, values):
+        if name == "_grouped_gemm_glu_backward":
+            in_place.append(values[2].data_ptr() == values[4].data_ptr())
+        launch(*values)
+
+    with spying(note, emulating()):
+        first, last = (torch.autograd.grad(y, x, y, retain_graph=keeps) for keeps in (True, False))
+    assert in_place == [False, True]
+    assert torch.equal(*first, *last)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["adapted", "biased"])
 def test_every_configuration_on_hopper(form, wgmma):
