@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 import torch
-from hopper import emulating
+from hopper import emulating, is_there
 from kernel_spy import spy_on_sdpa, spying
 from torch.nn import functional
 
@@ -77,9 +77,8 @@ def device():
 @pytest.fixture
 def hopper():
     """Such a GPU or else the CPU, on which every template then runs in emulation."""
-    is_there = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
     with spying(lambda _, kernel, values: kernel(*values), emulating()):
-        yield torch.device("cuda" if is_there else "cpu")
+        yield torch.device("cuda" if is_there() else "cpu")
 
 
 @pytest.fixture

@@ -7,6 +7,10 @@ import torch
 from warpfit._core import runtime
 
 
+def is_there():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
 @functools.cache
 def emulating():
     """A runtime that runs a CPU tensor's kernels as an sm_90 would, and a GPU's on the GPU."""

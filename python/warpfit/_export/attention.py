@@ -28,8 +28,8 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Traces ATen's operator of this name, which has checked its arguments."""
-    if dropout_p:
+    """Traces ATen's operator of this name, which has checked its arguments at the traced sizes."""
+    if dropout_p or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
         return NotImplemented
     leading = (
         query.shape[:-3] if enable_gqa else torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])

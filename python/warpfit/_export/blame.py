@@ -25,7 +25,7 @@ class Unsupported(Exception):
 def refusal(op: Any, line: str, reason: str) -> ArgumentError:
     """Words the error that a user sees."""
     if "dropout" in str(op):
-        return ArgumentError("dropout cannot be exported: call model.eval() first")
+        op, reason = "dropout", "call model.eval() first"
     return ArgumentError(f"{op} cannot be exported: {reason}. It is called at {line}")
 
 
@@ -55,8 +55,9 @@ class _Watch(TorchDispatchMode):
 
 
 def _name_of(op: Any) -> str:
-    """A trace has the twin of an op that works in place."""
-    return str(getattr(op, "overloadpacket", op)).rstrip("_")
+    """A trace has the twin of an op that works in place, and a GPU's dropout on a CPU too."""
+    name = str(getattr(op, "overloadpacket", op)).rstrip("_")
+    return "aten.bernoulli" if "dropout" in name else name
 
 
 def _innermost(frames: Iterable[traceback.FrameSummary]) -> str:

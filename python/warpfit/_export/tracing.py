@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from warpfit._compat.fake_tensors import DATA_DEPENDENT, FakeTensorMode
 from warpfit._compat.schemas import SET_GRAD_ENABLED
@@ -18,6 +20,11 @@ from warpfit._export import blame
 from warpfit._ir.graph import aten, calls
 
 Function = Callable[..., Mapping[str, Tensor]]  # from the inputs, by name, to the outputs
+
+_CHOOSING = (
+    *(functional.scaled_dot_product_attention, functional.multi_head_attention_forward),
+    *(functional.batch_norm, torch.batch_norm),
+)
 
 
 class Input(NamedTuple):
@@ -57,6 +64,18 @@ def without_convolution_libraries() -> Iterator[None]:
         yield
 
 
+class _WithoutLibraryLimits(TorchFunctionMode):
+    """Drops what PyTorch assumes of the sizes only to choose among a GPU's libraries."""
+
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        chooses = function in _CHOOSING
+        with self._environment.suppress_guards() if chooses else contextlib.nullcontext():
+            return function(*args, **kwargs or {})
+
+
 def trace(
     model: nn.Module, function: Function, inputs: Mapping[str, Input], usual: Mapping[str, int]
 ) -> Trace:
@@ -68,7 +87,8 @@ def trace(
     found = Trace(fx.Graph(), mode, lengths, inputs, {}, [])
 
     def flat(*tensors: Tensor) -> list[Tensor]:
-        results = function(**dict(zip(inputs, tensors, strict=True)))
+        with _WithoutLibraryLimits(environment):
+            results = function(**dict(zip(inputs, tensors, strict=True)))
         found.outputs[:] = results
         return list(results.values())
 

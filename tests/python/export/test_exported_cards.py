@@ -1,4 +1,4 @@
-"""One export serves every card. Each card's steps run here in emulation, and go through NVRTC."""
+"""One export serves every card. Each card's steps run on Hopper or in emulation, and compile."""
 
 import copy
 import re
@@ -9,8 +9,10 @@ import tiny_models
 import torch
 import transformers
 from exported import FROZEN, Running, choose_steps_as_on, plan_of
+from hopper import is_there
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warpfit
 from warpfit import _native
@@ -26,9 +28,19 @@ def _stock():
 
 
 @pytest.fixture(scope="module")
-def decoder(tmp_path_factory):
+def card():
+    """Hopper can run the steps of every card. Without it the CPU emulates them."""
+    return torch.device("cuda" if is_there() else "cpu")
+
+
+def running_on(card, folder):
+    return Running(folder, card, emulate=card.type == "cpu")
+
+
+@pytest.fixture(scope="module")
+def decoder(card, tmp_path_factory):
     sizes = {"num_hidden_layers": 1, "head_dim": 64, "initializer_range": 0.1}
-    model = tiny_models.model("qwen3-4b", dtype=torch.bfloat16, **sizes).eval()
+    model = tiny_models.model("qwen3-4b", card, torch.bfloat16, **sizes).eval()
     warpfit.export(model, folder := tmp_path_factory.mktemp("decoder") / "out")
     return model, folder
 
@@ -44,13 +56,14 @@ def assert_as_accurate(ours, stock, exact):
         (90, {"_gemm", "_gemm_glu", "_prologue", "_skinny_gemm", "_attention"}),
     ],
 )
-def test_a_decoder_s_steps(sm, templates, decoder, tmp_path):
+def test_a_decoder_s_steps(sm, templates, decoder, card, tmp_path):
     model, folder = decoder[0], shutil.copytree(decoder[1], tmp_path / "out")
     choose_steps_as_on(sm, folder)
-    running, wide = Running(folder, emulate=True), copy.deepcopy(model).float()
-    ids, zero, starts = tiny_models.tokens(2, 83), torch.tensor([0]), torch.tensor([0, 5])
+    running, wide = running_on(card, folder), copy.deepcopy(model).float()
+    ids = tiny_models.tokens(2, 83, card)
+    zero, starts = ids.new_tensor([0]), ids.new_tensor([0, 5])
     shape = 2, model.config.num_key_value_heads, 256, 64
-    caches = {name: torch.empty(shape, dtype=torch.bfloat16) for name in ("keys.0", "values.0")}
+    caches = {name: ids.new_empty(shape, dtype=torch.bfloat16) for name in ("keys.0", "values.0")}
     for first, end in (0, 70), (70, 82), (82, 83):
         given = {"input_ids": ids[:, first:end], "position": zero + first, "starts": starts}
         ours = running(given | caches, ["logits"])["logits"]
@@ -65,7 +78,7 @@ def test_a_decoder_s_steps(sm, templates, decoder, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "sm"), [("qwen3_moe", 90), ("gpt_oss", 80)])
-def test_a_mixture_decodes_on_kernels_for_a_few_tokens(family, sm, tmp_path):
+def test_a_mixture_decodes_on_kernels_for_a_few_tokens(family, sm, card, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 8}
     sizes |= {"num_experts_per_tok": 2, "num_local_experts": 6, "moe_intermediate_size": 32}
     torch.manual_seed(1)  # It gives the router no tie, for which a CPU has another rule.
@@ -73,11 +86,12 @@ def test_a_mixture_decodes_on_kernels_for_a_few_tokens(family, sm, tmp_path):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     (block,) = (each.mlp for each in model.model.layers)
     block.config, x = model.config, torch.randn(1, 12, model.config.hidden_size).bfloat16()
+    block, x = block.to(card), x.to(card)
     warpfit.export(block, folder := tmp_path / "out", [x], lengths={"hidden_states": [None, "n"]})
     choose_steps_as_on(sm, folder)
     outputs = [each["name"] for each in plan_of(folder)["buffers"] if each["role"] == "output"]
     for tokens, template in (3, "_experts_up"), (12, "_combine"):
-        running = Running(folder, emulate=True)
+        running = running_on(card, folder)
         ours = running({"hidden_states": x[:, :tokens]}, outputs)[outputs[0]]
         stock = tree_leaves(block(x[:, :tokens]))[0]
         assert (ours - stock).norm() <= 0.02 * stock.norm()
@@ -100,16 +114,16 @@ class Attention(nn.Module):
         (torch.float16, (20, 20), "none"),
     ],
 )
-def test_attention_on_tensor_cores(dtype, widths, masking, tmp_path):
+def test_attention_on_tensor_cores(dtype, widths, masking, card, tmp_path):
     torch.manual_seed(0)
     shapes = {"q": (2, 4, 67, widths[0]), "k": (2, 2, 90, widths[0]), "v": (2, 2, 90, widths[1])}
-    tensors = {name: torch.randn(shape).to(dtype) for name, shape in shapes.items()}
+    tensors = {name: torch.randn(shape).to(card, dtype) for name, shape in shapes.items()}
     if masking in ("bool", "bias"):
-        bias = torch.randn(2, 1, 67, 90).to(dtype)
+        bias = torch.randn(2, 1, 67, 90).to(card, dtype)
         tensors["mask"] = bias if masking == "bias" else bias > 0
     settings = {"is_causal": masking == "causal"}
     warpfit.export(Attention(), tmp_path / "out", tensors | settings)
-    running = Running(tmp_path / "out", emulate=True)
+    running = running_on(card, tmp_path / "out")
     wide = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
     stock, exact = (Attention()(**each, **settings) for each in (tensors, wide))
     assert_as_accurate(running(tensors, ["output"])["output"], stock, exact)
@@ -117,9 +131,9 @@ def test_attention_on_tensor_cores(dtype, widths, masking, tmp_path):
 
 
 @pytest.mark.parametrize("masking", ["window", "padding", "by head"])
-def test_attention_reads_no_tile_of_keys_outside_its_mask(masking, tmp_path):
+def test_attention_reads_no_tile_of_keys_outside_its_mask(masking, card, tmp_path):
     torch.manual_seed(0)
-    q, k, v = (torch.randn(2, 2, tokens, 32).bfloat16() for tokens in (70, 300, 300))
+    q, k, v = (torch.randn(2, 2, tokens, 32).to(card, torch.bfloat16) for tokens in (70, 300, 300))
     keys, queries = torch.arange(300), torch.arange(70)[:, None]
     masks = {
         "window": (keys - queries - 100).abs() < 20,
@@ -127,24 +141,24 @@ def test_attention_reads_no_tile_of_keys_outside_its_mask(masking, tmp_path):
         "by head": ((keys > 80) & (keys < torch.tensor([[90], [200]])))[None, :, None]
         & (queries < 64),
     }
-    tensors = {"q": q, "k": k, "v": v, "mask": masks[masking]}
+    tensors = {"q": q, "k": k, "v": v, "mask": masks[masking].to(card)}
     warpfit.export(Attention(), tmp_path / "out", tensors, lengths={})
-    stock, exact = (
-        Attention()(**tensors),
-        Attention()(q.double(), k.double(), v.double(), masks[masking]),
-    )
+    with sdpa_kernel(SDPBackend.MATH):  # It gives zeros for a query that sees nothing.
+        stock = Attention()(**tensors)
+        exact = Attention()(q.double(), k.double(), v.double(), tensors["mask"])
     v[:, :, :80] = v[:, :, 200:] = torch.nan
-    ours = Running(tmp_path / "out", emulate=True)(tensors, ["output"])["output"]
+    ours = running_on(card, tmp_path / "out")(tensors, ["output"])["output"]
     assert_as_accurate(ours, stock, exact)
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(12, 2), (270, 1)])
-def test_a_product_with_few_tiles_is_split(rows, launches, tmp_path):
+def test_a_product_with_few_tiles_is_split(rows, launches, card, tmp_path):
     torch.manual_seed(0)
     model, x = nn.Linear(1048, 24).bfloat16(), torch.randn(rows, 1048).bfloat16()
+    model, x = model.to(card), x.to(card)
     warpfit.export(model, folder := tmp_path / "out", [x[:12]])
     choose_steps_as_on(80, folder)
-    running = Running(folder, emulate=True)
+    running = running_on(card, folder)
     ours = running({"input": x}, ["output"])["output"]
     assert_as_accurate(ours, model(x), copy.deepcopy(model).double()(x.double()))
     assert "_linear_mma" in running.templates()
@@ -177,7 +191,9 @@ def test_a_frozen_process_generates_from_a_bundle(device, tmp_path):
         frozen.model.generate([[5]] * 40, 1)
 
 
-def test_a_recorded_workload_has_no_line_that_needs_the_export(decoder, tmp_path, monkeypatch):
+def test_a_recorded_workload_has_no_line_that_needs_the_export(
+    decoder, card, tmp_path, monkeypatch
+):
     monkeypatch.setenv("WARPFIT_RECORD", str(workload := tmp_path / "work.toml"))
-    Running(shutil.copytree(decoder[1], tmp_path / "out")).model.generate([[5, 6]], 2)
+    Running(shutil.copytree(decoder[1], tmp_path / "out"), card).model.generate([[5, 6]], 2)
     assert set(re.findall(r"(?m)^\w+", workload.read_text())) == {"_sample", "_next_step"}

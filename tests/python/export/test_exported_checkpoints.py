@@ -66,16 +66,16 @@ def test_a_sharded_checkpoint_with_an_adapter(generate, tmp_path):
     assert "has no plan.json" in generate(tmp_path / "base", 1, 1, status=1)
 
 
-def test_an_encoder_takes_the_types_of_its_tokens(tmp_path):
+def test_an_encoder_takes_the_types_of_its_tokens(device, tmp_path):
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
     config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
     (model := transformers.BertModel(config).eval()).save_pretrained(tmp_path / "bert")
-    assert export(tmp_path / "bert", "-o", tmp_path / "out", "--device", "cpu") == 0
-    ids = torch.arange(1, 8)[None]
+    assert export(tmp_path / "bert", "-o", tmp_path / "out", "--device", device.type) == 0
+    ids = torch.arange(1, 8, device=device)[None]
     pair = {"input_ids": ids, "attention_mask": ids.sign(), "token_type_ids": (ids > 3).long()}
-    ours = Running(tmp_path / "out")(pair, ["last_hidden_state", "pooler_output"])
+    ours = Running(tmp_path / "out", device)(pair, ["last_hidden_state", "pooler_output"])
     with warpfit.disabled(), torch.no_grad():
-        torch.testing.assert_close(ours, dict(model(**pair)))
+        torch.testing.assert_close(ours, dict(model.to(device)(**pair)))
 
 
 def test_a_file_of_weights_is_refused(tmp_path, capsys):

@@ -75,6 +75,18 @@ def test_image_classifiers(config, device, tmp_path):
     assert_same(model, {"pixel_values": images}, "logits", tmp_path / "out")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_library_s_limits_do_not_become_the_plan_s(dtype, device, tmp_path):
+    def attend(x):
+        heads = x.unflatten(2, (2, 16)).transpose(1, 2)
+        mask = x[:, None, None, :, 0] > -9
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, mask)
+
+    x, lengths = torch.randn(2, 16, 32).to(device, dtype), {"x": ["batch", "tokens"]}
+    made = warpfit.export(Applies(attend), tmp_path / "out", [x], lengths=lengths)
+    assert made.requirements == []
+
+
 def test_convolutions_of_every_kind(device, tmp_path):
     layers = nn.Sequential(
         nn.Conv2d(4, 8, 3, padding=2, dilation=2, groups=2),
@@ -121,9 +133,15 @@ def _branch(x):
     return x if x.sum() > 0 else -x
 
 
-@pytest.mark.parametrize(("function", "line"), [(_inverse, "linalg.inv"), (_branch, "x.sum() > 0")])
-def test_a_refusal_names_the_line_and_keeps_the_last_export(function, line, tmp_path):
-    x = torch.randn(2, 4, 4)
+def _drop(x):
+    return nn.functional.dropout(x, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("function", "line"), [(_inverse, "linalg.inv"), (_branch, "x.sum() > 0"), (_drop, "eval()")]
+)
+def test_a_refusal_names_the_line_and_keeps_the_last_export(function, line, device, tmp_path):
+    x = torch.randn(2, 4, 4, device=device)
     warpfit.export(Applies(torch.relu), tmp_path / "out", [x])
     with pytest.raises(warpfit.Error, match="cannot be exported") as refusal:
         warpfit.export(Applies(function), tmp_path / "out", [x])
