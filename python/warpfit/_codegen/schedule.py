@@ -19,6 +19,8 @@ _MOST_ARGUMENTS, _MOST_READS = 24, 12
 _MOST_ROOTS, _MOST_DEPTH, _MOST_SCALAR_DEPTH = 12, 20, 120
 # How many steps back to look for a kernel that reads the same tensor.
 _REACH = 8
+# Each of these takes more instructions than all the rest of a usual formula.
+_DEAR_OPS = ("sin", "cos", "tan")
 
 
 class Contest(NamedTuple):
@@ -39,6 +41,7 @@ class _Cost(NamedTuple):
     reads: frozenset[Tensor]
     depth: int
     has_loop: bool
+    is_dear: bool
 
 
 def schedule(lowering: Lowering) -> list[Step]:
@@ -78,7 +81,7 @@ def _roots(realized: Sequence[Tensor]) -> list[Tensor]:
 
     def cost_of(tensor: Tensor) -> _Cost:
         if tensor in roots or not tensor.is_computed:
-            return _Cost(frozenset([tensor]), 0, False)
+            return _Cost(frozenset([tensor]), 0, False, False)
         if tensor.is_view:
             return cost_of(tensor.inputs[0])
         return costs[tensor]
@@ -89,6 +92,7 @@ def _roots(realized: Sequence[Tensor]) -> list[Tensor]:
             frozenset().union(*(part.reads for part in parts)),
             max((part.depth for part in parts), default=0) + 1,
             tensor.window > 1 or any(part.has_loop for part in parts),
+            tensor.origin in _DEAR_OPS or any(part.is_dear for part in parts),
         )
 
     for tensor in in_order:
@@ -100,7 +104,9 @@ def _roots(realized: Sequence[Tensor]) -> list[Tensor]:
             is_repeated = hint(tensor.numel) * tensor.window > hint(each.numel)
             # The kernel that reduces a row can as well finish it, once for all the row.
             ends_reduction = any(x.reduction and x.numel == each.numel for x in cost.reads)
-            if (is_repeated and (cost.has_loop or ends_reduction)) or (is_too_much and cost.reads):
+            is_table = cost.is_dear and len(served[each]) > 1  # as RoPE's are
+            is_worth_storing = cost.has_loop or ends_reduction or is_table
+            if (is_repeated and is_worth_storing) or (is_too_much and cost.reads):
                 roots.add(each)
         costs[tensor] = cost = combined(tensor)
         is_costly = cost.has_loop or sum(map(_bytes, cost.reads)) >= 2 * _bytes(tensor)

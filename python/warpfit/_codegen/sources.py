@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from warpfit import _native
 from warpfit._codegen import includes, sizes
+from warpfit._codegen.calls import has_libraries
 from warpfit._codegen.loop_nests import LoopNest
 from warpfit._codegen.loop_order import LoopOrder
 from warpfit._codegen.scalars import C_TYPES
@@ -89,9 +90,14 @@ class Draft:
         self.matrices: list[Reference] = []
         self.own_parameters: list[str] = []  # that its header declares
         self._rows: list[tuple[str, str]] = []
+        # A launch can overlap the kernel before it only if that one admits it, as ours do.
+        self._overlaps = not has_libraries.get()
+        if self._overlaps:
+            self.code.line("wait_for_previous_kernel();")
+            self.code.line("admit_next_kernel();")
 
     def declare(self, keyword: str, text: str) -> None:
-        self._rows.append((keyword, text))
+        self._rows.append((keyword, text + " dependent" * (keyword == "launch" and self._overlaps)))
 
     def tune(self, name: str, values: Iterable[object], on_cpu: object = None) -> None:
         listed = list(dict.fromkeys(map(str, values)))

@@ -124,10 +124,30 @@ class Statements:
 
     def _needs_lanes_apart(self, scalar: Scalar) -> bool:
         if scalar.op in ("choose", "fold"):
-            return self._varies(scalar.args[0])
+            condition = scalar.args[0]
+            return self._varies(condition) and not (
+                scalar.op == "choose" and self._is_shared(condition)
+            )
         if scalar.op == "load" and scalar.indices[0].is_linear_in(self._order.vector):
             return False
         return any(map(self._varies, scalar.indices))
+
+    def _is_shared(self, condition: Scalar) -> bool:
+        """Tells whether it is a bounds check whose edges never fall between the lanes of a pack."""
+        if condition.op == "infix" and condition.detail == "&&":
+            return all(self._is_shared(each) for each in condition.args if self._varies(each))
+        if condition.op not in ("below", "from_zero"):
+            return False
+        index, *limit = condition.indices
+        return self._order.is_packed(index - limit[0] if limit else index)
+
+    def _of_first_lane(self, condition: Scalar) -> str:
+        """Writes a shared condition as a single value."""
+        if not self._varies(condition):
+            return self.value(condition)
+        if condition.op == "infix":
+            return " && ".join(f"({self._of_first_lane(each)})" for each in condition.args)
+        return self._expression(condition)[0]
 
     def _expression(self, scalar: Scalar) -> tuple[str, int]:
         if scalar.op == "call":
@@ -169,7 +189,7 @@ class Statements:
         return f"Lanes<{single}, VEC>" if self._varies(scalar) else single
 
     def _choice(self, scalar: Scalar) -> str:
-        condition, name = self.value(scalar.args[0]), self.fresh("t")
+        condition, name = self._of_first_lane(scalar.args[0]), self.fresh("t")
         self.line(f"{self._declared(scalar, scalar.kind)} {name};")
         with self.block(f"if ({condition}) {{", None):
             self.line(f"{name} = {self.value(scalar.args[1])};")

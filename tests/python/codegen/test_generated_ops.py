@@ -229,3 +229,24 @@ def _check_random_graph(seed, device):
         programs = check(function, *inputs, dynamic=seed % 6 == 2 or seed % 12 == 7, **options)
     assert programs.launches
     assert not any(each.refusal for each in programs)
+
+
+@pytest.mark.parametrize(("edge", "is_packed"), [(16, True), (12, False)])
+def test_parts_are_read_in_packs_where_their_edges_allow(edge, is_packed, device):
+    def function(x):
+        turned = torch.cat([-x[..., edge:], x[..., :edge]], -1)
+        return turned + F.pad(x[..., : 32 - edge], (edge - 8, 8), value=3)
+
+    with on_gpu_configurations(arch="sm_90"):
+        (launch,) = check(function, randn(3, 5, 32, device=device, dtype=torch.bfloat16)).launches
+    assert ("by_lane" not in launch.source.text) == is_packed
+
+
+def test_a_table_of_sines_that_serves_several_tensors_is_computed_once(device):
+    def function(angles, q, k):
+        return q * (sines := angles.sin()), k * sines
+
+    tensors = (randn(*heads, 6, 8, device=device) for heads in ((), (4,), (2,)))
+    first, *others = check(function, *tensors).launches
+    assert first.source.ops == ("sin",)
+    assert [each.source.ops for each in others] == [("mul",)] * 2
