@@ -1,7 +1,8 @@
 // As matvec.cu without its norm, for up to SAMPLES rows of x, on Hopper.
 //
 // The operands swap places: a tile of the weights is wgmma's 64 rows, and the batch its columns. The
-// blocks of a cluster split K, and sum their parts through each other's shared memory.
+// blocks of a cluster split K, and sum their parts through each other's shared memory. A block takes
+// BATCH of the samples.
 #pragma warpfit option  SAMPLES = 32
 #pragma warpfit in      x[batch, COLS]: Elem strided
 #pragma warpfit in      weight[ROWS, COLS]: Elem
@@ -30,8 +31,11 @@
 #pragma warpfit require !GATED || (ROWS3 == 0 && (ROWS2 == 0 || ROWS2 == ROWS)) \
                         "a gate needs two equal halves"
 
+// A small weight is better read again from the L2 than split along K into a few steps each.
+#pragma warpfit tune    BATCH = (ROWS + ROWS2 + ROWS3) * COLS <= 2097152 ? 32 : SAMPLES, SAMPLES
+#pragma warpfit let     COPIES = SAMPLES / BATCH
 // Every block reads its part of x from the L2, so a larger batch takes taller tiles.
-#pragma warpfit tune    TILE = SAMPLES > 64 ? 128 : 64, 128, 64
+#pragma warpfit tune    TILE = BATCH > 64 ? 128 : 64, 128, 64
 #pragma warpfit let     BOX = GATED ? TILE / 2 : TILE
 #pragma warpfit let     TILES = GATED ? ceil_div(WIDTH, BOX) : \
                                 ceil_div(ROWS, BOX) + ceil_div(ROWS2, BOX) + ceil_div(ROWS3, BOX)
@@ -40,19 +44,19 @@
 // wave, many waves of deep blocks do better.
 #pragma warpfit let     IS_UNEVEN = TILES > (TILE > 64 ? 264 : 396) && TILES < 1024
 #pragma warpfit let     FILLING = TILE > 64 && TILES > 33 ? 132 / TILES : min(264 / TILES, TILE / 16)
-#pragma warpfit tune    SPLITS = clamp(IS_UNEVEN ? 2 : FILLING, 1, STEPS), clamp(132 / TILES, 1, 8), 2
+#pragma warpfit tune    SPLITS = clamp(IS_UNEVEN ? 2 : COPIES > 1 ? 132 / COPIES / TILES : FILLING, 1, STEPS), clamp(132 / TILES, 1, 8), 2
 #pragma warpfit require SPLITS <= STEPS
-#pragma warpfit let     BLOCKS = TILES * SPLITS
-#pragma warpfit let     STAGE_BYTES = (TILE + SAMPLES) * 64 * 2
+#pragma warpfit let     BLOCKS = TILES * SPLITS * COPIES
+#pragma warpfit let     STAGE_BYTES = (TILE + BATCH) * 64 * 2
 #pragma warpfit tune    KIB = IS_UNEVEN || BLOCKS <= 132 ? 200 : BLOCKS > 264 && TILE == 64 ? 72 : 108, \
                               108, 72, 200
 #pragma warpfit let     STAGES = KIB * 1024 / STAGE_BYTES
 #pragma warpfit require STAGES >= 3
-#pragma warpfit let     SHARED_BYTES = max(STAGES * STAGE_BYTES, SAMPLES * (TILE + 4) * 4) + 1024
-#pragma warpfit launch  grid(batch ? BLOCKS : 0) block(2 * TILE + 32) cluster(SPLITS) \
-                        shared(SHARED_BYTES) dependent
+#pragma warpfit let     SHARED_BYTES = max(STAGES * STAGE_BYTES, BATCH * (TILE + 4) * 4) + 1024
+#pragma warpfit launch  grid(TILES * SPLITS, ceil_div(batch, BATCH)) block(2 * TILE + 32) \
+                        cluster(SPLITS) shared(SHARED_BYTES) dependent
 
-#pragma warpfit tma     x_map = x box(SAMPLES, 64) swizzled
+#pragma warpfit tma     x_map = x box(BATCH, 64) swizzled
 #pragma warpfit tma     map = weight box(BOX, 64) swizzled
 #pragma warpfit tma     map2 = weight2 box(BOX, 64) swizzled
 #pragma warpfit tma     map3 = weight3 box(BOX, 64) swizzled
@@ -62,18 +66,18 @@
 #include "lib/pipeline.cuh"
 #include "lib/wgmma.cuh"
 
-constexpr int kConsumers = 2 * TILE, kBoxes = TILE / BOX;
+constexpr int kConsumers = 2 * TILE, kBoxes = TILE / BOX, kLastSteps = 5;
 using WeightMap = TensorMap<Elem, 128, BOX, 64>;
 
 struct Stage {
   SharedTile<Elem, TILE, 64> weights;
-  SharedTile<Elem, SAMPLES, 64> x;
+  SharedTile<Elem, BATCH, 64> x;
 };
 
 struct Shared {
   union {
     Stage stages[STAGES];
-    float sums[SAMPLES][TILE + 4];  // The padding spreads a fragment over all banks.
+    float sums[BATCH][TILE + 4];  // The padding spreads a fragment over all banks.
   };
   Pipeline<STAGES> pipeline;
 };
@@ -95,6 +99,8 @@ struct Box {
             first + one_of(place, 0, ROWS, ROWS + ROWS2)};
   }
 };
+
+__forceinline__ int first_sample() { return COPIES > 1 ? blockIdx.y * BATCH : 0; }
 
 struct Share {
   int tile, first_step, steps;
@@ -123,7 +129,9 @@ __forceinline__ void produce(Shared& shared, Share share, const auto& x_map, aut
 #pragma unroll 1
   for (int step = 0; step < share.steps; ++step, slot.advance()) {
     if (step >= STAGES) load_weights(step, slot);
-    load_tile(shared.stages[slot.stage].x, x_map, {0, (share.first_step + step) * 64},
+    // The next kernel's first loads then fill the pause between the two.
+    if (step + kLastSteps >= share.steps) admit_next_kernel();
+    load_tile(shared.stages[slot.stage].x, x_map, {first_sample(), (share.first_step + step) * 64},
               shared.pipeline.barrier(slot));
   }
 }
@@ -145,9 +153,9 @@ __forceinline__ Pack<Elem, 4> piece_of(const Floats<4>& values, bool is_low) {
 }
 
 // Adds B S^T for a warp's 16 rows. The sums of mma lie in the lanes as those of wgmma do.
-__forceinline__ void add_low_rank_term(Accumulator<SAMPLES>& sums, Box box, int first_row,
+__forceinline__ void add_low_rank_term(Accumulator<BATCH>& sums, Box box, int first_row,
                                        const Factor* b, const f32* s, int batch) {
-  constexpr int kTogether = SAMPLES % 64 == 0 ? 8 : 4;
+  constexpr int kTogether = BATCH % 64 == 0 ? 8 : 4;
   const int rank = one_of(box.place, RANK, RANK2, RANK3), g = fragment_row(0);
   const auto row_of_b = [&](int row) {
     return b + i64{box.first + min(row, box.count - 1)} * rank;
@@ -157,11 +165,12 @@ __forceinline__ void add_low_rank_term(Accumulator<SAMPLES>& sums, Box box, int 
     const Floats<4> upper = four_of(row_of_b(first_row + g), first, rank);
     const Floats<4> lower = four_of(row_of_b(first_row + g + 8), first, rank);
     WF_UNROLL
-    for (int start = 0; start < SAMPLES / 8; start += kTogether) {
+    for (int start = 0; start < BATCH / 8; start += kTogether) {
       Floats<4> samples[kTogether];
       WF_UNROLL
       for (int i = 0; i < kTogether; ++i) {
-        samples[i] = four_of(s + min(8 * (start + i) + g, batch - 1) * RANKS, first, rank);
+        samples[i] =
+            four_of(s + min(first_sample() + 8 * (start + i) + g, batch - 1) * RANKS, first, rank);
       }
       __syncwarp();  // Or the compiler puts most of the loads off until their first use.
       WF_UNROLL
@@ -176,7 +185,7 @@ __forceinline__ void add_low_rank_term(Accumulator<SAMPLES>& sums, Box box, int 
   }
 }
 
-__forceinline__ void consume(Shared& shared, Share share, Accumulator<SAMPLES>& sums, int slab) {
+__forceinline__ void consume(Shared& shared, Share share, Accumulator<BATCH>& sums, int slab) {
   Slot<STAGES> slot;
 #pragma unroll 1
   for (int step = 0; step < share.steps; ++step, slot.advance()) {
@@ -194,7 +203,7 @@ __forceinline__ void consume(Shared& shared, Share share, Accumulator<SAMPLES>& 
 __forceinline__ void finish(Shared& shared, int tile, auto bias_of, const Elem* residual, Elem* y,
                             int batch) {
   constexpr int kAcross = BOX / 4, kDown = kConsumers / kAcross;
-  const int row = threadIdx.x % kAcross * 4;
+  const int row = threadIdx.x % kAcross * 4, count = min(batch - first_sample(), int(BATCH));
   if (row >= Box::of(tile, 0).count) return;
   Floats<4> biases[kBoxes];
   for (int half = 0; half < kBoxes; ++half) {
@@ -203,9 +212,9 @@ __forceinline__ void finish(Shared& shared, int tile, auto bias_of, const Elem* 
     for (int i = 0; i < 4; ++i) biases[half][i] = bias ? float(bias[box.first + row + i]) : 0;
   }
 #pragma unroll 4
-  for (int sample = threadIdx.x / kAcross * SPLITS + blockIdx.x % SPLITS; sample < batch;
+  for (int sample = threadIdx.x / kAcross * SPLITS + blockIdx.x % SPLITS; sample < count;
        sample += kDown * SPLITS) {
-    const i64 at = i64{sample} * WIDTH + Box::of(tile, 0).column + row;
+    const i64 at = i64{first_sample() + sample} * WIDTH + Box::of(tile, 0).column + row;
     const Floats<4> added = HAS_RESIDUAL ? load<4>(residual + at) : Floats<4>(0);
     Floats<4> totals[kBoxes];
     WF_UNROLL
@@ -227,7 +236,6 @@ __global__ void skinny_gemm(const auto& x_map, const WeightMap& map, const Weigh
                             const WeightMap& map3, Elem* y, const Elem* residual, const Elem* bias,
                             const Elem* bias2, const Elem* bias3, const Factor* b, const Factor* b2,
                             const Factor* b3, const f32* s, int batch) {
-  admit_next_kernel();
   Shared& shared = aligned_shared<Shared>();
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   if (threadIdx.x == 0) shared.pipeline.init(kConsumers / 32);
@@ -237,7 +245,7 @@ __global__ void skinny_gemm(const auto& x_map, const WeightMap& map, const Weigh
   const bool is_consumer = warp < kConsumers / 32;
 
   if (is_consumer) {
-    Accumulator<SAMPLES> sums;
+    Accumulator<BATCH> sums;
     for (auto& fragment : sums) fragment = 0;
     wait_for_previous_kernel();
     if (HAS_S && blockIdx.x % SPLITS == 0) {
@@ -247,7 +255,7 @@ __global__ void skinny_gemm(const auto& x_map, const WeightMap& map, const Weigh
     consume(shared, share, sums, warp / 4);
     NamedBarrier<kConsumers>{1}.sync();  // The sums take the stages' place.
     WF_UNROLL
-    for (int i = 0; i < SAMPLES / 2; ++i) {
+    for (int i = 0; i < BATCH / 2; ++i) {
       shared.sums[i / 8 * 16 + fragment_col(i % 8)][warp * 16 + fragment_row(i % 8)] =
           sums[i / 8][i % 8];
     }

@@ -67,8 +67,13 @@
 #pragma warpfit cpu     SPLITS = 1
 #pragma warpfit cpu     THREADS = 1
 #pragma warpfit cpu     DEPTH = 1
+#pragma warpfit let     TURNED = HALF_TABLES ? 2 * ROTATED : ROTATED
+#pragma warpfit let     RUN = alignment(DIM > 64 ? 4 : 2, TURNED / 2, q, k, v, cos, sin, q_weight, k_weight)
 #pragma warpfit require THREADS / LANES * TOGETHER * (DIM + 2) <= 10240
-#pragma warpfit let     CLUSTER = SM >= 90 && SPLITS <= 8 ? SPLITS : 1
+// A cluster saves the second launch, but on a full GPU a large one waits for room in one GPC.
+#pragma warpfit let     most_joined = SM < 90 ? 1 : SPLITS * UNITS * bucket(batch) > 128 ? 2 : \
+                                      SM == 90 ? 16 : 8
+#pragma warpfit tune    CLUSTER = SPLITS <= most_joined ? SPLITS : 1
 #pragma warpfit workspace partial[batch, HEADS, SPLITS > CLUSTER ? SPLITS : 0, DIM + 2]: f32
 #pragma warpfit launch  attend grid(SPLITS, UNITS, batch) block(THREADS) cluster(CLUSTER) \
                         occupancy(MMA && DIM <= 128 ? 512 / THREADS : 1) dependent
@@ -112,7 +117,6 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
                        Strided<const Table, 2> sin, const Elem* q_weight, const Elem* k_weight,
                        float eps, float offset, const Sink* sinks, const i64* moved, float* partial,
                        int capacity) {
-  admit_next_kernel();
   if (HAS_MOVED) keys += moved[0], values += moved[1], capacity += moved[2];
   const int sample = blockIdx.z, first_head = blockIdx.y * TOGETHER, group = first_head / SIZE;
   keys += (i64{sample} * GROUPS + group) * capacity * DIM;
@@ -137,11 +141,11 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
   const int jobs = TOGETHER + (HAS_K && blockIdx.x == 0 ? 2 : 0);
   for (int job = threadIdx.x / kWarp; job < jobs; job += THREADS / kWarp) {
     if (job < TOGETHER) {
-      entrance.pass<NORM_QK, HAS_Q_WEIGHT, kTurned>(q.row(sample, first_head + job), q_weight,
-                                                    [&] { return queries[job]; });
+      entrance.pass<NORM_QK, HAS_Q_WEIGHT, TURNED>(q.row(sample, first_head + job), q_weight,
+                                                   [&] { return queries[job]; });
     } else if (job == TOGETHER) {
-      entrance.pass<NORM_QK, HAS_K_WEIGHT, kTurned>(k.row(sample, group), k_weight,
-                                                    [&] { return keys + newest(); });
+      entrance.pass<NORM_QK, HAS_K_WEIGHT, TURNED>(k.row(sample, group), k_weight,
+                                                   [&] { return keys + newest(); });
     } else {
       entrance.pass<NORM_V, false, 0>(v.row(sample, group), nullptr,
                                       [&] { return values + newest(); });
@@ -151,6 +155,7 @@ __global__ void attend(Strided<const Elem, 3> q, Strided<const Elem, 3> k, Strid
 
   __shared__ Parts parts;
   scan(Stretch(token, window, capacity), keys, values, queries, scale, parts);
+  admit_next_kernel();  // Any sooner, and the next weights would hold up the keys and values.
   __syncthreads();
   const i64 first_row = i64{sample} * HEADS + first_head;
   __shared__ Part of_block[CLUSTER > 1 ? TOGETHER : 1];

@@ -20,8 +20,11 @@
 #pragma warpfit require HAS_COS == HAS_SIN && ROTATED % 2 == 0 && ROTATED <= DIM && batch <= 65535
 
 #pragma warpfit let     HALF_TABLES = 0
+#pragma warpfit let     RUN = alignment(DIM > 64 ? 4 : 2, ROTATED / 2, q, k, keys, queries, cos, sin, \
+                                        q_weight, k_weight)
+#pragma warpfit let     VEC = alignment(16 / sizeof(Elem), v, values)
 #pragma warpfit let     THREADS = SM ? 256 : 1
-#pragma warpfit launch  grid(tokens, batch) block(THREADS)
+#pragma warpfit launch  grid(tokens, batch) block(THREADS) dependent
 
 #include "decode/entrance.cuh"
 
@@ -31,22 +34,25 @@ __global__ void cache_tokens(Strided<const Elem, 4> q, Strided<const Elem, 4> k,
                              Strided<const Table, 3> sin, const Elem* q_weight,
                              const Elem* k_weight, float eps, float offset, i64 tokens,
                              i64 capacity) {
+  wait_for_previous_kernel();
+  admit_next_kernel();
   const i64 token = blockIdx.x, sample = blockIdx.y, slot = *position + token;
   const bool fits = slot >= 0 && slot < capacity;
   const auto cached = [&](int group) { return (sample * GROUPS + group) * capacity + slot; };
   const Entrance entrance{cos.row(sample, token), sin.row(sample, token), eps, offset};
   for (int head = threadIdx.x / kWarp; head < HEADS + GROUPS; head += THREADS / kWarp) {
     if (head < HEADS) {
-      entrance.pass<NORM_QK, HAS_Q_WEIGHT, kTurned>(q.row(sample, head, token), q_weight, [&] {
+      entrance.pass<NORM_QK, HAS_Q_WEIGHT, ROTATED>(q.row(sample, head, token), q_weight, [&] {
         return queries + ((sample * tokens + token) * HEADS + head) * DIM;
       });
     } else if (const int group = head - HEADS; fits) {
-      entrance.pass<NORM_QK, HAS_K_WEIGHT, kTurned>(k.row(sample, group, token), k_weight,
+      entrance.pass<NORM_QK, HAS_K_WEIGHT, ROTATED>(k.row(sample, group, token), k_weight,
                                                     [&] { return keys + cached(group) * DIM; });
     }
   }
-  for (int i = threadIdx.x; i < GROUPS * VALUE_DIM && fits; i += THREADS) {
+  for (int i = threadIdx.x * VEC; i < GROUPS * VALUE_DIM && fits; i += THREADS * VEC) {
     const int group = i / VALUE_DIM, col = i % VALUE_DIM;
-    values[cached(group) * VALUE_DIM + col] = v.row(sample, group, token)[col];
+    store_pack(values + cached(group) * VALUE_DIM + col,
+               load_pack<VEC>(v.row(sample, group, token) + col));
   }
 }

@@ -33,8 +33,8 @@
 // A mask of booleans is often a window or padding. Over many keys it pays to find its edges first.
 #pragma warpfit let     is_trimmed = MMA && HAS_MASK && sizeof(Mask) == 1 && keys > 256
 #pragma warpfit workspace edges[is_trimmed * batch, HEADS, tiles, 2]: i32
-#pragma warpfit launch  find_edges grid(tiles, HEADS, batch) block(THREADS) when(is_trimmed)
-#pragma warpfit launch  flash_attention grid(tiles, HEADS, batch) block(THREADS)
+#pragma warpfit launch  find_edges grid(tiles, HEADS, batch) block(THREADS) when(is_trimmed) dependent
+#pragma warpfit launch  flash_attention grid(tiles, HEADS, batch) block(THREADS) dependent
 
 #include "lib/math.cuh"
 #include "lib/strip.cuh"
@@ -177,6 +177,8 @@ __forceinline__ i64 place_of_edges(Strided<const Mask, 4> mask, int tile) {
 }
 
 __global__ void find_edges(Strided<const Mask, 4> mask, int* edges, int tokens, int keys) {
+  wait_for_previous_kernel();
+  admit_next_kernel();
   if (mask.strides[1] == 0 && blockIdx.y > 0) return;
   __shared__ int begin, end;
   if (threadIdx.x == 0) begin = keys, end = 0;
@@ -201,6 +203,8 @@ __global__ void flash_attention(Strided<const Elem, 4> q, Strided<const Elem, 4>
                                 const i64* position, const i64* starts, const Sink* sinks,
                                 float scale, int window, float cap, const int* edges,
                                 int is_trimmed, int tokens, int keys) {
+  wait_for_previous_kernel();
+  admit_next_kernel();
   // The last queries see the most keys, so they go first.
   const int tile = gridDim.x - 1 - blockIdx.x;
   const i64 sample = blockIdx.z;

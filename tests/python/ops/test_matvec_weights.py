@@ -149,9 +149,10 @@ def test_hopper_has_a_kernel_for_many_rows(name, as_hopper, tmp_path):
     assert names - {"_prologue"} == {"_skinny_gemm"}
 
 
-def test_each_of_its_configurations_is_accurate(as_hopper):
+@pytest.mark.parametrize(("rows", "cols"), [(11, 704), (70, 128)])
+def test_each_of_its_configurations_is_accurate(rows, cols, as_hopper):
     like = torch.empty(0, dtype=torch.bfloat16, device=as_hopper)
-    run = case(11, 704, [24], [4], added=True)
+    run = case(rows, cols, [24], [4], added=True)
     assert run_every_configuration(lambda: run(like), emulating()) > 1
 
 
