@@ -7,7 +7,8 @@ steps, but checkpointed layers share one layer's memory.
 
 A layer is not captured if free memory is under a quarter of the whole plus what the graphs keep; if
 it has a KV cache, or both checkpointing and dropout other than an adapter's; if its batch is sorted
-by padding or packed; or off the default stream or under reentrant checkpointing.
+by padding or packed; or off the default stream. Under reentrant checkpointing only the first pass
+is, as a call without gradients.
 """
 
 import weakref

@@ -18,7 +18,7 @@ from warpfit._core import ledger
 from warpfit._hf.masks import BandMask
 from warpfit._ops import contests
 from warpfit._ops.gemm import weight_gradient
-from warpfit._replay import layer_calls, layer_memory, layers
+from warpfit._replay import inference, layer_calls, layer_memory, layers
 from warpfit._replay.layer_graphs import CheckpointedGraphs, KeepingGraphs
 
 
@@ -142,7 +142,8 @@ def test_checkpointed_layers_keep_no_activations_in_graphs(reentrant):
         layer = layers._layers.get(model.model.layers[0])
         assert layer is None or reentrant or type(layer.slot.graph) is CheckpointedGraphs
 
-    assert replays_after_warm_up(steps) == (0 if reentrant else 2 * 2 * 2)
+    # The reentrant kind's first pass has no gradients, and replays as inference does.
+    assert replays_after_warm_up(steps) == 2 * (10 - 2 if reentrant else 2 * 2)
 
 
 @pytest.mark.gpu
@@ -443,15 +444,15 @@ def test_a_layer_with_dropout_and_4_bit_weights_is_given_new_seeds_at_each_call(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("checkpoints", ["none", "plain", "reentrant"])
 @pytest.mark.parametrize("is_4bit", [False, True])
 def test_replayed_adapters_draw_the_masks_that_plain_ones_do(
-    is_4bit, is_checkpointed, monkeypatch, bitsandbytes
+    is_4bit, checkpoints, monkeypatch, bitsandbytes
 ):
     def train():
         dense = tiny_models.model("qwen3-4b", "cuda", torch.bfloat16)
-        if is_checkpointed:
-            dense.gradient_checkpointing_enable({"use_reentrant": False})
+        if checkpoints != "none":
+            dense.gradient_checkpointing_enable({"use_reentrant": checkpoints == "reentrant"})
         model = adapted.adapt(adapted.quantize(dense) if is_4bit else dense, lora_dropout=0.5)
         before = warpfit.stats()["graph_replays"]
         for seed in range(6):
@@ -461,6 +462,7 @@ def test_replayed_adapters_draw_the_masks_that_plain_ones_do(
 
     replayed, replays = train()
     monkeypatch.setattr(layers, "_FIRST_STREAK", 100)
+    monkeypatch.setattr(inference, "_FIRST_WARM_UPS", 100)
     plain, none = train()
     assert replays > none == 0
     assert_near(replayed, plain, 1e-2)
