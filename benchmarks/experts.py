@@ -85,6 +85,8 @@ CASES = (
 
 
 class _Step(Training):
+    is_eager = False
+
     def __init__(self, module: Any, tokens: int, *, autocasts: bool = False) -> None:
         super().__init__(module, autocast=torch.bfloat16 if autocasts else None)
         self.module, self.tokens = module, tokens
@@ -94,9 +96,11 @@ class _Step(Training):
         self.module(input_ids=ids, use_cache=False, logits_to_keep=1)
 
     def figures(self) -> Row:
-        is_slow = self.step(self.tokens) > 1
         machine.forget_peak()
-        seconds = [self.step(self.tokens) for _ in range(1 if is_slow else _STEPS)]
+        seconds = [self.step(self.tokens)]
+        if not (self.is_eager and seconds[0] > 1):  # It has nothing to adapt to a new routing.
+            machine.forget_peak()
+            seconds = [self.step(self.tokens) for _ in range(1 if seconds[0] > 1 else _STEPS)]
         return {
             "ms": round(statistics.median(seconds) * 1e3, 1),
             "peak_gib": machine.peak_gib(),
@@ -164,7 +168,8 @@ def _measure_peer(harness: Harness, variant: Variant, case: Case, turn: Turn) ->
         liger_tuning.search_briefly(is_shared=case.tokens == _TOKENS)
         with turn.alone():
             job.step(job.tokens)
-    job.warm_up(job.tokens, 1 if variant.stack == "eager-experts" else 2)
+    job.is_eager = variant.stack == "eager-experts"
+    job.warm_up(job.tokens, 1 if job.is_eager else 2)
     with turn.alone():
         yield from _with_profiles(harness, job, _timed(job, variant, case))
 

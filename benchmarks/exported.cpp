@@ -2,12 +2,14 @@
 //
 //     benchmark_exported FOLDER BATCH TOKENS NEW_TOKENS
 //
-// With no new tokens it times a forward pass on `input_ids`, and otherwise generation.
+// With no new tokens it times a forward pass on `input_ids`, and otherwise generation. After its
+// first call it prints an empty line, and waits for its input to end.
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <chrono>
+#include <iostream>
 #include <warpfit/warpfit.hpp>
 
 #include "runtime/model/export.hpp"
@@ -82,6 +84,9 @@ void measure(const std::string& folder, int64_t batch, int64_t tokens, int64_t n
   };
   const auto call = new_tokens > 0 ? generating(1) : forward_pass(runtime, model, session, rows);
   const double first = seconds_of(call);
+  if (new_tokens > 1) generating(new_tokens)();
+  std::cout << '\n' << std::flush;
+  std::cin.get();
   const double later = median_seconds(call, new_tokens > 1 ? 3 : 15);
   const double steps = new_tokens > 1 ? median_seconds(generating(new_tokens), 3) - later : later;
   fmt::print(R"({{"entered": {}, "driver_s": {}, "first_s": {}, "ms": {}, "compiles": {}}})",

@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.utils import cpp_extension
 
 import warpfit
-from benchmarks.harness import Harness
+from benchmarks.harness import Harness, Task
 from benchmarks.kernel_time import cold_microseconds
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
+from benchmarks.turns import Turn
 
 DECLARATIONS = Path(__file__).parents[1] / "examples" / "outside"
 _CUTLASS = "cutlass_library/source"
@@ -138,7 +139,8 @@ def _built_by_nvcc(kernel: Kernel, folder: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(source.with_suffix(".so")))
 
 
-def _measure(harness: Harness, name: str) -> Iterator[Row]:
+def _measure(harness: Harness, name: str, turn: Turn) -> Iterator[Row]:
+    turn.reserve(2)
     kernel = KERNELS[name]
     sizes = [min(size, 64) for size in kernel.sizes] if harness.is_tiny else kernel.sizes
     tensors, template = kernel.tensors(*sizes), warpfit.Template(DECLARATIONS / f"{name}.cu")
@@ -150,16 +152,17 @@ def _measure(harness: Harness, name: str) -> Iterator[Row]:
     }
     if not HAS_GPU:  # The build is all that can be rehearsed.
         return
-    for launch in launches.values():
-        assert_right(kernel, tensors, launch)
+    with turn.alone():
+        for launch in launches.values():
+            assert_right(kernel, tensors, launch)
+        times = {stack: cold_microseconds(launch) for stack, launch in launches.items()}
     yield {
         **{"part": "outside kernel", "case": name, "shape": list(sizes)},
-        "winner": template.configuration(**tensors),
-        "us": {stack: cold_microseconds(launch) for stack, launch in launches.items()},
+        **{"winner": template.configuration(**tensors), "us": times},
     }
 
 
 def run(harness: Harness) -> None:
-    for name in harness.cases_among(KERNELS):
-        environment = harness.tuned_in_full() | {"CPATH": include_path(harness.build)}
-        harness.run(name, partial(_measure, harness, name), **environment)
+    environment = harness.tuned_in_full() | {"CPATH": include_path(harness.build)}
+    names = harness.cases_among(KERNELS)
+    harness.run_in_turns([Task(x, partial(_measure, harness, x), environment) for x in names])

@@ -15,7 +15,7 @@ PUBLISHED = Path(__file__).with_name("results")
 
 # Rows that agree in these are one case: the same work, done by stacks that are to be compared.
 _CASE = ("file", "part", "model", "tokens", "batch", "case", "op", "shape")
-_TRIED_IN_SEVERAL_WAYS = ("step", "packed step", "packing")
+_TRIED_IN_SEVERAL_WAYS = ("step", "packed step", "packing", "exported")
 _BOOKKEEPING = ("end", "failure")
 
 
@@ -44,7 +44,7 @@ def current(rows: list[Row]) -> list[Row]:
 
 
 def at_their_best(rows: list[Row]) -> list[Row]:
-    """Keeps each stack's training steps with the attention that suits it best."""
+    """Keeps each stack's rows with the attention that suits it best."""
     tried: dict[str, dict[str, Row]] = {}
     for row in rows:
         if row["part"] in _TRIED_IN_SEVERAL_WAYS:
