@@ -1,11 +1,12 @@
 """Times exported models from C++, beside `generate()`, torch.compile and AOTInductor.
 
-The models are in bf16. Exports and `generate()` both run their kernels' defaults. Each call is
-followed by a read of its result, and its time is a median after three warm-ups.
+The models are in bf16. Decoders run their kernels' defaults, from C++ as in `generate()`, and
+ModernBERT is tuned in full. Each call is followed by a read of its result, and its time is a median
+after three warm-ups.
 
 Prefill ends with the first token. Its peers have each layer compiled, and keep no KV cache.
-ModernBERT-base has no padding. Its peers are compiled whole for the exact shape, and are given their
-masks ready-made. With CUDA Graphs they also try flex attention.
+ModernBERT-base has no padding. Its peers are compiled whole for the exact shape, and are given
+their masks ready-made. With CUDA Graphs they also try flex attention.
 """
 
 import contextlib
@@ -112,7 +113,13 @@ def _ours(harness: Harness, name: str, turn: Turn) -> Iterator[Row]:
     nvrtc = {each.subject: each.detail for each in runtime.diagnose()}["nvrtc"].partition(" at ")[2]
     os.environ["WARPFIT_NVRTC"] = nvrtc
     for work in WORKS[name]:
-        yield _row(name, work, "exported", _natively(harness, folder, work, turn.alone())["ms"])
+        if name == _ENCODER:
+            tuned = harness.tuned_in_full() | {"WARPFIT_MODE": "tune"}
+            with turn.alone():
+                found = _natively(harness, folder, work, contextlib.nullcontext(), **tuned)
+        else:
+            found = _natively(harness, folder, work, turn.alone())
+        yield _row(name, work, "exported", found["ms"])
     yield _start(harness, name, folder, turn)
     (folder / "weights.safetensors").unlink()
 

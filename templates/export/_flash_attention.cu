@@ -23,18 +23,20 @@
 #pragma warpfit require GROUPS > 0 && HEADS % GROUPS == 0 && DIM <= 1024 && VALUE_DIM <= 1024
 #pragma warpfit require batch <= 65535 && tokens <= 1073741824 && keys <= 1073741824
 
+#pragma warpfit let     WIDEST = max(DIM, VALUE_DIM)
 // With MMA, each of four warps takes 16 queries on tensor cores. Without, a team takes one at a time.
 #pragma warpfit let     MMA = SM >= 75 && sizeof(Elem) == 2 && aligned(8, q, k, v, y) && \
-                              alignment(16, DIM, VALUE_DIM) == 16 && max(DIM, VALUE_DIM) <= 256
+                              alignment(16, DIM, VALUE_DIM) == 16 && WIDEST <= 256
 #pragma warpfit let     QUERIES = MMA ? 64 : 4
-#pragma warpfit let     KEYS = max(DIM, VALUE_DIM) > 128 ? 32 : 64
+#pragma warpfit let     KEYS = WIDEST > 128 ? 32 : 64
 #pragma warpfit let     THREADS = SM ? 128 : 1
 #pragma warpfit let     tiles = ceil_div(tokens, QUERIES)
 // A mask of booleans is often a window or padding. Over many keys it pays to find its edges first.
 #pragma warpfit let     is_trimmed = MMA && HAS_MASK && sizeof(Mask) == 1 && keys > 256
 #pragma warpfit workspace edges[is_trimmed * batch, HEADS, tiles, 2]: i32
-#pragma warpfit launch  find_edges grid(tiles, HEADS, batch) block(THREADS) when(is_trimmed) dependent
-#pragma warpfit launch  flash_attention grid(tiles, HEADS, batch) block(THREADS) dependent
+#pragma warpfit launch  find_edges grid(tiles, batch) block(512) when(is_trimmed) dependent
+#pragma warpfit launch  flash_attention grid(tiles, HEADS, batch) block(THREADS) \
+                        occupancy(WIDEST <= 64 ? 4 : WIDEST <= 128 ? 3 : 1) dependent
 
 #include "lib/math.cuh"
 #include "lib/strip.cuh"
@@ -56,9 +58,10 @@ struct Head {
     return CAPPED ? cap * tanh_for<Elem>(product * (scale / cap)) : product * scale;
   }
 
+  template <bool READS_MASK = HAS_MASK>
   __forceinline__ float masked(float score, int query, int key) const {
     if (query >= tokens || key < first_key(query) || key >= end_key(query)) return minus_infinity();
-    if constexpr (!HAS_MASK) {
+    if constexpr (!READS_MASK) {
       return score;
     } else if constexpr (kSame<Mask, bool>) {
       return float(mask.row(query)[key]) != 0 ? score : minus_infinity();
@@ -78,6 +81,38 @@ __forceinline__ void fetch(auto& tile, Strided<const Elem, 2> from, int key, int
     tile.template fetch<KEYS, THREADS>(0, from.row(key), from.strides[0], end - key, threadIdx.x);
 }
 
+// A strip's part of a mask of booleans, as bits. A lane's own elements lie in eight lines of
+// memory, so the warp reads whole rows instead, and votes.
+class ShownKeys {
+ public:
+  ShownKeys() = default;
+
+  __forceinline__ ShownKeys(const Head& head, int first_query, int first_key) {
+    const int lane = threadIdx.x % 32;
+    bool shown[16][kWords];
+    WF_UNROLL
+    for (int i = 0; i < 16 * kWords; ++i) {
+      const Mask* row = head.mask.row(min(first_query + i / kWords, head.tokens - 1));
+      const int key = min(first_key + i % kWords * 32 + lane, head.keys - 1);
+      shown[i / kWords][i % kWords] = float(row[key]) != 0;
+    }
+    WF_UNROLL
+    for (int i = 0; i < 16 * kWords; ++i) {
+      const int row = i / kWords;
+      const u32 votes = __ballot_sync(~0u, shown[row][i % kWords]);
+      if (row % 8 == lane / 4) words_[row / 8][i % kWords] = votes >> strip_col(0);
+    }
+  }
+
+  __forceinline__ bool has(int i) const {
+    return words_[i / 2 % 2][i / 16] >> (i / 4 % 4 * 8 + i % 2) & 1;
+  }
+
+ private:
+  static constexpr int kWords = KEYS / 32;
+  u32 words_[2][kWords] = {};
+};
+
 // The values travel while the scores are made, and the next keys while the values are summed.
 template <typename T>
 __forceinline__ void attend_by_tiles(const Head& head, int first) {
@@ -92,16 +127,21 @@ __forceinline__ void attend_by_tiles(const Head& head, int first) {
   Strip<VALUE_DIM> sums = 0;
   PerRow peaks = kLowest, totals = 0;
   for (int key = begin; key < end; key += KEYS) {
+    constexpr bool kHasBits = HAS_MASK && kSame<Mask, bool>, kHasBias = HAS_MASK && !kHasBits;
+    const ShownKeys shown = kHasBits ? ShownKeys(head, own, key) : ShownKeys();
     wait_for_copies();
     __syncthreads();
     fetch(values, head.v, key, end);
     Strip<KEYS> scores = map([&](float each) { return head.scaled(each); },
                              product<KEYS>(queries, view(keys).transposed()));
-    if (HAS_MASK || key < head.first_key(last) || key + KEYS > head.end_key(first)) {
+    if (kHasBias || key < head.first_key(last) || key + KEYS > head.end_key(first)) {
       for_strip<KEYS>([&](int i, int row, int col) {
-        scores[i] = head.masked(scores[i], own + row, key + col);
+        scores[i] = head.masked<kHasBias>(scores[i], own + row, key + col);
       });
     }
+    for_strip<KEYS>([&](int i, int, int) {
+      if (kHasBits && !shown.has(i)) scores[i] = minus_infinity();
+    });
     PerRow raised = peaks;
     for_strip<KEYS>(
         [&](int i, int, int) { raised[i / 2 % 2] = fmaxf(raised[i / 2 % 2], scores[i]); });
@@ -171,31 +211,31 @@ __forceinline__ void attend(const Head& head, int first) {
 }
 
 // Heads that share their mask share its edges.
-__forceinline__ i64 place_of_edges(Strided<const Mask, 4> mask, int tile) {
-  const int head = mask.strides[1] == 0 ? 0 : blockIdx.y;
-  return 2 * ((i64{blockIdx.z} * HEADS + head) * gridDim.x + tile);
+__forceinline__ i64 place_of_edges(Strided<const Mask, 4> mask, i64 sample, int head, int tile) {
+  return 2 * ((sample * HEADS + (mask.strides[1] == 0 ? 0 : head)) * gridDim.x + tile);
 }
 
 __global__ void find_edges(Strided<const Mask, 4> mask, int* edges, int tokens, int keys) {
   wait_for_previous_kernel();
   admit_next_kernel();
-  if (mask.strides[1] == 0 && blockIdx.y > 0) return;
   __shared__ int begin, end;
-  if (threadIdx.x == 0) begin = keys, end = 0;
-  __syncthreads();
   const int first = blockIdx.x * QUERIES;
   const int queries = mask.strides[2] == 0 ? 1 : min(QUERIES, tokens - first);
-  for (int key = threadIdx.x; key < keys; key += THREADS) {
-    bool is_shown = false;
+  for (int head = 0; head < (mask.strides[1] == 0 ? 1 : HEADS); ++head) {
+    if (threadIdx.x == 0) begin = keys, end = 0;
+    __syncthreads();
+    for (int key = threadIdx.x; key < keys; key += blockDim.x) {
+      bool is_shown = false;
 #pragma unroll 16
-    for (int query = first; query < first + queries; ++query) {
-      is_shown |= float(mask.row(blockIdx.z, blockIdx.y, query)[key]) != 0;
+      for (int query = first; query < first + queries; ++query) {
+        is_shown |= float(mask.row(blockIdx.y, head, query)[key]) != 0;
+      }
+      if (is_shown) atomicMin(&begin, key), atomicMax(&end, key + 1);
     }
-    if (is_shown) atomicMin(&begin, key), atomicMax(&end, key + 1);
+    __syncthreads();
+    int* own = edges + place_of_edges(mask, blockIdx.y, head, blockIdx.x);
+    if (threadIdx.x == 0) own[0] = begin, own[1] = end;
   }
-  __syncthreads();
-  int* own = edges + place_of_edges(mask, blockIdx.x);
-  if (threadIdx.x == 0) own[0] = begin, own[1] = end;
 }
 
 __global__ void flash_attention(Strided<const Elem, 4> q, Strided<const Elem, 4> k,
@@ -210,19 +250,20 @@ __global__ void flash_attention(Strided<const Elem, 4> q, Strided<const Elem, 4>
   const i64 sample = blockIdx.z;
   const int index = blockIdx.y, group = index / (HEADS / GROUPS);
   const auto slot = [&](i64 number) { return int(min(max(number, i64{0}), i64{keys})); };
-  const Head head{{q.row(sample, 0, index), {q.strides[1]}},
-                  {k.row(sample, group, 0), {k.strides[2]}},
-                  {v.row(sample, group, 0), {v.strides[2]}},
-                  {y + (sample * tokens * HEADS + index) * VALUE_DIM, {HEADS * VALUE_DIM}},
-                  {mask.row(sample, index, 0), {mask.strides[2]}},
-                  tokens,
-                  keys,
-                  HAS_POSITION ? slot(*position) : 0,
-                  HAS_STARTS ? slot(starts[sample]) : 0,
-                  window,
-                  scale,
-                  cap,
-                  HAS_SINKS ? float(sinks[index]) : 0,
-                  HAS_MASK && is_trimmed ? edges + place_of_edges(mask, tile) : nullptr};
+  const Head head{
+      {q.row(sample, 0, index), {q.strides[1]}},
+      {k.row(sample, group, 0), {k.strides[2]}},
+      {v.row(sample, group, 0), {v.strides[2]}},
+      {y + (sample * tokens * HEADS + index) * VALUE_DIM, {HEADS * VALUE_DIM}},
+      {mask.row(sample, index, 0), {mask.strides[2]}},
+      tokens,
+      keys,
+      HAS_POSITION ? slot(*position) : 0,
+      HAS_STARTS ? slot(starts[sample]) : 0,
+      window,
+      scale,
+      cap,
+      HAS_SINKS ? float(sinks[index]) : 0,
+      HAS_MASK && is_trimmed ? edges + place_of_edges(mask, sample, index, tile) : nullptr};
   attend<Elem>(head, tile * QUERIES);
 }
