@@ -101,7 +101,8 @@ class LayerGraphs(ABC):
         work = functools.partial(_gradients, output, leaves, self._upstream, retain_graph=retains)
         self.backward = Graph(self.memory.scratch, work)
         self.backward.outputs = [x if x is None else cuda.unowned(x) for x in self.backward.outputs]
-        return output.grad_fn
+        # A Python function's `grad_fn` does not keep the nodes before it alive, and a view's does.
+        return output.view_as(output).grad_fn
 
 
 class KeepingGraphs(LayerGraphs):

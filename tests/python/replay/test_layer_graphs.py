@@ -50,8 +50,10 @@ def replays_after_warm_up(steps, family="qwen3-4b", tolerance=1e-4):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3-4b", "llama-3.1-8b"])
-def test_training_replays_and_follows_the_weights(family):
+@pytest.mark.parametrize(
+    ("family", "graphed"), [("qwen3-4b", 2), ("llama-3.1-8b", 2), ("gemma-4-e4b", 4)]
+)
+def test_training_replays_and_follows_the_weights(family, graphed):
     def steps(model):
         optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05), []
         for seed in range(3):
@@ -61,7 +63,7 @@ def test_training_replays_and_follows_the_weights(family):
             losses[-1].backward()
         return losses
 
-    assert replays_after_warm_up(steps, family) == 3 * 2 * 2
+    assert replays_after_warm_up(steps, family) == 3 * graphed * 2
 
 
 @pytest.mark.gpu
@@ -251,6 +253,27 @@ def test_a_replay_takes_any_backward_pass(backward, tolerance, kind, device, mon
     assert_near(backward(graphs.run(values), leaves), expected, tolerance)
     assert warpfit.stats()["graph_replays"] > before
     assert len(hooked) == 2 * calls
+
+
+def test_graphs_keep_the_activations_of_a_layer_that_ends_in_a_python_node(device, monkeypatch):
+    class Doubles(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            nodes.append(weakref.ref(ctx))
+            return 2 * x
+
+        @staticmethod
+        def backward(_, dy):
+            return 2 * dy
+
+    if device.type == "cpu":
+        tape_layers(monkeypatch)
+    x, nodes = torch.randn(4, device=device, requires_grad=True), []
+    memory = layer_memory.LayerMemory(x.device)
+    graphs = KeepingGraphs(lambda x: Doubles.apply(Doubles.apply(x)), [x], memory)
+    assert [node() is not None for node in nodes] == [True, True]
+    del graphs
+    assert [node() for node in nodes] == [None, None]
 
 
 class TapedLayer:
