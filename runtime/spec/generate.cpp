@@ -8,6 +8,19 @@
 namespace warpfit::core {
 namespace {
 
+/// NVRTC honours a kernel's `__restrict__` only for pointers that are parameters of the entry
+/// itself. Without that, no load can move above a store.
+constexpr std::string_view kEntryApart = R"(#ifdef WF_HOST
+#define WF_ENTRY_APART(symbol, threads, blocks, Params, ...) WF_ENTRY(symbol, threads, blocks, Params)
+#define WF_APART(name) params.name
+#else
+#define WF_ENTRY_APART(symbol, threads, blocks, Params, ...) \
+  extern "C" __attribute__((global)) __attribute__((launch_bounds(threads, blocks))) \
+  void symbol(__VA_ARGS__)
+#define WF_APART(name) wf_##name
+#endif
+)";
+
 /// How the generated code names what lib/base.cuh has. A file for nvcc has names of its own, which
 /// those must not clash with, and CUDA's 16-bit types.
 struct Dialect {
@@ -16,8 +29,8 @@ struct Dialect {
   [[nodiscard]] std::string prelude() const {
     std::string include = fmt::format("#include \"{}\"\n", kBaseHeader);
     if (!is_for_nvcc) return include;
-    return fmt::format("namespace warpfit {{\n{}}}\nstruct __half;\nstruct __nv_bfloat16;\n",
-                       include);
+    return fmt::format("namespace warpfit {{\n{}}}\nstruct __half;\nstruct __nv_bfloat16;\n{}",
+                       include, kEntryApart);
   }
 
   [[nodiscard]] std::string name(std::string_view own) const {
@@ -136,13 +149,26 @@ Member member_for(const Field& field, const Declaration& declaration, const Scop
   return {parameter.is_tensor() ? type + "*" : type, parameter.name};
 }
 
+/// Tells whether each of its fields is one word, and there are few enough to be passed apart.
+bool has_single_words(const Stage& stage, const Declaration& declaration) {
+  const auto is_word = [&](const Field& field) {
+    using enum Field::Kind;
+    if (field.kind == kSymbol || field.kind == kWorkspace) return true;
+    return field.kind != kTensorMap && !declaration.parameters[field.index].strided;
+  };
+  return stage.members == 0 && stage.fields.size() <= Source::kMaxWordsApart &&
+         std::ranges::all_of(stage.fields, is_word);
+}
+
 /// All on one line, so that a mismatch is reported at the kernel's signature. `file` is the rest of
 /// the #line directive.
 std::string entry(const Declaration& declaration, size_t index, const Scope& scope, Dialect dialect,
                   const std::string& file) {
   const Stage& stage = declaration.stages[index];
+  const bool is_apart = dialect.is_for_nvcc && has_single_words(stage, declaration);
   std::string maps;
   std::string members;
+  std::string parameters;
   std::string prologue;
   std::vector<std::string> arguments;
   std::vector<std::string> names;
@@ -161,7 +187,10 @@ std::string entry(const Declaration& declaration, size_t index, const Scope& sco
       } else {
         members += fmt::format("alignas(8) {} {}{}; ", type, name, extent);
       }
-      arguments.push_back(fmt::format("params.{}{}", name, field.per_member ? "[wf_member]" : ""));
+      if (is_apart) parameters += fmt::format(", {} wf_{}", type, name);
+      const std::string_view member = field.per_member ? "[wf_member]" : "";
+      arguments.push_back(is_apart ? fmt::format("WF_APART({})", name)
+                                   : fmt::format("params.{}{}", name, member));
       names.push_back(name);
     }
   }
@@ -181,11 +210,11 @@ std::string entry(const Declaration& declaration, size_t index, const Scope& sco
     callee = fmt::format("[]({}) {{ {}{}; }}", fmt::join(names, ", "), callee, *stage.arguments);
   }
   return fmt::format(
-      "#line {}{}\nstruct wf_params_{} {{ {}}}; WF_ENTRY({}, {}, {}, wf_params_{}) {{ {}{}({}); "
-      "}}\n",
-      stage.line, file, index, maps + members, entry_symbol(declaration, index),
-      stage.threads(scope), stage.occupancy(scope), index, prologue, callee,
-      fmt::join(arguments, ", "));
+      "#line {}{}\nstruct wf_params_{} {{ {}}}; WF_ENTRY{}({}, {}, {}, wf_params_{}{}) {{ "
+      "{}{}({}); }}\n",
+      stage.line, file, index, maps + members, is_apart ? "_APART" : "",
+      entry_symbol(declaration, index), stage.threads(scope), stage.occupancy(scope), index,
+      parameters, prologue, callee, fmt::join(arguments, ", "));
 }
 
 }  // namespace

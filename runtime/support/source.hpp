@@ -17,8 +17,11 @@ struct SourceFile {
 ///
 ///     WF_ENTRY(symbol, threads, blocks_per_sm, Params) { ... params ... }
 ///
-/// as the head of a launchable function `symbol` whose body sees `const Params params`.
+/// as the head of a launchable function `symbol` whose body sees `const Params params`. On a GPU,
+/// an entry may instead have a parameter for each word of `Params`, up to `kMaxWordsApart`.
 struct Source {
+  static constexpr size_t kMaxWordsApart = 32;
+
   SourceFile main;
   std::vector<SourceFile> headers;
   std::vector<std::string> options{};  ///< For NVRTC. They allow what other compilers need not do.

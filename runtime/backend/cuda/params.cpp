@@ -35,7 +35,7 @@ CUtensorMapSwizzle swizzle_of(uint32_t bytes) {
 
 void EncodedParams::encode(std::span<const uint64_t> params, uint32_t tensor_maps) {
   constexpr std::array<uint32_t, TensorMapFields::kMaxRank> kEveryElement{1, 1, 1, 1, 1};
-  argument_ = std::memcpy(copy_.data(), params.data(), params.size_bytes());
+  arguments_[0] = std::memcpy(copy_.data(), params.data(), params.size_bytes());
   for (CUtensorMap& map : std::span(copy_).first(tensor_maps)) {
     const auto fields = std::bit_cast<TensorMapFields>(map);
     if (fields.address == 0) continue;

@@ -10,6 +10,7 @@ from manual import snippet
 import warpfit
 from warpfit import _native
 from warpfit._core import runtime
+from warpfit._tools.cli import main
 
 HEAD = """\
 #pragma warpfit nvcc
@@ -274,3 +275,13 @@ def test_headers_and_flags_are_in_the_key_and_their_folders_are_not(
 def test_a_wrong_line_is_named(launch, flags, reason, package):
     with pytest.raises(warpfit.Error, match=re.escape(reason)):
         warpfit.Template(package(launch, flags))(torch.ones(2))
+
+
+def test_restrict_has_the_effect_that_it_has_for_nvcc(write, tmp_path):
+    body = "for (int i = threadIdx.x; i < 256; i += THREADS) y[i] = 2 * x[i];"
+    text = f"{HEAD}{LAUNCH}__global__ void run(const T* __restrict__ x, T* y) {{ {body} }}\n"
+    code = tmp_path / "code"
+    command = "inspect", write(text), "n=256", "T=f32", "--arch", "sm_90", "--code", code
+    assert main([*map(str, command)]) == 0
+    (ptx,) = code.glob("*.ptx")
+    assert set(re.findall(r"ld\.global(\.nc)?", ptx.read_text())) == {".nc"}
