@@ -142,8 +142,8 @@ def test_attention_reads_no_tile_of_keys_outside_its_mask(masking, card, tmp_pat
         & (queries < 64),
     }
     tensors = {"q": q, "k": k, "v": v, "mask": masks[masking].to(card)}
-    warpfit.export(Attention(), tmp_path / "out", tensors, lengths={})
-    with sdpa_kernel(SDPBackend.MATH):  # It gives zeros for a query that sees nothing.
+    with sdpa_kernel(SDPBackend.MATH):  # Unlike cuDNN, it gives zeros if a query sees nothing.
+        warpfit.export(Attention(), tmp_path / "out", tensors, lengths={})
         stock = Attention()(**tensors)
         exact = Attention()(q.double(), k.double(), v.double(), tensors["mask"])
     v[:, :, :80] = v[:, :, 200:] = torch.nan
@@ -151,7 +151,7 @@ def test_attention_reads_no_tile_of_keys_outside_its_mask(masking, card, tmp_pat
     assert_as_accurate(ours, stock, exact)
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(12, 2), (270, 1)])
+@pytest.mark.parametrize(("rows", "launches"), [(12, 2), (9000, 1)])
 def test_a_product_with_few_tiles_is_split(rows, launches, card, tmp_path):
     torch.manual_seed(0)
     model, x = nn.Linear(1048, 24).bfloat16(), torch.randn(rows, 1048).bfloat16()
