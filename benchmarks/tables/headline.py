@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from benchmarks.rows import Row, of
-from benchmarks.tables import adapters, decoding, experts, training
+from benchmarks.tables import adapters, decoding, experts, generation, training
 from benchmarks.tables.cells import PEERS, Table, Tables, by_stack
 
 _DIMENSIONS = json.loads((Path(__file__).parents[1] / "models.json").read_text())
 _NAMES = PEERS | {"reduce-overhead": "torch.compile with graphs", "unsloth": "Unsloth"}
+_NAMES |= generation.PEERS | {"aotinductor": "AOTInductor"}
 _OPTIMIZER_BYTES = 20  # for each parameter, to clip and to step
 
 Line = list[object]
@@ -22,12 +23,16 @@ def had_fair_peers(group: dict[str, Row]) -> bool:
     return window >= ours["tokens"] or all("attention" in row for row in group.values())
 
 
+def _short(card: str) -> str:
+    return card.removeprefix("NVIDIA ").partition(" 80GB")[0]
+
+
 def _line(
     work: str, group: dict[str, Row], peers: Collection[str], limit: float | None
 ) -> Iterator[Line]:
     if group.keys() >= {*peers}:
         ours, best = group["warpfit"], min(peers, key=lambda stack: group[stack]["ms"])
-        theirs, card = group[best]["ms"], (ours["origin"]["gpu"] or "CPU").removeprefix("NVIDIA ")
+        theirs, card = group[best]["ms"], _short(ours["origin"]["gpu"] or "CPU")
         figures = (
             f"{ours['ms']:.4g}",
             f"{theirs:.4g}, {_NAMES[best]}",
@@ -87,6 +92,18 @@ def _lines(rows: list[Row]) -> Iterator[Line]:
         ours, bandwidth = group["warpfit"], _bandwidth(group["warpfit"], rows)
         limit = bandwidth and ours["ms"] * ours["gb_per_s"] / bandwidth
         yield from _line(f"{model}, a token at batch {batch}", group, decoding.PEERS, limit)
+    for (case,), group in by_stack(of("token", rows), "case").items():
+        limit = group["warpfit"]["ms"] * experts.share(group["warpfit"])
+        yield from _line(str(case), group, generation.PEERS, limit)
+    yield from _exported(of("exported", rows))
+
+
+def _exported(rows: list[Row]) -> Iterator[Line]:
+    """Leaves out decoding, whose only peer is our own `generate()`."""
+    for case in dict.fromkeys(row["case"] for row in rows if "decoding" not in row["case"]):
+        group = {row["stack"]: row for row in rows if row["case"] == case}
+        if (ours := group.pop("exported", None)) and len(peers := [*group]) > 1:
+            yield from _line(f"{case}, from C++", group | {"warpfit": ours}, peers, None)
 
 
 def _headline(rows: list[Row]) -> Table:
