@@ -151,10 +151,10 @@ def test_attention_reads_no_tile_of_keys_outside_its_mask(masking, card, tmp_pat
     assert_as_accurate(ours, stock, exact)
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(12, 2), (9000, 1)])
-def test_a_product_with_few_tiles_is_split(rows, launches, card, tmp_path):
+@pytest.mark.parametrize(("rows", "depth", "launches"), [(12, 1048, 2), (270, 264, 1)])
+def test_a_deep_product_with_few_tiles_is_split(rows, depth, launches, card, tmp_path):
     torch.manual_seed(0)
-    model, x = nn.Linear(1048, 24).bfloat16(), torch.randn(rows, 1048).bfloat16()
+    model, x = nn.Linear(depth, 24).bfloat16(), torch.randn(rows, depth).bfloat16()
     model, x = model.to(card), x.to(card)
     warpfit.export(model, folder := tmp_path / "out", [x[:12]])
     choose_steps_as_on(80, folder)
