@@ -68,7 +68,7 @@ def tape_layers(monkeypatch, card=IDLE_CARD):
     event = SimpleNamespace(query=lambda: card.is_starved)
     stream = SimpleNamespace(record_event=lambda: event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (card.free_memory, 1))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (card.free_memory * 2**36, 2**36))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
     monkeypatch.setattr(layers.cuda, "current_stream", lambda _: 0)
     monkeypatch.setattr(layer_memory, "Recorder", Tape)

@@ -21,7 +21,8 @@ from warpfit._replay.layer_graphs import Body, LayerGraphs
 # count for less: they have fewer GEMMs, and their adapters have many more launches.
 _MOST_WORK, _FROZEN_SHARE = 1e11, 0.1
 _EXPERTS_SHARE = 1 / 8  # A token meets about so much of a stack of weights.
-_LEAST_FREE_MEMORY = 0.25
+_LEAST_FREE_MEMORY, _LEAST_SPARE_MEMORY = 0.25, 1 / 16
+_INPUTS_IN_A_LAYER = 64  # Both passes of a layer, even one with experts, take about so much memory.
 _PURE_KINDS = Tensor, Weight4Bit, nn.Module, int
 
 # Returns the values, with copies of those that the caller may go on to change in place.
@@ -85,10 +86,18 @@ def capture_in_turn(policy: Policy, slot: Slot[Any], make: Callable[[], Any]) ->
             _capturing.release()
 
 
-def require_free_memory(device: torch.device, kept_bytes: int) -> None:
-    """Declines a capture on a full GPU, since stock would have its memory for other work."""
+def require_free_memory(
+    device: torch.device, kept_bytes: int, shared: Tensor | None = None
+) -> None:
+    """Declines a capture on a full GPU, since stock would have its memory for other work.
+
+    If all layers share one layer's memory, `shared` is that layer's input, and less is needed.
+    """
     free, total = torch.cuda.mem_get_info(device)
-    if free < _LEAST_FREE_MEMORY * total + kept_bytes:
+    wanted = _LEAST_FREE_MEMORY * total
+    if shared is not None:
+        wanted = min(wanted, _LEAST_SPARE_MEMORY * total + _INPUTS_IN_A_LAYER * shared.nbytes)
+    if free < wanted + kept_bytes:
         raise Declined("the GPU's memory is too full")
 
 

@@ -5,10 +5,11 @@ The copies into and out of a graph cost the GPU a little, so only a starved one 
 That starts at a layer's third call with the same shape. The graphs keep its activations between
 steps, but checkpointed layers share one layer's memory.
 
-A layer is not captured if free memory is under a quarter of the whole plus what the graphs keep; if
-it has a KV cache, or both checkpointing and dropout other than an adapter's; if its batch is sorted
-by padding or packed; or off the default stream. Under reentrant checkpointing only the first pass
-is, as a call without gradients.
+A layer is not captured if free memory is under a quarter of the whole plus what the graphs keep. A
+checkpointed one needs only a sixteenth, and room for itself. Nor is it captured if it has a KV
+cache, or both checkpointing and dropout other than an adapter's; if its batch is sorted by padding
+or packed; or off the default stream. Under reentrant checkpointing only the first pass is, as a
+call without gradients.
 """
 
 import weakref
@@ -115,7 +116,8 @@ class _Layer(Policy):
         def make() -> LayerGraphs:
             device = call.hidden.device
             memory = LayerMemory.of(device, trains=True)
-            require_free_memory(device, memory.kept_bytes)
+            shared = call.hidden if call.is_checkpointed else None
+            require_free_memory(device, memory.kept_bytes, shared)
             before = torch.cuda.memory_allocated(device.index)
             kind = CheckpointedGraphs if call.is_checkpointed else KeepingGraphs
             graphs = kind(call.body, call.values, memory)

@@ -415,6 +415,12 @@ def test_a_layer_that_finds_no_room_says_so_and_tries_no_more(layer):
     assert reasons() == ["the GPU's memory is too full"]
 
 
+@pytest.mark.parametrize(("free_memory", "replays"), [(0.1, 2), (0.05, 0)])
+def test_a_checkpointed_layer_needs_less_room(free_memory, replays, layer):
+    layer.free_memory, within = free_memory, functools.partial(checkpoint, use_reentrant=False)
+    assert [layer(within=within)() for _ in range(3)] == [0, 0, replays]
+
+
 def test_a_layer_whose_parameters_move_between_its_passes_says_so(layer):
     assert [layer()() for _ in range(2)] == [0, 0]
     backward, home = layer(), layer.weight.data
