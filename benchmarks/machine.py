@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import subprocess
+import time
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +19,7 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
 _ROOT = Path(__file__).resolve().parents[1]
+_IDLE_POLLS, _POLL_SECONDS = 16, 0.3
 _PEERS = ("triton", "liger-kernel", "fla-core", "unsloth")
 _PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", *_PEERS)
 
@@ -51,9 +53,20 @@ def memory_gib() -> float:
     """Returns the smallest card's memory, without starting the driver."""
     if not HAS_GPU:
         return math.inf
+    return float(min(pynvml.nvmlDeviceGetMemoryInfo(card).total for card in _cards()) / 2**30)
+
+
+def wait_until_idle() -> None:
+    """Waits a few seconds at most until no process has kernels running, without the driver."""
+    for _ in range(_IDLE_POLLS):
+        time.sleep(_POLL_SECONDS)  # Also before the first look, since NVML's figure lags.
+        if not (HAS_GPU and any(pynvml.nvmlDeviceGetUtilizationRates(x).gpu for x in _cards())):
+            return
+
+
+def _cards() -> list[object]:
     pynvml.nvmlInit()
-    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    return float(min(pynvml.nvmlDeviceGetMemoryInfo(card).total for card in cards) / 2**30)
+    return [*map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))]
 
 
 def wait() -> None:

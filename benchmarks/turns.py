@@ -14,8 +14,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-# A stopped process may have a step's kernels in the GPU's queue.
-_DRAIN_SECONDS = 0.3
+from benchmarks import machine
+
 _CONTEXT_GIB = 1  # What a process holds once it has freed its tensors.
 
 
@@ -118,7 +118,8 @@ def _stopped(runners: list[_Runner]) -> Iterator[None]:
     try:
         for runner in runners:
             runner.signal(signal.SIGSTOP)
-        time.sleep(_DRAIN_SECONDS * bool(runners))
+        if runners:  # A stopped process may have seconds of work in the GPU's queue.
+            machine.wait_until_idle()
         yield
     finally:
         for runner in runners:
