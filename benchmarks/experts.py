@@ -12,9 +12,9 @@ follow a power law, so that the busiest expert gets eight times the mean, or in 
   wrapper runs eagerly and the experts are compiled as a function of the summed weights.
 - On gpt-oss, stock and torch.compile try eager and flex attention, and the others have flex.
 
-A ratio needs those three peers, and counts Unsloth and eager experts where they ran. Those two have
-their rows in `experts-other-peers.jsonl`, from another run on the same kind of card. Delete that
-file when `experts` has measured them again.
+A ratio needs those three peers, and counts Unsloth and eager experts where they ran. For the H200's
+cases those two have their rows in `experts-other-peers.jsonl`, from another run on that kind of
+card. Delete that file when `experts` has measured them again.
 
 A block is a router and its experts with both passes, called with no pause for about a second. The
 steps have 4096 tokens. LoRA's is checkpointed, with rank 16 on the attention's projections and on
