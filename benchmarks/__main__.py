@@ -40,8 +40,8 @@ _RUNS = {
     "fusion": ("fusion:run_examples", 240),
     "fusion-models": ("fusion:run_models", 240),
     "fusion-programs": ("fusion:run_programs", 240),
-    "fusion-bf16": ("fusion:run_in_bf16", 1500),
-    "fusion-tf32": ("fusion:run_in_tf32", 1500),
+    "fusion-bf16": ("fusion:run_in_bf16", 420),
+    "fusion-tf32": ("fusion:run_in_tf32", 420),
 }
 _GPU_ONLY = ("liger", "fla", "unsloth", "unsloth-offloaded")
 _PEERS: tuple[str, ...] = ("stock", "eager-experts", *_GPU_ONLY, "compile", "reduce-overhead")

@@ -5,12 +5,12 @@ that `warpfit optimize` delivers. The error is the largest against float64. Firs
 empty caches, and the peers' may be lengthened by compiling side by side on one core each.
 
 The float32 runs have PyTorch's defaults, so convolutions may round to TF32 and matrix products may
-not. The runs in bf16 and with TF32 allowed add the peer's `max-autotune`.
+not. The runs in bf16 and with TF32 allowed add the peer's `max-autotune`. It takes the least of 100
+times for each candidate, so the other processes' time slices do not mislead it.
 """
 
 import copy
 import importlib
-import os
 import time
 import types
 from collections.abc import Callable, Iterator
@@ -22,20 +22,22 @@ from torch import Tensor, nn
 
 import warpfit
 from benchmarks import machine, programs
-from benchmarks.harness import Harness, processes, without_compiler_pool
+from benchmarks.harness import Harness, Task, without_compiler_pool
 from benchmarks.kernel_time import kernels_of
 from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
+from benchmarks.turns import Turn
 from warpfit._compile.export.optimize import optimize
 from warpfit._tools.timing import seconds_per_call
 
-_PEERS = ("compile", "reduce-overhead")
+_PEERS = ("compile", "reduce-overhead", "max-autotune")
 # "optimized" is the module that `warpfit optimize` delivers, which is called without Dynamo.
-_STACKS = ("stock", *_PEERS, "warpfit", "optimized")
-# max-autotune times its own candidates, so it compiles only when it has the GPU to itself.
-_ROUNDED_STACKS = ("stock", *_PEERS, "max-autotune", "warpfit")
+_STACKS = ("stock", *_PEERS[:2], "warpfit", "optimized")
+_ROUNDED_STACKS = ("stock", *_PEERS, "warpfit")
 _ROUNDED = ("bf16", "tf32")
+_CASES = programs.MODELS | programs.EXAMPLES | programs.PROGRAMS
 
+_LARGE_GIB, _SMALL_GIB = 12, 1.5
 _WARM_UP_CALLS, _TIMED_SECONDS = 12, 0.05
 
 
@@ -75,32 +77,28 @@ def _microseconds(run: Callable[[Tensor], Tensor], x: Tensor) -> float:
     return round(1e6 * seconds_per_call(partial(run, x), x.device, _TIMED_SECONDS), 1)
 
 
-def _measure(
-    harness: Harness, part: str, name: str, case: programs.Case, turn: Any, all_compiled: Any
-) -> Iterator[Row]:
+def _measure(harness: Harness, part: str, name: str, turn: Turn) -> Iterator[Row]:
     """The peers compile side by side. Then this process has the GPU, and warpfit tunes on it."""
-    os.environ.update(harness.empty_caches())
+    turn.reserve(_LARGE_GIB if name.endswith("large") else _SMALL_GIB)
     torch.set_grad_enabled(False)
-    try:
-        torch.manual_seed(0)
-        with torch.device(DEVICE) as device:
-            model, x = case.build(), case.input(device, tiny=harness.is_tiny)
-        if part == "bf16":
-            model, x = model.bfloat16(), x.bfloat16() if x.is_floating_point() else x
-        elif part == "tf32":
-            torch.set_float32_matmul_precision("high")
-        # No stack should pay for starting CUDA, its libraries or Dynamo.
-        ready = {"stock": _prepared("stock", model, x)}
-        torch.compile(lambda x: x + 1, backend="aot_eager")(x[:1])
-        ready |= {stack: _prepared(stack, model, x) for stack in harness.stacks_among(*_PEERS)}
-        torch.cuda.empty_cache()
-    finally:
-        all_compiled.wait(harness.timeout)
+    torch.manual_seed(0)
+    with torch.device(DEVICE) as device:
+        model, x = _CASES[name].build(), _CASES[name].input(device, tiny=harness.is_tiny)
+    if part == "bf16":
+        model, x = model.bfloat16(), x.bfloat16() if x.is_floating_point() else x
+    elif part == "tf32":
+        torch.set_float32_matmul_precision("high")
+    exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)
+    # No stack should pay for starting CUDA, its libraries or Dynamo.
+    ready = {"stock": _prepared("stock", model, x)}
+    torch.compile(lambda x: x + 1, backend="aot_eager")(x[:1])
+    chosen = harness.stacks_among(*_ROUNDED_STACKS if part in _ROUNDED else _STACKS)
+    ready |= {stack: _prepared(stack, model, x) for stack in chosen if stack in _PEERS}
+    torch.cuda.empty_cache()
 
-    with turn:
-        exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)
+    with turn.alone():
         rows = []
-        for stack in harness.stacks_among(*_ROUNDED_STACKS if part in _ROUNDED else _STACKS):
+        for stack in chosen:
             if stack not in ready:
                 ready[stack] = _prepared(stack, model, x)
             run, first_call = ready[stack]
@@ -111,27 +109,24 @@ def _measure(
             before = warpfit.stats()["fallbacks"]
             row["error"] = float(f"{(run(x) - exact).abs().max():.2g}")
             rows.append(row | {"fallbacks": warpfit.stats()["fallbacks"] - before})
-        # The profiler slows every launch after it.
-        for row in rows if HAS_GPU and (part == "examples" or harness.kernels) else ():
-            found = kernels_of(partial(ready[row["stack"]][0], x))
-            row["kernels"] = [(kernel[:60], (end - start) / 1e3) for (start, end), kernel in found]
-        yield from rows
-        del ready, run, exact
-        torch.cuda.empty_cache()
+    # The profiler slows every launch after it.
+    for row in rows if HAS_GPU and (part == "examples" or harness.kernels) else ():
+        found = kernels_of(partial(ready[row["stack"]][0], x))
+        row["kernels"] = [(kernel[:60], (end - start) / 1e3) for (start, end), kernel in found]
+    yield from rows
 
 
 def _run(harness: Harness, part: str, cases: dict[str, programs.Case]) -> None:
-    for module in ("torch._inductor.compile_fx", "warpfit._compile.dynamo.backend"):
+    modules = ["torch._inductor.compile_fx", "warpfit._compile.dynamo.backend"]
+    if cases.keys() & programs.MODELS:
+        modules += [f"transformers.models.{x}.modeling_{x}" for x in ("resnet", "vit", "bert")]
+    for module in modules:
         importlib.import_module(module)
     without_compiler_pool()
-    names = harness.cases_among(cases)[: 3 if harness.is_tiny else None]
-    # A core for each process, and two for the one whose turn it is.
-    together = max(len(os.sched_getaffinity(0)) - 2, 1)
-    for first in range(0, len(names), together):
-        batch = names[first : first + together]
-        waits = processes.Lock(), processes.Barrier(len(batch))
-        jobs = [partial(_measure, harness, part, name, cases[name], *waits) for name in batch]
-        harness.run_together(", ".join(batch), jobs)
+    names = harness.cases_among(cases)[-3 if harness.is_tiny else 0 :]
+    harness.run_in_turns(
+        [Task(x, partial(_measure, harness, part, x), harness.empty_caches()) for x in names]
+    )
 
 
 def run_examples(harness: Harness) -> None:
@@ -139,8 +134,6 @@ def run_examples(harness: Harness) -> None:
 
 
 def run_models(harness: Harness) -> None:
-    for kind in ("resnet", "vit", "bert"):
-        importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
     _run(harness, "models", programs.MODELS)
 
 
@@ -149,8 +142,8 @@ def run_programs(harness: Harness) -> None:
 
 
 def run_in_bf16(harness: Harness) -> None:
-    _run(harness, "bf16", programs.PROGRAMS | programs.MODELS)
+    _run(harness, "bf16", programs.MODELS | programs.PROGRAMS)
 
 
 def run_in_tf32(harness: Harness) -> None:
-    _run(harness, "tf32", programs.PROGRAMS | programs.MODELS)
+    _run(harness, "tf32", programs.MODELS | programs.PROGRAMS)

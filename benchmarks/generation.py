@@ -6,8 +6,9 @@ top-k 20 and top-p 0.95. The adapter has rank 16 in float32, and NF4 has double 
 
 Stock and torch.compile are set as for greedy decoding, and share one layer's weights among all
 layers. `generate_batch` has paged SDPA and CUDA Graphs, and its time is the least median gap
-between two tokens of any request. warpfit runs its kernels' defaults. The floor is the weights and
-the KV cache that a step reads, at the card's measured bandwidth.
+between two tokens of any request. It is left out at batch 128, where its first requests end before
+its last prompts are read. warpfit runs its kernels' defaults. The floor is the weights and the KV
+cache that a step reads, at the card's measured bandwidth.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ from benchmarks import decoding, machine, models, stacks
 from benchmarks.harness import Harness, Task, without_compiler_pool
 from benchmarks.machine import DEVICE
 from benchmarks.rows import Row
+from benchmarks.tables.generation import MOST_CONTINUOUS
 from benchmarks.turns import Turn
 
 LARGE, SMALL = "llama-3.1-8b", "qwen3-0.6b"
@@ -212,5 +214,6 @@ def run(harness: Harness) -> None:
         for stack in harness.stacks_among("compile", "stock", "continuous")
         for case in cases
         if case.kind == "sampled" or stack == "stock"
+        if stack != "continuous" or case.batch <= MOST_CONTINUOUS
     ]
     harness.run_in_turns(tasks)

@@ -19,7 +19,7 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
 _ROOT = Path(__file__).resolve().parents[1]
-_IDLE_POLLS, _POLL_SECONDS = 16, 0.3
+_IDLE_SECONDS, _SLICE_SECONDS, _QUICK_PROBES = 5, 0.5e-3, 20
 _PEERS = ("triton", "liger-kernel", "fla-core", "unsloth")
 _PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", *_PEERS)
 
@@ -53,20 +53,23 @@ def memory_gib() -> float:
     """Returns the smallest card's memory, without starting the driver."""
     if not HAS_GPU:
         return math.inf
-    return float(min(pynvml.nvmlDeviceGetMemoryInfo(card).total for card in _cards()) / 2**30)
+    pynvml.nvmlInit()
+    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return float(min(pynvml.nvmlDeviceGetMemoryInfo(card).total for card in cards) / 2**30)
 
 
 def wait_until_idle() -> None:
-    """Waits a few seconds at most until no process has kernels running, without the driver."""
-    for _ in range(_IDLE_POLLS):
-        time.sleep(_POLL_SECONDS)  # Also before the first look, since NVML's figure lags.
-        if not (HAS_GPU and any(pynvml.nvmlDeviceGetUtilizationRates(x).gpu for x in _cards())):
-            return
+    """Waits a few seconds at most until no other process has work on the card.
 
-
-def _cards() -> list[object]:
-    pynvml.nvmlInit()
-    return [*map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))]
+    Processes take turns there, so an empty kernel then waits for the end of another's time slice.
+    """
+    quick, deadline = 0, time.time() + _IDLE_SECONDS
+    while HAS_GPU and quick < _QUICK_PROBES and time.time() < deadline:
+        time.sleep(_SLICE_SECONDS)
+        start = time.perf_counter()
+        torch.cuda._sleep(1)
+        wait()
+        quick = quick + 1 if time.perf_counter() - start < _SLICE_SECONDS else 0
 
 
 def wait() -> None:

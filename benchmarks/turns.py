@@ -36,6 +36,7 @@ class Turn:
     def alone(self) -> Iterator[None]:
         """Has all the other measurements stopped meanwhile."""
         self._ask(None)
+        machine.wait_until_idle()  # A stopped process may have seconds of work in the GPU's queue.
         yield
         self._line.send(None)
 
@@ -118,8 +119,6 @@ def _stopped(runners: list[_Runner]) -> Iterator[None]:
     try:
         for runner in runners:
             runner.signal(signal.SIGSTOP)
-        if runners:  # A stopped process may have seconds of work in the GPU's queue.
-            machine.wait_until_idle()
         yield
     finally:
         for runner in runners:

@@ -5,6 +5,7 @@ from benchmarks.tables.cells import STACKS, Table, Tables, by_stack, cells_of, g
 from benchmarks.tables.experts import share
 
 PEERS = {"stock": "Stock", "compile": "torch.compile", "continuous": "generate_batch"}
+MOST_CONTINUOUS = 32  # the largest batch at which generate_batch is timed
 _OURS = {"warpfit": "warpfit"}
 
 

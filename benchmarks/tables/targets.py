@@ -185,7 +185,8 @@ def _generation(saved: _Saved) -> Iterator[Target]:
         return experts.share(ours := token(*case)) + 0.06 * ("H200" in ours["origin"]["gpu"])
 
     def lead(peer: str) -> float:
-        return min(saved.gain(token(*case), "ms", [peer], "case") for case in sampled)
+        timed = (x for x in sampled if peer != "continuous" or x[2] <= generation.MOST_CONTINUOUS)
+        return min(saved.gain(token(*case), "ms", [peer], "case") for case in timed)
 
     def over_plain(kind: str) -> float:
         return float(token(_MAIN, "greedy")["ms"] / token(_MAIN, kind)["ms"])
