@@ -32,7 +32,8 @@ wf_status wf_runtime_stats(const wf_runtime* runtime, wf_stats* stats) {
                        .disk_hits = counters.disk_hits,
                        .graph_replays = counters.graph_replays,
                        .compile_seconds = counters.compile_seconds,
-                       .tune_seconds = counters.tune_seconds};
+                       .tune_seconds = counters.tune_seconds,
+                       .graph_captures = counters.graph_captures};
     std::memcpy(stats, &all, known_size(all));
   });
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -63,13 +64,23 @@ struct Launch {
   uint32_t tensor_maps = 0;           ///< How many TensorMapFields `params` begins with.
 };
 
+/// Whether two launches differ at most in their grids, the values of their parameters and the bytes
+/// of their pointers.
+inline bool is_same_kernel(const Launch& a, const Launch& b) {
+  return a.function.handle == b.function.handle && a.block == b.block && a.cluster == b.cluster &&
+         a.shared_bytes == b.shared_bytes && a.dependent == b.dependent &&
+         a.tensor_maps == b.tensor_maps && a.params.size() == b.params.size() &&
+         std::ranges::equal(a.pointers, b.pointers, {}, &Pointer::word, &Pointer::word);
+}
+
 /// Launches recorded by Backend::capture. The caller keeps their modules and memory alive.
 class Graph {
  public:
   virtual ~Graph() = default;
 
-  /// Replaces the parameters of the index-th Backend::launch of the capture, for later replays.
-  virtual void rebind(size_t index, std::span<const uint64_t> params) = 0;
+  /// Replaces the index-th Backend::launch of the capture with one of the same kernel. Replays that
+  /// are already queued do not change.
+  virtual void rebind(size_t index, const Launch& launch) = 0;
   virtual void replay(Stream stream) = 0;
   /// Whether the capture also holds work that did not come through Backend::launch.
   [[nodiscard]] virtual bool has_foreign_work() const = 0;

@@ -1,18 +1,18 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "cache/key.hpp"
 #include "runtime/plan/queue.hpp"
+#include "runtime/plan/services.hpp"
 #include "warpfit/warpfit.h"
 
 namespace warpfit::core {
 
-/// Where one of a region's tensors lies.
+/// Where one of a recording's tensors lies.
 struct Span {
   uintptr_t begin;
   uintptr_t end;
@@ -28,38 +28,71 @@ struct Trace {
   bool operator==(const Trace&) const = default;
 };
 
-/// A region's launches as a graph, which knows the tensor that each of its addresses points into.
+/// A list of launches on the host, which knows the tensor that each of its addresses points into.
 class Recording final : public Queue {
  public:
-  Recording(Backend& backend, std::span<const Span> tensors,
-            const std::function<void(Stream)>& body);
-
-  /// Points the graph at tensors of the same layout. False if it cannot be moved there.
-  [[nodiscard]] bool move_to(std::span<const Span> tensors);
-  void replay(Stream stream) { graph_->replay(stream); }
-  [[nodiscard]] const Trace& trace() const { return trace_; }
-  [[nodiscard]] size_t launches() const { return nodes_.size(); }
+  /// Passes the launches on to `next`, which also gives the workspace. With none, nothing runs, and
+  /// the calls share a workspace that begins where the last of `tensors` does, and moves with it.
+  explicit Recording(std::span<const Span> tensors, Queue* next = nullptr);
 
   void* workspace(size_t bytes) override;
   void submit(const Launch& launch) override;
 
+  /// Points the launches at tensors of the same layout. False if they cannot be moved there.
+  [[nodiscard]] bool move_to(std::span<const Span> tensors);
+  /// Makes move_to refuse all other places.
+  void pin() { is_movable_ = false; }
+  /// Launches the kernels one by one.
+  void launch(Backend& backend, Stream stream) const;
+
+  [[nodiscard]] size_t launches() const { return nodes_.size(); }
+  /// The most that a call has asked for.
+  [[nodiscard]] size_t workspace_bytes() const { return workspace_bytes_; }
+
  private:
+  friend class Replayer;
+
   struct Binding {
     uint32_t word;
     size_t tensor;
   };
   struct Node {
+    [[nodiscard]] Launch launch() const;
+
+    Launch head;  ///< With empty spans, so that a node can be copied.
     std::vector<uint64_t> params;
+    std::vector<Pointer> pointers;
     std::vector<Binding> bindings;
   };
 
-  Backend& backend_;
+  Queue* next_;
   std::vector<Span> tensors_;
   std::vector<Node> nodes_;
-  std::vector<Buffer> workspaces_;  ///< Calls run in turn, so they share the largest so far.
-  Trace trace_;
+  size_t workspace_bytes_ = 0;
+  uint64_t version_;  ///< Never that of another recording, or of this one in another place.
   bool is_movable_ = true;
-  Stream capture_stream_ = nullptr;
+};
+
+/// One graph, for every recording that launches the same kernels in the same order.
+class Replayer {
+ public:
+  /// Until it is given a graph, it can only say which recordings it serves.
+  Replayer(const Recording& recording, Counters& counters)
+      : counters_(counters), nodes_(recording.nodes_) {}
+
+  [[nodiscard]] bool serves(const Recording& recording) const;
+  [[nodiscard]] bool has_graph() const { return graph_ != nullptr; }
+  /// `graph` is a capture of the launches of `recording`.
+  void adopt(std::unique_ptr<Graph> graph, const Recording& recording);
+  /// Rewrites the nodes that differ from the last replay's, and launches the graph.
+  void replay(const Recording& recording, Stream stream);
+
+ private:
+  void rewrite(const Recording& recording);
+
+  Counters& counters_;
+  std::vector<Recording::Node> nodes_;  ///< What the graph now holds.
+  uint64_t version_ = 0;                ///< Of the recording that they equal, if any.
   std::unique_ptr<Graph> graph_;
 };
 

@@ -6,15 +6,35 @@
 
 #include "runtime/spec/layout.hpp"
 #include "runtime/support/error.hpp"
-#include "runtime/support/profiler.hpp"
 
 namespace warpfit::core {
+namespace {
 
-Region::Region(std::shared_ptr<Runtime> runtime, wf_device device, size_t max_layouts)
-    : runtime_(std::move(runtime)),
-      device_(device),
-      backend_(runtime_->device(device).backend()),
-      max_layouts_(max_layouts) {}
+constexpr size_t kMaxLayouts = 16;
+
+}  // namespace
+
+Region::Capture::Capture(Backend& backend, Counters& counters, std::span<const Span> tensors,
+                         const Body& body)
+    : backend_(backend), recording_(tensors, this), replayer_(recording_, counters) {
+  std::unique_ptr<Graph> graph = backend.capture([&](Stream stream) {
+    stream_ = stream;
+    RegionPass pass(backend, &recording_);
+    body(stream);
+    trace_ = pass.trace();
+  });
+  if (graph->has_foreign_work()) recording_.pin();
+  replayer_.adopt(std::move(graph), recording_);
+}
+
+void* Region::Capture::workspace(size_t bytes) {
+  if (workspaces_.empty() || workspaces_.back().size() < bytes)
+    workspaces_.emplace_back(backend_, bytes);
+  return workspaces_.back().data();
+}
+
+Region::Region(std::shared_ptr<Runtime> runtime, wf_device device)
+    : runtime_(std::move(runtime)), device_(device), backend_(runtime_->device(device).backend()) {}
 
 void Region::run(std::span<const wf_tensor> tensors, const Body& body, intptr_t identity,
                  Stream stream) {
@@ -24,12 +44,10 @@ void Region::run(std::span<const wf_tensor> tensors, const Body& body, intptr_t 
   const std::scoped_lock lock(mutex_);
   describe(tensors, identity);
   Layout& layout = recall_layout();
-  // Out of the layout while it moves, so that a failure cannot leave it half rebound.
-  std::unique_ptr<Recording> recording = std::move(layout.recording);
-  if (recording && recording->move_to(spans_)) {
-    layout.recording = std::move(recording);
-    replay(*layout.recording, stream);
-  } else if (recording || !layout.trace || layout.has_varying_scalars) {
+  if (layout.capture && layout.capture->move_to(spans_)) {
+    layout.capture->replay(stream);
+  } else if (layout.capture || !layout.trace || layout.has_varying_scalars) {
+    const std::unique_ptr<Capture> left_behind = std::move(layout.capture);
     RegionPass pass(backend_, nullptr);
     body(stream);
     layout.trace = pass.trace();
@@ -39,12 +57,12 @@ void Region::run(std::span<const wf_tensor> tensors, const Body& body, intptr_t 
 }
 
 void Region::capture(Layout& layout, const Body& body, Stream stream) {
-  auto recording = std::make_unique<Recording>(backend_, spans_, body);
-  replay(*recording, stream);
-  const Trace now = recording->trace();
+  auto made = std::make_unique<Capture>(backend_, runtime_->services().counters, spans_, body);
+  made->replay(stream);
+  const Trace now = made->trace();
   const auto before = std::exchange(layout.trace, now);
   if (before == now) {
-    layout.recording = std::move(recording);
+    layout.capture = std::move(made);
     return;
   }
   // The graph was right for this run alone, and its workspace must outlive the run.
@@ -55,14 +73,6 @@ void Region::capture(Layout& layout, const Body& body, Stream stream) {
                              "a region's scalars differ between its runs, so it is not replayed. "
                              "Keep a value that changes in a tensor");
   }
-}
-
-void Region::replay(Recording& recording, Stream stream) {
-  const ProfilerRange range("replay {} launches", recording.launches());
-  recording.replay(stream);
-  Counters& counters = runtime_->services().counters;
-  counters.launches.fetch_add(recording.launches(), std::memory_order_relaxed);
-  counters.graph_replays.fetch_add(1, std::memory_order_relaxed);
 }
 
 void Region::reset() {
@@ -99,7 +109,7 @@ Region::Layout& Region::recall_layout() {
   if (found != layouts_.end()) {
     layouts_.splice(layouts_.begin(), layouts_, found);
   } else {
-    if (layouts_.size() == max_layouts_) layouts_.pop_back();
+    if (layouts_.size() == kMaxLayouts) layouts_.pop_back();
     layouts_.push_front({signature_, nullptr, std::nullopt});
   }
   return layouts_.front();

@@ -7,7 +7,7 @@
 
 namespace warpfit::core {
 
-/// A KV cache's capacity is a multiple of this, so that few graphs serve all lengths.
+/// A KV cache's capacity is a multiple of this, so that few recordings serve all lengths.
 inline constexpr int64_t kCapacityStep = 256;
 /// Prompts go in piece by piece, which bounds the scratch memory: so many tokens of a row, and of
 /// all rows together.

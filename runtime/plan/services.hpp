@@ -17,6 +17,7 @@ struct Counters {
   std::atomic<uint64_t> tunes;
   std::atomic<uint64_t> disk_hits;
   std::atomic<uint64_t> graph_replays;
+  std::atomic<uint64_t> graph_captures;
   std::atomic<double> compile_seconds;
   std::atomic<double> tune_seconds;
 };

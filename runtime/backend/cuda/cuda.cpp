@@ -144,7 +144,7 @@ class CudaBackend final : public Backend {
     check(driver().LaunchKernelEx(&config, static_cast<CUfunction>(launch.function.handle),
                                   params.arguments(), nullptr),
           "launch the kernel");
-    CudaGraph::note(launch, config.hStream);
+    CudaGraph::note(config.hStream);
   }
 
   void* allocate(size_t bytes) override {

@@ -42,7 +42,7 @@ void CudaGraph::capture(const std::function<void(Stream)>& body) {
   check(end(), "capture a region");
 }
 
-void CudaGraph::note(const Launch& launch, CUstream stream) {
+void CudaGraph::note(CUstream stream) {
   if (capturing == nullptr || capturing->stream_.get() != stream) return;
   CUstreamCaptureStatus status{};
   const CUgraphNode* last = nullptr;
@@ -50,21 +50,20 @@ void CudaGraph::note(const Launch& launch, CUstream stream) {
   check(driver().StreamGetCaptureInfo(stream, &status, nullptr, nullptr, &last, &count),
         "follow a capture");
   if (count != 1) fail(WF_ERROR_INTERNAL, "a captured launch left {} nodes", count);
+  capturing->nodes_.push_back(*last);
+}
 
+// A cluster's size is an attribute of the node, and an early start is a kind of edge. Both stay.
+void CudaGraph::rebind(size_t index, const Launch& launch) {
+  const ContextScope scope(context_);
+  EncodedParams encoded(launch.params, launch.tensor_maps);
   CUDA_KERNEL_NODE_PARAMS params{};
   params.func = static_cast<CUfunction>(launch.function.handle);
   std::tie(params.gridDimX, params.gridDimY, params.gridDimZ) = std::tuple_cat(launch.grid);
   std::tie(params.blockDimX, params.blockDimY, params.blockDimZ) = std::tuple_cat(launch.block);
   params.sharedMemBytes = launch.shared_bytes;
-  capturing->nodes_.push_back({*last, params, launch.tensor_maps});
-}
-
-void CudaGraph::rebind(size_t index, std::span<const uint64_t> params) {
-  const ContextScope scope(context_);
-  Node node = nodes_.at(index);
-  EncodedParams encoded(params, node.tensor_maps);
-  node.params.kernelParams = encoded.arguments();
-  check(driver().GraphExecKernelNodeSetParams(executable_.get(), node.handle, &node.params),
+  params.kernelParams = encoded.arguments();
+  check(driver().GraphExecKernelNodeSetParams(executable_.get(), nodes_.at(index), &params),
         "rebind a graph");
 }
 

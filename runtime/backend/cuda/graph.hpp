@@ -14,26 +14,20 @@ class CudaGraph final : public Graph {
   CudaGraph(CUcontext context, const std::function<void(Stream)>& body);
 
   /// Tells the graph that this thread is capturing, if any, which node a launch has just made.
-  static void note(const Launch& launch, CUstream stream);
+  static void note(CUstream stream);
 
-  void rebind(size_t index, std::span<const uint64_t> params) override;
+  void rebind(size_t index, const Launch& launch) override;
   void replay(Stream stream) override;
   [[nodiscard]] bool has_foreign_work() const override { return has_foreign_work_; }
 
  private:
-  struct Node {
-    CUgraphNode handle;
-    CUDA_KERNEL_NODE_PARAMS params;
-    uint32_t tensor_maps;
-  };
-
   void capture(const std::function<void(Stream)>& body);
 
   CUcontext context_;
   Owned<CUstream, &Driver::StreamDestroy> stream_{context_};
   Owned<CUgraph, &Driver::GraphDestroy> graph_{context_};  ///< Rebinding names its nodes.
   Owned<CUgraphExec, &Driver::GraphExecDestroy> executable_{context_};
-  std::vector<Node> nodes_;
+  std::vector<CUgraphNode> nodes_;
   bool has_foreign_work_ = false;
 };
 

@@ -52,11 +52,14 @@ bool Recording::has_lent(const void* data) const {
   return std::find(lent_.begin(), lent_.end(), data) != lent_.end();
 }
 
-void Recording::rebind(size_t index, std::span<const uint64_t> params) {
-  if (index >= nodes_.size() || params.size() != nodes_[index].params.size()) {
-    fail(WF_ERROR_INTERNAL, "the graph has no launch {} of {} words", index, params.size());
-  }
-  std::copy(params.begin(), params.end(), nodes_[index].params.begin());
+void Recording::rebind(size_t index, const Launch& launch) {
+  if (index >= nodes_.size() || !is_same_kernel(launch, nodes_[index].launch))
+    fail(WF_ERROR_INTERNAL, "the graph's launch {} is not of this kernel", index);
+  Node& node = nodes_[index];
+  node.launch.grid = launch.grid;
+  std::ranges::copy(launch.params, node.params.begin());
+  for (size_t i = 0; i < node.pointers.size(); ++i)
+    node.pointers[i].bytes = launch.pointers[i].bytes;
 }
 
 void Recording::replay(Stream /*stream*/) {

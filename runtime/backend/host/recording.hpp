@@ -29,7 +29,7 @@ class Recording final : public Graph {
   void* borrow(size_t bytes);
   [[nodiscard]] bool has_lent(const void* data) const;
 
-  void rebind(size_t index, std::span<const uint64_t> params) override;
+  void rebind(size_t index, const Launch& launch) override;
   void replay(Stream stream) override;
   [[nodiscard]] bool has_foreign_work() const override { return steps_.size() > nodes_.size(); }
 

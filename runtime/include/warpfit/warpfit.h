@@ -102,13 +102,14 @@ typedef struct wf_runtime_options {
 
 typedef struct wf_stats {
   size_t size;
-  uint64_t launches;      /* kernels that ran on callers' data, those in replayed graphs too */
-  uint64_t compiles;      /* runs of a compiler */
-  uint64_t tunes;         /* searches that ended in a winner */
-  uint64_t disk_hits;     /* kernels loaded from the cache */
-  uint64_t graph_replays; /* regions that ran as one graph launch */
-  double compile_seconds; /* spent on default configurations */
-  double tune_seconds;    /* spent on searches, with the compiles of their candidates */
+  uint64_t launches;       /* kernels that ran on callers' data, those in replayed graphs too */
+  uint64_t compiles;       /* runs of a compiler */
+  uint64_t tunes;          /* searches that ended in a winner */
+  uint64_t disk_hits;      /* kernels loaded from the cache */
+  uint64_t graph_replays;  /* runs of regions and sessions that were one graph launch */
+  double compile_seconds;  /* spent on default configurations */
+  double tune_seconds;     /* spent on searches, with the compiles of their candidates */
+  uint64_t graph_captures; /* graphs that regions and sessions made */
 } wf_stats;
 
 /* Touches no driver and starts no thread. `options` may be NULL. */
@@ -431,10 +432,11 @@ typedef struct wf_session_options {
 WF_API wf_status wf_session_create(wf_model* model, const wf_session_options* options,
                                    wf_session** session);
 WF_API void wf_session_destroy(wf_session* session);
-/* Queues one run, given a tensor for every port. Sizes that come again replay as one graph, on
- * any addresses. A session keeps the graphs of 256 sets of exact sizes. In WF_MODE_TUNE, the first
- * run in a bucket of sizes waits for its kernels to be tuned. A graph of your own may hold runs, if
- * their session lives as long as it does. */
+/* Queues one run, given a tensor for every port. Sizes that launch the same kernels are a bucket.
+ * From its second run on it replays as one graph, at any of its sizes and on any addresses. A
+ * session keeps the graphs of 256 buckets. In WF_MODE_TUNE, a run waits for any of its kernels that
+ * are not yet tuned. A graph of your own may hold runs, if their session lives as long as it does.
+ */
 WF_API wf_status wf_session_run(wf_session* session, const wf_binding* tensors, size_t count);
 
 typedef struct wf_prompt {

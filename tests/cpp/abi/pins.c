@@ -93,7 +93,7 @@ FIELD(wf_runtime_options, 56, log_context, void*);
 FIELD(wf_runtime_options, 64, is_interrupted, int (*)(void*));
 FIELD(wf_runtime_options, 72, interruption_context, void*);
 
-GROWS(wf_stats, 64, tune_seconds);
+GROWS(wf_stats, 72, graph_captures);
 FIELD(wf_stats, 8, launches, uint64_t);
 FIELD(wf_stats, 16, compiles, uint64_t);
 FIELD(wf_stats, 24, tunes, uint64_t);
@@ -101,6 +101,7 @@ FIELD(wf_stats, 32, disk_hits, uint64_t);
 FIELD(wf_stats, 40, graph_replays, uint64_t);
 FIELD(wf_stats, 48, compile_seconds, double);
 FIELD(wf_stats, 56, tune_seconds, double);
+FIELD(wf_stats, 64, graph_captures, uint64_t);
 
 FUNCTION(wf_runtime_create, wf_status, const wf_runtime_options*, wf_runtime**);
 FUNCTION(wf_runtime_destroy, void, wf_runtime*);

@@ -31,6 +31,7 @@ TEST_F(Regions, ARepeatIsCapturedAndThenReplayed) {
     EXPECT_EQ(y.read(), iota(100, 3.F * i));
   }
   EXPECT_EQ(bodies, 2);
+  EXPECT_EQ(runtime.stats().graph_captures, 1);
   EXPECT_EQ(runtime.stats().graph_replays, 4);
   EXPECT_EQ(runtime.stats().launches, 10);
 }

@@ -6,7 +6,8 @@ warpfit_test(workload_test LABELS core LIBRARIES readers
 target_compile_definitions(workload_test PRIVATE VERSION_1="${CMAKE_CURRENT_SOURCE_DIR}/version-1")
 warpfit_test(prewarm_test LABELS core concurrent LIBRARIES api_fixture SOURCES prewarm_test.cpp)
 file(ARCHIVE_EXTRACT INPUT "${CMAKE_CURRENT_SOURCE_DIR}/version-1/decoder.tar.gz")
-warpfit_test(model_test LABELS core concurrent LIBRARIES api_fixture SOURCES model_test.cpp)
+warpfit_test(model_test LABELS core concurrent LIBRARIES api_fixture
+             SOURCES bucket_test.cpp model_test.cpp)
 target_compile_definitions(model_test PRIVATE EXPORTED_DECODER="${CMAKE_CURRENT_BINARY_DIR}/decoder")
 
 # fuzz.cpp says how to build and run it.

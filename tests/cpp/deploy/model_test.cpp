@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "tests/cpp/api/fixture.hpp"
+#include "tests/cpp/deploy/pool.hpp"
 
 namespace warpfit::test {
 namespace {
@@ -29,34 +30,13 @@ wf_generate_options for_tokens(int64_t count) {
   return options;
 }
 
-/// An allocator of the caller's.
-struct Pool {
-  Runtime runtime;
-  std::map<void*, std::shared_ptr<void>> lent;
-  bool is_empty = false;
-
-  wf_session_options options() {
-    wf_session_options made{};
-    made.context = this;
-    made.allocate = [](void* context, size_t bytes) -> void* {
-      Pool& own = *static_cast<Pool*>(context);
-      if (own.is_empty) return nullptr;
-      const auto memory = own.runtime.allocate(own.runtime.default_device(), bytes);
-      return own.lent.emplace(memory.get(), memory).first->first;
-    };
-    made.free = [](void* context, void* data) {
-      EXPECT_EQ(static_cast<Pool*>(context)->lent.erase(data), 1);
-    };
-    return made;
-  }
-};
-
 class ModelTest : public RuntimeTest {
  protected:
-  /// The tensors of one run on the first prompt.
+  /// The tensors of one run on a prompt.
   struct Ports {
-    explicit Ports(const Runtime& owner) : runtime(owner), logits(owner, Floats(32)) {
-      add("input_ids", kI64, {1, 5}, kPrompts[0]);
+    explicit Ports(const Runtime& owner, const Ids& prompt = kPrompts[0])
+        : runtime(owner), logits(owner, Floats(32)) {
+      add("input_ids", kI64, {1, std::ssize(prompt)}, prompt);
       add("position", kI64, {1}, {0});
       add("starts", kI64, {1}, {0});
       add("keys.0", kF32, {1, 1, 256, 16}, Ids(2048));
@@ -124,6 +104,42 @@ TEST_F(ModelTest, RunsOnNamedTensorsAndThenReplays) {
   EXPECT_THAT(refusal(named), HasSubstr("'input_ids' is missing"));
   named[0].first = "place";
   EXPECT_THAT(refusal(named), HasSubstr("no tensor 'place'. It has: input_ids, position"));
+}
+
+TEST_F(ModelTest, PromptsOfManyLengthsShareAFewGraphs) {
+  const Ids lengths{13, 47, 14, 33, 20, 46, 15, 32, 21, 40, 16, 31, 24, 17, 45, 19};
+  Session session = model.session();
+  std::vector<Ports> runs;
+  runs.reserve(lengths.size());
+  for (const int64_t length : lengths) {
+    Ids prompt(length);
+    for (int64_t i = 0; i < length; ++i) prompt[i] = (i * i + length) % 31;
+    runs.emplace_back(runtime, prompt);
+  }
+  for (const Ports& ports : runs) session.run(ports.named);
+  // A card may take other kernels for some of these lengths.
+  EXPECT_THAT(runtime.stats().graph_captures, testing::AllOf(testing::Ge(1), testing::Le(3)));
+  EXPECT_GE(runtime.stats().graph_replays, lengths.size() - 3);
+
+  for (const Ports& ports : runs) {
+    const Floats replayed = ports.logits.read();
+    // A region's first run makes plain calls.
+    runtime.region(runtime.default_device()).run(std::vector<wf_tensor>{}, [&](void* /*stream*/) {
+      session.run(ports.named);
+    });
+    EXPECT_THAT(ports.logits.read(), testing::Pointwise(testing::FloatNear(1e-5F), replayed));
+  }
+}
+
+TEST_F(ModelTest, DecodingSharesAGraphBetweenCapacities) {
+  Session session = model.session();
+  EXPECT_EQ(session.generate({kPrompts[0]}, for_tokens(10)), Rows{kGreedy[0]});
+  const wf_stats before = runtime.stats();
+  for (const int64_t most : {290, 10, 290})
+    EXPECT_EQ(session.generate({kPrompts[0]}, for_tokens(most)), Rows{kGreedy[0]});
+  EXPECT_EQ(before.graph_captures, 1);
+  EXPECT_EQ(runtime.stats().graph_captures, 1);
+  EXPECT_GE(runtime.stats().graph_replays - before.graph_replays, 3 * (kGreedy[0].size() - 1));
 }
 
 TEST_F(ModelTest, ThreadsShareItsWeights) {

@@ -105,17 +105,19 @@ TEST_P(BothModes, ErrorsNameTheirCause) {
 }
 
 TEST_P(BothModes, AGraphRunsOnlyWhenReplayedAndCanBeRebound) {
-  const Probe add(GetParam(), "y[t] += x[t];");
-  const std::vector<float> x = iota(4);
+  const Probe add(GetParam(), "y[4 * blockIdx.x + t] += x[4 * blockIdx.x + t];");
+  const std::vector<float> x = iota(12);
   std::vector<float> first(4);
-  std::vector<float> second(4);
+  std::vector<float> second(12);
   const auto graph = add.backend().capture([&](Stream) { add.run({1, 4}, x, first); });
   EXPECT_THAT(first, Each(0));
   graph->replay(nullptr);
-  graph->rebind(0, Probe::params(x, second));
+  const auto rebind = [&](const Launch& launch) { graph->rebind(0, launch); };
+  add.with_launch({3, 4}, x, second, rebind);
   graph->replay(nullptr);
-  EXPECT_EQ(first, x);
+  EXPECT_EQ(first, iota(4));
   EXPECT_EQ(second, x);
+  failure(WF_ERROR_INTERNAL, [&] { add.with_launch({3, 2}, x, second, rebind); });
   EXPECT_FALSE(graph->has_foreign_work());
 }
 

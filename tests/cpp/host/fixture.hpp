@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -34,23 +35,24 @@ class Probe {
 
   [[nodiscard]] Backend& backend() const { return *backend_; }
 
-  static std::array<uint64_t, 2> params(const std::vector<float>& x, std::vector<float>& y) {
-    return {reinterpret_cast<uint64_t>(x.data()), reinterpret_cast<uint64_t>(y.data())};
+  void run(Shape shape, const std::vector<float>& x, std::vector<float>& y) const {
+    with_launch(shape, x, y, [&](const Launch& launch) { backend_->launch(launch, nullptr); });
   }
 
-  void run(Shape shape, const std::vector<float>& x, std::vector<float>& y) const {
-    const auto words = params(x, y);
+  void with_launch(Shape shape, const std::vector<float>& x, std::vector<float>& y,
+                   const std::function<void(const Launch&)>& use) const {
+    const std::array words{reinterpret_cast<uint64_t>(x.data()),
+                           reinterpret_cast<uint64_t>(y.data())};
     const std::array pointers{Pointer{0, false, std::ssize(x) * 4, "x", 0},
                               Pointer{1, true, std::ssize(y) * 4, "y", 1}};
-    backend_->launch({function_,
-                      {shape.blocks, 1, 1},
-                      {shape.threads, 1, 1},
-                      shape.cluster,
-                      shape.shared_bytes,
-                      false,
-                      words,
-                      pointers},
-                     nullptr);
+    use({function_,
+         {shape.blocks, 1, 1},
+         {shape.threads, 1, 1},
+         shape.cluster,
+         shape.shared_bytes,
+         false,
+         words,
+         pointers});
   }
 
   /// With an output as large as the input.
