@@ -79,7 +79,7 @@ class Graph {
   virtual ~Graph() = default;
 
   /// Replaces the index-th Backend::launch of the capture with one of the same kernel. Replays that
-  /// are already queued do not change.
+  /// are already queued do not change, and the names of its pointers are not read.
   virtual void rebind(size_t index, const Launch& launch) = 0;
   virtual void replay(Stream stream) = 0;
   /// Whether the capture also holds work that did not come through Backend::launch.

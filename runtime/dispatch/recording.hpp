@@ -61,7 +61,7 @@ class Recording final : public Queue {
 
     Launch head;  ///< With empty spans, so that a node can be copied.
     std::vector<uint64_t> params;
-    std::vector<Pointer> pointers;
+    std::vector<Pointer> pointers;  ///< Their names last only as long as the template.
     std::vector<Binding> bindings;
   };
 

@@ -434,9 +434,8 @@ WF_API wf_status wf_session_create(wf_model* model, const wf_session_options* op
 WF_API void wf_session_destroy(wf_session* session);
 /* Queues one run, given a tensor for every port. Sizes that launch the same kernels are a bucket.
  * From its second run on it replays as one graph, at any of its sizes and on any addresses. A
- * session keeps the graphs of 256 buckets. In WF_MODE_TUNE, a run waits for any of its kernels that
- * are not yet tuned. A graph of your own may hold runs, if their session lives as long as it does.
- */
+ * session keeps the graphs of 256 buckets. In WF_MODE_TUNE, a run waits for its new kernels to be
+ * tuned. A graph of your own may hold runs, if their session lives as long as it does. */
 WF_API wf_status wf_session_run(wf_session* session, const wf_binding* tensors, size_t count);
 
 typedef struct wf_prompt {
