@@ -75,6 +75,16 @@ def device():
 
 
 @pytest.fixture
+def mesh(device, tmp_path):
+    from torch import distributed
+
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, f"file://{tmp_path}/group", rank=0, world_size=1)
+    yield distributed.init_device_mesh(device.type, (1,))
+    distributed.destroy_process_group()
+
+
+@pytest.fixture
 def hopper():
     """Such a GPU or else the CPU, on which every template then runs in emulation."""
     with spying(lambda _, kernel, values: kernel(*values), emulating()):

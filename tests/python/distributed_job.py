@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import warpfit
 import warpfit.auto
+from warpfit._hf.generate import model_state
 
 
 def ddp(model):
@@ -70,16 +71,18 @@ def sample_between_steps(parallel, device):
     model, tokens = tiny_models.model("qwen3-4b", device, initializer_range=0.1), []
     wrapped, rank = parallel(model), distributed.get_rank()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    kinds = [type(p) for p in model.model.layers.parameters()]
+    kinds, steps = [type(p) for p in model.model.layers.parameters()], set()
     for step in range(2):
         ids = tiny_models.tokens(device=device, seed=10 * step + rank)
         torch.manual_seed(step)
         options = {"max_new_tokens": 4 + 2 * rank, "do_sample": True, "synced_gpus": True}
         tokens.append(model.generate(ids, eos_token_id=None, **options))
         assert [type(p) for p in model.model.layers.parameters()] == kinds
+        steps.add(model_state.of(model).step)
         wrapped(input_ids=tokens[-1], labels=tokens[-1], use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    assert len(steps) == 1
     return tokens
 
 

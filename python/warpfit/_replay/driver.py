@@ -1,14 +1,14 @@
-"""Makes streams and graphs with the CUDA driver itself, where PyTorch shares them among threads.
+"""Makes streams, graphs and ranges of addresses with the CUDA driver itself.
 
 PyTorch deals out 32 streams in turn, so another thread's work may be queued on one that is being
 captured. And before 2.13 its capture takes over the default generator, from which no other thread
-can then draw.
+can then draw. Nor can PyTorch free memory and keep its addresses.
 """
 
 import ctypes
 import functools
 import weakref
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ _NON_BLOCKING = 1
 # PyTorch's allocator may not know of the capture, and go on polling its events.
 _RELAXED = 2
 _AUTO_FREE_ON_LAUNCH = 1  # For the allocator on cudaMallocAsync.
+_PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3
+_NO_FLAGS = c_uint64(0)
 
 
 @functools.cache
@@ -58,6 +60,38 @@ def new_stream(index: int) -> torch.cuda.Stream:
 
 def _current_stream(index: int) -> c_void_p:
     return c_void_p(cuda.current_stream(index))
+
+
+class Addresses:
+    """Reserves at least `size` addresses of one GPU, which have memory from `map` to `unmap`."""
+
+    def __init__(self, index: int, size: int) -> None:
+        self._index = index
+        self._kind = (c_int * 8)(_PINNED, 0, _ON_DEVICE, index)  # a CUmemAllocationProp
+        page, start = c_size_t(), c_uint64()
+        _call(index, "cuMemGetAllocationGranularity", byref(page), self._kind, 0)
+        whole = c_size_t(size + -size % page.value)
+        _call(index, "cuMemAddressReserve", byref(start), whole, page, c_uint64(0), _NO_FLAGS)
+        self.start, self._range = start.value, (start, whole)
+        weakref.finalize(self, _call, index, "cuMemAddressFree", start, whole).atexit = False
+
+    def map(self) -> None:
+        index, handle = self._index, c_uint64()
+        _call(index, "cuMemCreate", byref(handle), self._range[1], self._kind, _NO_FLAGS)
+        try:
+            _call(index, "cuMemMap", *self._range, c_size_t(0), handle, _NO_FLAGS)
+        finally:
+            _call(index, "cuMemRelease", handle)  # The memory lasts for as long as it is mapped.
+        access = (c_int * 3)(_ON_DEVICE, index, _READ_WRITE)  # a CUmemAccessDesc
+        try:
+            _call(index, "cuMemSetAccess", *self._range, access, c_size_t(1))
+        except RuntimeError:
+            self.unmap()
+            raise
+
+    def unmap(self) -> None:
+        torch.cuda.synchronize(self._index)  # The driver does not wait for kernels that use it.
+        _call(self._index, "cuMemUnmap", *self._range)
 
 
 class Graph:

@@ -293,16 +293,6 @@ def test_a_deleted_model_is_freed(device):
     assert not any(weight() is not None for weight in weights)
 
 
-@pytest.fixture
-def mesh(device, tmp_path):
-    from torch import distributed
-
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, f"file://{tmp_path}/group", rank=0, world_size=1)
-    yield distributed.init_device_mesh(device.type, (1,))
-    distributed.destroy_process_group()
-
-
 def test_sharded_layers_run_whole(device, mesh):
     from torch.distributed.fsdp import fully_shard
 

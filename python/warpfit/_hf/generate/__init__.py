@@ -15,6 +15,8 @@ long.
   the graph.
 - Under autocast, float32 weights are cast for each token as in stock, which reads four times the
   bytes of 16-bit ones.
-- Under FSDP2 each call is captured anew. It runs as stock if the gathered weights and the KV cache
-  would take over 80% of any rank's free memory.
+- Under FSDP2 a call gathers the weights once, at the addresses that the graph has, and frees them
+  when it ends. A callback sees those copies, and what it changes in them does not reach the shards.
+  The call runs as stock if the weights and the KV cache would take over 80% of any rank's free
+  memory.
 """

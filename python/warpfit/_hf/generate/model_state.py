@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from warpfit._hf.generate.patience import Clock
+from warpfit._replay.fixed_memory import FixedMemory
 
 if TYPE_CHECKING:
     from warpfit._hf.generate.rings import RingCache
@@ -21,6 +22,7 @@ class ModelState:
     cache: "RingCache | None" = None
     step: "Step | None" = None
     failure: str | None = None
+    weights: FixedMemory = field(default_factory=FixedMemory)  # for those that FSDP2 gathers
     # How long its prompts have taken, and its later tokens.
     prefilling: Clock = field(default_factory=Clock)
     decoding: Clock = field(default_factory=Clock)

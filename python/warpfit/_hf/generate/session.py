@@ -163,8 +163,9 @@ class Session:
         """Comes after the prefill, which so has all the memory that it would have in stock."""
         held = caches.bytes_in(kwargs.get(caches.keyword(kwargs)))
         to_come = held * (self._most_tokens or input_ids.shape[1]) // input_ids.shape[1]
+        gathered = sharded.gathered(self._model, self._state.weights, input_ids.device, to_come)
         try:
-            self._gathering.enter_context(sharded.gathered(self._model, input_ids.device, to_come))
+            self._gathering.enter_context(gathered)
         except Declined as refusal:
             self._is_active = False
             ledger.decline(SUBJECT, refusal)
