@@ -1,10 +1,12 @@
 """Reads a module's private state. The tables that are returned are live, not copies."""
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 TABLES = ("_parameters", "_buffers", "_modules")
 CALL = "_call_impl"  # The method through which every call of a module goes.
 COMPILED_CALL = "_compiled_call_impl"  # `compile()` sets it.
+_WRAPPERS = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 
 
 def parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -40,3 +42,14 @@ def is_sharded(module: nn.Module) -> bool:
 def is_fsdp1_wrapper(module: nn.Module) -> bool:
     """Tells whether the module is a `FullyShardedDataParallel`."""
     return "_fsdp_wrapped_module" in module._modules
+
+
+def checkpointed_by(module: nn.Module) -> nn.Module | None:
+    """Returns what a `checkpoint_wrapper` or `offload_wrapper` holds, if it only calls that."""
+    if getattr(type(module).forward, "__module__", None) != _WRAPPERS:
+        return None
+    if (call := vars(module).get("checkpoint_fn")) is not None and (
+        getattr(call, "func", None) is not checkpoint or "context_fn" in call.keywords
+    ):
+        return None
+    return module._modules.get("_checkpoint_wrapped_module")

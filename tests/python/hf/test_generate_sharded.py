@@ -1,5 +1,6 @@
 """generate() between the training steps of a model that FSDP2 has sharded."""
 
+import functools
 import gc
 
 import adapted
@@ -7,6 +8,8 @@ import pytest
 import torch
 from generation import SUBJECT, Listener, assert_same, beside_stock, generate, prompt, tiny
 from steps import Rows
+from torch import nn
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
@@ -102,6 +105,20 @@ def test_one_step_reads_the_weights_as_they_are_at_each_call(prepare, device, me
         assert list(map(id, model.model.layers.parameters())) == list(map(id, shards))
         results.append(ours)
         train(model, inputs)
+
+
+def test_layers_in_checkpoint_wrappers_run_on_the_step(device, mesh, made):
+    """Accelerate wraps them so for its `activation_checkpointing`."""
+    model, inputs = tiny(device), prompt(device)
+    first, second = map(wrappers.checkpoint_wrapper, model.model.layers)
+    model.model.layers = nn.ModuleList([first, wrappers.offload_wrapper(second)])
+    shard(model.eval(), mesh)
+    for _ in range(2):
+        beside_stock(model, inputs, synced_gpus=True)
+        train(model, inputs)
+    assert made["steps"] == 1
+    first.checkpoint_fn = functools.partial(lambda layer, x, **rest: 2 * layer(x, **rest))
+    beside_stock(model, inputs, synced_gpus=True)  # Such a function is traced, not passed over.
 
 
 def test_mixed_precision_takes_the_memory_of_its_own_dtype(device, mesh):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from warpfit._compat import module_hooks
+from warpfit._compat import module_hooks, modules
 from warpfit._compile.layer.program import STOCK
 from warpfit._compile.layer.region import Region, may_trace
 from warpfit._core.errors import Declined
@@ -86,7 +86,8 @@ def forwards(model: nn.Module, tables: Tables) -> dict[nn.Module, Forward]:
 
 def _forwards(module: nn.Module, tables: Tables) -> Iterator[tuple[nn.Module, Forward]]:
     if isinstance(module, nn.ModuleList):
-        yield from ((layer, _layer) for layer in module)
+        for layer in module:
+            yield from _layer_forwards(layer)
     elif user_code.wrote(type(module).forward):
         # A replay runs no Python, and only a trace shows that this has no effects of its own.
         if any(isinstance(part, nn.ModuleList) for part in module.modules()):
@@ -99,3 +100,11 @@ def _forwards(module: nn.Module, tables: Tables) -> Iterator[tuple[nn.Module, Fo
     else:
         for child in module.children():
             yield from _forwards(child, tables)
+
+
+def _layer_forwards(layer: nn.Module) -> Iterator[tuple[nn.Module, Forward]]:
+    if (inner := modules.checkpointed_by(layer)) is None:
+        yield layer, _layer
+    else:  # A step has no backward pass to save for.
+        yield layer, lambda _, /, *args, **kwargs: inner(*args, **kwargs)
+        yield from _layer_forwards(inner)
