@@ -5,10 +5,11 @@
 #pragma warpfit let     cols = COLS
 #pragma warpfit let     PARTS = 1
 #pragma warpfit let     BUFFERS = 1
-#pragma warpfit tune    PINGPONG = 1, 0
+#pragma warpfit let     is_large = bucket(rows) >= 1024 * EXPERTS && COLS >= 256 && DEPTH >= 256
+#pragma warpfit tune    PINGPONG = !is_large, is_large
 #pragma warpfit let     TILE_M = 128
-#pragma warpfit tune    TILE_N = COLS <= 32 ? 32 : COLS <= 64 ? 64 : COLS <= 128 ? 128 : 192, \
-                                 COLS <= 128 ? 128 : 256, 128
+#pragma warpfit tune    TILE_N = COLS <= 32 ? 32 : COLS <= 64 ? 64 : COLS <= 128 ? 128 : is_large ? 256 : 192, \
+                                 COLS <= 128 ? 128 : is_large ? 192 : 256, 128
 #include "experts/space.cuh"
 #pragma warpfit launch  grid(rows ? processors : 0) block(384) shared(ALL_BYTES) occupancy(1) dependent
 

@@ -1,4 +1,7 @@
 // The configurations of the grouped GEMMs. A template first declares what gemm/tiles.cuh asks for.
+//
+// With hundreds of rows an expert, ping-pong wins, since it hides the epilogues. With thousands,
+// both warpgroups are faster on one wider tile, which loads less for each product.
 #pragma once
 
 // clang-format off
