@@ -99,7 +99,9 @@ class LayerGraphs(ABC):
         output, self.forward.outputs = self.forward.outputs, cuda.unowned(self.forward.outputs.data)
         self._upstream = self.memory.buffer("upstream", output)
         work = functools.partial(_gradients, output, leaves, self._upstream, retain_graph=retains)
-        self.backward = Graph(self.memory.scratch, work)
+        # On autograd's own thread, cuBLAS would keep a second workspace for this stream.
+        with torch.autograd.set_multithreading_enabled(False):
+            self.backward = Graph(self.memory.scratch, work)
         self.backward.outputs = [x if x is None else cuda.unowned(x) for x in self.backward.outputs]
         # A Python function's `grad_fn` does not keep the nodes before it alive, and a view's does.
         return output.view_as(output).grad_fn
