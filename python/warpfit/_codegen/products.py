@@ -242,8 +242,13 @@ class Filters(NamedTuple):
     def prefers_channels_last(self, x: Tensor) -> bool:
         """Tells whether cuDNN would transpose for its tensor cores, which a kernel can fuse."""
         inputs, outputs = self.channels
-        fills_tiles = inputs >= 16 and outputs >= 64 and not self.is_transposed
-        if (self.suits_template and not fills_tiles) or self.groups != 1 or len(self.shape) < 4:
+        fills_tiles = inputs >= 16 and outputs >= 64
+        if (
+            x.dtype.itemsize == 2
+        ):  # Tensor cores are twice as fast at these, and the template is not.
+            fills_tiles |= inputs * hint(product(self.shape[2:])) >= 128 and outputs >= 32
+        is_direct = self.suits_template and (self.is_transposed or not fills_tiles)
+        if is_direct or self.groups != 1 or len(self.shape) < 4:
             return False
         if not has_libraries.get() or (x.dtype == torch.float32 and not allows_tf32("conv")):
             return False

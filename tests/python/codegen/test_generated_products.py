@@ -192,6 +192,14 @@ class TestOnHopper:
         assert verdicts == [b"library" if programs.calls else b"template"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_narrow_convolution_goes_to_tensor_cores_only_in_16_bits(dtype, device, monkeypatch):
+    monkeypatch.setattr("warpfit._codegen.products.allows_tf32", lambda _: True)
+    x = torch.randn(2, 8, 5, 6, 7, device=device, dtype=dtype)
+    programs = check(nn.Sequential(nn.Conv3d(8, 32, 3), nn.ReLU()).to(x), x)
+    assert programs.calls == ["aten.convolution"] * (dtype == torch.bfloat16)
+
+
 def test_wide_convolutions_are_fed_channels_last(device, monkeypatch):
     monkeypatch.setattr("warpfit._codegen.products.allows_tf32", lambda _: True)
     layers = nn.Conv2d(16, 64, 3), nn.ReLU(), nn.Conv2d(64, 40, 3), nn.Tanh()

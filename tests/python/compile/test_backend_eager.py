@@ -1,5 +1,7 @@
 """Where a trace or a fused kernel could differ from eager PyTorch, and must not."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from against_eager import check, observe
@@ -9,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import warpfit
 from warpfit._codegen import eager_layouts
+from warpfit._compile.dynamo import overrides
 
 
 @pytest.fixture
@@ -342,6 +345,22 @@ def test_a_layout_that_eager_refuses_is_refused(randn):
         return F.max_pool3d(x, 2) + 1
 
     check(function, lambda: [randn(2, 4, 4, 4).contiguous(memory_format=torch.channels_last)])
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_mask_of_whole_queries_leaves_attention_unmasked(learns, randn, device, monkeypatch):
+    def function(q, k, v, keeps):
+        return F.scaled_dot_product_attention(q, k, v, keeps[:, None].expand(2, 1, 5, 7), scale=0.3)
+
+    def inputs():
+        keeps = torch.tensor([True, False, True, True, False], device=device)
+        return [*(randn(2, 3, n, 8, learns=learns) for n in (5, 7, 7)), keeps]
+
+    masks, attend = [], F.scaled_dot_product_attention
+    spy = lambda *a, **k: masks.append(len(a) > 3) or attend(*a, **k)  # noqa: E731
+    monkeypatch.setattr(overrides, "functional", SimpleNamespace(scaled_dot_product_attention=spy))
+    assert check(function, inputs).launches
+    assert masks[-2:] == [True, False]
 
 
 def test_a_backward_pass_may_start_under_autocast(randn, device):

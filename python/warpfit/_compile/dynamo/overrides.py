@@ -1,4 +1,4 @@
-"""Overrides the functions that a trace decomposes into something other than eager's result."""
+"""Overrides the functions whose trace would differ from eager's result, or be far slower."""
 
 import inspect
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -16,6 +17,7 @@ from warpfit._ir.graph import aten
 from warpfit._ops.resize import resized
 
 _INTERPOLATE = inspect.signature(functional.interpolate)
+_ATTENTION_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 _RESIZERS = {
     "nearest": "upsample_nearest",
     "nearest-exact": "_upsample_nearest_exact",
@@ -40,6 +42,22 @@ def _is_idle(
 def _zero(x: Tensor) -> Tensor:
     """Keeps the tensor's layout, where a traced `zero_` makes it contiguous."""
     return x.fill_(0)
+
+
+def _attention(*args: Any, **kwargs: Any) -> Tensor:
+    """Applies a mask that is the same for all keys to the result, where it hides whole queries.
+
+    Transformers gives a trace such a mask in place of none, and no fused kernel takes its strides.
+    """
+    attend = functional.scaled_dot_product_attention
+    traced = attend(*args, **kwargs)  # It checks the call, and lays the result out.
+    given = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs
+    mask = given.pop("attn_mask", None)
+    if mask is None or mask.dtype != torch.bool or given.get("dropout_p") or given.get("is_causal"):
+        return traced
+    if not (mask.dim() and statically_known_true(mask.stride(-1) == 0) and mask.shape[-1] > 0):
+        return traced
+    return torch.empty_like(traced).copy_(attend(**given).where(mask[..., :1], 0))
 
 
 def _interpolate(*args: Any, **kwargs: Any) -> Any:
@@ -96,6 +114,7 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     torch.dropout: _dropout,
     aten.dropout: _dropout,
     aten.dropout.default: _dropout,
+    functional.scaled_dot_product_attention: _attention,
     functional.interpolate: _interpolate,
     functional.upsample: _interpolate,
     functional.upsample_nearest: _interpolate,
