@@ -2,8 +2,8 @@
 
 Lengths are log-normal, with median 1500 and sigma 0.9, and are cut at 8192. The model trains on 32
 samples twice, with checkpointing, and the second pass is timed. A step is two padded batches of 2
-samples, or one packed row of up to 8192 tokens. The peers are set as for varying lengths, and on
-packed rows also try flex attention.
+samples, or one packed row of up to 8192 tokens. The peers are set as for varying lengths. On
+packed rows they have flex attention, which beats SDPA's dense mask even at half this length.
 """
 
 import math
@@ -19,12 +19,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DataCollatorWithFlattening
 
 from benchmarks import machine, models, stacks
-from benchmarks.harness import Harness
+from benchmarks.harness import Harness, Task
 from benchmarks.rows import Row
+from benchmarks.turns import Turn
 from warpfit import pack
 
 _BATCH, _ACCUMULATION = 2, 2
-_SAMPLES = 32
+_SAMPLES, _MOST_GIB = 32, 60
 _MEDIAN, _SIGMA, _BUDGET = 1500, 0.9, 8192
 
 Step = list[dict[str, Tensor]]
@@ -65,7 +66,8 @@ def _train(model: Any, optimizer: torch.optim.Optimizer, step: Step) -> float:
     return round(total.item(), 4)
 
 
-def _measure(stack: str, batches: str, attention: str, is_tiny: bool) -> Iterator[Row]:
+def _measure(stack: str, batches: str, attention: str, is_tiny: bool, turn: Turn) -> Iterator[Row]:
+    turn.reserve(_MOST_GIB)
     budget = 64 if is_tiny else _BUDGET
     model = stacks.build(stack, models.MAIN, varying=True, attention=attention, is_tiny=is_tiny)
     model.gradient_checkpointing_enable()
@@ -76,9 +78,10 @@ def _measure(stack: str, batches: str, attention: str, is_tiny: bool) -> Iterato
     steps = _packed_steps(samples, budget, stack) if batches == "packed" else _padded_steps(samples)
     # A first pass over the same batches, so that no stack compiles or grows while it is timed.
     losses = [_train(model, optimizer, step) for step in steps]
-    start = time.perf_counter()
-    losses += [_train(model, optimizer, step) for step in steps]
-    seconds = time.perf_counter() - start
+    with turn.alone():
+        start = time.perf_counter()
+        losses += [_train(model, optimizer, step) for step in steps]
+        seconds = time.perf_counter() - start
     yield {
         "part": "packing",
         "model": models.MAIN,
@@ -105,14 +108,15 @@ def _fill() -> Iterator[Row]:
 
 def run(harness: Harness) -> None:
     models.import_code_of([models.MAIN])
-    cache = harness.new_folder()
-    for stack in harness.stacks_among(*stacks.STACKS):
-        ways = [("padded", "sdpa"), ("packed", "sdpa")]
-        # SDPA gets a dense mask for a packed row. Flex attention has no backward pass on a CPU.
-        ways += [("packed", "flex_attention")] * (machine.HAS_GPU and stack != "warpfit")
-        for way in ways:
-            job = partial(_measure, stack, *way, harness.is_tiny)
-            harness.run(", ".join((stack, *way)), job, WARPFIT_CACHE=cache)
+    environment, tasks = {"WARPFIT_CACHE": harness.new_folder()}, []
+    for batches in harness.cases_among(["padded", "packed"]):
+        for stack in harness.stacks_among(*stacks.STACKS):
+            # Flex attention has no backward pass on a CPU.
+            has_flex = batches == "packed" and machine.HAS_GPU and stack != "warpfit"
+            way = stack, batches, "flex_attention" if has_flex else "sdpa"
+            job = partial(_measure, *way, harness.is_tiny)
+            tasks.append(Task(", ".join(way), job, environment))
+    harness.run_in_turns(tasks)
 
 
 def run_fill(harness: Harness) -> None:

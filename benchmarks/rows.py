@@ -14,7 +14,7 @@ Row = dict[str, Any]
 PUBLISHED = Path(__file__).with_name("results")
 
 # Rows that agree in these are one case: the same work, done by stacks that are to be compared.
-_CASE = ("file", "part", "model", "tokens", "batch", "case", "op", "shape")
+_CASE = ("file", "part", "model", "tokens", "batch", "batches", "case", "op", "shape")
 _TRIED_IN_SEVERAL_WAYS = ("step", "packed step", "packing", "exported")
 _BOOKKEEPING = ("end", "failure")
 
@@ -48,7 +48,7 @@ def at_their_best(rows: list[Row]) -> list[Row]:
     tried: dict[str, dict[str, Row]] = {}
     for row in rows:
         if row["part"] in _TRIED_IN_SEVERAL_WAYS:
-            stack = repr([_case(row), *map(row.get, ("origin", "stack", "cache", "batches"))])
+            stack = repr([_case(row), *map(row.get, ("origin", "stack", "cache"))])
             tried.setdefault(stack, {})[row.get("attention", "sdpa")] = row
     best = [
         min(x.values(), key=lambda row: row.get("ms") or -row["tokens_per_s"])
