@@ -34,6 +34,21 @@ def _times(part: str, rows: list[Row]) -> Table:
     ]
 
 
+def _rounded(rows: list[Row]) -> Table:
+    def cells(group: dict[str, Row]) -> list[object]:
+        if not group.keys() >= {"warpfit", *EVERY_MODE}:
+            return ["-"] * 3
+        best = min(group[stack]["us"] for stack in EVERY_MODE)
+        return [best, group["warpfit"]["us"], speedup(group, "us", EVERY_MODE)]
+
+    bf16, tf32 = (by_stack(of(f"fusion {kind}", rows), "case") for kind in ("bf16", "tf32"))
+    header = [x for kind in ("bf16", "TF32") for x in (f"The peer in {kind}", "warpfit", "Gain")]
+    return ["Program", *header], [
+        [*case, *cells(bf16.get(case, {})), *cells(tf32.get(case, {}))]
+        for case in sorted(bf16 | tf32, key=str)
+    ]
+
+
 def _dynamo(rows: list[Row]) -> Table:
     ours = (row for row in of("fusion examples", rows) if "dynamo_us" in row)
     return ["Program", "Microseconds"], [*sorted((row["case"], row["dynamo_us"]) for row in ours)]
@@ -62,4 +77,4 @@ def _summary(rows: list[Row]) -> Table:
 
 TABLES: Tables = {
     part: partial(_times, part) for part in ("fusion examples", "fusion models", "fusion programs")
-} | {"dynamo alone": _dynamo, "fusion summary": _summary}
+} | {"dynamo alone": _dynamo, "fusion summary": _summary, "fusion rounded": _rounded}

@@ -154,10 +154,11 @@ _SECTIONS = [
         "fusion-bf16 fusion-tf32 fusion fusion-models fusion-programs",
         {
             "fusion summary": "Over the 3 models and the 34 programs",
+            "fusion rounded": "Microseconds beside torch.compile's fastest mode",
             "fusion examples": "Microseconds in float32, for a product with a short epilogue",
             "dynamo alone": "The same calls with a back end that does nothing",
-            "fusion models": "The models, at batch 16 for ResNet-18 and 8 for the others",
-            "fusion programs": 'The programs. "Up" is a transposed convolution',
+            "fusion models": "The models in float32, at batch 16 for ResNet-18 and 8 for the others",
+            "fusion programs": 'The programs in float32. "Up" is a transposed convolution',
         },
     ),
     _Section("Other projects' kernels", "outside", "outside", {"outside kernels": "Microseconds"}),
