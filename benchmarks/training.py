@@ -9,7 +9,8 @@ background. Processes of warpfit's have differed by up to 3%.
   `reduce-overhead`.
 - Liger is patched in before the model is built, with its plain cross-entropy on bf16 logits. Its
   RoPE is off for Phi and Gemma, whose forms it was not written for.
-- Under a sliding window and on packed rows, each peer also tries flex attention.
+- Under a sliding window and on packed rows, each peer also tries flex attention. Gemma's heads of
+  512, which have no window and are too wide for it, then stay on SDPA.
 - On an 80 GB card every stack checkpoints the three largest models, which stock needs there.
 """
 

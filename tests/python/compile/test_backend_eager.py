@@ -1,7 +1,5 @@
 """Where a trace or a fused kernel could differ from eager PyTorch, and must not."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from against_eager import check, observe
@@ -11,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import warpfit
 from warpfit._codegen import eager_layouts
-from warpfit._compile.dynamo import overrides
+from warpfit._codegen.calls import Call
 
 
 @pytest.fixture
@@ -347,8 +345,8 @@ def test_a_layout_that_eager_refuses_is_refused(randn):
     check(function, lambda: [randn(2, 4, 4, 4).contiguous(memory_format=torch.channels_last)])
 
 
-@pytest.mark.parametrize("learns", [False, True])
-def test_a_mask_of_whole_queries_leaves_attention_unmasked(learns, randn, device, monkeypatch):
+@pytest.mark.parametrize(("learns", "dynamic"), [(False, False), (True, False), (False, True)])
+def test_a_mask_of_whole_queries_leaves_attention_unmasked(learns, dynamic, randn, device):
     def function(q, k, v, keeps):
         return F.scaled_dot_product_attention(q, k, v, keeps[:, None].expand(2, 1, 5, 7), scale=0.3)
 
@@ -356,11 +354,10 @@ def test_a_mask_of_whole_queries_leaves_attention_unmasked(learns, randn, device
         keeps = torch.tensor([True, False, True, True, False], device=device)
         return [*(randn(2, 3, n, 8, learns=learns) for n in (5, 7, 7)), keeps]
 
-    masks, attend = [], F.scaled_dot_product_attention
-    spy = lambda *a, **k: masks.append(len(a) > 3) or attend(*a, **k)  # noqa: E731
-    monkeypatch.setattr(overrides, "functional", SimpleNamespace(scaled_dot_product_attention=spy))
-    assert check(function, inputs).launches
-    assert masks[-2:] == [True, False]
+    forward = check(function, inputs, dynamic=dynamic)[0]
+    (call,) = (step for step in forward.steps if isinstance(step, Call))
+    assert "scaled_dot_product" in str(call.target)
+    assert len(call.reads) == 3
 
 
 def test_a_backward_pass_may_start_under_autocast(randn, device):

@@ -5,8 +5,10 @@ from unittest import mock
 
 import pytest
 import tiny_models
+import torch
 from manual import shell, snippet
 
+from warpfit._hf.bench import peers
 from warpfit._tools import children
 from warpfit._tools.bench import comparison
 from warpfit._tools.bench.case import Case, attentions_for, stacks_for
@@ -95,3 +97,21 @@ def test_bad_options_are_refused_before_any_work(options, cause, folder, capsys)
         assert main(["bench", str(folder), *options.split()]) == 1
     assert cause in capsys.readouterr().err
     events.assert_not_called()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_peer_with_flex_attention_keeps_wide_heads_on_sdpa(monkeypatch):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as table
+
+    def logits(attention):
+        model = tiny_models.model("gemma-4-e4b", attention=attention, global_head_dim=512)
+        model = peers.sped_up("stock", "gemma4_text", lambda: model)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            return model(tiny_models.tokens(), use_cache=False).logits
+
+    pytest.importorskip("transformers.models.gemma4")
+    sdpa = mock.Mock(wraps=table["sdpa"])
+    monkeypatch.setattr(table, "_local_mapping", {"sdpa": sdpa})
+    flex = logits("flex_attention")
+    assert {call.args[1].shape[-1] for call in sdpa.call_args_list} == {512}
+    torch.testing.assert_close(flex, logits("sdpa"), atol=1e-4, rtol=1e-4)

@@ -57,7 +57,9 @@ def _attention(*args: Any, **kwargs: Any) -> Tensor:
         return traced
     if not (mask.dim() and statically_known_true(mask.stride(-1) == 0) and mask.shape[-1] > 0):
         return traced
-    return torch.empty_like(traced).copy_(attend(**given).where(mask[..., :1], 0))
+    result = attend(**given).where(mask[..., :1], 0)
+    order = traced.dim_order()  # Any use of `traced` itself would keep its work in the graph.
+    return result.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
 
 
 def _interpolate(*args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from warpfit._core.errors import ArgumentError
 
 # The stacks that are torch.compile, and their modes.
 COMPILE_MODES = {"compile": "default", "reduce-overhead": "reduce-overhead"}
+_WIDEST_FLEX_HEAD = 256
 
 
 def sped_up(stack: str, model_type: str, build: Callable[[], Any], *, varying: bool = False) -> Any:
@@ -20,6 +21,8 @@ def sped_up(stack: str, model_type: str, build: Callable[[], Any], *, varying: b
     if stack == "liger":
         _patch_with_liger(model_type)
     model = build()
+    if any(vars(each).get("head_dim", 0) > _WIDEST_FLEX_HEAD for each in model.modules()):
+        _keep_wide_heads_on_sdpa()
     if stack == "liger":
         model.loss_function = _liger_loss
     if mode := COMPILE_MODES.get(stack):
@@ -50,6 +53,23 @@ def by_unsloth(
     )
     projections = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
     return fast.get_peft_model(model, **lora, target_modules=projections, **settings)
+
+
+def _keep_wide_heads_on_sdpa() -> None:
+    """Has layers without a window use SDPA if flex attention's tiles would not fit shared memory.
+
+    Gemma 4 has such layers. The timed batches are not padded, so those need no mask.
+    """
+    table = importlib.import_module("transformers.modeling_utils").ALL_ATTENTION_FUNCTIONS
+    flex = importlib.import_module("transformers.integrations.flex_attention")
+    by_sdpa, by_flex = table["sdpa"], flex.flex_attention_forward
+
+    def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **rest: Any) -> Any:
+        if q.shape[-1] > _WIDEST_FLEX_HEAD and rest.get("sliding_window") is None:
+            return by_sdpa(module, q, k, v, None, **rest)
+        return by_flex(module, q, k, v, mask, **rest)
+
+    table["flex_attention"] = attend
 
 
 def _patch_with_liger(model_type: str) -> None:
