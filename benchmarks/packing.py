@@ -67,7 +67,8 @@ def _train(model: Any, optimizer: torch.optim.Optimizer, step: Step) -> float:
 
 
 def _measure(stack: str, batches: str, attention: str, is_tiny: bool, turn: Turn) -> Iterator[Row]:
-    turn.reserve(_MOST_GIB)
+    # warpfit times its kernels as it warms up, and so needs the card to itself.
+    turn.reserve(machine.memory_gib() if stack == "warpfit" else _MOST_GIB)
     budget = 64 if is_tiny else _BUDGET
     model = stacks.build(stack, models.MAIN, varying=True, attention=attention, is_tiny=is_tiny)
     model.gradient_checkpointing_enable()

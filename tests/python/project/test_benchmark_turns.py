@@ -42,7 +42,10 @@ def bystander(folder, _):
 def timed(folder, turn):
     await_file(folder / "started")
     with turn.alone():
-        state = state_of((folder / "pid").readlink())
+        other, deadline = (folder / "pid").readlink(), time.time() + 30
+        # A signal takes effect only when its process next gets a core.
+        while (state := state_of(other)) != "T" and time.time() < deadline:
+            time.sleep(0.01)
     (folder / "timed").touch()
     yield {"part": "timed", "other": state}
 
