@@ -120,6 +120,8 @@ def main() -> None:
             model.save_pretrained(options.save, state_dict=weights)
     if is_first:
         warpfit.report()
+    # A rank that exits straight after a gather can abort, while Gloo's thread frees the tensors.
+    distributed.barrier()
     distributed.destroy_process_group()
 
 

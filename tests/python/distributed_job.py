@@ -116,6 +116,7 @@ def main():
         with warpfit.disabled():
             assert all(map(torch.equal, ours, sample_between_steps(parallel, device)))
         print(f"sampling under {parallel.__name__} agrees with stock\n", end="", flush=True)
+    distributed.barrier()  # Gloo's thread must free its last tensors before Python ends.
     distributed.destroy_process_group()
 
 
