@@ -157,7 +157,7 @@ _SECTIONS = [
             "fusion rounded": "Microseconds beside torch.compile's fastest mode",
             "fusion examples": "Microseconds in float32, for a product with a short epilogue",
             "dynamo alone": "The same calls with a back end that does nothing",
-            "fusion models": "The models in float32, at batch 16 for ResNet-18 and 8 for the others",
+            "fusion models": "The models in float32, at batch 8, or 16 for ResNet-18",
             "fusion programs": 'The programs in float32. "Up" is a transposed convolution',
         },
     ),
