@@ -35,6 +35,12 @@ def are_on_all_modules() -> bool:
     )
 
 
+def on_all_modules() -> list[Any]:
+    """Returns the forward hooks that are registered for all modules at once."""
+    before, after = _all_modules._global_forward_pre_hooks, _all_modules._global_forward_hooks
+    return [*before.values(), *after.values()]
+
+
 def see_forward(module: nn.Module) -> bool:
     """Tells whether the module has a forward hook, or all modules have a hook."""
     return bool(module._forward_hooks or module._forward_pre_hooks or are_on_all_modules())

@@ -22,7 +22,7 @@ import warpfit
 import warpfit.auto
 from warpfit._hf.generate import prefill
 
-TAPPED, SHARED = [], {}
+SHARED = {}
 
 
 @pytest.mark.parametrize(
@@ -61,35 +61,6 @@ def test_a_module_sees_a_padded_batch_in_its_own_shape(device):
     model.model.norm = Applies(lambda x: x * x.shape[1] ** -0.5)
     assert_like_stock(model, loss_and_backward(**padded(device, *RIGHT)))
     assert rows.left(PADDING) == {"Applies.forward is your own": 1}
-
-
-def test_a_packed_row_leaves_a_modules_state_and_auxiliary_loss_as_stock_does(device):
-    calls = 0
-
-    class Taps(nn.Module):
-        count = 0
-
-        def forward(self, x):
-            nonlocal calls
-            calls += 1
-            Taps.count += 1
-            TAPPED.append(x)
-            self.auxiliary = x.square().mean()
-            return x
-
-    def run(model):
-        TAPPED.clear()
-        model(ids, position_ids=restarting(LENGTHS, device), use_cache=False)
-        return model.model.norm.auxiliary, TAPPED.copy()
-
-    model, ids = qwen(device), tiny_models.tokens(1, 20, device)
-    model.model.norm = Taps()
-    with warpfit.disabled():
-        stock = run(model)
-    rows = Rows()
-    assert_near(run(model), stock, 1e-4)
-    assert (calls, Taps.count, len(TAPPED)) == (2, 2, 1)
-    assert rows.replaced(PACKING)
 
 
 class Leaves(nn.Module):

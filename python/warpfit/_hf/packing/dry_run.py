@@ -26,6 +26,7 @@ from warpfit._core.errors import summary, with_type
 from warpfit._hf import masks, names, user_code
 from warpfit._hf.packing import locality, rollback
 from warpfit._hf.packing.locality import TOKENS, Mixes, Unknowable, token_axes
+from warpfit._hf.packing.reach import Reach
 from warpfit._ops import boundaries as _boundaries
 from warpfit._trace.guards import STOCKS
 
@@ -83,8 +84,8 @@ def verdict(
     if (entry := known.get(key)) is None:
         if len(known) >= _MOST_VERDICTS:
             known.clear()
-        classes = dict.fromkeys(map(type, model.modules()))
-        with switch.suspended(), torch.no_grad(), rollback.afterwards([*own, *classes]):
+        roots = [*own, *model.modules(), *module_hooks.on_all_modules(), *arguments.values()]
+        with switch.suspended(), torch.no_grad(), rollback.afterwards(Reach(roots, own)):
             found = _DryRun(model, forward).judge(arguments, is_padded)
         known[key] = entry = found, own
     return entry[0]
