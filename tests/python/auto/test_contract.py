@@ -1,8 +1,8 @@
 """With the import, a program observes what it would without: modes, layouts and lifetimes."""
 
-import collections
 import contextlib
 import gc
+import queue
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -125,7 +125,7 @@ def test_a_first_call_keeps_nothing_alive(device):
 
 
 def test_a_dry_run_leaves_other_threads_on(device):
-    seen = collections.deque()  # What the run adds to a list is taken back.
+    seen = queue.SimpleQueue()  # What the run adds to a list is taken back.
 
     def is_undisturbed():
         return warpfit._core.switch.enabled() and torch.autocast is torch.amp.autocast
@@ -134,14 +134,13 @@ def test_a_dry_run_leaves_other_threads_on(device):
         def forward(self, x):
             if x.is_meta:
                 with ThreadPoolExecutor(1) as pool:
-                    seen.append(pool.submit(is_undisturbed).result())
+                    seen.put(pool.submit(is_undisturbed).result())
             return x
 
     model = qwen(device)
     model.model.norm = Asks()
     model(tiny_models.tokens(1, 9, device), position_ids=restarting([4, 5], device))
-    assert seen
-    assert all(seen)
+    assert {seen.get() for _ in range(seen.qsize())} == {True}
 
 
 def test_a_trace_leaves_other_threads_compiled_functions_running(device, monkeypatch):
