@@ -26,14 +26,26 @@ _TINY_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim
 _TINY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 _TINY_EXPERTS = {"num_experts": 16, "num_local_experts": 16, "num_experts_per_tok": 2}
 _TINY_EXPERTS |= {"moe_intermediate_size": 32}
+_TINY_GEMMA = {"global_head_dim": 32, "hidden_size_per_layer_input": 16}
+_TINY_GEMMA |= {"vocab_size_per_layer_input": _TINY["vocab_size"]}
+
+
+def fewest_layers(name: str) -> dict[str, Any]:
+    """Returns the settings for a shallow model that has every kind of the full one's layers."""
+    if "num_kv_shared_layers" not in DIMENSIONS[name]:
+        return {"num_hidden_layers": 1}
+    kinds = ["sliding_attention", "full_attention"] * 3
+    return {"num_hidden_layers": len(kinds), "num_kv_shared_layers": 2, "layer_types": kinds}
 
 
 def config_of(name: str, *, is_tiny: bool = False, **overrides: Any) -> Any:
-    """Only the Qwen models and the mixtures of experts can be made tiny."""
+    """Returns a model's configuration. Phi's cannot be made tiny."""
     settings = DIMENSIONS[name]
     if is_tiny:
         settings = settings | _TINY | (_TINY_HYBRID if "linear_num_key_heads" in settings else {})
         settings |= {key: size for key, size in _TINY_EXPERTS.items() if key in settings}
+        if "num_kv_shared_layers" in settings:
+            settings |= _TINY_GEMMA | fewest_layers(name)
     return transformers.AutoConfig.for_model(**settings | overrides)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks import models
+from benchmarks.machine import HAS_GPU
 from benchmarks.rows import Row
 from warpfit._hf.bench import peers
 
@@ -31,7 +32,7 @@ def build(
     model_type = models.DIMENSIONS[name]["model_type"]
     plain = partial(models.build, name, **overrides)
     model = peers.sped_up(stack, model_type, plain, varying=varying)
-    is_large = may_checkpoint and name in _LARGE_MODELS
+    is_large = HAS_GPU and may_checkpoint and name in _LARGE_MODELS
     if is_large and torch.cuda.get_device_properties(0).total_memory < _LARGE_CARD:
         model.gradient_checkpointing_enable()
     return model

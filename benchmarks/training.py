@@ -55,14 +55,8 @@ class _PackedTraining(Training):
 def _compile_peer(
     stack: str, name: str, tokens: int, attention: str, is_tiny: bool
 ) -> Iterator[Row]:
-    """Fills Inductor's caches from a shallow model that has every kind of the full one's layers."""
-    depth: Row = {"num_hidden_layers": 1}
-    if "num_kv_shared_layers" in models.DIMENSIONS[name]:
-        depth = {
-            "num_hidden_layers": 6,
-            "num_kv_shared_layers": 2,
-            "layer_types": ["sliding_attention", "full_attention"] * 3,
-        }
+    """Fills Inductor's caches from a shallow model."""
+    depth = models.fewest_layers(name)
     ids = torch.zeros(1, tokens, dtype=torch.long, device=DEVICE)
     model = stacks.build(stack, name, attention=attention, is_tiny=is_tiny, **depth)
     model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
@@ -166,7 +160,7 @@ def _measure_varying(stack: str, name: str, is_tiny: bool) -> Iterator[Row]:
 def _run_steady(harness: Harness, names: Sequence[str], tokens: int, *others: str) -> None:
     """Times the usual stacks, and `others` too."""
     chosen = harness.stacks_among(*stacks.STACKS, *others)
-    names = harness.cases_among(names)
+    names = harness.cases_among(names)[: 1 if harness.is_tiny else None]
     models.import_code_of(names)
     without_compiler_pool()
 
@@ -198,7 +192,7 @@ def _run_steady(harness: Harness, names: Sequence[str], tokens: int, *others: st
 
 
 def run_families(harness: Harness) -> None:
-    _run_steady(harness, [models.MAIN] if harness.is_tiny else FAMILIES, _LONG)
+    _run_steady(harness, FAMILIES, _LONG)
 
 
 def run_short(harness: Harness) -> None:
@@ -215,7 +209,7 @@ def run_checkpointed(harness: Harness) -> None:
 
 
 def run_packed(harness: Harness) -> None:
-    names = harness.cases_among([models.MAIN] if harness.is_tiny else DENSE)
+    names = harness.cases_among(DENSE)[: 1 if harness.is_tiny else None]
     models.import_code_of(names)
     without_compiler_pool()
     # SDPA gets a dense mask from Transformers. Flex attention has no backward pass on a CPU.

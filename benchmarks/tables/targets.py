@@ -182,7 +182,8 @@ def _generation(saved: _Saved) -> Iterator[Target]:
 
     def share(*case: Any) -> float:
         """The bounds are an H100's. An H200 has the same latencies, and so is given six points."""
-        return experts.share(ours := token(*case)) + 0.06 * ("H200" in ours["origin"]["gpu"])
+        card = (ours := token(*case))["origin"]["gpu"] or "CPU"
+        return experts.share(ours) + 0.06 * ("H200" in card)
 
     def lead(peer: str) -> float:
         timed = (x for x in sampled if peer != "continuous" or x[2] <= generation.MOST_CONTINUOUS)

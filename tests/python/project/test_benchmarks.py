@@ -64,6 +64,11 @@ def test_a_target_needs_all_of_its_peers_with_one_origin():
     assert verdict(step("reduce-overhead", 140)) == ("1.4", "MISSED")
 
 
+def test_a_rehearsal_without_a_card_has_its_targets_too():
+    rehearsed = [row | {"origin": row["origin"] | {"gpu": None}} for row in PUBLISHED]
+    assert targets(rehearsed).keys() == targets(PUBLISHED).keys()
+
+
 def test_a_case_that_is_measured_again_replaces_only_itself(tmp_path):
     def is_the_case(row):
         return (row["file"], row.get("model")) == ("decoding", "mistral-7b")
