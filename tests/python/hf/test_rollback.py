@@ -216,6 +216,7 @@ def test_a_hook_on_all_modules_keeps_no_meta_tensor(device):
     assert rows.replaced(PACKING)
 
 
+@pytest.mark.skipif(tiny_models.IS_VERSION_4, reason="its OPT runs once for each sample")
 def test_layerdrop_draws_as_often_as_in_stock(device):
     def next_number():
         sizes = {"hidden_size": 32, "ffn_dim": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
