@@ -1,5 +1,6 @@
 """Reads the schemas of PyTorch's operators, and the private state of FX's nodes."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,14 @@ scoped_library = torch.library._scoped_library
 def schema(op: Any) -> torch.FunctionSchema:
     """Returns an operator's declared arguments and results."""
     return op._schema  # type: ignore[no-any-return]
+
+
+def named_arguments(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Returns all of a call's arguments by name, in the schema's order and with its defaults."""
+    named = {each.name: each.default_value for each in schema(op).arguments}
+    return named | dict(zip(named, args, strict=False)) | dict(kwargs or {})
 
 
 def overload_name(op: OpOverload) -> str:

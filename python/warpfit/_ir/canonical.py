@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from warpfit._compat.schemas import OpOverload, is_erased, is_view, overload_name, schema
+from warpfit._compat.schemas import (
+    OpOverload,
+    is_erased,
+    is_view,
+    named_arguments,
+    overload_name,
+    schema,
+)
 from warpfit._core.errors import Declined
 from warpfit._ir.calls import OPAQUE, LiveCall
 from warpfit._ir.graph import (
@@ -179,8 +186,7 @@ def _respell(node: Node) -> None:
 
 
 def _copies(cast: Node) -> bool:
-    names = (each.name for each in schema(cast.target).arguments)
-    given = dict(zip(names, cast.args, strict=False), **cast.kwargs)
+    given = named_arguments(cast.target, cast.args, cast.kwargs)
     return bool(given.get("copy")) or given.get("memory_format") is not None
 
 

@@ -12,7 +12,6 @@ from torch import fx
 from warpfit._codegen import kernels
 from warpfit._codegen.autotune import Match, Side, scratch_runs
 from warpfit._codegen.calls import PLAIN_FORMS, Call
-from warpfit._codegen.eligibility import arguments_of
 from warpfit._codegen.loop_nests import LoopNest
 from warpfit._codegen.lowering import Lowering, Role
 from warpfit._codegen.schedule import Contest, Step, schedule
@@ -20,7 +19,7 @@ from warpfit._codegen.scripts import Launch, Script
 from warpfit._codegen.sources import MOST_NARROW_INDEX
 from warpfit._compat import pytree
 from warpfit._compat.fake_tensors import unset_fake_temporarily
-from warpfit._compat.schemas import OpOverload, is_random, schema
+from warpfit._compat.schemas import OpOverload, is_random, named_arguments
 from warpfit._core import ledger, runtime
 from warpfit._core.errors import Error, FrozenError
 from warpfit._core.report import counted
@@ -195,8 +194,7 @@ def _can_be_captured(node: fx.Node) -> bool:
         return False
     # Attention keeps its dropout's seed on the host or on the device, as it is captured or not,
     # and a recurrent layer keeps a state of its own.
-    names = (each.name for each in schema(target).arguments)
-    given = dict(zip(names, arguments_of(node), strict=True))
+    given = named_arguments(target, node.args, node.kwargs)
     return not (given.get("dropout_p") or (given.get("dropout") and given.get("train")))
 
 

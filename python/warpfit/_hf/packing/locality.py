@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from warpfit._compat.modes import TorchDispatchMode
 from warpfit._compat.pytree import tree_leaves
-from warpfit._compat.schemas import schema
+from warpfit._compat.schemas import named_arguments
 from warpfit._compat.tensors import is_alias
 
 TOKENS = 100_003
@@ -98,9 +98,7 @@ class LocalityCheck(TorchDispatchMode):
         if not op.is_view and any(each.dtype != torch.bool for each in results):
             self.steps.append(name)
         if self._positions is not None:
-            given = {each.name: each.default_value for each in schema(op).arguments}
-            given |= dict(zip(given, args, strict=False))
-            self._judge(op, name, given | (kwargs or {}), results)
+            self._judge(op, name, named_arguments(op, args, kwargs), results)
         return result
 
     def _judge(self, op: Any, name: str, arguments: dict[str, Any], results: list[Tensor]) -> None:

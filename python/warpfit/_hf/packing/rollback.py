@@ -1,7 +1,7 @@
 """Takes back what a dry run does to the user's variables, objects, tensors and random generators.
 
 The run itself sees the real ones, since a copy could hide a branch that mixes tokens. What it
-prints, writes to a file or takes from an iterator cannot be taken back.
+does to a file, an iterator or a queue cannot be taken back.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from warpfit._compat.modes import TorchDispatchMode
 from warpfit._compat.pytree import tree_leaves
-from warpfit._compat.schemas import is_random, schema
+from warpfit._compat.schemas import is_random, named_arguments, schema
 from warpfit._hf.packing.reach import Reach, attributes, slots
 
 # An OrderedDict is a dict that keeps a second list of its keys, so it comes first.
@@ -55,9 +55,8 @@ class _RealEffects(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        declared = schema(op).arguments
-        given = dict(zip((each.name for each in declared), args, strict=False)) | (kwargs or {})
-        written = [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
+        declared, given = schema(op).arguments, named_arguments(op, args, kwargs)
+        written = [given[x.name] for x in declared if x.alias_info and x.alias_info.is_write]
         for each in tree_leaves(written):
             if isinstance(each, Tensor) and not each.is_meta:
                 self._undo.callback(torch.inference_mode()(each.detach().copy_), each.clone())
