@@ -188,6 +188,14 @@ def run_packed(model, device):
     model(ids, position_ids=restarting(LENGTHS, device), use_cache=False)
 
 
+def assert_packed_as_stock(run):
+    with warpfit.disabled():
+        stock = run()
+    rows = Rows()
+    assert run() == stock
+    assert rows.replaced(PACKING)
+
+
 @pytest.mark.parametrize(("make", "change", "read"), STATES.values(), ids=STATES)
 def test_state_is_changed_once(make, change, read, device):
     def after_a_call():
@@ -196,11 +204,7 @@ def test_state_is_changed_once(make, change, read, device):
         run_packed(model, device)
         return read(state)
 
-    with warpfit.disabled():
-        stock = after_a_call()
-    rows = Rows()
-    assert after_a_call() == stock
-    assert rows.replaced(PACKING)
+    assert_packed_as_stock(after_a_call)
 
 
 def test_a_hook_on_all_modules_keeps_no_meta_tensor(device):
@@ -225,11 +229,7 @@ def test_layerdrop_draws_as_often_as_in_stock(device):
         run_packed(model, device)
         return torch.rand(())
 
-    with warpfit.disabled():
-        stock = next_number()
-    rows = Rows()
-    assert next_number() == stock
-    assert rows.replaced(PACKING)
+    assert_packed_as_stock(next_number)
 
 
 def test_a_library_s_own_state_is_left_alone(monkeypatch):
