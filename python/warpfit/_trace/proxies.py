@@ -13,7 +13,8 @@ from contextvars import ContextVar
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Event, Generator, Stream, Tensor, UntypedStorage
+from torch.autograd.function import BackwardCFunction
 
 from warpfit._compat.schemas import OpOverloadPacket
 from warpfit._ir.literals import is_literal, literal
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _CONSTANTS = (type, enum.Enum, BuiltinFunctionType, OpOverloadPacket, logging.Logger)
+# PyTorch's C++ believes a proxy's `__class__` for these, and would read its memory as the object's.
+_NATIVE = (Generator, Stream, Event, UntypedStorage, BackwardCFunction)
 
 
 def proxy_of(tracer: "Tracer", value: Any, expression: str, label: str) -> Any:
@@ -63,6 +66,8 @@ def _new_proxy(tracer: "Tracer", value: Any, source: Source) -> Any:
             tracer.refuse_effect(label)
         return _constant(tracer, value, source)
     proxy_of(tracer, cls, f"type({variable})", label)
+    if issubclass(cls, _NATIVE):
+        tracer.refuse(f"it uses {label}, a {cls.__name__}")
     if cls in (tuple, list):
         guards.require(f"len({variable}) == {len(value)}")
         items = [
