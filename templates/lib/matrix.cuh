@@ -48,6 +48,35 @@ __forceinline__ auto* element(Matrix& matrix, int row, int col) {
   return matrix.elements + Matrix::block(row & -16, col & -16) + Matrix::within(row & 15, col & 15);
 }
 
+// A word of each of four 8 x 8 matrices in shared memory, whose rows are `line(0)` to `line(31)`.
+// Lane 4 * g + t gets columns 2 * t and 2 * t + 1 of row g.
+template <typename T, bool TRANSPOSED = false, typename Line>
+__forceinline__ Pack<T, 8> load_quarters(Line line) {
+  Pack<T, 8> pack;
+#if WF_SM >= 75
+#define WF_LOAD(order)                                                                     \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]),            \
+                 "=r"(pack.words[3])                                                       \
+               : "r"(u32(__cvta_generic_to_shared(line(threadIdx.x % 32))))                \
+               : "memory")
+  if constexpr (TRANSPOSED) {
+    WF_LOAD(".trans");
+  } else {
+    WF_LOAD("");
+  }
+#undef WF_LOAD
+#else
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) {
+    const T* first = TRANSPOSED ? line(8 * i + 2 * t) + g : line(8 * i + g) + 2 * t;
+    const T* second = TRANSPOSED ? line(8 * i + 2 * t + 1) + g : first + 1;
+    pack.words[i] = u32{second->bits} << 16 | first->bits;
+  }
+#endif
+  return pack;
+}
+
 // The part of a matrix that starts at a block, or the transpose of that part.
 template <typename Matrix, bool TRANSPOSED = false>
 struct View {
@@ -60,39 +89,15 @@ struct View {
     return TRANSPOSED ? Matrix::has_block(col, row) : Matrix::has_block(row, col);
   }
 
-  // A word of each quarter of a block in shared memory: lane 4 * g + t gets columns 2 * t and
-  // 2 * t + 1 of row g. The second quarter is below the first, or with ACROSS beside it.
+  // A word of each quarter of a block. The second is below the first, or with ACROSS beside it.
   template <bool ACROSS>
   __forceinline__ Pack<T, 8> quarters(int row, int col) const {
     const T* block = start + (TRANSPOSED ? Matrix::block(col, row) : Matrix::block(row, col));
-    const auto line = [=](u32 lane) {
+    return load_quarters<T, TRANSPOSED>([=](u32 lane) {
       const int second = lane / 8 % 2 * 8, third = lane / 16 * 8;
       return block + (ACROSS != TRANSPOSED ? Matrix::within(third + lane % 8, second)
                                            : Matrix::within(second + lane % 8, third));
-    };
-    Pack<T, 8> pack;
-#if WF_SM >= 75
-#define WF_LOAD(order)                                                                     \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]),            \
-                 "=r"(pack.words[3])                                                       \
-               : "r"(u32(__cvta_generic_to_shared(line(threadIdx.x % 32))))                \
-               : "memory")
-    if constexpr (TRANSPOSED) {
-      WF_LOAD(".trans");
-    } else {
-      WF_LOAD("");
-    }
-#undef WF_LOAD
-#else
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    for (int i = 0; i < 4; ++i) {
-      const T* first = TRANSPOSED ? line(8 * i + 2 * t) + g : line(8 * i + g) + 2 * t;
-      const T* second = TRANSPOSED ? line(8 * i + 2 * t + 1) + g : first + 1;
-      pack.words[i] = u32{second->bits} << 16 | first->bits;
-    }
-#endif
-    return pack;
+    });
   }
 };
 

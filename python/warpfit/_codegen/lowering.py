@@ -10,9 +10,10 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from warpfit._codegen import eligibility, products, tensors
+from warpfit._codegen import convolutions, eligibility, products, tensors
 from warpfit._codegen.calls import Call, Code
 from warpfit._codegen.eligibility import SYMBOLIC, arguments_of, is_empty
+from warpfit._codegen.filters import Filters
 from warpfit._codegen.lengths import Unknowns
 from warpfit._codegen.rules.table import CHECKED, SELECTIVE, VIEWS, Result, rule_for
 from warpfit._codegen.scalars import C_TYPES
@@ -257,9 +258,10 @@ class Lowering:
         """Leaves the bias to the next kernel, since PyTorch would add it in a pass of its own."""
         result = self._in_memory(node.meta["val"])
         operands = self._values[x], self._values[weight]
-        filters = products.Filters(operands[1].shape, *settings)
+        filters, card = Filters(operands[1].shape, *settings), cards.of(self.device)
         assert result.buffer is not None
-        if self._role == "inference" and filters.prefers_channels_last(operands[0]):
+        is_inference = self._role == "inference"
+        if is_inference and convolutions.prefers_channels_last(result, card, operands[0], filters):
             order = [0, *range(2, len(result.shape)), 1]
             images, weights = (
                 Reference.to(self._stored(each, dense_strides(each.shape, order)))
@@ -268,7 +270,7 @@ class Lowering:
             result.buffer.strides, product = dense_strides(result.shape, order), None
         else:
             images, weights = self._reference(x), self._reference(weight)
-            product = products.convolution(result, images, weights, filters)
+            product = convolutions.convolution(result, card, images, weights, filters)
         args = images, weights, None, *settings
         self.calls.append(Call(node.target, args, {}, result.buffer, product=product))
         if bias is None:

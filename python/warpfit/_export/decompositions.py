@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpfit._codegen.products import Filters
+from warpfit._codegen.filters import Filters
 from warpfit._codegen.rules.movement import MOST_PARTS
 from warpfit._compat.aot import get_decompositions
 from warpfit._compile.dynamo import aot
@@ -83,7 +83,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Any:
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     """Makes a product of the filters and the unfolded patches (im2col)."""
     filters, rank = Filters(tuple(weight.shape), *settings), x.dim() - 2
-    if filters.suits_template:
+    if filters.suits_direct:
         return NotImplemented
     axes, groups = filters.axes[-rank:], filters.groups
     if filters.is_transposed:

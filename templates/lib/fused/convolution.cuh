@@ -4,29 +4,8 @@
 // channels of PIXELS neighbouring pixels, so each input that it loads serves many products.
 #pragma once
 
+#include "filter.cuh"
 #include "totals.cuh"
-
-// The filter along one axis.
-template <int TAPS, int STRIDE = 1, int PADDING = 0, int DILATION = 1, bool TRANSPOSED = false>
-struct Filter {
-  static constexpr int kTaps = TAPS, kStride = STRIDE;
-  static constexpr bool kTransposed = TRANSPOSED, kMayMiss = TRANSPOSED || PADDING > 0;
-
-  // Whether a tap joins this output to any input. A transposed stride leaves gaps.
-  static constexpr bool joins(i64 output, int tap) {
-    return !TRANSPOSED || (output + PADDING - tap * DILATION) % STRIDE == 0;
-  }
-  template <typename Index>
-  static constexpr Index input(Index output, int tap) {
-    return TRANSPOSED ? (output + PADDING - tap * DILATION) / STRIDE
-                      : output * STRIDE - PADDING + tap * DILATION;
-  }
-};
-
-template <typename Index>
-struct Volume {
-  Index depth, height, width;
-};
 
 // INPUTS and OUTPUTS count the channels of one group.
 template <typename Depth, typename Height, typename Width, int GROUPS, int INPUTS, int OUTPUTS,
@@ -64,7 +43,7 @@ struct Convolution {
 
     const Index first_strip = Index(blockIdx.x / (GROUPS * kSlices)) * THREADS;
     // Threads past the end repeat the last image, and their results are dropped.
-    const Pixel own = start_of(first_strip + Index(threadIdx.x));
+    const Pixel<Index> own = start_of(first_strip + Index(threadIdx.x));
     const Index image = min(own.image, batch - 1), plane = own.z, row = own.y, column = own.x;
 
     f32 sums[CHANNELS][PIXELS] = {};
@@ -73,7 +52,7 @@ struct Convolution {
 #endif
     for (int tap_z = 0; tap_z < Depth::kTaps; ++tap_z) {
       const Index z = Depth::input(plane, tap_z);
-      if (!Depth::joins(plane, tap_z) || (Depth::kMayMiss && (z < 0 || z >= in.depth))) continue;
+      if (!Depth::joins(plane, tap_z) || (Depth::kMayMiss && !Depth::has(z, in.depth))) continue;
 #if WF_SM
 #pragma unroll 1
 #endif
@@ -84,10 +63,10 @@ struct Convolution {
         for (int tap_y = 0; tap_y < Height::kTaps; ++tap_y) {
           if (!Height::joins(row, tap_y)) continue;
           const Index y = Height::input(row, tap_y);
-          const bool is_inside = !Height::kMayMiss || (y >= 0 && y < in.height);
+          const bool is_inside = !Height::kMayMiss || Height::has(y, in.height);
           const int line_of_taps = (input * Depth::kTaps + tap_z) * Height::kTaps + tap_y;
           add_line(sums, weights + line_of_taps * Width::kTaps, column, [&](Index at) {
-            const bool exists = is_inside && (!Width::kMayMiss || at >= 0) && at < in.width;
+            const bool exists = is_inside && Width::has(at, in.width);
             return exists ? x(image, group * INPUTS + input, z, y, at) : 0.f;
           });
         }
@@ -108,7 +87,7 @@ struct Convolution {
     for (int turn = 0; turn < PIXELS / VEC; ++turn) {
       const int slot =
           threadIdx.x / kWarp * kWarp * PIXELS + (turn * kWarp + threadIdx.x % kWarp) * VEC;
-      const Pixel at = start_of(first_strip + slot / PIXELS);
+      const Pixel<Index> at = start_of(first_strip + slot / PIXELS);
       if (at.image >= batch || at.x + slot % PIXELS >= out.width) continue;
 #if WF_SM
 #pragma unroll 4
@@ -125,12 +104,8 @@ struct Convolution {
   static constexpr int kWarp = THREADS < 32 ? THREADS : 32;
   static constexpr int kWeightWords = (INPUTS * kTaps * CHANNELS + 3) / 4 * 4;
 
-  struct Pixel {
-    Index image, z, y, x;
-  };
-
   // A strip is the PIXELS pixels of one thread.
-  __forceinline__ Pixel start_of(Index strip) const {
+  __forceinline__ Pixel<Index> start_of(Index strip) const {
     const Index strips = (out.width + PIXELS - 1) / PIXELS, line = strip / strips;
     return {line / out.height / out.depth, line / out.height % out.depth, line % out.height,
             strip % strips * PIXELS};

@@ -6,7 +6,7 @@ from fusion_checks import check
 from torch.nn import functional as F
 
 from warpfit import _native
-from warpfit._codegen import products, sources
+from warpfit._codegen import convolutions, products, sources
 from warpfit._core import runtime
 
 T4, A100, RTX_4090, B200, RTX_5090 = "sm_75", "sm_80", "sm_89", "sm_100", "sm_120"
@@ -48,7 +48,7 @@ def _products(a, images, filters):
 )
 def test_products_too_large_to_tune_fit_each_card(arch, dtype, device, monkeypatch):
     monkeypatch.setattr(products, "_FEWEST_TILES", 1)
-    monkeypatch.setattr(products, "_FEWEST_STRIPS", 1)
+    monkeypatch.setattr(convolutions, "_FEWEST_STRIPS", 1)
     monkeypatch.setattr(sources, "_MOST_TUNED_BYTES", 0)
     shapes = (72, 16), (1, 16, 9, 12), (16, 16, 8, 8)
     with runtime.replaced_by(_Compiling(arch)):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from fusion_checks import check, on_gpu_configurations
+from fusion_checks import check, compare, on_gpu_configurations, twins_of, watching
 from torch import nn
 from torch.nn import functional as F
 
@@ -53,6 +53,74 @@ def test_a_convolution_and_its_epilogue_are_one_kernel(name, device):
         programs = check(Then(layer()).to(device), torch.randn(shape, device=device))
     assert (len(programs.launches), programs.calls) == (1, [])
     assert "CHANNELS" in ran[0]
+
+
+ON_TENSOR_CORES = {
+    "an odd count of lines": (lambda: nn.Conv2d(3, 10, 3), (2, 3, 7, 8)),
+    "strided": (lambda: nn.Conv2d(12, 24, (3, 5), (2, 3), (1, 2), (2, 1)), (2, 12, 9, 13)),
+    "several tiles": (lambda: nn.Conv2d(8, 16, 2, padding=1), (2, 8, 21, 37)),
+    "several slices": (lambda: nn.Conv2d(17, 72, 1, bias=False), (1, 17, 5, 4)),
+    "a long sum": (lambda: nn.Conv2d(3, 8, 7, 2, 3), (1, 3, 10, 12)),
+    "1d": (lambda: nn.Conv1d(6, 9, 4, padding=3, dilation=2), (2, 6, 300)),
+    "3d": (lambda: nn.Conv3d(9, 8, (2, 3, 3), (2, 1, 1), (1, 0, 1), (2, 1, 1)), (2, 9, 5, 5, 1)),
+}
+
+
+class TestOnTensorCores:
+    @pytest.fixture(autouse=True)
+    def _on_ampere(self, monkeypatch):
+        monkeypatch.setattr(cards, "of", lambda _: cards.of_capability((8, 0)))
+
+    @staticmethod
+    def check(model, x, **options):
+        programs = check(model.to(x), x, **options)
+        assert "ImplicitGemm" in programs.launches[0].source.text
+        return programs
+
+    @pytest.mark.parametrize("name", ON_TENSOR_CORES)
+    def test_a_convolution_and_its_epilogue_are_one_kernel(self, name, device):
+        layer, shape = ON_TENSOR_CORES[name]
+        dtype = torch.float16 if name == "strided" else torch.bfloat16
+        with on_gpu_configurations(every=name == "several tiles", arch="sm_80"):
+            programs = self.check(Then(layer()), torch.randn(shape, device=device, dtype=dtype))
+        assert (len(programs.launches), programs.calls) == (1, [])
+
+    def test_an_infinity_reaches_only_its_own_results(self, device):
+        layer, x = nn.Conv2d(3, 8, 3), torch.randn(1, 3, 8, 8, device=device).bfloat16()
+        x[0, 1, 4, 4] = torch.inf
+        with on_gpu_configurations():
+            y = torch.compile(layer.to(x).requires_grad_(False), backend="warpfit")(x)
+        assert y[..., 2:5, 2:5].isinf().all()
+        assert y.isfinite().sum() == 8 * (36 - 9)
+
+    def test_a_block_takes_many_tiles_of_a_view_whose_sizes_vary(self, device, monkeypatch):
+        declare = sources.Draft.declare
+        monkeypatch.setattr(
+            sources.Draft,
+            "declare",
+            lambda draft, keyword, text: declare(draft, keyword, text.replace("processors", "0")),
+        )
+        layer = nn.Conv2d(4, 8, 3, padding=1).to(device, torch.bfloat16).requires_grad_(False)
+        x = torch.randn(5, 4, 20, 31, device=device).bfloat16()
+        with on_gpu_configurations(), watching() as programs:
+            compiled = torch.compile(layer, backend="warpfit", dynamic=True)
+            for each in x[:3, :, 1:7, 1:11], x[..., 1:].mT:
+                compare(layer, compiled, [each], twins=twins_of(layer))
+        assert all("ImplicitGemm" in each.source.text for each in programs.launches)
+        assert programs.calls == []
+
+    def test_a_backward_pass_is_the_librarys(self, device):
+        x = torch.randn(2, 4, 6, 6, device=device).bfloat16()
+        with on_gpu_configurations():
+            programs = self.check(Then(nn.Conv2d(4, 8, 3)), x, backward=True)
+        assert programs.calls == ["aten.convolution_backward"]
+
+    def test_long_sums_and_channels_last_images_go_to_the_library(self, device):
+        x = torch.randn(2, 64, 5, 6, device=device).bfloat16()
+        last = x[:, :16].contiguous(memory_format=torch.channels_last)
+        for each in x, last:
+            model = Then(nn.Conv2d(each.shape[1], 64, 3)).to(x)
+            assert check(model, each).calls == ["aten.convolution"]
 
 
 def _products(a, b, c):
@@ -193,15 +261,15 @@ class TestOnHopper:
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_narrow_convolution_goes_to_tensor_cores_only_in_16_bits(dtype, device, monkeypatch):
-    monkeypatch.setattr("warpfit._codegen.products.allows_tf32", lambda _: True)
+def test_a_narrow_convolution_goes_to_the_library_only_in_16_bits(dtype, device, monkeypatch):
+    monkeypatch.setattr("warpfit._codegen.convolutions.allows_tf32", lambda _: True)
     x = torch.randn(2, 8, 5, 6, 7, device=device, dtype=dtype)
-    programs = check(nn.Sequential(nn.Conv3d(8, 32, 3), nn.ReLU()).to(x), x)
+    programs = check(nn.Sequential(nn.Conv3d(8, 32, 5, padding=2), nn.ReLU()).to(x), x)
     assert programs.calls == ["aten.convolution"] * (dtype == torch.bfloat16)
 
 
 def test_wide_convolutions_are_fed_channels_last(device, monkeypatch):
-    monkeypatch.setattr("warpfit._codegen.products.allows_tf32", lambda _: True)
+    monkeypatch.setattr("warpfit._codegen.convolutions.allows_tf32", lambda _: True)
     layers = nn.Conv2d(16, 64, 3), nn.ReLU(), nn.Conv2d(64, 40, 3), nn.Tanh()
     x = torch.randn(2, 16, 10, 9, device=device)
     with on_gpu_configurations():
@@ -292,8 +360,8 @@ def test_a_contest_at_dynamic_lengths(device, verdicts):
 
 
 def test_a_template_that_disagrees_with_the_library_never_wins(device, monkeypatch, verdicts):
-    pointer = products._pointer
-    monkeypatch.setattr(products, "_pointer", lambda *args: pointer(*args).replace("in1", "in0"))
+    pointer = products.pointer
+    monkeypatch.setattr(products, "pointer", lambda *args: pointer(*args).replace("in1", "in0"))
     a, b = torch.randn(2, 8, 8, device=device).unbind()
     with pytest.warns(RuntimeWarning, match="disagrees with the library"):
         y = torch.compile(lambda a, b: a @ b + 1, backend="warpfit")(a.clone(), b.clone())
