@@ -74,12 +74,15 @@ def is_plain(module: fx.GraphModule, traced: fx.GraphModule, inputs: Sequence[An
     given = [each.meta.get("val") for each in traced.graph.find_nodes(op="placeholder")]
     outputs: Any = traced.graph.output_node().args[0]
     made = [each.meta.get("val") if isinstance(each, fx.Node) else each for each in outputs]
+    writes = [node for node in traced.graph.nodes if is_mutable(node.target)]
+    # What is written to an argument stands for that argument, and so do its views.
+    given += [each.meta.get("val") for node in writes for each in node.all_input_nodes]
     return (
         not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
         and not is_autocast_enabled()
         and all(type(each) in PLAIN_TYPES for each in tensors)
         and arity(traced) == (len(inputs), arity(module)[1])
-        and not any(is_mutable(node.target) for node in traced.graph.nodes)
+        and all(calls(node, aten.copy_.default) for node in writes)
         # A wrapper marks the sizes that vary, and makes aliases again with their history.
         and all(isinstance(x, Tensor) and all(type(n) is int for n in x.shape) for x in made)
         and len(storages(given + made)) == len(storages(given)) + len(made)
