@@ -4,14 +4,19 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from torch import _decomp
-from torch._functorch import aot_autograd, partitioners
+from torch import _decomp, fx
+from torch._functorch import aot_autograd, config, partitioners
 from torch._subclasses import fake_tensor
 
 aot_function = aot_autograd.aot_function
 get_decompositions = _decomp.get_decompositions
 is_fake = fake_tensor.is_fake
-min_cut_partition = partitioners.min_cut_rematerialization_partition
+
+
+def min_cut_partition(*args: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Leaves out the partitioner's own CSE, which takes two calls of `randn_like` for one draw."""
+    with config.patch(cse=False):
+        return partitioners.min_cut_rematerialization_partition(*args, **options)
 
 
 def fake_mode_of(values: Iterable[Any]) -> fake_tensor.FakeTensorMode:

@@ -293,6 +293,51 @@ def test_a_checkpointed_draw_is_fused_and_is_the_same_twice(drop, randn):
     assert programs.launches
 
 
+DRAWS = {
+    "randn_like": torch.randn_like,
+    "randint_like": lambda x: torch.randint_like(x, 1000),
+    "uniform_": lambda x: torch.empty_like(x).uniform_(),
+    "exponential_": lambda x: torch.empty_like(x).exponential_(),
+    "normal_": lambda x: torch.empty_like(x).normal_(),
+    "gumbel_softmax": F.gumbel_softmax,
+    "rrelu": lambda x: F.rrelu(-x.abs(), training=True),
+    "a custom op": torch.library.custom_op(
+        "warpfit_tests::draw",
+        lambda x: torch.rand_like(x),
+        mutates_args=(),
+        schema="(Tensor x) -> Tensor",
+    ),
+}
+DRAWS["a custom op"].register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_two_draws_are_not_taken_for_one(draw, learns, randn):
+    def function(x):
+        like = x.detach()
+        return (x * draw(like)).sin() - (x * draw(like)).sin()
+
+    with watching() as programs:
+        y = torch.compile(function, backend="warpfit")(randn(64, learns=learns))
+    assert y.count_nonzero() > 48
+    assert programs.launches
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_only_equal_ops_are_merged_and_results_stay_apart(learns, randn):
+    def function(x):
+        signs = (1 / (x * 0.0)).sign() - (1 / (x * -0.0)).sign()
+        return signs, x.sort()[0].sin() + x.sort()[0].cos(), x.exp(), x.exp()
+
+    x = randn(8, learns=learns)
+    with watching() as programs:
+        results = torch.compile(function, backend="warpfit")(x)
+    torch.testing.assert_close(results, function(x))
+    assert results[2].data_ptr() != results[3].data_ptr()
+    assert programs.calls.count("aten.sort") == 1
+
+
 # ---- Errors ----
 
 

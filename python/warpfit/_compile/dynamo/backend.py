@@ -14,6 +14,7 @@ from warpfit._compat.fake_tensors import DATA_DEPENDENT
 from warpfit._compile.dynamo import aot, mutations, overrides
 from warpfit._compile.dynamo.partitioning import partition
 from warpfit._compile.dynamo.programs import Program
+from warpfit._compile.dynamo.repeats import merge_repeats
 from warpfit._core import ledger, registry, switch
 from warpfit._core.errors import ArgumentError
 from warpfit._ir.running import Run, is_autocast_enabled
@@ -63,6 +64,9 @@ def _fused(module: fx.GraphModule, inputs: Sequence[Any], subject: str) -> Calla
     plain: list[Program] = []
 
     def compiler(role: Role, traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        if role == "inference":  # The partitioner has done so for the others.
+            merge_repeats(traced.graph)
+            traced.recompile()
         program = Program(traced, role, subject + ", backward" * (role == "backward"))
         if role == "inference" and aot.is_plain(module, traced, inputs):
             plain.append(program)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from warpfit._compat import aot, pytree
 from warpfit._compat.schemas import OpOverload
+from warpfit._compile.dynamo.repeats import merge_repeats
 from warpfit._ir.graph import aten, calls
 
 
@@ -18,7 +19,7 @@ def partition(
     joint: fx.GraphModule, inputs: Sequence[Any], *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Saves as few bytes as it can, and has the backward pass compute the rest again."""
-    graph = joint.graph
+    merge_repeats(graph := joint.graph)
     returned = pytree.tree_leaves(graph.output_node().args)[:num_fwd_outputs]
     results = [each for each in returned if isinstance(each, Node)]
     updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
