@@ -173,5 +173,5 @@ def _run(
         with code.block(
             f"const auto {name} = [&]({', '.join(f'Index {p}' for p in parameters)}) {{", "};"
         ):
-            code.line(f"return read({pointer(draft, operand)} + ({offset}));")
+            code.line(f"return {pointer(draft, operand)} + ({offset});")
     return with_epilogue(draft, topic, "convolution.run(pixel, weight,", counters)

@@ -25,7 +25,7 @@ struct Convolution {
   Index batch;
   Volume<Index> in, out;
 
-  // `x(image, channel, z, y, x)` and `weight(group, output, input, z, y, x)` give single values.
+  // `x(image, channel, z, y, x)` and `weight(group, output, input, z, y, x)` give addresses.
   // `finish(image, channel, z, y, x, sums)` takes VEC neighbouring results.
   template <typename X, typename Weight, typename Finish>
   __forceinline__ void run(X x, Weight weight, Finish finish) const {
@@ -36,8 +36,8 @@ struct Convolution {
       const int channel = i / (INPUTS * kTaps), row = i % (INPUTS * kTaps), tap = row % kTaps;
       const Index output = min(first_output + channel, Index{OUTPUTS - 1});
       weights[row].of[channel] =
-          weight(group, output, row / kTaps, tap / Width::kTaps / Height::kTaps,
-                 tap / Width::kTaps % Height::kTaps, tap % Width::kTaps);
+          read(weight(group, output, row / kTaps, tap / Width::kTaps / Height::kTaps,
+                      tap / Width::kTaps % Height::kTaps, tap % Width::kTaps));
     }
     __syncthreads();
 
@@ -67,7 +67,7 @@ struct Convolution {
           const int line_of_taps = (input * Depth::kTaps + tap_z) * Height::kTaps + tap_y;
           add_line(sums, weights + line_of_taps * Width::kTaps, column, [&](Index at) {
             const bool exists = is_inside && Width::has(at, in.width);
-            return exists ? x(image, group * INPUTS + input, z, y, at) : 0.f;
+            return exists ? read(x(image, group * INPUTS + input, z, y, at)) : 0.f;
           });
         }
       }

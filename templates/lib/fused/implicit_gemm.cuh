@@ -47,7 +47,7 @@ struct ImplicitGemm {
   }
 
  private:
-  static constexpr int kThreads = 32 * WARPS, kSlabs = CHANNELS / 16;
+  static constexpr int kThreads = 32 * WARPS, kSlabs = CHANNELS / 16, kMostAtOnce = 6;
   static constexpr int kTaps = Depth::kTaps * Height::kTaps * Width::kTaps;
   static constexpr int kOctets = (INPUTS + 7) / 8;
   // A sum has a line for each octet of channels and each tap. One instruction takes two.
@@ -64,44 +64,70 @@ struct ImplicitGemm {
   };
   static_assert(sizeof(Shared) == SHARED_BYTES && COLUMNS % VEC == 0);
 
-  // Channels past the last are zeros, as is all that is not `is_real`.
-  template <typename Read>
-  static __forceinline__ void copy_line(T* to, int octet, bool is_real, Read read_channel) {
-    Floats<8> line;
-    WF_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int input = 8 * (kOctets > 1 ? octet : 0) + i;
-      line[i] = is_real && (INPUTS % 8 == 0 || input < INPUTS) ? read_channel(input) : 0.f;
+  // Where a line comes from. Channels past the last are zeros, as is a line that is not `is_real`.
+  struct Origin {
+    const T* first;
+    int octet;
+    bool is_real;
+  };
+
+  // A thread's loads have no branch between them, so those of several lines are under way at once.
+  template <int LINES, typename Locate, typename Place>
+  static __forceinline__ void copy_lines(i64 channel_stride, Locate origin_of, Place place_of) {
+    constexpr int kTurns = (LINES + kThreads - 1) / kThreads;
+    constexpr int kAtOnce = (kTurns - 1) / ((kTurns + kMostAtOnce - 1) / kMostAtOnce) + 1;
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < LINES; first += kAtOnce * kThreads) {
+      Pack<T, 8> lines[kAtOnce] = {};
+      WF_UNROLL
+      for (int turn = 0; turn < kAtOnce; ++turn) {
+        const u32 line = first + turn * kThreads;
+        const Origin origin = origin_of(min(line, u32{LINES - 1}));
+        WF_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          const bool exists = line < LINES && origin.is_real &&
+                              (INPUTS % 8 == 0 || (kOctets > 1) * 8 * origin.octet + i < INPUTS);
+          const u16* from = &origin.first[i * channel_stride].bits;
+          lines[turn].words[i / 2] |= (exists ? u32{__ldg(from)} : 0) << i % 2 * 16;
+        }
+      }
+      WF_UNROLL
+      for (int turn = 0; turn < kAtOnce; ++turn) {
+        const u32 line = first + turn * kThreads;
+        if (line < LINES) store_pack(place_of(line), lines[turn]);
+      }
     }
-    store(to, line);
   }
 
   template <typename Weight>
   static __forceinline__ void copy_weights(Shared& shared, Weight weight, Index first_output) {
-#pragma unroll 2
-    for (u32 i = threadIdx.x; i < CHANNELS * 2 * kSteps; i += kThreads) {
-      const int channel = i / (2 * kSteps), line = i % (2 * kSteps), tap = line % kTaps;
-      const bool is_real = line < kLines && first_output + channel < OUTPUTS;
-      copy_line(element(shared.weights, channel, 8 * line), line / kTaps, is_real, [&](int input) {
-        return weight(0, first_output + channel, input, tap / Width::kTaps / Height::kTaps,
-                      tap / Width::kTaps % Height::kTaps, tap % Width::kTaps);
-      });
-    }
+    constexpr u32 kPerChannel = 2 * kSteps;
+    copy_lines<CHANNELS * kPerChannel>(
+        weight(0, 0, 1, 0, 0, 0) - weight(0, 0, 0, 0, 0, 0),
+        [&](u32 i) -> Origin {
+          const Index output = first_output + int(i / kPerChannel);
+          const int line = i % kPerChannel, octet = line / kTaps, tap = line % kTaps;
+          return {weight(0, output, 8 * octet, tap / Width::kTaps / Height::kTaps,
+                         tap / Width::kTaps % Height::kTaps, tap % Width::kTaps),
+                  octet, line < kLines && output < OUTPUTS};
+        },
+        [&](u32 i) { return element(shared.weights, i / kPerChannel, i % kPerChannel * 8); });
   }
 
   template <typename X>
   __forceinline__ void copy_patch(Shared& shared, X x, const Pixel<Index>& corner) const {
-#pragma unroll 4
-    for (u32 i = threadIdx.x; i < kPatchLines; i += kThreads) {
-      const int row = i / kPatchColumns, plane = i / kPatchColumns / kPatchRows;
-      const Index z = Depth::input(corner.z, plane % Depth::kTaps);
-      const Index y = Height::input(corner.y, 0) + row % kPatchRows;
-      const Index at = Width::input(corner.x, 0) + int(i % kPatchColumns);
-      const bool is_real =
-          Depth::has(z, in.depth) && Height::has(y, in.height) && Width::has(at, in.width);
-      copy_line(shared.patch[i], plane / Depth::kTaps, is_real,
-                [&](int input) { return x(corner.image, input, z, y, at); });
-    }
+    copy_lines<kPatchLines>(
+        x(0, 1, 0, 0, 0) - x(0, 0, 0, 0, 0),
+        [&](u32 i) -> Origin {
+          const u32 row = i / kPatchColumns, plane = row / kPatchRows;
+          const int octet = plane / Depth::kTaps;
+          const Index z = Depth::input(corner.z, plane % Depth::kTaps);
+          const Index y = Height::input(corner.y, 0) + int(row % kPatchRows);
+          const Index at = Width::input(corner.x, 0) + int(i % kPatchColumns);
+          return {x(corner.image, 8 * octet, z, y, at), octet,
+                  Depth::has(z, in.depth) && Height::has(y, in.height) && Width::has(at, in.width)};
+        },
+        [&](u32 i) { return shared.patch[i]; });
   }
 
   // Where in the patch a pixel's sum starts. Those past the tile repeat its last.
