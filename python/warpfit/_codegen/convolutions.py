@@ -16,7 +16,7 @@ from warpfit._codegen.filters import Filters
 from warpfit._codegen.implicit_gemm import Tiling
 from warpfit._codegen.kernels import ceil_pow2
 from warpfit._codegen.loop_nests import LoopNest, Product
-from warpfit._codegen.products import pointer, start_draft, with_epilogue
+from warpfit._codegen.products import address_of, has_tensor_cores, start_draft, with_epilogue
 from warpfit._codegen.scalars import C_TYPES
 from warpfit._codegen.sizes import Size, divides, hint, product
 from warpfit._codegen.sources import Draft, Source
@@ -73,9 +73,7 @@ def convolution(
 
 
 def _tiling(result: Tensor, card: cards.Card, filters: Filters) -> Tiling | None:
-    # An exported plan must also fit a T4, and a CPU only emulates tensor cores.
-    has_mma = has_libraries.get() and card.multiplies_bf16 and card != cards.CPU
-    if not has_mma or result.dtype.itemsize != 2:
+    if not has_tensor_cores(card) or result.dtype.itemsize != 2:
         return None
     return Tiling.of(filters, _volume(result), _SHARED_BYTES)
 
@@ -168,10 +166,8 @@ def _run(
         ("pixel", x, counters, counters[:2]),
         ("weight", weight, ["group", "output", "input", *counters[2:]], [filter_of, second]),
     ):
-        pairs = zip([*leading, *counters[-rank:]], operand.strides, strict=True)
-        offset = " + ".join(at if step == 1 else f"{at} * {size(step)}" for at, step in pairs)
         with code.block(
             f"const auto {name} = [&]({', '.join(f'Index {p}' for p in parameters)}) {{", "};"
         ):
-            code.line(f"return {pointer(draft, operand)} + ({offset});")
+            code.line(f"return {address_of(draft, operand, [*leading, *counters[-rank:]])};")
     return with_epilogue(draft, topic, "convolution.run(pixel, weight,", counters)

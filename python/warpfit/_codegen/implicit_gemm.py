@@ -14,7 +14,7 @@ _MOST_INPUTS, _MOST_TERMS = 64, 512
 _FEWEST_OUTPUTS = 8
 _MOST_CHANNELS = 64
 # A block's warps, and each one's pixels. The first that fits is the default.
-_BLOCKS = ((8, 32), (4, 32), (4, 64), (8, 64))
+_BLOCKS, _MOST_BLOCKS = ((4, 64), (8, 64), (8, 32), (4, 32)), 3
 _LINE_BYTES, _WIDEST_VEC = 16, 4
 
 
@@ -72,7 +72,7 @@ class Tiling:
             tile = self._best_tile(warps * pixels)
             lines = weights + self._patch_lines(*tile) + warps * 4 * (pixels + 8)
             found.append((warps, pixels, *tile, lines * _LINE_BYTES))
-        return [each for each in found if each[-1] <= self.most_bytes]
+        return [each for each in found if each[-1] <= self.most_bytes][:_MOST_BLOCKS]
 
     def _best_tile(self, pixels: int) -> tuple[int, int]:
         """Finds the rows and columns that cover a plane with the least computing and copying."""

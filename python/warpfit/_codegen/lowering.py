@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from warpfit._codegen import convolutions, eligibility, products, tensors
+from warpfit._codegen import attention, convolutions, eligibility, products, tensors
 from warpfit._codegen.calls import Call, Code
 from warpfit._codegen.eligibility import SYMBOLIC, arguments_of, is_empty
 from warpfit._codegen.filters import Filters
@@ -162,6 +162,8 @@ class Lowering:
     def _by_rule(self, node: Node) -> Any:
         if calls(node, aten.convolution.default, *_MATMULS):
             return self._product(node)
+        if calls(node, aten._scaled_dot_product_efficient_attention.default):
+            return self._attention(node)
         name, rule = eligibility.aten_name(node.target), rule_for(node.target)
         if rule is None:
             raise Unsupported("no rule covers it" if name else "it is no ATen op")
@@ -276,6 +278,16 @@ class Lowering:
         if bias is None:
             return result
         return _with_bias(result, tensors.by_channel(self._values[bias], result))
+
+    def _attention(self, node: Node) -> Any:
+        made = self._call(node, "")
+        *operands, _, dropout, is_causal, scale = arguments_of(node)
+        # A backward pass reads the other results.
+        is_alone = all(user.args[1] == 0 or not user.users for user in node.users)
+        if is_alone and not (dropout or isinstance(scale, Node) or is_empty(node.meta["val"][0])):
+            settings = attention.Settings(*self._operands(operands), is_causal, scale)
+            self.calls[-1].product = attention.attention(made[0], cards.of(self.device), settings)
+        return made
 
     # ---- Calls ----
 

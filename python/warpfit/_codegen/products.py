@@ -23,7 +23,7 @@ from warpfit._codegen.scalars import C_TYPES, Scalar
 from warpfit._codegen.sizes import divides, hint, product, unknowns_in
 from warpfit._codegen.sources import Draft, Source
 from warpfit._codegen.tensors import Reference, Tensor, broadcast_position, load
-from warpfit._compat.cards import Card
+from warpfit._compat.cards import CPU, Card
 from warpfit._ir.running import allows_tf32
 
 # Up to here a product takes about as long as the library's host code does.
@@ -36,6 +36,12 @@ _MOST_TUNED_WORK = 2**34
 _FEWEST_HOPPER_RESULTS = 100 * 128 * 128
 # To keep a large GPU busy.
 _FEWEST_TILES = 120
+
+
+def has_tensor_cores(card: Card) -> bool:
+    """Tells whether a template may count on those of Ampere, and on its shared memory."""
+    # An exported plan must also fit a T4, and a CPU only emulates them.
+    return has_libraries.get() and card.multiplies_bf16 and card != CPU
 
 
 def start_draft(
@@ -70,6 +76,13 @@ def pointer(draft: Draft, operand: Reference) -> str:
     """Spells the address of the operand's first element."""
     name = draft.names[operand.buffer]
     return name if operand.offset == 0 else f"{name} + {draft.code.size(operand.offset)}"
+
+
+def address_of(draft: Draft, operand: Reference, position: Sequence[str]) -> str:
+    """Spells the address at these counters of the operand's first axes."""
+    pairs = zip(position, operand.strides, strict=False)
+    terms = (at if step == 1 else f"{at} * {draft.code.size(step)}" for at, step in pairs)
+    return f"{pointer(draft, operand)} + ({' + '.join(terms)})"
 
 
 def matmul(

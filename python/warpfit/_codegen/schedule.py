@@ -208,8 +208,10 @@ def _with_contests(
     for call in order:
         if not isinstance(call, Call) or call.product is None:
             continue
-        reader, *others = readers.get(call.results) or [call]
-        is_private = not others and call.results not in returned and reader not in replacements
+        result = call.product.result.buffer
+        assert result is not None
+        reader, *others = readers.get(result) or [call]
+        is_private = not others and result not in returned and reader not in replacements
         if is_private and isinstance(reader, LoopNest) and not reader.reduced:
             with suppress(CannotFuse):
                 nest = LoopNest(reader.roots, call.product)

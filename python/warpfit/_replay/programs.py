@@ -4,9 +4,9 @@ Only calls that the caller makes anyway are timed, so a program that changes its
 random numbers still runs once for each. No result lies in the graph's memory: it is copied out, or
 made by the last kernel of a `Staged` program, which is launched after the graph.
 
-A program of three or more steps is captured if the host takes over 15% of its time. That is settled
-within 8 calls, five of which wait for the GPU. It has at most 32 graphs, and none if it holds a
-custom op or attention with dropout, or would copy more than 512 MiB.
+A program of three steps, or of two with a call of PyTorch, is captured if the host takes over 15%
+of its time. That is settled within 8 calls, five of which wait for the GPU. It has at most 32
+graphs, and none if it holds a custom op or attention with dropout, or would copy more than 512 MiB.
 """
 
 import time

@@ -5,28 +5,6 @@
 
 #include "operands.cuh"
 
-// One mma.m16n8k8. Lane 4 * g + t gives two columns of rows g and g + 8 of A, and the same two of
-// row g of B. It gets (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1) of A times B's
-// transpose.
-__forceinline__ void multiply_tf32(f32 (&sums)[4], const f32* upper, const f32* lower,
-                                   const f32* b) {
-#if WF_SM >= 80
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(__float_as_uint(upper[0])), "r"(__float_as_uint(lower[0])),
-        "r"(__float_as_uint(upper[1])), "r"(__float_as_uint(lower[1])), "r"(__float_as_uint(b[0])),
-        "r"(__float_as_uint(b[1])));
-#else
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int part = 0; part < 4; ++part) {
-    const float2 as[] = {tf32_pair_of(upper, 4 * g + part), tf32_pair_of(lower, 4 * g + part)};
-    const float2 bs[] = {tf32_pair_of(b, 8 * t + part), tf32_pair_of(b, 8 * t + 4 + part)};
-    for (int i = 0; i < 4; ++i) sums[i] += as[i / 2].x * bs[i % 2].x + as[i / 2].y * bs[i % 2].y;
-  }
-#endif
-}
-
 // TILE x TILE results, from slices of DEPTH terms.
 template <Method METHOD, int TILE, int DEPTH, int THREADS, typename Index>
 class WarpTile {
@@ -152,8 +130,7 @@ class WarpTile {
     }
   }
 
-  // A lane takes four neighbouring terms, which is one load. The instruction expects others, but
-  // a sum does not care in which order its terms come, as long as A and B agree.
+  // A lane takes four neighbouring terms, which is one load.
   static __forceinline__ void add_by_tensor_cores(Sums& sums, const f32* as, const f32* bs) {
     Parts b[kAcross];
     WF_UNROLL
@@ -163,16 +140,7 @@ class WarpTile {
       const Parts upper = four(as, 16 * i), lower = four(as, 16 * i + 8);
       // Tensor cores round their sums towards zero, which would build up over a long one.
       f32 recent[kAcross][4] = {};
-      WF_UNROLL
-      for (int step = METHOD == kThreeTf32 ? 0 : 4; step < 6; ++step) {
-        const int at = step % 2 * 2;
-        const bool low_a = step / 2 == 0, low_b = step / 2 == 1;
-        WF_UNROLL
-        for (int j = 0; j < kAcross; ++j) {
-          multiply_tf32(recent[j], (low_a ? upper.low : upper.high) + at,
-                        (low_a ? lower.low : lower.high) + at, (low_b ? b[j].low : b[j].high) + at);
-        }
-      }
+      add_tf32_products<METHOD == kThreeTf32>(recent, upper, lower, b);
       WF_UNROLL
       for (int j = 0; j < 4 * kAcross; ++j) sums[i][j / 4][j % 4] += recent[j / 4][j % 4];
     }

@@ -27,7 +27,7 @@ from warpfit._ir.graph import aten
 from warpfit._ir.running import Run, compile_side_by_side
 from warpfit._replay.programs import Replayed
 
-# With fewer steps, a graph's own launch and its copies cost as much as the steps do.
+# With fewer launches, a graph's own and its copies cost as much. A call of PyTorch counts as two.
 _FEWEST_REPLAYED = 3
 _WIDEST_ALIGNMENT = 16
 # From about this many elements on, a kernel may need its variant with wide indices.
@@ -144,7 +144,7 @@ class Program:
     def is_replayable(self) -> bool:
         lowering = self.lowering
         return (
-            len(self.steps) >= _FEWEST_REPLAYED
+            sum(1 + isinstance(step, Call) for step in self.steps) >= _FEWEST_REPLAYED
             and lowering.is_on_one_device
             and all(map(_can_be_captured, self.module.graph.nodes))
         )
