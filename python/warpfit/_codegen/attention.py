@@ -67,14 +67,13 @@ def _write(nest: LoopNest, call: Settings) -> Source:
 
     names = dict.fromkeys(draft.names[each.buffer] for each in (q, k, v))
     draft.declare("require", f"aligned(4, {', '.join(names)})")
-    draft.tune("WARPS", [4, 2, 8])
-    draft.tune("KEYS", [32, 64])
+    draft.tune("WARPS", [4, 8])
+    draft.declare("let", "KEYS = 8 * WARPS")
     pitch, value_pitch = 16 * math.ceil(dim / 16) | 16, 32 * math.ceil(value_dim / 32) + 4
     words = f"(16 * WARPS + KEYS) * {pitch} + KEYS * {value_pitch}"
     draft.declare("let", f"SHARED_BYTES = 4 * ({words})")
     grid = f"{size(product([batch, heads]))} * ceil_div({size(tokens)}, 16 * WARPS)"
-    draft.tune("RESIDENT", [12, 16])
-    flags = "block(32 * WARPS) shared(SHARED_BYTES) occupancy(RESIDENT / WARPS)"
+    flags = "block(32 * WARPS) shared(SHARED_BYTES) occupancy(12 / WARPS)"
     draft.declare("launch", f"grid({grid}) {flags}")
 
     kind = f"Attention<{dim}, {value_dim}, {str(is_causal).lower()}, WARPS, KEYS, VEC, Index>"

@@ -37,7 +37,8 @@ struct Attention {
     const auto value_at = [&](Index key) { return v(sample, head, key); };
 
     fetch<DIM, kDepth>(shared.keys, key_at, 0, end);
-    fetch<DIM, kDepth>(shared.queries, [&](Index at) { return q(sample, head, at); }, first, tokens);
+    fetch<DIM, kDepth>(
+        shared.queries, [&](Index at) { return q(sample, head, at); }, first, tokens);
 
     // The values travel while the scores are made, and the next keys while the values are summed.
     Softmax softmax;
@@ -45,12 +46,12 @@ struct Attention {
 #pragma unroll 1
     for (Index key = 0; key < end; key += KEYS) {
       const bool is_needed = strip < tokens && key < end_of(strip + 15);
-      Scores scores = {};
+      Scores scores;
       written::wait_for_copies();
       __syncthreads();
       fetch<VALUE_DIM, kWidth>(shared.values, value_at, key, end);
       if (is_needed) {
-        add_scores(scores, shared);
+        make_scores(scores, shared);
         const bool is_edge = key + KEYS > end_of(strip);
         WF_UNROLL
         for (int i = 0; i < KEYS / 2; ++i) {
@@ -147,7 +148,9 @@ struct Attention {
     }
   }
 
-  static __forceinline__ void add_scores(Scores& scores, const Shared& shared) {
+  // Tensor cores round their sums towards zero, which would build up over a long one. So both
+  // products leave them only the `recent` terms.
+  static __forceinline__ void make_scores(Scores& scores, const Shared& shared) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, own = threadIdx.x / 32 * 16 + g;
     WF_UNROLL
     for (int slice = 0; slice < kDepth / 16; ++slice) {
@@ -161,7 +164,13 @@ struct Attention {
         for (int j = 0; j < 4; ++j) {
           keys[j] = read_shared<4>(&shared.keys[8 * (first + j) + g][column]);
         }
-        add_tf32_products<true>(scores + first, upper, lower, keys);
+        f32 recent[4][4] = {};
+        add_tf32_products<true>(recent, upper, lower, keys);
+        WF_UNROLL
+        for (int i = 0; i < 16; ++i) {
+          f32& score = scores[first + i / 4][i % 4];
+          score = slice ? score + recent[i / 4][i % 4] : recent[i / 4][i % 4];
+        }
       }
     }
   }
@@ -171,7 +180,6 @@ struct Attention {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     WF_UNROLL
     for (int first = 0; first < kWidth / 8; first += 4) {
-      // Tensor cores round their sums towards zero, which would build up over a long one.
       f32 recent[4][4] = {};
       WF_UNROLL
       for (int slice = 0; slice < KEYS / 16; ++slice) {

@@ -81,7 +81,7 @@ __forceinline__ void multiply_tf32(f32 (&sums)[4], const f32* upper, const f32* 
 // Adds 16 terms to N fragments: a lane gives any four, as long as A and B agree on them. If SPLIT,
 // the low parts count too, and come first so that they are not rounded away.
 template <bool SPLIT, typename Parts, int N>
-__forceinline__ void add_tf32_products(f32 (*sums)[4], const Parts& upper, const Parts& lower,
+__forceinline__ void add_tf32_products(f32 (&sums)[N][4], const Parts& upper, const Parts& lower,
                                        const Parts (&b)[N]) {
   WF_UNROLL
   for (int step = SPLIT ? 0 : 4; step < 6; ++step) {

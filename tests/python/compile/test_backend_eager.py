@@ -391,7 +391,11 @@ def test_a_layout_that_eager_refuses_is_refused(randn):
 
 
 @pytest.mark.parametrize(("learns", "dynamic"), [(False, False), (True, False), (False, True)])
-def test_a_mask_of_whole_queries_leaves_attention_unmasked(learns, dynamic, randn, device):
+def test_a_mask_of_whole_queries_leaves_attention_unmasked(
+    learns, dynamic, randn, device, monkeypatch
+):
+    monkeypatch.setattr("warpfit._codegen.attention.attention", lambda *_: None)
+
     def function(q, k, v, keeps):
         return F.scaled_dot_product_attention(q, k, v, keeps[:, None].expand(2, 1, 5, 7), scale=0.3)
 

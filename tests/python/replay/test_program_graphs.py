@@ -138,10 +138,19 @@ def test_a_graph_that_is_slower_is_dropped(device, replays, monkeypatch):
 def test_a_program_that_is_not_captured_says_why(limit, reason, device, replays, monkeypatch):
     monkeypatch.setattr(programs, limit, 0)
     monkeypatch.setattr(ledger, "_entries", {})
-    run, x = programs.Replayed.of(lambda xs: [xs.pop() + 1], device, []), torch.ones(3).to(device)
+    x = torch.ones(3, device=device)
+    run = programs.Replayed.of(lambda xs: [xs.pop() + 1], x.device, [])
     assert [run([x])[0].tolist() for _ in range(6)] == [[2] * 3] * 6
     assert [row.detail for row in ledger.entries()] == [reason]
     assert replays() == warpfit.stats()["fallbacks"] == 0
+
+
+def test_a_library_call_and_one_kernel_are_replayed(device, replays):
+    x = torch.randn(6, 8, device=device)
+    with watching() as made:
+        compiled = torch.compile(lambda x: x.flip(0).sort()[0], backend="warpfit")
+        torch.testing.assert_close([compiled(x) for _ in range(8)], [x.flip(0).sort()[0]] * 8)
+    assert (len(made.launches), made.calls, replays()) == (1, ["aten.sort"], 3)
 
 
 def test_a_number_that_the_host_draws_is_drawn_for_every_call(device, replays):
