@@ -1,8 +1,9 @@
 """Generated kernels beside stock and torch.compile, without gradients.
 
-A time is that of many calls in a row, so the host's share counts. "Without Dynamo" is the module
-that `warpfit optimize` delivers. The error is the largest against float64. First calls start from
-empty caches, and the peers' may be lengthened by compiling side by side on one core each.
+A time is that of many calls in a row on one input, so the host's share counts. The host's speed
+drifts, so the stacks take turns and each one's median counts. "Without Dynamo" is the module that
+`warpfit optimize` delivers. The error is the largest against float64. First calls start from empty
+caches, and the peers' may be lengthened by compiling side by side on one core each.
 
 The float32 runs have PyTorch's defaults, so convolutions may round to TF32 and matrix products may
 not. The runs in bf16 and with TF32 allowed add the peer's `max-autotune`. It takes the least of 100
@@ -11,8 +12,12 @@ times for each candidate, so the other processes' time slices do not mislead it.
 
 import copy
 import importlib
+import itertools
+import math
+import statistics
 import time
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -28,7 +33,7 @@ from benchmarks.machine import DEVICE, HAS_GPU
 from benchmarks.rows import Row
 from benchmarks.turns import Turn
 from warpfit._compile.export.optimize import optimize
-from warpfit._tools.timing import seconds_per_call
+from warpfit._tools.timing import Work, timed
 
 _PEERS = ("compile", "reduce-overhead", "max-autotune")
 # "optimized" is the module that `warpfit optimize` delivers, which is called without Dynamo.
@@ -38,7 +43,7 @@ _ROUNDED = ("bf16", "tf32")
 _CASES = programs.MODELS | programs.EXAMPLES | programs.PROGRAMS
 
 _LARGE_GIB, _SMALL_GIB = 12, 1.5
-_WARM_UP_CALLS, _TIMED_SECONDS = 12, 0.05
+_WARM_UP_CALLS, _TURNS, _TURN_SECONDS = 12, 5, 0.01
 
 
 def _with_own_code(model: nn.Module) -> nn.Module:
@@ -70,11 +75,16 @@ def _dynamo_alone(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
     return torch.compile(_with_own_code(model), backend=lambda *_: lambda *_: results)
 
 
-def _microseconds(run: Callable[[Tensor], Tensor], x: Tensor) -> float:
+def _microseconds(works: dict[str, Work], device: torch.device) -> dict[str, float]:
     """For each of many calls in a row: the host's time or the GPU's, whichever is longer."""
-    for _ in range(_WARM_UP_CALLS if HAS_GPU else 1):
-        run(x)
-    return round(1e6 * seconds_per_call(partial(run, x), x.device, _TIMED_SECONDS), 1)
+    calls, times = dict[str, int](), defaultdict[str, list[float]](list)
+    for name, work in works.items():
+        timed(work, device, _WARM_UP_CALLS if HAS_GPU else 1)
+        calls[name] = math.ceil(_TURN_SECONDS / timed(work, device, 2))
+    for _, (name, work) in itertools.product(range(_TURNS), works.items()):
+        timed(work, device, 2)  # Another stack has had the caches.
+        times[name].append(timed(work, device, calls[name]))
+    return {name: round(1e6 * statistics.median(each), 1) for name, each in times.items()}
 
 
 def _measure(harness: Harness, part: str, name: str, turn: Turn) -> Iterator[Row]:
@@ -97,15 +107,17 @@ def _measure(harness: Harness, part: str, name: str, turn: Turn) -> Iterator[Row
     torch.cuda.empty_cache()
 
     with turn.alone():
-        rows = []
+        ready |= {stack: _prepared(stack, model, x) for stack in chosen if stack not in ready}
+        works: dict[str, Work] = {stack: partial(ready[stack][0], x) for stack in chosen}
+        if part == "examples":
+            works["dynamo"] = partial(_dynamo_alone(model, x), x)
+        times, rows = _microseconds(works, x.device), []
         for stack in chosen:
-            if stack not in ready:
-                ready[stack] = _prepared(stack, model, x)
             run, first_call = ready[stack]
             row: Row = {"part": f"fusion {part}", "case": name, "stack": stack}
-            row |= {"us": _microseconds(run, x), "first_call_s": first_call}
+            row |= {"us": times[stack], "first_call_s": first_call}
             if (part, stack) == ("examples", "warpfit"):
-                row["dynamo_us"] = _microseconds(_dynamo_alone(model, x), x)
+                row["dynamo_us"] = times["dynamo"]
             before = warpfit.stats()["fallbacks"]
             row["error"] = float(f"{(run(x) - exact).abs().max():.2g}")
             rows.append(row | {"fallbacks": warpfit.stats()["fallbacks"] - before})

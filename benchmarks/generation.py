@@ -52,7 +52,7 @@ class Case(NamedTuple):
 
     def most_gib(self) -> float:
         """Returns a rough bound on a peer's memory, most of which its prefill takes."""
-        return 3 + 2 * self.cache_bytes(models.config_of(self.model)) / 2**30
+        return 3 + 3 * self.cache_bytes(models.config_of(self.model)) / 2**30
 
 
 CASES = (

@@ -37,12 +37,14 @@ def _times(part: str, rows: list[Row]) -> Table:
 def _rounded(rows: list[Row]) -> Table:
     def cells(group: dict[str, Row]) -> list[object]:
         if not group.keys() >= {"warpfit", *EVERY_MODE}:
-            return ["-"] * 3
+            return ["-"] * 4
         best = min(group[stack]["us"] for stack in EVERY_MODE)
-        return [best, group["warpfit"]["us"], speedup(group, "us", EVERY_MODE)]
+        stock = group["stock"]["us"] if "stock" in group else "-"
+        return [stock, best, group["warpfit"]["us"], speedup(group, "us", EVERY_MODE)]
 
     bf16, tf32 = (by_stack(of(f"fusion {kind}", rows), "case") for kind in ("bf16", "tf32"))
-    header = [x for kind in ("bf16", "TF32") for x in (f"The peer in {kind}", "warpfit", "Gain")]
+    columns = "torch.compile", "warpfit", "Gain"
+    header = [x for kind in ("bf16", "TF32") for x in (f"Stock in {kind}", *columns)]
     return ["Program", *header], [
         [*case, *cells(bf16.get(case, {})), *cells(tf32.get(case, {}))]
         for case in sorted(bf16 | tf32, key=str)
