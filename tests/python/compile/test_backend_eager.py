@@ -324,6 +324,29 @@ def test_two_draws_are_not_taken_for_one(draw, learns, randn):
     assert programs.launches
 
 
+@torch.library.custom_op("warpfit_tests::fill", mutates_args=["x"])
+def fill(x: torch.Tensor) -> None:
+    x.uniform_()
+
+
+def filled(like):
+    fill(noise := torch.empty_like(like))
+    return noise
+
+
+@pytest.mark.parametrize("draw", [DRAWS["a custom op"], filled], ids=["returned", "written"])
+def test_a_checkpoint_keeps_what_a_custom_op_has_drawn(draw, randn):
+    def function(x):
+        return checkpoint(lambda y: y * draw(y.detach()), x, use_reentrant=False)
+
+    x = randn(64, learns=True)
+    with watching() as programs:
+        y = torch.compile(function, backend="warpfit")(x)
+        y.sum().backward()
+    torch.testing.assert_close(x.grad * x, y)
+    assert len(programs) == 2
+
+
 @pytest.mark.parametrize("learns", [False, True])
 def test_only_equal_ops_are_merged_and_results_stay_apart(learns, randn):
     def function(x):

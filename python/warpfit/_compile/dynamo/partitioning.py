@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from warpfit._compat import aot, pytree
-from warpfit._compat.schemas import OpOverload
+from warpfit._compat.schemas import OpOverload, is_random
 from warpfit._compile.dynamo.repeats import merge_repeats
 from warpfit._ir.graph import aten, calls
 
@@ -42,11 +42,21 @@ def partition(
     compared = (x for node in backward if calls(node, aten.eq.Tensor) for x in node.all_input_nodes)
     for node in (*final, *(each for each in compared if _base(each) in forward)):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    # A checkpoint repeats only the draws that an op declares, and a custom op seldom does.
+    for node in filter(_may_draw_unseen, forward):
+        for each in node, *(user for user in node.users if calls(user, operator.getitem)):
+            each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     passes = aot.min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     for node in (node for each in passes for node in each.graph.nodes):
         if node.op == "call_function" and str(node.target).endswith("_rng_state"):
             _trace_draw(node, joint)
     return passes
+
+
+def _may_draw_unseen(node: Node) -> bool:
+    """A custom op that writes to its operands is the first argument of another."""
+    ops = (each for each in (node.target, *node.args[:1]) if isinstance(each, OpOverload))
+    return any(op.namespace not in ("aten", "prims", "warpfit") and not is_random(op) for op in ops)
 
 
 def _trace_draw(node: Node, joint: fx.GraphModule) -> None:
