@@ -152,6 +152,30 @@ def test_numbers_that_a_model_draws_in_any_mode_are_the_same_for_both(optimize):
     assert (report["validation"]["passed"], report["validation"]["against"]) == (True, "stock")
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "random.uniform(1, 2)",
+        "random.SystemRandom().uniform(1, 2)",
+        "(1 + (numpy.random.rand() < 0.2))",
+        "(1 + (self.own.random() < 0.2))",
+    ],
+)
+def test_a_draw_on_the_host_is_not_frozen(draw, optimize, tmp_path):
+    program = SMALL.replace("self.bias =", "self.own = random.Random(0); self.bias =")
+    report = optimize(
+        "import numpy, random" + program.replace("* 2", f"* {draw}"), "-o", "out", status=1
+    )
+    assert "own runs differ" in report["validation"]["cause"]
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_layerdrop_on_the_host_is_turned_off(optimize):
+    program = SMALL.replace("* 2", "* (1 + (random.random() < 0.01 and self.training))")
+    report = optimize("import random" + program)
+    assert (report["mode"], report["validation"]["passed"]) == ("eval", True)
+
+
 def test_inputs_with_gaps_and_state_that_is_replaced(optimize):
     program = SMALL.replace("8, 8)]", "8, 16)[..., ::2]]")
     program = program.replace("self.bias =", "self.mean = torch.ones(()); self.bias =")

@@ -113,7 +113,8 @@ class _Workflow:
         # The model's file may import warpfit.auto.
         with switch.disabled(), blamed_on("the model's forward pass"):
             stock = self._measured(STOCK, model)
-            if model.training and validation.is_random(model, self._inputs):
+            tests = validation.is_random, validation.draws_on_the_host
+            if model.training and any(draws(model, self._inputs) for draws in tests):
                 self._problem.notes.append("It draws random numbers, so it is put in eval mode.")
                 stock = self._measured(STOCK, model.eval())
             regions = profiling.rank(model, self._inputs, device)

@@ -1,6 +1,9 @@
 """Holds an optimized model to the original: its results, and what it changes in place."""
 
 import copy
+import pickle
+import random
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +21,7 @@ from warpfit._tools.optimize.problem import Inputs, Problem
 
 _SEEDS = (1, 2, 3)  # The model was traced on the inputs of seed 0.
 _DRAWS = 4  # The seed of the numbers that a model draws itself.
+_RUNS_WITH_HOST_DRAWS = 100
 
 
 @dataclass
@@ -39,8 +43,43 @@ def is_random(model: nn.Module, inputs: Inputs) -> bool:
     return accuracy.generator_states() != before
 
 
+def draws_on_the_host(model: nn.Module, inputs: Inputs) -> bool:
+    """Tells whether a forward pass draws from a generator of Python's or NumPy's."""
+    held = [each for module in model.modules() for each in vars(module).values()]
+    generators = [x for x in held if _is_generator(x) and not isinstance(x, random.SystemRandom)]
+
+    def states() -> bytes:
+        numpy = sys.modules.get("numpy.random")
+        return pickle.dumps([random.getstate(), numpy and numpy.get_state(), generators])
+
+    before = states()
+    _observed(model, model, inputs)
+    return states() != before
+
+
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random")
+
+
+def _is_repeatable(model: nn.Module, inputs: Inputs) -> bool:
+    """Tells whether runs agree. A trace fixes what the host draws, which may seldom matter."""
+    runs = _RUNS_WITH_HOST_DRAWS if draws_on_the_host(model, inputs) else 1
+    first = _observed(model, model, inputs)
+    return all(all(map(_agree, first, _observed(model, model, inputs))) for _ in range(runs))
+
+
+def _agree(x: Any, y: Any) -> bool:
+    if _kind(x) != _kind(y) or not isinstance(x, Tensor):
+        return bool(_kind(x) == _kind(y))
+    return accuracy.distance(y, x, x, floor=accuracy.allowed_beside_stock(x.dtype)).is_close
+
+
 def validate(problem: Problem, optimized: Callable[..., Any], ops: set[str]) -> Validation:
     """Compares on new inputs. `optimized` shares the problem's model, which runs `ops`."""
+    with switch.disabled():
+        if not _is_repeatable(problem.model, problem.inputs(0)):
+            cause = "the model's own runs differ, as when it draws from Python's generator"
+            return Validation(False, "stock", cause=cause)
     found = []
     for seed in _SEEDS:
         found.append(_validated(problem, optimized, ops, problem.inputs(seed)))
