@@ -128,13 +128,14 @@ def _class_fingerprint(value: type) -> str:
     for base in value.__mro__:
         parts.append((base.__module__, base.__qualname__))
         if not is_library(base.__module__):
-            members = map(_function_behind, vars(base).values())
+            members = map(function_behind, vars(base).values())
             functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
             parts += [fingerprint(getattr(function, "__code__", None)) for function in functions]
     return _digest(*parts)
 
 
-def _function_behind(member: Any) -> Any:
+def function_behind(member: Any) -> Any:
+    """Unwraps a class's property, class method or static method."""
     return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
 
 

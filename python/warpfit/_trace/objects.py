@@ -1,8 +1,9 @@
 """Defines the proxies for objects, classes and dictionaries, which guard each part that is read."""
 
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,14 @@ _ABSENT: Any = object()
 _MODULE_CALL = nn.Module.__call__
 # PyTorch's functions with these names read its settings.
 _GETTERS = ("get_", "are_", "is_autocast_")
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
+_OTHERS = """
+    eq ne lt le gt ge hash bool call len iter next reversed contains getitem setitem delitem
+    int float complex index round trunc floor ceil neg pos abs invert str format bytes fspath
+    enter exit copy deepcopy instancecheck subclasscheck
+"""
+_OPERATORS = {f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r", "i")}
+_OPERATORS |= {f"__{name}__" for name in _OTHERS.split()}
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,9 @@ class Dictionary(MutableMapping[Any, Any]):
 
     def _spelled(self, key: Any) -> tuple[Any, str]:
         """The key, and how a guard would write it."""
-        return (key.number, f"id({key.variable})") if type(key) is Identity else (key, literal(key))
+        if type(key) is Identity:
+            return key.number, f"id({key.variable})"
+        return key, literal(key) if is_literal(key) else self._refuse()
 
     def item(self, key: Any) -> Any:
         """`dict.__getitem__`, for a subclass that overrides it."""
@@ -86,6 +97,12 @@ class Dictionary(MutableMapping[Any, Any]):
 
     def __delitem__(self, key: Any) -> None:
         self._tracer.refuse(f"it removes an item of {self._source.label}")
+
+    def _refuse(self, *_: Any) -> Any:
+        self._tracer.refuse(f"it computes with {self._source.label}, a dict")
+
+    # These are what a dict has and a mapping lacks.
+    __repr__ = __or__ = __ror__ = __ior__ = __reversed__ = copy = fromkeys = _refuse
 
 
 class Reader:
@@ -154,10 +171,6 @@ class Reader:
         member = inspect.getattr_static(type(self.real), name, None)
         if isinstance(member, FunctionType):
             return self.member(name)(*args, **kwargs)
-        if name == "__bool__" and member is None:
-            return not hasattr(type(self.real), "__len__") or len(self.proxy) > 0
-        if name == "__eq__" and member is vars(object)[name]:
-            return self.proxy is args[0]
         kind = type(self.real).__qualname__
         return self.tracer.refuse(f"it computes with {self.source.label}, a {kind}")
 
@@ -202,7 +215,7 @@ class Reader:
 
 
 class ClassReader(Reader):
-    """Reads a class that is no library's, whose constants and methods anyone may edit."""
+    """Reads a class whose constants and methods anyone may edit, or whose objects have effects."""
 
     def attribute(self, name: str) -> Any:
         cls, variable = self.real, self.source.variable
@@ -221,6 +234,8 @@ class ClassReader(Reader):
     def special(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name in ("__or__", "__ror__"):  # A union, which only `isinstance` has a use for.
             return self.real, real_of(args[0])
+        if name == "__repr__":
+            return repr(self.real)
         if name == "__call__":
             return self._instance(args, kwargs)
         return super().special(name, *args, **kwargs)
@@ -265,7 +280,18 @@ def _member(variable: str, name: str) -> str:
 
 
 class Object:
-    """Is the proxy of a module, a configuration, or any other object written in Python."""
+    """Is the proxy of a module, a configuration, or any other object written in Python.
+
+    Python looks operators up in a value's own class. So each proxy is of a subclass that has just
+    those of its object, and is callable, hashable or a sequence only if that is.
+    """
+
+    def __new__(cls, reader: Reader) -> "Object":
+        kind = type(reader.real)
+        names = {name for base in kind.__mro__[:-1] for name in vars(base)} & _OPERATORS
+        names |= {"__getitem__"} if issubclass(kind, type) else set()  # for `__class_getitem__`
+        patterns = tuple(each for each in (Sequence, Mapping) if issubclass(kind, each))
+        return object.__new__(_with_operators(frozenset(names), patterns))
 
     def __init__(self, reader: Reader) -> None:
         object.__setattr__(self, "reader", reader)
@@ -283,7 +309,24 @@ class Object:
         reader.tracer.refuse(f"it sets {reader.source.label}.{name}")
 
     __delattr__ = __setattr__
-    __hash__ = object.__hash__
+
+
+@functools.cache
+def _with_operators(names: frozenset[str], patterns: tuple[Any, ...]) -> type[Object]:
+    def forwarded(name: str) -> Callable[..., Any]:
+        return lambda self, /, *args, **kwargs: reader_of(self).special(name, *args, **kwargs)
+
+    # What `object` does for these would show the proxy.
+    members = {name: forwarded(name) for name in names | {"__repr__", "__dir__"}}
+    made = type("Object", (Object,), {"__hash__": object.__hash__} | members)
+    for each in patterns:  # `match` goes by these.
+        each.register(made)
+    return made
+
+
+def is_proxy(value: Any) -> bool:
+    """Tells whether it is an Object. `isinstance` would ask it for its object's class."""
+    return issubclass(type(value), Object)
 
 
 def reader_of(instance: Object) -> Reader:
@@ -296,12 +339,4 @@ def real_of(value: Any) -> Any:
     """Returns the object behind a proxy for one, through tuples too."""
     if type(value) is tuple:
         return tuple(map(real_of, value))
-    return reader_of(value).real if type(value) is Object else value
-
-
-def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, /, *args, **kwargs: reader_of(self).special(name, *args, **kwargs)
-
-
-for _name in ("call", "bool", "eq", "len", "iter", "contains", "getitem", "setitem", "or", "ror"):
-    setattr(Object, f"__{_name}__", _forwarded(f"__{_name}__"))
+    return reader_of(value).real if is_proxy(value) else value

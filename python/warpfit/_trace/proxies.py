@@ -13,14 +13,14 @@ from contextvars import ContextVar
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from torch import Event, Generator, Stream, Tensor, UntypedStorage
+from torch import Event, Generator, Stream, Tensor, UntypedStorage, finfo, iinfo
 from torch.autograd.function import BackwardCFunction
 
 from warpfit._compat.schemas import OpOverloadPacket
 from warpfit._ir.literals import is_literal, literal
 from warpfit._trace import no_grad, purity
 from warpfit._trace.expert_loop import with_obstacle
-from warpfit._trace.guards import STOCKS, Source, is_library
+from warpfit._trace.guards import STOCKS, Source, function_behind, is_library, spelled_arguments
 from warpfit._trace.objects import ClassReader, Dictionary, LibraryReader, Object, Reader
 from warpfit._trace.scopes import Globals
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from warpfit._trace.tracer import Tracer
 
 _CACHED_FUNCTION = type(functools.cache(len))
-_CONSTANTS = (type, enum.Enum, BuiltinFunctionType, OpOverloadPacket, logging.Logger)
+_CONSTANTS = (type, BuiltinFunctionType, OpOverloadPacket, logging.Logger)
 # PyTorch's C++ believes a proxy's `__class__` for these, and would read its memory as the object's.
 _NATIVE = (Generator, Stream, Event, UntypedStorage, BackwardCFunction)
 
@@ -60,14 +60,17 @@ def _new_proxy(tracer: "Tracer", value: Any, source: Source) -> Any:
         return tracer.input(value, source)
     if cls is FunctionType:
         return tracer.adapters.of_function(tracer, value, source, _function(tracer, value, source))
-    if isinstance(value, _CONSTANTS) or (cls is ModuleType and is_library(value.__name__)):
+    if _is_constant(value):
         guards.same(variable, value)
-        if not purity.is_pure(value):
+        if not (isinstance(value, type) or purity.is_pure(value)):
             tracer.refuse_effect(label)
         return _constant(tracer, value, source)
     proxy_of(tracer, cls, f"type({variable})", label)
     if issubclass(cls, _NATIVE):
         tracer.refuse(f"it uses {label}, a {cls.__name__}")
+    if cls in (finfo, iinfo):  # Their `==` takes the other side for one of them, unchecked.
+        guards.equal(f"{variable}.dtype", value.dtype)
+        return value
     if cls in (tuple, list):
         guards.require(f"len({variable}) == {len(value)}")
         items = [
@@ -77,7 +80,9 @@ def _new_proxy(tracer: "Tracer", value: Any, source: Source) -> Any:
         return tuple(items) if cls is tuple else tracer.read_only(items, label)
     if cls in (set, frozenset) and is_literal(tuple(value)):
         guards.require(f"{variable} == set({literal(tuple(value))})")
-        return frozenset(value)
+        members = cls(value)
+        tracer.invariant(lambda: members == value, label)
+        return members
     if cls in (dict, OrderedDict):
         return tracer.passable(Dictionary(tracer, value, source), variable)
     if cls is MethodType:
@@ -88,9 +93,9 @@ def _new_proxy(tracer: "Tracer", value: Any, source: Source) -> Any:
         return cls(part("__func__"))
     if cls is property:
         return property(part("fget"))
-    if cls is _CACHED_FUNCTION:  # Its cache must not be left holding a fake tensor.
+    if cls is _CACHED_FUNCTION:
         is_question = value.__module__ in tracer.adapters.queried_modules
-        return tracer.asked(value, variable) if is_question else part("__wrapped__")
+        return tracer.asked(value, variable) if is_question else _cached(tracer, value, source)
     if cls is ContextVar:
         return _Variable(tracer, value, source)
     adapter = tracer.adapters.find(cls)
@@ -98,16 +103,46 @@ def _new_proxy(tracer: "Tracer", value: Any, source: Source) -> Any:
     return tracer.passable(made, variable)
 
 
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, enum.Enum):  # Its own methods must be traced, like any object's.
+        members = (x for base in type(value).__mro__ for x in vars(base).items())
+        return not any(name != "_missing_" and _is_users_method(x) for name, x in members)
+    is_library_module = type(value) is ModuleType and is_library(value.__name__)
+    return is_library_module or isinstance(value, _CONSTANTS)
+
+
+def _is_users_method(member: Any) -> bool:
+    function = function_behind(member)
+    return type(function) is FunctionType and not is_library(function.__module__)
+
+
+def _cached(tracer: "Tracer", real: Any, source: Source) -> Callable[..., Any]:
+    """Reads a function's cache in a guard. Other arguments than literals must not get into it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_literal((args, tuple(kwargs.values()))):
+            with tracer.outside():
+                answer = real(*args, **kwargs)
+            expression = f"{source.variable}({spelled_arguments(args, kwargs)})"
+            return proxy_of(tracer, answer, expression, source.label)
+        draws = tracer.count_draws()
+        inner = proxy_of(tracer, real.__wrapped__, f"{source.variable}.__wrapped__", source.label)
+        answer = inner(*args, **kwargs)
+        if tracer.count_draws() != draws:
+            tracer.refuse(f"{source.label} keeps what it has drawn")
+        return answer
+
+    return call
+
+
 def _constant(tracer: "Tracer", value: Any, source: Source) -> Any:
     """Its identity is guarded. A module's and a class's attributes are, as they are read."""
     if type(value) is ModuleType:
         return Object(LibraryReader(tracer, value, source))
     # `raise` and `except` take nothing but the class itself.
-    if (
-        not isinstance(value, type)
-        or is_library(value.__module__)
-        or BaseException in value.__mro__
-    ):
+    if not isinstance(value, type) or BaseException in value.__mro__:
+        return value
+    if is_library(value.__module__) and purity.is_pure(value):
         return value
     return tracer.passable(Object(ClassReader(tracer, value, source)), source.variable)
 

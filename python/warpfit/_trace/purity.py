@@ -5,9 +5,10 @@ import sys
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+# `dataclasses` is not among them, since it goes by `type` and `is`, which tell a proxy.
 _PURE_STANDARD_MODULES = {
-    *("abc", "builtins", "collections", "copy", "dataclasses", "enum", "functools", "inspect"),
-    *("itertools", "logging", "math", "numbers", "operator", "re", "typing", "warnings"),
+    *("abc", "builtins", "collections", "copy", "enum", "functools", "inspect", "itertools"),
+    *("logging", "math", "numbers", "operator", "re", "types", "typing", "warnings"),
 }
 _IMPURE_NAMES = {"random", "manual_seed", "set_rng_state", "checkpoint", "synchronize"}
 _INSTRUCTIONS = {
@@ -19,11 +20,13 @@ _INSTRUCTIONS = {
 
 
 def is_pure(value: Any) -> bool:
-    """Rejects a module such as `time`, its functions, and the bound methods of built-in types."""
-    if not isinstance(value, ModuleType | FunctionType | BuiltinFunctionType):
+    """Rejects a module such as `time`, its functions and classes, and built-in bound methods."""
+    if not isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type):
         return True
     home = value.__name__ if isinstance(value, ModuleType) else value.__module__
     if home is None or (isinstance(value, FunctionType) and value.__name__ in _IMPURE_NAMES):
+        return False
+    if home.startswith("numpy.random"):
         return False
     package = home.partition(".")[0]
     return package not in sys.stdlib_module_names or package.lstrip("_") in _PURE_STANDARD_MODULES

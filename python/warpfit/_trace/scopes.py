@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from warpfit._trace.objects import TRACED, ClassReader, Identity, Object, Reader, reader_of, real_of
+from warpfit._trace.objects import (
+    TRACED,
+    ClassReader,
+    Identity,
+    Reader,
+    is_proxy,
+    reader_of,
+    real_of,
+)
 
 if TYPE_CHECKING:
     from warpfit._trace.tracer import Tracer
@@ -45,7 +53,7 @@ def _import(tracer: "Tracer", name: str, *args: Any) -> Any:
 
 
 def _type(tracer: "Tracer", value: Any) -> Any:
-    if type(value) is Object:
+    if is_proxy(value):
         return reader_of(value).class_proxy()
     return tracer.type_of(value) if issubclass(type(value), Tensor) else value.__class__
 
@@ -56,7 +64,7 @@ def _isinstance(tracer: "Tracer", value: Any, classes: Any) -> bool:
         return issubclass(Tensor, classes) or (
             _has_tensor_class(classes) and issubclass(tracer.type_of(value), classes)
         )
-    return isinstance(real_of(value) if type(value) is Object else value, classes)
+    return isinstance(real_of(value) if is_proxy(value) else value, classes)
 
 
 def _real_classes(classes: Any) -> Any:
@@ -75,7 +83,7 @@ def _issubclass(_: "Tracer", cls: Any, classes: Any) -> bool:
 
 
 def _id(tracer: "Tracer", value: Any) -> Identity:
-    if type(value) is not Object:
+    if not is_proxy(value):
         tracer.refuse("it calls id")
     reader = reader_of(value)
     return Identity(id(reader.real), reader.source.variable)
@@ -86,7 +94,7 @@ def _super(tracer: "Tracer", *arguments: Any) -> Any:
         frame = sys._getframe(1)
         arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
     cls, instance = arguments
-    if type(instance) is not Object or type(reader_of(instance)) is ClassReader:
+    if not is_proxy(instance) or type(reader_of(instance)) is ClassReader:
         tracer.refuse("it calls super in a class method")
     return _Super(real_of(cls), reader_of(instance))
 

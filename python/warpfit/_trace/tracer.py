@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from warpfit._compat import modes
 from warpfit._compat.fake_tensors import DATA_DEPENDENT, FakeTensor, RememberingMode
 from warpfit._compat.proxy_tracing import isolated, recording
-from warpfit._compat.schemas import is_erased
+from warpfit._compat.schemas import is_erased, is_random
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._core.errors import with_type
 from warpfit._ir.calls import LiveCall
@@ -244,6 +244,10 @@ class Tracer:
             self._turns[way] += 1
             if self._turns[way] > _MOST_TURNS:
                 self.refuse(_UNROLLED)
+
+    def count_draws(self) -> int:
+        """Counts the steps so far that draw random numbers."""
+        return sum(is_random(node.target) for node in self._fx.graph.nodes)
 
     def invariant(self, holds: Callable[[], bool], label: str) -> None:
         self._invariants.append((holds, label))

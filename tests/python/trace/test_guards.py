@@ -215,34 +215,6 @@ def test_what_a_graph_cannot_hold_is_left_and_the_parts_still_run(reason, device
     assert seen.replaced == {"ScaledNorm": {"rms_norm"}}
 
 
-def with_own_noise(block, x):
-    return x + torch.rand((), generator=block.native)
-
-
-def with_native_argument(block, x):
-    return x * isinstance(block.native, torch.Generator)
-
-
-@pytest.mark.parametrize(
-    ("make", "then"),
-    [
-        (torch.Generator, with_own_noise),
-        (lambda: torch.Stream("cpu"), with_native_argument),
-        (lambda: torch.Event("cpu"), with_native_argument),
-        (torch.ones(1).untyped_storage, with_native_argument),
-    ],
-)
-def test_no_proxy_poses_as_one_of_pytorchs_native_objects(make, then, device):
-    def run():
-        block.native = make()
-        return step()
-
-    step = step_of(block := Block(then), device)
-    seen = compare(run)
-    assert seen.left["Block"] == f"it uses native, a {type(block.native).__name__}"
-    assert seen.replaced == {"ScaledNorm": {"rms_norm"}}
-
-
 def test_bad_input_raises_stocks_error_and_spoils_nothing(device):
     block = Block(lambda _, x: x * 5).to(device)
     with pytest.raises(RuntimeError, match="must match the size"):

@@ -17,7 +17,7 @@ from warpfit._ops import experts
 from warpfit._ops.gate import Gate, fitted
 from warpfit._ops.grouped import has_kernels
 from warpfit._trace.guards import STOCKS
-from warpfit._trace.objects import Object, reader_of, real_of
+from warpfit._trace.objects import is_proxy, reader_of, real_of
 
 if TYPE_CHECKING:
     from warpfit._trace.guards import Source
@@ -72,7 +72,7 @@ def _forward(
     **kwargs: Any,
 ) -> Any:
     try:
-        if kwargs or len(args) != 3 or type(module) is not Object:
+        if kwargs or len(args) != 3 or not is_proxy(module):
             raise _Unserved("they are called in an unknown way")
         return _typed_call(tracer, _implementation(tracer, real, variable, module), module, *args)
     except _Unserved as reason:
