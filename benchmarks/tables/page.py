@@ -154,7 +154,7 @@ _SECTIONS = [
         "fusion-bf16 fusion-tf32 fusion fusion-models fusion-programs",
         {
             "fusion summary": "Over the 3 models and the 34 programs",
-            "fusion rounded": "Microseconds beside stock, and the gain over torch.compile's fastest mode",
+            "fusion rounded": "Microseconds, and the gain over torch.compile's fastest mode",
             "fusion examples": "Microseconds in float32, for a product with a short epilogue",
             "dynamo alone": "The same calls with a back end that does nothing",
             "fusion models": "The models in float32, at batch 8, or 16 for ResNet-18",
