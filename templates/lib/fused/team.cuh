@@ -191,22 +191,53 @@ class Team {
     return total;
   }
 
+  // The words of shared memory that each thread has for merges across rows, of any kind of total.
+  static constexpr int kRoom = VEC == 1 || MEMBERS * TEAMS > 512 ? 6 : 12;
+
+  static __forceinline__ i32& in_room(int word, int of_member) {
+    __shared__ i32 words[kRoom][MEMBERS][TEAMS];
+    return words[word][of_member][team()];
+  }
+
+  // A barrier costs more than a merge. So as many lanes as fit go up one tree together, in which a
+  // member merges eight totals.
   template <typename Total>
   static __forceinline__ Lanes<Total, VEC> merged_across(Lanes<Total, VEC> totals) {
     if constexpr (MEMBERS > 1) {
-      __shared__ Words<Total> of_member[MEMBERS][TEAMS];
+      constexpr int kWords = Words<Total>::kCount, kFitting = kRoom / kWords;
+      constexpr int kMost = kFitting >= 8 ? 8 : kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1;
+      constexpr int kAtOnce = kMost < VEC ? kMost : VEC;
+      const auto put = [](int lane, int of_member, const Total& total) {
+        const auto words = Words<Total>::from(total);
+        WF_UNROLL
+        for (int i = 0; i < kWords; ++i) in_room(lane * kWords + i, of_member) = words.of[i];
+      };
+      const auto get = [](int lane, int of_member) {
+        Words<Total> words;
+        WF_UNROLL
+        for (int i = 0; i < kWords; ++i) words.of[i] = in_room(lane * kWords + i, of_member);
+        return words.total();
+      };
       WF_UNROLL
-      for (Total& total : totals.of) {
-        __syncthreads();
-        of_member[member()][team()] = Words<Total>::from(total);
-        for (int half = MEMBERS / 2; half > 0; half /= 2) {
+      for (int first = 0; first < VEC; first += kAtOnce) {
+        __syncthreads();  // The last merge may still be reading.
+        WF_UNROLL
+        for (int lane = 0; lane < kAtOnce; ++lane) put(lane, member(), totals.of[first + lane]);
+        WF_UNROLL
+        for (int count = MEMBERS; count > 1; count /= 8) {
+          const int left = (count + 7) / 8;
           __syncthreads();
-          if (member() >= half) continue;
-          total.merge(of_member[member() + half][team()].total());
-          of_member[member()][team()] = Words<Total>::from(total);
+          for (u32 job = member(); job < kAtOnce * left; job += MEMBERS) {
+            const int lane = job / left, own = job % left;
+            Total total = get(lane, own);
+            WF_UNROLL
+            for (int step = left; step < count; step += left) total.merge(get(lane, own + step));
+            put(lane, own, total);
+          }
         }
         __syncthreads();
-        total = of_member[0][team()].total();
+        WF_UNROLL
+        for (int lane = 0; lane < kAtOnce; ++lane) totals.of[first + lane] = get(lane, 0);
       }
     }
     return totals;

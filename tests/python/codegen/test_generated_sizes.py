@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fusion_checks import compare, watching
+from fusion_checks import check, compare, on_gpu_configurations, watching
 from torch.nn import functional as F
 
 
@@ -84,3 +84,13 @@ def test_varying_strides_count_among_a_templates_arguments(device):
         found = torch.compile(function, backend="warpfit", dynamic=True)(*parts)
     torch.testing.assert_close(found, function(*parts))
     assert len(programs.launches) > 1
+
+
+@pytest.mark.parametrize("shape", [(9, 24), (130, 64), (700, 12), (2100, 16)], ids=str)
+def test_totals_of_every_size_merge_across_rows_in_one_kernel(shape, device):
+    def function(x):
+        return *torch.var_mean(x, 0), x.sum(0), x.argmax(0), x.logsumexp(0)
+
+    with on_gpu_configurations(arch="sm_80"):
+        programs = check(function, torch.randn(shape, device=device).bfloat16())
+    assert programs.launches[0].source.text.count("team.merged(") == 4
