@@ -1,9 +1,12 @@
 """Generated kernels beside stock and torch.compile, without gradients.
 
-A time is that of many calls in a row on one input, so the host's share counts. The host's speed
-drifts, so the stacks take turns and each one's median counts. "Without Dynamo" is the module that
-`warpfit optimize` delivers. The error is the largest against float64. First calls start from empty
-caches, and the peers' may be lengthened by compiling side by side on one core each.
+A time is that of many calls in a row, so the host's share counts. The host's speed drifts, so the
+stacks take turns and each one's median counts. The input stays in one place, and torch.compile is
+told so, which spares its graphs a copy.
+
+"Without Dynamo" is the module that `warpfit optimize` delivers. The error is the largest against
+float64. First calls start from empty caches, and the peers' may be lengthened by compiling side by
+side on one core each.
 
 The float32 runs have PyTorch's defaults, so convolutions may round to TF32 and matrix products may
 not. The runs in bf16 and with TF32 allowed add the peer's `max-autotune`. It takes the least of 100
@@ -98,6 +101,7 @@ def _measure(harness: Harness, part: str, name: str, turn: Turn) -> Iterator[Row
         model, x = model.bfloat16(), x.bfloat16() if x.is_floating_point() else x
     elif part == "tf32":
         torch.set_float32_matmul_precision("high")
+    torch._dynamo.mark_static_address(x)  # The peers' graphs then read it in place, as ours do.
     exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)
     # No stack should pay for starting CUDA, its libraries or Dynamo.
     ready = {"stock": _prepared("stock", model, x)}
