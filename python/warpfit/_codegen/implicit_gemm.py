@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from warpfit._codegen.filters import Filters
 from warpfit._codegen.sizes import Size, hint
@@ -16,6 +17,16 @@ _MOST_CHANNELS = 64
 # A block's warps, and each one's pixels. The first that fits is the default.
 _BLOCKS, _MOST_BLOCKS = ((4, 64), (8, 64), (8, 32), (4, 32)), 3
 _LINE_BYTES, _WIDEST_VEC = 16, 4
+
+
+class _Block(NamedTuple):
+    """Holds one candidate's settings, which the template has in upper case."""
+
+    warps: int
+    pixels: int  # of each warp
+    rows: int
+    columns: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -41,18 +52,17 @@ class Tiling:
         """Declares the search space and the launch, for so many planes of results."""
         blocks, size = self._blocks(), draft.code.size
         draft.tune("BLOCK", range(len(blocks)))
-        for name, values in zip(_FIELDS, zip(*blocks, strict=True), strict=True):
-            draft.declare("let", f"{name} = {_by_block(values)}")
+        for name in _Block._fields:
+            *others, last = (getattr(each, name) for each in blocks)
+            choices = "".join(f"BLOCK == {at} ? {value} : " for at, value in enumerate(others))
+            draft.declare("let", f"{name.upper()} = {choices}{last}")
         draft.declare("let", f"CHANNELS = {self._channels}")
         slices = math.ceil(self.filters.channels[1] / self._channels)
         # The sums take CHANNELS * PIXELS / 32 registers, and all else about 64.
         draft.declare("let", "RESIDENT = max(2048 / (WARPS * (CHANNELS * PIXELS / 32 + 64)), 1)")
         draft.declare("let", "resident = clamp(shared_limit / (SHARED_BYTES + 1024), 1, RESIDENT)")
-        down, across = (
-            f"ceil_div({size(self.height)}, ROWS)",
-            f"ceil_div({size(self.width)}, COLUMNS)",
-        )
-        draft.declare("let", f"tiles = {size(planes)} * {down} * {across}")
+        tiles = f"ceil_div({size(self.height)}, ROWS) * ceil_div({size(self.width)}, COLUMNS)"
+        draft.declare("let", f"tiles = {size(planes)} * {tiles}")
         grid = f"clamp(resident * processors / {slices}, 1, tiles), {slices}"
         flags = "block(32 * WARPS) shared(SHARED_BYTES) occupancy(RESIDENT)"
         draft.declare("launch", f"grid({grid}) {flags}")
@@ -63,16 +73,16 @@ class Tiling:
         outputs = self.filters.channels[1]
         return 16 * math.ceil(outputs / math.ceil(outputs / _MOST_CHANNELS) / 16)
 
-    def _blocks(self) -> list[tuple[int, ...]]:
-        """Lists the `_FIELDS` of each block that fits."""
+    def _blocks(self) -> list[_Block]:
+        """Lists those that fit, with their weights, their patch and each warp's results."""
         steps = math.ceil(self._octets * math.prod(self.filters.shape[2:]) / 2)
         weights = self._channels * (2 * steps + 1)
         found = []
         for warps, pixels in _BLOCKS:
             tile = self._best_tile(warps * pixels)
             lines = weights + self._patch_lines(*tile) + warps * 4 * (pixels + 8)
-            found.append((warps, pixels, *tile, lines * _LINE_BYTES))
-        return [each for each in found if each[-1] <= self.most_bytes][:_MOST_BLOCKS]
+            found.append(_Block(warps, pixels, *tile, lines * _LINE_BYTES))
+        return [each for each in found if each.shared_bytes <= self.most_bytes][:_MOST_BLOCKS]
 
     def _best_tile(self, pixels: int) -> tuple[int, int]:
         """Finds the rows and columns that cover a plane with the least computing and copying."""
@@ -99,12 +109,3 @@ class Tiling:
             for outputs, (taps, stride, _, dilation) in zip((rows, columns), axes, strict=True)
         )
         return self._octets * planes * math.prod(spans)
-
-
-_FIELDS = "WARPS", "PIXELS", "ROWS", "COLUMNS", "SHARED_BYTES"
-
-
-def _by_block(values: Sequence[int]) -> str:
-    return " : ".join(
-        [*(f"BLOCK == {at} ? {x}" for at, x in enumerate(values[:-1])), str(values[-1])]
-    )
