@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 from benchmarks.rows import Row, at_their_best, of
 from benchmarks.tables.cells import STACKS, by_stack
-from benchmarks.tables.headline import had_fair_peers
 
 FILE = Path(__file__).parents[2] / "docs" / "speed.svg"
 
@@ -64,7 +63,6 @@ def _draw(axes: Axes, title: str, gains: dict[str, dict[str, float]], digits: in
 
 def svg(rows: list[Row]) -> str:
     steps, tokens = _compared(rows, "step", tokens=4096), _compared(rows, "decode", batch=1)
-    steps = {model: group for model, group in steps.items() if had_fair_peers(group)}
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 5), layout="constrained")
         upper, lower = figure.subplots(nrows=2)

@@ -16,13 +16,6 @@ _OPTIMIZER_BYTES = 20  # for each parameter, to clip and to step
 Line = list[object]
 
 
-def had_fair_peers(group: dict[str, Row]) -> bool:
-    """Under a sliding window, a step's peers must also have tried flex attention."""
-    ours = group["warpfit"]
-    window = _DIMENSIONS.get(ours["model"], {}).get("sliding_window") or ours["tokens"]
-    return window >= ours["tokens"] or all("attention" in row for row in group.values())
-
-
 def _short(card: str) -> str:
     return card.removeprefix("NVIDIA ").partition(" 80GB")[0]
 
@@ -75,12 +68,9 @@ def _step_limit(ours: Row, rows: list[Row]) -> float | None:
 def _lines(rows: list[Row]) -> Iterator[Line]:
     cold = (row for row in of("step", rows) if (row["stack"], row["cache"]) != ("warpfit", "warm"))
     for (model, tokens), group in by_stack(cold, "model", "tokens").items():
-        if had_fair_peers(group):
-            peers, limit = (
-                training.peers_at(group["warpfit"]["tokens"]),
-                _step_limit(group["warpfit"], rows),
-            )
-            yield from _line(f"{model}, full step, {tokens} tokens", group, peers, limit)
+        ours = group["warpfit"]
+        peers, limit = training.peers_at(ours["tokens"]), _step_limit(ours, rows)
+        yield from _line(f"{model}, full step, {tokens} tokens", group, peers, limit)
     for (model,), group in by_stack(of("packed step", rows), "model").items():
         yield from _line(f"{model}, packed step", group, PEERS, None)
     for (case,), group in by_stack(of("adapter step", rows), "case").items():
