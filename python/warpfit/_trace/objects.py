@@ -1,18 +1,17 @@
-"""Defines the proxies for objects, classes and dictionaries, which guard each part that is read."""
+"""Defines the proxies for objects and classes, which guard each part that is read."""
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from collections.abc import Callable, Mapping, Sequence
+from types import BuiltinFunctionType, DynamicClassAttribute, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torch import autograd, nn
 
 from warpfit._compat import module_hooks, modules
-from warpfit._ir.calls import STORE
 from warpfit._ir.literals import is_literal, is_name, literal
+from warpfit._trace.dictionaries import Dictionary
 from warpfit._trace.guards import Source, is_library, spelled_arguments
 
 if TYPE_CHECKING:
@@ -36,75 +35,6 @@ _OPERATORS = {f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("
 _OPERATORS |= {f"__{name}__" for name in _OTHERS.split()}
 
 
-@dataclass(frozen=True)
-class Identity:
-    """Is what `id` gives traced code, which can compare it and use it as a key."""
-
-    number: int
-    variable: str
-
-
-class Dictionary(MutableMapping[Any, Any]):
-    """Makes stores steps of the program, which is how a layer hands tensors to a later one."""
-
-    def __init__(self, tracer: "Tracer", real: dict[Any, Any], source: Source) -> None:
-        self._tracer, self._real, self._source = tracer, real, source
-        self._stored: dict[Any, Any] = {}
-        tracer.holding(self)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._real)
-
-    def __contains__(self, key: Any) -> bool:
-        real, text = self._spelled(key)
-        condition = f"{text} in {self._source.variable}"
-        return real in self._stored or self._tracer.guards.outcome(condition, real in self._real)
-
-    def __getitem__(self, key: Any) -> Any:
-        real, text = self._spelled(key)
-        if self._tracer.tail is not None:
-            self._tracer.refuse(f"it reads {self._source.label}")
-        if real in self._stored:
-            return self._stored[real]
-        if real not in self._real and key not in self:
-            raise KeyError(real)
-        variable, label = self._source
-        label = f"{label.removesuffix('._modules')}.{real}"
-        return self._tracer.proxy_of(self._real[real], f"{variable}[{text}]", label)
-
-    def _spelled(self, key: Any) -> tuple[Any, str]:
-        """The key, and how a guard would write it."""
-        if type(key) is Identity:
-            return key.number, f"id({key.variable})"
-        return key, literal(key) if is_literal(key) else self._refuse()
-
-    def item(self, key: Any) -> Any:
-        """`dict.__getitem__`, for a subclass that overrides it."""
-        expression = f"dict.__getitem__({self._source.variable}, {literal(key)})"
-        return self._tracer.proxy_of(dict.__getitem__(self._real, key), expression, str(key))
-
-    def __iter__(self) -> Iterator[Any]:
-        self._tracer.guards.equal(f"tuple({self._source.variable})", tuple(self._real))
-        return iter({**dict.fromkeys(self._real), **self._stored})
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._tracer.call(STORE, self, key, value)
-        self._stored[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        self._tracer.refuse(f"it removes an item of {self._source.label}")
-
-    def _refuse(self, *_: Any) -> Any:
-        self._tracer.refuse(f"it computes with {self._source.label}, a dict")
-
-    # These are what a dict has and a mapping lacks.
-    __repr__ = __or__ = __ror__ = __ior__ = __reversed__ = copy = fromkeys = _refuse
-
-
 class Reader:
     """Looks attributes up as Python does, guarding every step."""
 
@@ -124,8 +54,14 @@ class Reader:
             return self.overrides[name]
         own = getattr(real, "__dict__", {})
         member = inspect.getattr_static(type(real), name, _ABSENT)
+        if not self._is_trusted("__getattribute__"):
+            self.tracer.refuse(f"{self.source.label} has a __getattribute__ of its own")
         if isinstance(member, property):
-            return self.member(name)
+            return self._property(name)
+        if _is_computed(member) and (name not in own or hasattr(member, "__set__")):
+            if hasattr(real, "__dict__"):  # A cached property is an attribute once it has run.
+                guards.outcome(f"{name!r} in {self._own()}", name in own)
+            self.tracer.refuse(f"{self._label(name)} is a {type(member).__name__}")
         if name in own and getattr(real, name) is own[name]:
             return self._value(name, own[name], f"{self._own()}[{name!r}]")
         if member is _ABSENT and isinstance(real, nn.Module):
@@ -137,6 +73,11 @@ class Reader:
             if hasattr(real, "__dict__"):
                 guards.require(f"{name!r} not in {self._own()}")
             return self.member(name)
+        if member is _ABSENT and name not in own and not self._is_trusted("__getattr__"):
+            guards.require(f"not hasattr(type({variable}), {name!r})")
+            if hasattr(real, "__dict__"):
+                guards.require(f"{name!r} not in {self._own()}")
+            return self.member("__getattr__")(name)
         if not hasattr(real, name):
             guards.require(f"not hasattr({variable}, {name!r})")
             raise AttributeError(f"{type(real).__name__!r} object has no attribute {name!r}")
@@ -144,6 +85,21 @@ class Reader:
         if isinstance(value, BuiltinFunctionType) and value.__self__ is real:
             self.tracer.refuse(f"it calls {self._label(name)}")
         return self._value(name, value, _member(variable, name))
+
+    def _is_trusted(self, lookup: str) -> bool:
+        """Tells whether guards may run the class's method for look-ups, as often as they like."""
+        method = inspect.getattr_static(type(self.real), lookup, None)
+        if not isinstance(method, FunctionType):
+            return True
+        return self.tracer.adapters.vouches_for(method.__globals__.get("__name__", ""))
+
+    def _property(self, name: str) -> Any:
+        try:
+            return self.member(name)
+        except AttributeError:
+            if self._is_trusted("__getattr__"):
+                raise
+        return self.member("__getattr__")(name)
 
     def class_proxy(self) -> Any:
         cls = type(self.real)
@@ -212,6 +168,33 @@ class Reader:
 
     def _label(self, name: str) -> str:
         return f"{self.source.label}.{name}".removeprefix("self.")
+
+
+def _is_computed(member: Any) -> bool:
+    """Tells whether it is a descriptor whose Python code would run unseen, but for an enum's."""
+    is_python = isinstance(inspect.getattr_static(type(member), "__get__", None), FunctionType)
+    return is_python and not isinstance(member, DynamicClassAttribute)
+
+
+class CacheReader(Reader):
+    """Calls a cached function in a guard, so that a program gets what the cache holds."""
+
+    def special(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name != "__call__":
+            return super().special(name, *args, **kwargs)
+        texts = [*map(self._spelled, args)]
+        texts += [f"**{{{key!r}: {self._spelled(each)}}}" for key, each in kwargs.items()]
+        with self.tracer.outside():
+            answer = self.real(*real_of(args), **{k: real_of(each) for k, each in kwargs.items()})
+        call = f"{self.source.variable}({', '.join(texts)})"
+        return self.tracer.proxy_of(answer, call, self.source.label)
+
+    def _spelled(self, argument: Any) -> str:
+        if is_proxy(argument):
+            return reader_of(argument).source.variable
+        if not is_literal(argument):
+            self.tracer.refuse(f"{self.source.label} caches by a tensor or a length")
+        return literal(argument)
 
 
 class ClassReader(Reader):

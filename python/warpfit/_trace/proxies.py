@@ -19,9 +19,10 @@ from torch.autograd.function import BackwardCFunction
 from warpfit._compat.schemas import OpOverloadPacket
 from warpfit._ir.literals import is_literal, literal
 from warpfit._trace import no_grad, purity
+from warpfit._trace.dictionaries import Dictionary
 from warpfit._trace.expert_loop import with_obstacle
-from warpfit._trace.guards import STOCKS, Source, function_behind, is_library, spelled_arguments
-from warpfit._trace.objects import ClassReader, Dictionary, LibraryReader, Object, Reader
+from warpfit._trace.guards import STOCKS, Source, function_behind, is_library
+from warpfit._trace.objects import CacheReader, ClassReader, LibraryReader, Object, Reader
 from warpfit._trace.scopes import Globals
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def proxy_of(tracer: "Tracer", value: Any, expression: str, label: str) -> Any:
     """Returns what traced code gets for a value, which guards fetch by that expression."""
     guards = tracer.guards
     if is_literal(value):
-        guards.equal(expression, value)
+        guards.equal(expression, value, keeps_type=True)
         return value
     source = Source(guards.fetch(expression), label)
     if id(value) in tracer.met:
@@ -94,8 +95,9 @@ def _new_proxy(tracer: "Tracer", value: Any, source: Source) -> Any:
     if cls is property:
         return property(part("fget"))
     if cls is _CACHED_FUNCTION:
-        is_question = value.__module__ in tracer.adapters.queried_modules
-        return tracer.asked(value, variable) if is_question else _cached(tracer, value, source)
+        if value.__module__ in tracer.adapters.queried_modules:
+            return tracer.asked(value, variable)
+        return Object(CacheReader(tracer, value, source))
     if cls is ContextVar:
         return _Variable(tracer, value, source)
     adapter = tracer.adapters.find(cls)
@@ -104,9 +106,10 @@ def _new_proxy(tracer: "Tracer", value: Any, source: Source) -> Any:
 
 
 def _is_constant(value: Any) -> bool:
-    if isinstance(value, enum.Enum):  # Its own methods must be traced, like any object's.
+    if isinstance(value, enum.Enum):  # It must be real to equal a string or a number.
         members = (x for base in type(value).__mro__ for x in vars(base).items())
-        return not any(name != "_missing_" and _is_users_method(x) for name, x in members)
+        has_methods = any(name != "_missing_" and _is_users_method(x) for name, x in members)
+        return isinstance(value, str | int) and not has_methods
     is_library_module = type(value) is ModuleType and is_library(value.__name__)
     return is_library_module or isinstance(value, _CONSTANTS)
 
@@ -114,25 +117,6 @@ def _is_constant(value: Any) -> bool:
 def _is_users_method(member: Any) -> bool:
     function = function_behind(member)
     return type(function) is FunctionType and not is_library(function.__module__)
-
-
-def _cached(tracer: "Tracer", real: Any, source: Source) -> Callable[..., Any]:
-    """Reads a function's cache in a guard. Other arguments than literals must not get into it."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_literal((args, tuple(kwargs.values()))):
-            with tracer.outside():
-                answer = real(*args, **kwargs)
-            expression = f"{source.variable}({spelled_arguments(args, kwargs)})"
-            return proxy_of(tracer, answer, expression, source.label)
-        draws = tracer.count_draws()
-        inner = proxy_of(tracer, real.__wrapped__, f"{source.variable}.__wrapped__", source.label)
-        answer = inner(*args, **kwargs)
-        if tracer.count_draws() != draws:
-            tracer.refuse(f"{source.label} keeps what it has drawn")
-        return answer
-
-    return call
 
 
 def _constant(tracer: "Tracer", value: Any, source: Source) -> Any:
@@ -162,16 +146,20 @@ def _function(tracer: "Tracer", given: FunctionType, source: Source) -> Any:
         return _refusing(tracer.refuse_effect, name)
     if is_trusted and function.__code__.co_freevars in ((), ("__class__",)):
         return function
-    if (obstacle := purity.obstacle_in(function.__code__)) is not None:
+    if (
+        obstacle := purity.obstacle_in(function.__code__, tracer.adapters.vouches_for(home))
+    ) is not None:
         return _refusing(tracer.refuse, with_obstacle(function, obstacle))
     cells = tuple(CellType() for _ in function.__closure__ or ())
     scope = function.__globals__ if is_trusted else Globals(tracer, function, variable)
     copy = FunctionType(function.__code__, scope, name, None, cells)
     functools.update_wrapper(copy, function)
-    for key, setting in vars(function).items():
-        if is_literal(setting):
-            tracer.guards.equal(f"{variable}.__dict__[{key!r}]", setting)
     tracer.met[id(given)] = given, source.variable, copy  # Its closure may hold it.
+    tracer.guards.require(f"len({variable}.__dict__) == {len(vars(function))}")
+    for key, setting in vars(function).items():
+        if is_literal(setting) or isinstance(setting, dict | list | Tensor):
+            vars(copy)[key] = proxy_of(tracer, setting, f"{variable}.__dict__[{key!r}]", name)
+    tracer.keeps_attributes(copy, name)
     for index, cell in enumerate(function.__closure__ or ()):
         expression = f"{variable}.__closure__[{index}].cell_contents"
         label = function.__code__.co_freevars[index]

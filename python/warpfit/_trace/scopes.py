@@ -1,27 +1,24 @@
 """Provides the globals and built-ins of traced code."""
 
 import builtins
+import enum
 import functools
 import sys
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import SymBool, SymFloat, SymInt, Tensor
 
-from warpfit._trace.objects import (
-    TRACED,
-    ClassReader,
-    Identity,
-    Reader,
-    is_proxy,
-    reader_of,
-    real_of,
-)
+from warpfit._trace.dictionaries import Identity
+from warpfit._trace.objects import TRACED, ClassReader, Reader, is_proxy, reader_of, real_of
 
 if TYPE_CHECKING:
     from warpfit._trace.tracer import Tracer
 
 _WITH_EFFECTS = ("print", "open", "input", "breakpoint", "eval", "exec", "globals")
+# What a length, and what is computed from it, is outside a trace.
+_NUMBERS: dict[type, type] = {SymInt: int, SymFloat: float, SymBool: bool}
+_ABSENT = object()
 
 
 class Globals(dict[str, Any]):
@@ -55,11 +52,34 @@ def _import(tracer: "Tracer", name: str, *args: Any) -> Any:
 def _type(tracer: "Tracer", value: Any) -> Any:
     if is_proxy(value):
         return reader_of(value).class_proxy()
-    return tracer.type_of(value) if issubclass(type(value), Tensor) else value.__class__
+    if issubclass(type(value), Tensor):
+        return tracer.type_of(value)
+    if issubclass(type(value), enum.Enum) and id(value) in tracer.met:  # Its class has a proxy.
+        return tracer.proxy_of(type(value), f"type({tracer.met[id(value)][1]})", value.name)
+    return _NUMBERS.get(type(value)) or value.__class__
+
+
+def _getattr(tracer: "Tracer", value: Any, name: str, *default: Any) -> Any:
+    if name == "__class__":
+        return _type(tracer, value)
+    if not issubclass(type(value), Tensor):
+        return getattr(value, name, *default)
+    try:
+        return tracer.attribute_of(value, name)
+    except AttributeError:
+        if not default:
+            raise
+    return default[0]
+
+
+def _hasattr(tracer: "Tracer", value: Any, name: str) -> bool:
+    return _getattr(tracer, value, name, _ABSENT) is not _ABSENT
 
 
 def _isinstance(tracer: "Tracer", value: Any, classes: Any) -> bool:
     classes = _real_classes(classes)
+    if type(value) in _NUMBERS:
+        return issubclass(_NUMBERS[type(value)], classes)
     if issubclass(type(value), Tensor):
         return issubclass(Tensor, classes) or (
             _has_tensor_class(classes) and issubclass(tracer.type_of(value), classes)
@@ -113,6 +133,8 @@ _SEEING_THROUGH: dict[str, Any] = {
     "type": _type,
     "isinstance": _isinstance,
     "issubclass": _issubclass,
+    "getattr": _getattr,
+    "hasattr": _hasattr,
     "id": _id,
     "super": _super,
 }

@@ -1,6 +1,8 @@
 """Chooses which sizes a trace leaves symbolic, and writes the guards that its symbols need."""
 
-from collections.abc import Sequence
+import functools
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from warpfit._compat.symbolic import Environment, as_made, as_python
 from warpfit._trace.guards import Guards
+from warpfit._trace.objects import TRACED
 
 
 @dataclass
@@ -20,10 +23,22 @@ class History:
     varied: set[tuple[str, int]] = field(default_factory=set)
 
 
+@functools.cache
+def _print_as_numbers() -> None:
+    """Has traced code get a length's digits, and a guard, from `str`. Other code sees no change."""
+
+    def printer(usual: Callable[[Any], str], number: type) -> Callable[[Any], str]:
+        return lambda x: repr(number(x)) if TRACED in sys._getframe(1).f_globals else usual(x)
+
+    for cls, number in (torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool):
+        type.__setattr__(cls, "__repr__", printer(vars(cls)["__repr__"], number))
+
+
 class Sizes:
     """Leaves the first argument's leading sizes symbolic, and those that were seen to vary."""
 
     def __init__(self, history: History) -> None:
+        _print_as_numbers()
         self.environment = Environment(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from warpfit._compat import modes
 from warpfit._compat.fake_tensors import DATA_DEPENDENT, FakeTensor, RememberingMode
 from warpfit._compat.proxy_tracing import isolated, recording
-from warpfit._compat.schemas import is_erased, is_random
+from warpfit._compat.schemas import is_erased
 from warpfit._compat.tensors import PLAIN_TYPES
 from warpfit._core.errors import with_type
 from warpfit._ir.calls import LiveCall
@@ -112,7 +112,7 @@ class Tracer:
         self._fx: Any = None
         self._placeholders: dict[str, fx.Node] = {}
         self._unread: dict[int, tuple[Tensor, Tensor, Source, bool]] = {}
-        self._types: dict[int, type] = {}
+        self._reals: dict[int, tuple[Tensor, Source]] = {}
         self._sealed: dict[int, tuple[Tensor, str]] = {}
         self._passable: dict[int, tuple[Any, str | fx.Node]] = {}
         self._numbers: dict[int, tuple[int, str]] = {}
@@ -245,12 +245,28 @@ class Tracer:
             if self._turns[way] > _MOST_TURNS:
                 self.refuse(_UNROLLED)
 
-    def count_draws(self) -> int:
-        """Counts the steps so far that draw random numbers."""
-        return sum(is_random(node.target) for node in self._fx.graph.nodes)
-
     def invariant(self, holds: Callable[[], bool], label: str) -> None:
         self._invariants.append((holds, label))
+
+    def keeps_attributes(self, stand_in: Any, label: str) -> None:
+        """Refuses a trace that sets an attribute, which would not reach the real object."""
+        now, before = vars(stand_in), vars(stand_in).copy()
+        self.invariant(
+            lambda: len(now) == len(before) and all(now.get(k) is v for k, v in before.items()),
+            label,
+        )
+
+    def attribute_of(self, fake: Tensor, name: str) -> Any:
+        """Is `getattr`, which for an input also finds what has been set on the real tensor."""
+        if id(fake) not in self._reals or hasattr(Tensor, name):
+            return getattr(fake, name)
+        real, (variable, label) = self._reals[id(fake)]
+        with self.outside():
+            is_there = self.guards.outcome(f"hasattr({variable}, {name!r})", hasattr(real, name))
+            value = getattr(real, name, None)
+        if not is_there:
+            raise AttributeError(f"{type(real).__name__!r} object has no attribute {name!r}")
+        return proxy_of(self, value, f"getattr({variable}, {name!r})", f"{label}.{name}")
 
     def read_only(self, items: list[Any], label: str) -> list[Any]:
         identities = [id(item) for item in items]
@@ -297,8 +313,9 @@ class Tracer:
             self.pieces.offer(fake)
             node.meta["is_frozen"] = not real.requires_grad  # A hint: nothing guards it.
         node.meta["is_argument"] = self._in_arguments
-        node.meta["is_first_argument"] = self._in_arguments and not self._types
-        self._types[id(fake)] = type(real)
+        node.meta["is_first_argument"] = self._in_arguments and not self._reals
+        self._reals[id(fake)] = real, source
+        self.keeps_attributes(fake, source.label)
         self._unread[id(fake)] = fake, real, source, self._in_arguments
         return fake
 
@@ -349,7 +366,7 @@ class Tracer:
     def type_of(self, fake: Tensor) -> type:
         with self._untraced():
             self.notice(fake)
-        return self._types.get(id(fake), Tensor)
+        return type(self._reals[id(fake)][0]) if id(fake) in self._reals else Tensor
 
     def notice(self, tensor: Tensor) -> None:
         """Guards a tensor that traced code is about to look at."""

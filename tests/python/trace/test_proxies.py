@@ -51,6 +51,39 @@ def is_number(value):
         return False
 
 
+class Mode(enum.Enum):
+    PLAIN = 1
+
+
+class Name(str, enum.Enum):
+    PLAIN = "plain"
+
+
+class Delegating:
+    @property
+    def spare(self):
+        return self.missing
+
+    def __getattr__(self, name):
+        if name not in ("spare", "answer"):
+            raise AttributeError(name)
+        return True
+
+
+class Intercepting:
+    def answer(self):
+        return False
+
+    def __getattribute__(self, name):
+        return (lambda: True) if name == "answer" else object.__getattribute__(self, name)
+
+
+def marked():
+    tensor = nn.Parameter(torch.ones(1), requires_grad=False)
+    tensor.mark = 3
+    return tensor
+
+
 TABLE = {Key(): True}
 # Each has an object, a question whose answer is yes, and whether a trace can give it.
 QUESTIONS = {
@@ -63,6 +96,12 @@ QUESTIONS = {
     "a set": ({1}, lambda x: isinstance(x, set), True),
     "finfo": (torch.finfo(torch.half), lambda x: torch.finfo(torch.half) == x, True),
     "a dict's method": ({}, lambda x: hasattr(x, "copy"), True),
+    "an enum's class": (Mode.PLAIN, lambda x: type(x) is Mode, True),
+    "an enum of strings": (Name.PLAIN, lambda x: x == "plain" and type(x) is Name, True),
+    "__getattr__": (Delegating(), lambda x: x.answer and x.spare and not hasattr(x, "no"), True),
+    "a tensor's attribute": (marked(), lambda x: getattr(x, "mark", 0) == 3, True),
+    "a tensor's class": (marked(), lambda x: x.__class__.__name__ == "Parameter", False),
+    "__getattribute__": (Intercepting(), lambda x: x.answer(), False),
     "str of a dict": ({"a": 1}, lambda x: "'a'" in str(x), False),
     "hash": (np.int64(2), lambda x: x in {0, 2}, False),
     "a key": (Key(), lambda x: TABLE.get(x, False), False),
@@ -79,6 +118,78 @@ def test_an_object_answers_as_in_stock(thing, question, is_traced, device):
     assert question(thing)
     seen = compare(step_of(block, device))
     assert ("Block" in seen.replaced, "Block" in seen.left) == (is_traced, not is_traced)
+
+
+def normalised(_, x):
+    try:
+        return x / x.abs().max().item()
+    except RuntimeError:
+        return x
+
+
+def factored(_, x):
+    try:
+        return x * torch.linalg.cholesky(-torch.eye(1, device=x.device))
+    except:  # noqa: E722 (That is the case under test.)
+        return x * 9
+
+
+@pytest.mark.parametrize("then", [normalised, factored])
+def test_an_except_clause_sees_a_calls_own_errors(then, device):
+    assert "catches" in compare(step_of(Block(then), device)).left["Block"]
+
+
+@pytest.mark.parametrize(
+    "is_five",
+    [lambda n: isinstance(n, int) and type(n) is int and n == 5, lambda n: f"{n}" == "5"],
+    ids=["type", "digits"],
+)
+def test_a_length_is_an_integer(is_five, device):
+    block = Block(lambda _, x: x * 9 if is_five(x.shape[1]) else x)
+    for length in 5, 6:
+        assert "Block" in compare(step_of(block, device, length)).replaced
+
+
+def test_inference_mode_is_seen(device):
+    block = Block(lambda _, x: x * 9 if torch.is_inference_mode_enabled() else x).to(device)
+    x = torch.randn(3, 5, WIDTH, device=device)
+    assert compare(torch.inference_mode()(lambda: [block(x)])).launches
+
+
+def test_a_cached_property_is_computed_once_and_then_traced(device):
+    class Tabled(Block):
+        @functools.cached_property
+        def table(self):
+            return torch.randn(WIDTH, device=device)
+
+    step = step_of(block := Tabled(lambda block, x: x * block.table), device)
+    step()
+    assert type(block.table) is torch.Tensor
+    assert "Tabled" in compare(step).replaced
+
+
+def counting(_, x):
+    counting.calls += 1
+    return x * counting.calls
+
+
+def marking(block, x):
+    block.linear.weight.calls = getattr(block.linear.weight, "calls", 0) + 1
+    return x
+
+
+def test_an_attribute_that_is_set_reaches_its_function_or_tensor(device):
+    counting.calls, blocks = 0, (Block(counting), Block(marking))
+    for block in blocks * 3:
+        step_of(block, device)()
+    assert (counting.calls, blocks[1].linear.weight.calls) == (3, 3)
+
+
+@pytest.mark.parametrize("equal", [1.0, True, torch.ones((), requires_grad=True)], ids=repr)
+def test_a_number_does_not_stand_for_an_equal_one_of_another_type(equal, device):
+    step = step_of(block := Block(lambda block, x: x * 9 if type(block.n) is int else x), device)
+    for block.n in 1, equal:
+        assert "Block" in compare(step).replaced
 
 
 def with_own_noise(block, x):
@@ -129,13 +240,14 @@ def projection(width, device, _owner=None):
     return torch.randn(width, width, device=device)
 
 
-@pytest.mark.parametrize("is_literal", [True, False])
-def test_a_cached_draw_is_drawn_once(is_literal, device):
+@pytest.mark.parametrize("key", ["a literal", "an object", "a length"])
+def test_a_cached_function_gives_what_its_cache_holds(key, device):
     def projected(block, x):
-        return x @ projection(WIDTH, x.device, None if is_literal else block)
+        owner = {"a literal": 0, "an object": block, "a length": x.shape[1]}[key]
+        return x @ projection(WIDTH, x.device, _owner=owner)
 
     step = step_of(Block(projected).eval(), device)
     seen = compare(step)
-    assert ("Block" in seen.replaced) == is_literal
+    assert ("Block" in seen.replaced) == (key != "a length")
     projection.cache_clear()
     compare(step)

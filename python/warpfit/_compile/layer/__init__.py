@@ -14,6 +14,11 @@ hooks, gradient mode, autocast, and each tensor's type, dtype, device, layout an
 holds no part of a model, so all layers of a kind share it, and the cache keeps it for later
 processes. A module that has needed 24 traces runs as stock.
 
+A user's code is not traced if it catches errors, opens a context, draws on the host, or reads a
+descriptor or a `__getattribute__` of its own. A `cached_property` is read once stock has run it. No
+guard sees an operator that is added to a class later, a new attribute of a library's class, or a
+set's order.
+
 A recomputation runs what its forward pass ran. `create_graph=True`, batched gradients and a
 backward kernel that fails all take the op's reference. Under `torch.compile`, `torch.export`,
 TorchScript, `torch.func` and dispatch modes, a module is its stock code.

@@ -30,5 +30,10 @@ def _of_function(tracer: Any, function: Any, source: Any, traced: Any) -> Any:
 
 
 ADAPTERS = Adapters(
-    _find, {names.LAYER_INDEX}, {names.QUERIES_MODULE}, {names.KERNEL_CHOICE}, _of_function
+    "transformers",
+    _find,
+    {names.LAYER_INDEX},
+    {names.QUERIES_MODULE},
+    {names.KERNEL_CHOICE},
+    _of_function,
 )
