@@ -9,7 +9,7 @@ from warpfit._trace.guards import is_library
 class Adapters(NamedTuple):
     """Is given to a trace by whoever knows the library."""
 
-    package: str
+    packages: Collection[str]
     # For a class, the function from a tracer, an instance and its Source to a proxy, or None.
     find: Callable[[type], Callable[..., Any] | None]
     # Integer attributes that need no guard while they are only passed on.
@@ -23,4 +23,4 @@ class Adapters(NamedTuple):
 
     def vouches_for(self, module_name: str) -> bool:
         """Tells whether its look-ups have no effects, and its `except` clauses mind no tensor."""
-        return is_library(module_name) or module_name.partition(".")[0] == self.package
+        return is_library(module_name) or module_name.partition(".")[0] in self.packages

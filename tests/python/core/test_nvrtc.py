@@ -79,6 +79,11 @@ def convolutions(x, weight):
     return F.max_pool2d(plain, 2), F.conv_transpose2d(x, weight[:3], stride=2).tanh()
 
 
+def on_tensor_cores(images, heads):
+    attended = torch.ops.aten._scaled_dot_product_efficient_attention(*[heads] * 3, None, False)
+    return F.conv2d(images, images.new_ones(8, 3, 3, 3)).relu(), attended[0]
+
+
 @pytest.fixture(scope="module")
 def generated():
     """The files and arguments of generated kernels. None of them is run."""
@@ -99,6 +104,8 @@ def generated():
             wide = torch.empty(2048, 64, dtype=torch.bfloat16)
             with mock.patch("warpfit._codegen.autotune.SMALL_WORK", math.inf):
                 torch.compile(lambda x: F.gelu(x @ x.t()), backend="warpfit")(wide)
+                images, heads = torch.empty(2, 3, 32, 32).half(), torch.empty(1, 2, 40, 64)
+                torch.compile(on_tensor_cores, backend="warpfit")(images, heads)
     return calls
 
 

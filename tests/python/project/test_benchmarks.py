@@ -129,12 +129,12 @@ def test_a_peers_dense_step_counts_with_its_faster_attention():
     assert targets(saved)["gemma-4-e4b step, over the best peer"] == ("1.5", "met")
 
 
-def test_the_headline_has_limits_and_leaves_out_a_step_whose_peers_lacked_flex_attention():
+def test_the_headline_has_a_limit_for_a_step_with_full_attention():
     def lines(saved):
         return dict(x[2:].split(" | ", 1) for x in tables.markdown("headline", saved).splitlines())
 
-    def timed(model, **fields):
-        case = {"part": "step", "model": model, "tokens": 4096, "cache": "cold", **fields}
+    def timed(model):
+        case = {"part": "step", "model": model, "tokens": 4096, "cache": "cold"}
         case |= {"checkpointing": False, "origin": {"gpu": "a card"}}
         times = {"stock": 400, "liger": 500, "compile": 600, "warpfit": 320}
         return [case | {"stack": stack, "ms": ms} for stack, ms in times.items()]
@@ -147,8 +147,7 @@ def test_the_headline_has_limits_and_leaves_out_a_step_whose_peers_lacked_flex_a
     assert (
         found["llama-3.1-8b, full step, 4096 tokens"] == "320 | 400, Stock | 1.25x | 287 | a card |"
     )
-    assert (gemma := "gemma-4-e4b, full step, 4096 tokens") not in found
-    assert gemma in lines(timed("gemma-4-e4b", attention="sdpa"))
+    assert found["gemma-4-e4b, full step, 4096 tokens"] == "320 | 400, Stock | 1.25x | - | a card |"
 
 
 def test_what_a_call_adds_is_the_median_over_processes():

@@ -30,7 +30,7 @@ def _of_function(tracer: Any, function: Any, source: Any, traced: Any) -> Any:
 
 
 ADAPTERS = Adapters(
-    "transformers",
+    {"transformers", "peft"},
     _find,
     {names.LAYER_INDEX},
     {names.QUERIES_MODULE},
