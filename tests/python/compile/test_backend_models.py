@@ -71,7 +71,8 @@ def test_language_models_train_at_any_length(family, device):
             pairs = zip(losses, (model, stock), strict=True)
             found = [torch.autograd.grad(y, [*m.parameters()], allow_unused=True) for y, m in pairs]
             torch.testing.assert_close(*found, atol=2e-5, rtol=1e-3)
-    assert "warpfit.swiglu_backward" in programs.calls
+    gate = "geglu" if family.startswith("gemma") else "swiglu"
+    assert f"warpfit.{gate}_backward" in programs.calls
 
 
 _ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}

@@ -285,6 +285,7 @@ def test_a_failed_kernel_gives_way_to_its_reference(device, monkeypatch):
     assert seen.left == {"rms_norm in Norm": "a planted compile error"}
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
 def test_torchscript_and_fx_see_stock(device):
     model = nn.Sequential(nn.LayerNorm(WIDTH), nn.GELU()).to(device)
     x = torch.randn(3, WIDTH, device=device)
