@@ -127,6 +127,12 @@ class Reader:
         member = inspect.getattr_static(type(self.real), name, None)
         if isinstance(member, FunctionType):
             return self.member(name)(*args, **kwargs)
+        if name in _DEFAULTS and member is getattr(object, name, None):
+            cls = f"type({self.source.variable})"
+            self.tracer.guards.require(
+                f"getattr({cls}, {name!r}, 0) is getattr(object, {name!r}, 0)"
+            )
+            return _DEFAULTS[name](self, *args)
         kind = type(self.real).__qualname__
         return self.tracer.refuse(f"it computes with {self.source.label}, a {kind}")
 
@@ -168,6 +174,20 @@ class Reader:
 
     def _label(self, name: str) -> str:
         return f"{self.source.label}.{name}".removeprefix("self.")
+
+
+def _truth(reader: Reader) -> bool:
+    condition = f"hasattr(type({reader.source.variable}), '__len__')"
+    has_length = reader.tracer.guards.outcome(condition, hasattr(type(reader.real), "__len__"))
+    return not has_length or len(reader.proxy) > 0
+
+
+# What Python does for a class without these. Each needs a guard, since the class may yet get one.
+_DEFAULTS: dict[str, Callable[..., Any]] = {
+    "__bool__": _truth,
+    "__eq__": lambda reader, other: reader.proxy is other or NotImplemented,
+    "__ne__": lambda reader, other: object.__ne__(reader.proxy, other),
+}
 
 
 def _is_computed(member: Any) -> bool:
@@ -251,8 +271,8 @@ class LibraryReader(Reader):
 
 
 def _is_librarys_own(value: Any) -> bool:
-    if isinstance(value, FunctionType):
-        return is_library(value.__globals__.get("__name__"))
+    if isinstance(value, FunctionType):  # A closure has a proxy, by whichever name it is met.
+        return not value.__closure__ and is_library(value.__globals__.get("__name__"))
     if isinstance(value, type):
         return is_library(value.__module__)
     return isinstance(value, BuiltinFunctionType) or type(value).__name__ == "ufunc"
@@ -300,7 +320,7 @@ def _with_operators(names: frozenset[str], patterns: tuple[Any, ...]) -> type[Ob
         return lambda self, /, *args, **kwargs: reader_of(self).special(name, *args, **kwargs)
 
     # What `object` does for these would show the proxy.
-    members = {name: forwarded(name) for name in names | {"__repr__", "__dir__"}}
+    members = {name: forwarded(name) for name in names | {"__repr__", "__dir__", *_DEFAULTS}}
     made = type("Object", (Object,), {"__hash__": object.__hash__} | members)
     for each in patterns:  # `match` goes by these.
         each.register(made)

@@ -76,6 +76,12 @@ def _hasattr(tracer: "Tracer", value: Any, name: str) -> bool:
     return _getattr(tracer, value, name, _ABSENT) is not _ABSENT
 
 
+def _callable(tracer: "Tracer", value: Any) -> bool:
+    if is_proxy(value) and not callable(value):
+        tracer.guards.require(f"not callable({reader_of(value).source.variable})")
+    return callable(value)
+
+
 def _isinstance(tracer: "Tracer", value: Any, classes: Any) -> bool:
     classes = _real_classes(classes)
     if type(value) in _NUMBERS:
@@ -133,6 +139,7 @@ _SEEING_THROUGH: dict[str, Any] = {
     "type": _type,
     "isinstance": _isinstance,
     "issubclass": _issubclass,
+    "callable": _callable,
     "getattr": _getattr,
     "hasattr": _hasattr,
     "id": _id,

@@ -15,6 +15,7 @@ from against_stock import compare
 from numpy.random import RandomState
 from test_guards import WIDTH, Block, step_of
 from torch import nn
+from torch.nn import functional as F
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +94,7 @@ QUESTIONS = {
     "not equal": (Odd(), lambda x: (x != 1) is False, True),
     "callable": (Key(), lambda x: not callable(x), True),
     "an abstract class": (Key(), lambda x: not isinstance(x, collections.abc.Sized), True),
+    "a closure": (F.max_pool1d, lambda x: x is F.max_pool1d, True),
     "a set": ({1}, lambda x: isinstance(x, set), True),
     "finfo": (torch.finfo(torch.half), lambda x: torch.finfo(torch.half) == x, True),
     "a dict's method": ({}, lambda x: hasattr(x, "copy"), True),
@@ -118,6 +120,25 @@ def test_an_object_answers_as_in_stock(thing, question, is_traced, device):
     assert question(thing)
     seen = compare(step_of(block, device))
     assert ("Block" in seen.replaced, "Block" in seen.left) == (is_traced, not is_traced)
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "question"),
+    [
+        ("__bool__", False, lambda x: not x),
+        ("__len__", 0, lambda x: not x),
+        ("__eq__", True, lambda x: x == 1),
+        ("__eq__", True, lambda x: (x != 1) is False),
+        ("__call__", None, lambda x: callable(x)),
+    ],
+)
+def test_a_class_may_get_an_operator_later(name, answer, question, device):
+    block = Block(lambda block, x: x * 9 if question(block.thing) else x)
+    block.thing, step = type("Plain", (), {})(), step_of(block, device)
+    assert "Block" in compare(step).replaced
+    setattr(type(block.thing), name, lambda *_: answer)
+    assert question(block.thing)
+    compare(step)
 
 
 def normalised(_, x):

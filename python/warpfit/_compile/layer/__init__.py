@@ -16,8 +16,7 @@ processes. A module that has needed 24 traces runs as stock.
 
 A user's code is not traced if it catches errors, opens a context, draws on the host, or reads a
 descriptor or a `__getattribute__` of its own. A `cached_property` is read once stock has run it. No
-guard sees an operator that is added to a class later, a new attribute of a library's class, or a
-set's order.
+guard sees an attribute that is read from one of PyTorch's classes itself, as in `nn.Linear.scale`.
 
 A recomputation runs what its forward pass ran. `create_graph=True`, batched gradients and a
 backward kernel that fails all take the op's reference. Under `torch.compile`, `torch.export`,
