@@ -281,13 +281,13 @@ class Lowering:
 
     def _attention(self, node: Node) -> Any:
         made = self._call(node, "")
-        *operands, _, dropout, is_causal, scale = arguments_of(node)
-        q, k, v, bias = self._operands(operands)
+        call, (*_, dropout, is_causal, scale) = self.calls[-1], arguments_of(node)
+        q, k, v, bias, *_ = call.args
         # A backward pass reads the other results.
         is_alone = all(user.args[1] == 0 or not user.users for user in node.users)
         if is_alone and not (dropout or isinstance(scale, Node) or is_empty(node.meta["val"][0])):
             settings = attention.Settings(q, k, v, bias, is_causal, scale)
-            self.calls[-1].product = attention.attention(made[0], cards.of(self.device), settings)
+            call.product = attention.attention(made[0], cards.of(self.device), settings)
         return made
 
     # ---- Calls ----

@@ -69,6 +69,17 @@ def test_a_bias_may_hide_some_keys_or_all(device):
     check([q, k, v, bias])
 
 
+def test_a_bias_may_be_a_constant(device):
+    def function(q, k, v):
+        return EFFICIENT(q, k, v, torch.tensor(0.5).to(q).expand(1, 2, 8, 8), False)[0]
+
+    args = operands(device, 8, 8, 32)
+    with watching() as programs, on_gpu_configurations():
+        y = torch.compile(function, backend="warpfit")(*args)
+    torch.testing.assert_close(y, F.scaled_dot_product_attention(*args))
+    assert programs.calls == ["aten.full"]
+
+
 def test_the_epilogue_joins_the_kernel(device):
     gate = torch.randn(1, 9, 2, 32, device=device)
     programs = check(operands(device, 9, 9, 32), then=lambda y: y.transpose(1, 2) * gate.sigmoid())
