@@ -9,6 +9,7 @@ from warpfit._trace.guards import is_library
 class Adapters(NamedTuple):
     """Is given to a trace by whoever knows the library."""
 
+    # Those that `vouches_for` counts beside PyTorch and the standard library.
     packages: Collection[str]
     # For a class, the function from a tracer, an instance and its Source to a proxy, or None.
     find: Callable[[type], Callable[..., Any] | None]

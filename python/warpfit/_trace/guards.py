@@ -68,11 +68,7 @@ class Guards:
         self.require(condition if holds else f"not ({condition})")
         return holds
 
-    def equal(self, expression: str, value: Any, *, keeps_type: bool = False) -> None:
-        """With `keeps_type`, 2 does not stand for 2.0, nor for a tensor that holds it."""
-        if keeps_type and type(value) in (int, float):
-            expression = self.fetch(expression)
-            self.require(f"type({expression}) is {type(value).__name__}")
+    def equal(self, expression: str, value: Any) -> None:
         is_unique = value is None or isinstance(value, bool | torch.dtype)
         self.require(f"{expression} {'is' if is_unique else '=='} {literal(value)}")
 

@@ -59,8 +59,7 @@ class Reader:
         if isinstance(member, property):
             return self._property(name)
         if _is_computed(member) and (name not in own or hasattr(member, "__set__")):
-            if hasattr(real, "__dict__"):  # A cached property is an attribute once it has run.
-                guards.outcome(f"{name!r} in {self._own()}", name in own)
+            self._guard_own(name, name in own)  # A cached property is an attribute once it has run.
             self.tracer.refuse(f"{self._label(name)} is a {type(member).__name__}")
         if name in own and getattr(real, name) is own[name]:
             return self._value(name, own[name], f"{self._own()}[{name!r}]")
@@ -70,13 +69,11 @@ class Reader:
                     expression = f"{self._own()}[{registry!r}][{name!r}]"
                     return self._value(name, own[registry][name], expression)
         if isinstance(member, FunctionType | staticmethod | classmethod):
-            if hasattr(real, "__dict__"):
-                guards.require(f"{name!r} not in {self._own()}")
+            self._guard_own(name, False)
             return self.member(name)
         if member is _ABSENT and name not in own and not self._is_trusted("__getattr__"):
             guards.require(f"not hasattr(type({variable}), {name!r})")
-            if hasattr(real, "__dict__"):
-                guards.require(f"{name!r} not in {self._own()}")
+            self._guard_own(name, False)
             return self.member("__getattr__")(name)
         if not hasattr(real, name):
             guards.require(f"not hasattr({variable}, {name!r})")
@@ -85,6 +82,10 @@ class Reader:
         if isinstance(value, BuiltinFunctionType) and value.__self__ is real:
             self.tracer.refuse(f"it calls {self._label(name)}")
         return self._value(name, value, _member(variable, name))
+
+    def _guard_own(self, name: str, is_own: bool) -> None:
+        if hasattr(self.real, "__dict__"):
+            self.tracer.guards.outcome(f"{name!r} in {self._own()}", is_own)
 
     def _is_trusted(self, lookup: str) -> bool:
         """Tells whether guards may run the class's method for look-ups, as often as they like."""

@@ -38,7 +38,10 @@ def proxy_of(tracer: "Tracer", value: Any, expression: str, label: str) -> Any:
     """Returns what traced code gets for a value, which guards fetch by that expression."""
     guards = tracer.guards
     if is_literal(value):
-        guards.equal(expression, value, keeps_type=True)
+        if type(value) in (int, float):  # 2 must not stand for 2.0, nor for a tensor that holds it.
+            expression = guards.fetch(expression)
+            guards.require(f"type({expression}) is {type(value).__name__}")
+        guards.equal(expression, value)
         return value
     source = Source(guards.fetch(expression), label)
     if id(value) in tracer.met:
@@ -146,9 +149,7 @@ def _function(tracer: "Tracer", given: FunctionType, source: Source) -> Any:
         return _refusing(tracer.refuse_effect, name)
     if is_trusted and function.__code__.co_freevars in ((), ("__class__",)):
         return function
-    if (
-        obstacle := purity.obstacle_in(function.__code__, tracer.adapters.vouches_for(home))
-    ) is not None:
+    if obstacle := purity.obstacle_in(function.__code__, tracer.adapters.vouches_for(home)):
         return _refusing(tracer.refuse, with_obstacle(function, obstacle))
     cells = tuple(CellType() for _ in function.__closure__ or ())
     scope = function.__globals__ if is_trusted else Globals(tracer, function, variable)

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental import proxy_tensor
-from torch.overrides import TorchFunctionMode
 
 from warpfit._compat import modes
 from warpfit._compat.fake_tensors import DATA_DEPENDENT, FakeTensor, RememberingMode
@@ -36,18 +35,13 @@ from warpfit._trace.pieces import DATA_DEPENDENT_STEPS, Pieces, steps_of
 from warpfit._trace.proxies import proxy_of
 from warpfit._trace.sizes import History, Sizes
 from warpfit._trace.tail import Tail, can_follow
+from warpfit._trace.watch import Watch
 
 T = TypeVar("T")
 
 _UNROLLED = "it loops over its tokens"
 # A trace takes milliseconds a step, and one that fixes the length is needed again for each.
 _MOST_TURNS = 8
-# What a graph cannot hold: memory, autograd's state, and effects outside tensors.
-_UNTRACEABLE = {
-    *("data_ptr", "untyped_storage", "storage_offset", "stride", "as_strided", "data"),
-    *("grad", "grad_fn", "is_leaf", "requires_grad", "requires_grad_", "retain_grad"),
-    *("register_hook", "backward", "__repr__", "__format__"),
-}
 
 
 class _Refused(BaseException):
@@ -134,7 +128,7 @@ class Tracer:
         self.guards.outcome("is_grad_enabled()", self._with_gradients)
         self.guards.equal("get_default_dtype()", torch.get_default_dtype())
         try:
-            with isolated(), self._fake_mode, recording() as self._fx, _Watch(self):
+            with isolated(), self._fake_mode, recording() as self._fx, Watch(self):
                 positional, keywords = self._arguments(function, args, kwargs)
                 result = proxy_of(self, function, "stock", "")(*positional, **keywords)
                 self.loop.finish()
@@ -486,48 +480,3 @@ def _replaced_tensor_methods() -> dict[str, FunctionType]:
         for name, method in vars(Tensor).items()
         if isinstance(method, FunctionType) and not is_library(method.__globals__.get("__name__"))
     }
-
-
-class _Watch(TorchFunctionMode):
-    """Sees every use of a tensor, and refuses those that the graph would not show."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-        self._with_gradients = torch.is_grad_enabled()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__"):
-            name = getattr(func.__self__, "__name__", "")
-        if name in _UNTRACEABLE or self._tracer.tail is not None:
-            self._tracer.refuse(f"it uses a tensor's {name}")
-        if torch.is_grad_enabled() != self._with_gradients:
-            self._tracer.refuse(OWN_BACKWARD)
-        if inspect.isroutine(func) and getattr(Tensor, name, None) is func:
-            self._tracer.guards.same(f"Tensor.{name}", func)
-        if (made := self._tracer.loop.intercept(name, func, args, kwargs or {})) is not None:
-            return made
-        self._tracer.count_turn()
-        if (made := self._tracer.pieces.intercept(func, args, kwargs or {})) is not None:
-            return made
-        with modes.without_torch_function():
-            self._notice((args, kwargs))
-        if type(result := func(*args, **kwargs or {})) is FakeTensor:
-            self._tracer.pieces.offer(result)
-            self._tracer.loop.observe(name, args, kwargs or {}, result)
-        return result
-
-    def _notice(self, value: Any) -> None:
-        cls = type(value)
-        if cls is Opaque:
-            bool(value)
-        elif issubclass(cls, Tensor):
-            self._tracer.notice(value)
-        elif cls is slice:
-            self._notice((value.start, value.stop, value.step))
-        elif issubclass(cls, tuple | list | dict):
-            for item in value.values() if issubclass(cls, dict) else value:
-                self._notice(item)
